@@ -1,0 +1,58 @@
+"""The largest magnitude that a shard holds in each block."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from mxshard.kernels import formats, tiles
+from mxshard.kernels.launcher import format_of, launch
+from mxshard.kernels.tiles import COLWISE, ROWWISE, Extent, Tile
+from mxshard.kernels.tiling import extent, is_aligned, tile_ranges, tiling
+from mxshard.layout import Stack
+from mxshard.recipe import DEFAULT
+
+
+@triton.jit
+def _amax_plane(
+    x: tl.tensor, tile: Tile, grid: tl.tensor, pitch: tl.tensor, PLANE: tl.constexpr, F: tl.constexpr, T: tl.constexpr
+) -> None:
+    amax = formats.narrow(tiles.block_amax(x, PLANE, F), grid.dtype.element_ty, F.native)
+    tiles.store_entries(grid, pitch, tile, amax, PLANE, T)
+
+
+@triton.jit(do_not_specialize=["first", "rows", "cols", "top", "left", "bottom", "right"])
+def amax_kernel(
+    shard: tl.tensor,
+    row_grid: tl.tensor,
+    row_pitch: tl.tensor,
+    col_grid: tl.tensor,
+    col_pitch: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    bottom: tl.tensor,
+    right: tl.tensor,
+    F: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    tile = tiles.locate_nth(first + tl.program_id(0), Extent(rows, cols, top, left, bottom, right), T)
+    x = formats.widen(tiles.load(shard - (top.to(tl.int64) * cols + left), tile, T.loads, T))
+    if row_grid is not None:
+        _amax_plane(x, tile, row_grid, row_pitch, ROWWISE, F, T)
+    if col_grid is not None:
+        _amax_plane(x, tile, col_grid, col_pitch, COLWISE, F, T)
+
+
+def partial_amax(shard: torch.Tensor, stack: Stack, start: int, grids: dict[str, torch.Tensor]) -> None:
+    """The twin of `reference.partial_amax`."""
+    given = {plane: (grid, grid.shape[1]) for plane, grid in grids.items()}
+    planes = *given.get("rowwise", (None, None)), *given.get("colwise", (None, None))
+    stop = start + shard.numel()
+    for first, count, regular in tile_ranges(stack, start, stop, "amax"):
+        T = tiling("amax", regular, is_aligned(shard, start), True)
+        arguments = shard, *planes, first, *extent(stack, start, stop)
+        launch(amax_kernel, (count,), shard.device, *arguments, F=format_of(DEFAULT, shard.device), T=T, warps=T.warps)

@@ -1,0 +1,90 @@
+"""The cast of one shard: fused in one pass, or under scales that are given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from mxshard.kernels import formats, tiles
+from mxshard.kernels.launcher import format_of, launch
+from mxshard.kernels.tiles import COLWISE, ROWWISE, SQUARE, Extent, Tile
+from mxshard.kernels.tiling import extent, is_aligned, tile_ranges, tiling
+from mxshard.layout import Stack
+from mxshard.recipe import BLOCKS, Recipe
+from mxshard.reference import Target
+
+
+@triton.jit
+def cast_plane(
+    x: tl.tensor,
+    tile: Tile,
+    data: tl.tensor,
+    grid: tl.tensor,
+    pitch: tl.tensor,
+    PLANE: tl.constexpr,
+    MEASURE: tl.constexpr,
+    WRITE: tl.constexpr,
+    F: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """One plane of one tile. With MEASURE the scales come from `x` and go to `grid`; otherwise they come from it."""
+    if MEASURE:
+        byte, inverse = formats.choose_scale(tiles.block_amax(x, PLANE, F), F)
+    else:
+        inverse = formats.scale_inverse(tiles.load_entries(grid, pitch, tile, PLANE, T).to(tl.int32))
+    if WRITE:
+        tiles.store(data, tile, formats.encode(x * inverse, F), T.stores, T)
+    if MEASURE:  # last, because it waits for the other warps
+        tiles.store_entries(grid, pitch, tile, byte, PLANE, T)
+
+
+@triton.jit(do_not_specialize=["first", "rows", "cols", "top", "left", "bottom", "right"])
+def cast_kernel(
+    shard: tl.tensor,
+    row_data: tl.tensor,
+    row_grid: tl.tensor,
+    row_pitch: tl.tensor,
+    col_data: tl.tensor,
+    col_grid: tl.tensor,
+    col_pitch: tl.tensor,
+    square_data: tl.tensor,
+    square_grid: tl.tensor,
+    square_pitch: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    bottom: tl.tensor,
+    right: tl.tensor,
+    MEASURE: tl.constexpr,
+    F: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    tile = tiles.locate_nth(first + tl.program_id(0), Extent(rows, cols, top, left, bottom, right), T)
+    start = top.to(tl.int64) * cols + left
+    x = formats.round_through(formats.widen(tiles.load(shard - start, tile, T.loads, T)), F)
+    if F.rowwise:
+        cast_plane(x, tile, row_data - start, row_grid, row_pitch, ROWWISE, MEASURE, True, F, T)
+    if F.colwise:
+        cast_plane(x, tile, col_data - start, col_grid, col_pitch, COLWISE, MEASURE, True, F, T)
+    if F.square:
+        cast_plane(x, tile, square_data - start, square_grid, square_pitch, SQUARE, MEASURE, True, F, T)
+
+
+def cast(
+    shard: torch.Tensor, stack: Stack, start: int, targets: Sequence[Target], recipe: Recipe, *, measure: bool
+) -> None:
+    """The twin of `reference.cast` with `write`, for whole grids. `targets` are the recipe's planes."""
+    given = {target.plane: (target.data, target.grid, target.grid.shape[-1]) for target in targets}
+    planes = [argument for plane in BLOCKS for argument in given.get(plane, (None, None, None))]
+    stop = start + shard.numel()
+    loads, stores = is_aligned(shard, start), all(is_aligned(target.data, start) for target in targets)
+    for first, count, regular in tile_ranges(stack, start, stop, "cast"):
+        T = tiling("cast", regular, loads, stores)
+        arguments = shard, *planes, first, *extent(stack, start, stop)
+        F = format_of(recipe, shard.device)
+        launch(cast_kernel, (count,), shard.device, *arguments, MEASURE=measure, F=F, T=T, warps=T.warps)

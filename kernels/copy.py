@@ -1,0 +1,39 @@
+"""Many byte ranges copied in one launch."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from mxshard.kernels.launcher import launch
+from mxshard.layout import ceil_div, expand_ranges
+from mxshard.packet import Runs
+
+_CHUNK = 4096
+
+
+@triton.jit
+def copy_kernel(source: tl.tensor, target: tl.tensor, chunks: tl.tensor, CHUNK: tl.constexpr) -> None:
+    row = chunks + tl.program_id(0).to(tl.int64) * 3
+    start, place, length = tl.load(row), tl.load(row + 1), tl.load(row + 2)
+    index = tl.arange(0, CHUNK)
+    if (start | place | length) % 16 == 0:
+        # No change in value: the compiler learns that it may use vectors.
+        inside = index < length // 16 * 16
+        tl.store(target + place // 16 * 16 + index, tl.load(source + start // 16 * 16 + index, inside), inside)
+    else:
+        tl.store(target + place + index, tl.load(source + start + index, index < length), index < length)
+
+
+def chunk_table(runs: Runs, device: torch.device) -> torch.Tensor:
+    """Cuts runs at multiples of the chunk size in the target, so that only their ends are unaligned."""
+    end = runs.target + runs.length
+    run, chunk = expand_ranges(runs.target // _CHUNK, ceil_div(end, _CHUNK))
+    first, last = np.maximum(chunk * _CHUNK, runs.target[run]), np.minimum((chunk + 1) * _CHUNK, end[run])
+    return torch.from_numpy(np.stack([first + (runs.source - runs.target)[run], first, last - first], 1)).to(device)
+
+
+def copy_chunks(source: torch.Tensor, target: torch.Tensor, chunks: torch.Tensor) -> None:
+    launch(copy_kernel, (chunks.shape[0],), target.device, source, target, chunks, CHUNK=_CHUNK)

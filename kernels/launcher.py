@@ -1,0 +1,80 @@
+"""The host side that every kernel shares: compile-time options, and the launch itself."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from mxshard.recipe import Recipe
+
+DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+_variants: dict[tuple[Any, ...], Any] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """A recipe as kernels see it: the constant `F`."""
+
+    rowwise: bool
+    colwise: bool
+    square: bool
+    e5m2: bool
+    floor: bool
+    through: str
+    native: bool
+
+
+@functools.cache
+def format_of(recipe: Recipe, device: torch.device) -> Format:
+    # Before SM90, Triton converts FP32 to FP8 by way of FP16, which rounds twice.
+    native = device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
+    return Format(
+        rowwise="rowwise" in recipe.planes,
+        colwise="colwise" in recipe.planes,
+        square="square" in recipe.planes,
+        e5m2=recipe.element == torch.float8_e5m2,
+        floor=recipe.rounding == "floor",
+        through=str(recipe.round_through).removeprefix("torch."),
+        native=native and not triton.knobs.runtime.interpret,
+    )
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int = 4, **constants: Any
+) -> None:
+    """Runs `kernel` on the current stream of `device`. `constants` are its last parameters, in their order.
+
+    Triton's own dispatch costs more host time than a small cast takes, so a variant that has run once is called
+    directly. Variants are told apart by all that Triton's CUDA backend specialises on.
+    """
+    if 0 in grid:
+        return
+    index = device.index
+    if index is not None and device.type == "cuda" and index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            return launch(kernel, grid, device, *args, warps=warps, **constants)
+    traits, words = [id(kernel), index, warps, *constants.values()], []
+    for arg in args:
+        if type(arg) is int:
+            traits.append(-1 if arg == 1 else (arg % 16 == 0) + 2 * (arg >= 2**31))
+        elif isinstance(arg, torch.Tensor):
+            dtype, arg = arg.dtype, arg.data_ptr()
+            traits.append((dtype, arg % 16 == 0))
+        else:
+            traits.append(type(arg))
+        words.append(arg)
+    if (variant := _variants.get(key := tuple(traits))) is not None:
+        stream = triton.runtime.driver.active.get_current_stream(index)
+        variant[(*grid, 1, 1)](*words, *constants.values(), stream=stream)
+        return
+    assert list(constants) == kernel.arg_names[len(args) :]
+    # Triton's default for fusing multiplies and adds differs between releases.
+    variant = kernel[grid](*args, **constants, num_warps=warps, enable_fp_fusion=True)
+    if device.type == "cuda" and torch.version.hip is None:
+        _variants[key] = variant
