@@ -1,0 +1,1 @@
+"""MXFP8 all-gathers for FSDP2."""

@@ -1,0 +1,164 @@
+"""The three passes of a sharded cast over all of a rank's shards, in torch and in Triton."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mxshard import reference
+from mxshard.kernels import batch
+from mxshard.kernels.launcher import DTYPES, format_of, launch
+from mxshard.kernels.tiling import Tiling, extent, tile_shape, tiling
+from mxshard.layout import Ints, Stack, expand_ranges
+from mxshard.plan import Plan
+from mxshard.recipe import BLOCKS, INPUTS, Recipe
+from mxshard.reference import Target
+
+_FEW_TILES = 1024  # about one wave of a large GPU: a second launch would cost more than a faster variant saves
+
+
+class Stage(enum.Enum):
+    """Each is (measures its own scales, writes data)."""
+
+    MEASURE = True, False  # heads and tails, before the exchange
+    FUSED = True, True  # interiors
+    APPLY = False, True  # heads and tails, after it
+
+    def ranges(self, plan: Plan) -> list[tuple[Ints, Ints]]:
+        return plan.interior if self is Stage.FUSED else plan.edges
+
+
+class Places(NamedTuple):
+    """Where the outputs go, each [planes, weights]."""
+
+    data: Ints  # of the shard's first element, in the packet
+    origin: Ints  # of grid row 0, in the scales
+    pitch: Ints
+
+    def target(self, plan: Plan, index: int, weight: int, packet: Tensor, scales: Tensor) -> Target:
+        """Views of one shard's part of the `index`-th plane."""
+        data, origin, pitch, first, end = (int(v[index, weight]) for v in (*self, plan.first_row, plan.end_row))
+        width = plan.stack.pick(weight).grid(BLOCKS[plan.planes[index]])[1]
+        grid = scales[origin + first * pitch : origin + end * pitch].view(-1, pitch)[:, :width]
+        return Target(
+            plan.planes[index], packet[data : data + int(plan.stop[weight] - plan.start[weight])], grid, first
+        )
+
+
+class Stages(Protocol):
+    def bind(self, masters: Sequence[Tensor]) -> None:
+        """Sets the checked masters of `plan.owned`. The caller keeps them alive."""
+
+    def run(self, stage: Stage, packet: Tensor, scales: Tensor) -> None: ...
+
+
+class TorchStages:
+    def __init__(self, plan: Plan, places: Places, recipe: Recipe) -> None:
+        self._plan, self._places, self._recipe = plan, places, recipe
+        self._masters: list[Tensor] = []
+
+    def bind(self, masters: Sequence[Tensor]) -> None:
+        self._masters = [master.detach().view(-1) for master in masters]
+
+    def run(self, stage: Stage, packet: Tensor, scales: Tensor) -> None:
+        plan, (measure, write) = self._plan, stage.value
+        for starts, stops in stage.ranges(plan):
+            for weight, master in zip(plan.owned, self._masters, strict=True):
+                start, stop = int(starts[weight]), int(stops[weight])
+                if start == stop:
+                    continue
+                part = slice(start - plan.start[weight], stop - plan.start[weight])
+                whole = [self._places.target(plan, i, weight, packet, scales) for i in range(len(plan.planes))]
+                targets = [target._replace(data=target.data[part]) for target in whole]
+                stack = plan.stack.pick(weight)
+                reference.cast(master[part], stack, start, targets, self._recipe, measure=measure, write=write)
+
+
+class _Launch(NamedTuple):
+    work: Tensor
+    dtype: Any
+    tiling: Tiling
+
+
+class TritonStages:
+    """One launch for each stage, input dtype and kind of alignment, however many weights there are."""
+
+    job = "batch"
+    kernel = staticmethod(batch.batch_kernel)
+
+    def __init__(self, plan: Plan, places: Places, recipe: Recipe, device: torch.device) -> None:
+        self._plan, self._device, self._format = plan, device, format_of(recipe, device)
+        self._stack = Stack(*(side[plan.owned] for side in plan.stack))
+        self._start, self._stop = plan.start[plan.owned], plan.stop[plan.owned]
+        jobs = np.zeros((len(plan.owned), batch.FIELDS.value), dtype=np.int64)
+        jobs[:, :6] = np.stack(extent(self._stack, self._start, self._stop), 1)
+        for plane, data, origin, pitch in zip(plan.planes, *places, strict=True):
+            field = 6 + 3 * list(BLOCKS).index(plane)
+            jobs[:, field : field + 3] = np.stack([data - plan.start, origin, pitch], 1)[plan.owned]
+            assert not (jobs[:, field] % 16 * (self._stack.cols % 16 == 0)).any(), "regular tiles need aligned stores"
+        self._jobs = torch.from_numpy(jobs).to(device)
+        self._masters = torch.zeros(len(jobs), dtype=torch.int64, device=device)
+        self._addresses: list[int] | None = None
+        self._extra: tuple[Tensor, ...] = ()
+        # Never dropped: a captured CUDA graph may still read an earlier schedule.
+        self._schedules: dict[bytes, dict[Stage, list[_Launch]]] = {}
+
+    def bind(self, masters: Sequence[Tensor]) -> None:
+        self._choose([master.dtype for master in masters], self._point_at(masters) % 16 == 0)
+
+    def run(self, stage: Stage, packet: Tensor, scales: Tensor) -> None:
+        measure, write = stage.value
+        for work, dtype, T in self._schedule[stage]:
+            tables = self._jobs, self._masters, work, packet, scales, *self._extra
+            options = {"DTYPE": dtype, "MEASURE": measure, "WRITE": write, "F": self._format, "T": T}
+            launch(self.kernel, (work.shape[0],), self._device, *tables, **options, warps=T.warps)
+
+    def _origins(self, shards: Sequence[Tensor]) -> Ints:
+        """The address that element 0 of each weight would have."""
+        addresses, sizes = np.array([(s.data_ptr(), s.element_size()) for s in shards], dtype=np.int64).reshape(-1, 2).T
+        return addresses - self._start * sizes
+
+    def _point_at(self, masters: Sequence[Tensor]) -> Ints:
+        origins = self._origins(masters)
+        if origins.tolist() != self._addresses:
+            self._upload(self._masters, origins)
+            self._addresses = origins.tolist()
+        return origins
+
+    @staticmethod
+    def _upload(table: Tensor, values: Ints) -> None:
+        host = torch.from_numpy(values)
+        table.copy_(host.pin_memory() if table.is_cuda else host, non_blocking=True)
+
+    def _choose(self, dtypes: Sequence[torch.dtype], aligned: Ints) -> None:
+        kinds = np.array([INPUTS.index(dtype) for dtype in dtypes], dtype=np.int64)
+        key = (2 * kinds + aligned).tobytes()
+        if key not in self._schedules:
+            edges, interior = (self._launches(stage, kinds, aligned) for stage in (Stage.MEASURE, Stage.FUSED))
+            self._schedules[key] = {Stage.MEASURE: edges, Stage.FUSED: interior, Stage.APPLY: edges}
+        self._schedule = self._schedules[key]
+
+    def _launches(self, stage: Stage, kinds: Ints, aligned: Ints) -> list[_Launch]:
+        stack, owned, block = self._stack, self._plan.owned, tile_shape(self.job)
+        spans = [stack.span(start[owned], stop[owned], block) for start, stop in stage.ranges(self._plan)]
+        weight, tile = np.hstack([expand_ranges(*span) for span in spans])
+        irregular = (stack.cols % 16 != 0)[weight]
+        for cut in (self._start, self._stop):
+            irregular |= tile == np.where(cut % 16, stack.span(cut, cut + 1, block)[0], -1)[weight]
+        # 0: vector loads and stores. 1: vector stores. 2: neither. Each can do the work of those before it.
+        access = np.where(irregular, 2, ~aligned[weight])
+        if len(access) < _FEW_TILES:
+            access[:] = access.max(initial=0)
+        work = np.stack([weight, *divmod(tile, stack.grid(block)[1][weight])], 1).astype(np.int32)
+        variants = 3 * kinds[weight] + access
+        launches = []
+        for variant in np.flatnonzero(np.bincount(variants)).tolist():
+            kind, level = divmod(variant, 3)
+            table = torch.from_numpy(work[variants == variant]).to(self._device)
+            launches.append(_Launch(table, DTYPES[INPUTS[kind]], tiling(self.job, level < 2, level == 0, True)))
+        return launches

@@ -1,0 +1,1 @@
+"""ZeRO with MXFP8 all-gathers."""
