@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from mxshard import dispatch
+
+pytest.register_assert_rewrite("oracle", "samples")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def kernel_device(monkeypatch):
+    """A device whose tensors take the Triton kernels: the GPU, or else the CPU under Triton's interpreter."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    monkeypatch.setattr(dispatch, "TRITON_DEVICES", {"cpu"})
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=["torch", "triton"])
+def device(request):
+    """Runs a test once on each path."""
+    return request.getfixturevalue("kernel_device") if request.param == "triton" else torch.device("cpu")
