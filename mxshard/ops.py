@@ -17,7 +17,7 @@ from mxshard.layout import Stack, scale_shape
 from mxshard.recipe import BLOCKS, Recipe
 from mxshard.reference import Target
 
-_recipe = functools.cache(Recipe)
+recipe_of = functools.cache(Recipe)
 
 
 def cast_shard(
@@ -39,7 +39,7 @@ def decode_chunks(
     if not out.numel():
         return
     if uses_triton(out.device):
-        dequantize_kernel.dequantize(data, scales, out, _recipe((plane,), element), chunk_rows, stride)
+        dequantize_kernel.dequantize(data, scales, out, recipe_of((plane,), element), chunk_rows, stride)
         return
     stack, block = Stack.of(out.shape), BLOCKS[plane]
     size, width = chunk_rows * stack.cols, stack.grid(block)[1]
@@ -63,7 +63,7 @@ def quantize(
     x: Tensor, planes: str, element: torch.dtype, rounding: str, round_through: torch.dtype | None
 ) -> list[Tensor]:
     """Data and scale bytes of each of the comma-separated planes in turn."""
-    recipe = _recipe(tuple(planes.split(",")), element, rounding, round_through)
+    recipe = recipe_of(tuple(planes.split(",")), element, rounding, round_through)
     outputs = _empty_planes(x, planes)
     targets = list(map(Target, recipe.planes, outputs[::2], outputs[1::2]))
     cast_shard(x, Stack.of(x.shape), 0, targets, recipe, measure=True)

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import mxshard as mx
-from mxshard import dispatch, stages
+from mxshard import dispatch, per_head, per_tensor, rows, stages
 from mxshard.kernels import launcher
 
 
@@ -62,6 +62,11 @@ def launch_everything():
     caster.cast()
     caster.gather()
     mx.ShardCaster([mx.Shard(x.view(-1)[1:1025], (32, 32))], exchange="grids").cast()
+
+    rows.dequantize_rows(*rows.quantize_rows(x), torch.bfloat16)
+    per_tensor.quantize_per_tensor(x, 2.0)
+    per_tensor.dequantize_per_tensor(*per_tensor.quantize_per_tensor(x)[:2], torch.bfloat16)
+    per_head.dequantize_per_head(*per_head.quantize_per_head(x.view(2, 8, 8, 128)[:, :, :3, :80]), torch.bfloat16)
 
 
 if __name__ == "__main__":
