@@ -109,8 +109,10 @@ def quantize_per_head_kernel(
         further = formats.amax(_read(source, n < length, start + place, H), 1, F.native)
         bits = tl.maximum(bits, formats.magnitude(further))
     largest = formats.as_float(bits)
+    # The float32 quotient, in fewer instructions: a multiple of 1 / 127 is never near enough to a tie to go astray.
+    quotient = (largest.to(tl.float64) * tl.full((), 1 / 127, tl.float64)).to(tl.float32)
     # At least 2^-126, so that the inverse is finite. Inf and NaN times zero are NaN.
-    scale = largest * 0.0 + formats.as_float(tl.maximum(formats.as_bits(tl.div_rn(largest, 127.0)), 1 << 23))
+    scale = largest * 0.0 + formats.as_float(tl.maximum(formats.as_bits(quotient), 1 << 23))
     inverse = tl.div_rn(1.0, scale)
     tl.store(out + place, _to_int8(x * inverse, F.native), (n < length) & (place < H.size))
     for start in range(H.width, H.size, H.width):

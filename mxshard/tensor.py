@@ -12,7 +12,7 @@ from mxshard import ops
 from mxshard.checks import check_dtype, check_recipe, check_sides, check_tensor
 from mxshard.layout import scale_shape
 from mxshard.recipe import BLOCKS, DEFAULT, ELEMENTS, Recipe
-from mxshard.swizzle import pad_grid, swizzle
+from mxshard.swizzle import arrange_scales, repeat_square
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +46,8 @@ class Plane:
             self.data.view(torch.uint8), self.scales.view(torch.uint8), self.kind, self.data.dtype, dtype
         )
 
-    def _grid(self, orientation: str | None) -> tuple[Tensor, str]:
-        """The compact scale bytes of 1×32 or 32×1 blocks, and which of the two they are."""
+    def _orient(self, orientation: str | None) -> tuple[str, int]:
+        """The orientation that is meant, and the number of rows (if rowwise) or columns (if colwise)."""
         self._check()
         offered = ("rowwise", "colwise") if self.kind == "square" else (self.kind,)
         if orientation is None:
@@ -57,26 +57,26 @@ class Plane:
                 f"orientation must be one of {offered} for a {self.kind} plane; got {orientation!r}. "
                 "Only a square plane has both."
             )
-        grid = self.scales.view(torch.uint8)
-        if self.kind == "square":
-            axis = -2 if orientation == "rowwise" else -1
-            grid = grid.repeat_interleave(32, axis).narrow(axis, 0, self.data.shape[axis])
-        return grid, orientation
+        return orientation, self.data.shape[-2 if orientation == "rowwise" else -1]
+
+    def _arranged(self, orientation: str | None, swizzled: bool) -> Tensor:
+        orientation, length = self._orient(orientation)
+        grid = arrange_scales(self.scales.view(torch.uint8), self.kind, orientation, length, swizzled)
+        return grid.view(torch.float8_e8m0fnu)
 
     def padded_scales(self, orientation: str | None = None) -> Tensor:
         """Each matrix's scales, padded with zeros to multiples of (128, 4) if rowwise and of (4, 128) if colwise.
 
         A square plane repeats its scales as those of "rowwise" blocks (the default) or of "colwise" ones.
         """
-        return pad_grid(*self._grid(orientation)).view(torch.float8_e8m0fnu)
+        return self._arranged(orientation, swizzled=False)
 
     def swizzled_scales(self, orientation: str | None = None) -> Tensor:
         """The padded scales in the order that a GEMM reads, flat for each matrix.
 
         Colwise scales come as the 1×32 scales of the transposed matrix. `orientation` is as for `padded_scales`.
         """
-        grid, orientation = self._grid(orientation)
-        return swizzle(grid if orientation == "rowwise" else grid.mT).view(torch.float8_e8m0fnu)
+        return self._arranged(orientation, swizzled=True)
 
     def to_torchao(
         self, orientation: str | None = None, dtype: torch.dtype = torch.bfloat16, kernel_preference: Any = None
@@ -86,7 +86,7 @@ class Plane:
         Rowwise, the two share their data. Colwise, torchao needs a column-major copy. `orientation` is as for
         `padded_scales`, and `kernel_preference` is torchao's, by default `KernelPreference.EMULATED`.
         """
-        grid, orientation = self._grid(orientation)
+        orientation, length = self._orient(orientation)
         check_dtype("the result", dtype)
         rowwise, shape = orientation == "rowwise", tuple(self.data.shape)
         if shape[-1 if rowwise else -2] % 32:
@@ -96,6 +96,9 @@ class Plane:
         from torchao.prototype.mx_formats.mx_tensor import MXTensor as TorchaoTensor
         from torchao.quantization.quantize_.common import KernelPreference
 
+        grid = self.scales.view(torch.uint8)
+        if self.kind == "square":
+            grid = repeat_square(grid, orientation, length)
         data, grid = (self.data, grid) if rowwise else (self.data.T.contiguous(), grid.T)
         tensor = TorchaoTensor.from_qdata_and_scales(
             data,
