@@ -61,9 +61,10 @@ def pack_tightly(cuts: Cuts, planes: Sequence[str], with_scales: bool) -> Packin
     return Packing(np.stack(data), np.stack(scales), int(round_up(used.max(), VECTOR)))
 
 
-def pack_evenly(cuts: Cuts, plane: str) -> Packing:
-    """One plane, with a slice for each weight that has the same place and size on every rank."""
+def pack_evenly(cuts: Cuts, planes: Sequence[str]) -> Packing:
+    """Any one of `planes`, in a slice for each weight that has the same place and size on every rank."""
     room = round_up((cuts.stops - cuts.starts).max(0), VECTOR)
-    sizes = round_up(room + _scale_bytes(cuts, plane).max(0), np.where(room >= _LARGE, _LINE, VECTOR))
+    scales = np.max([_scale_bytes(cuts, plane) for plane in planes], axis=(0, 1))
+    sizes = round_up(room + scales, np.where(room >= _LARGE, _LINE, VECTOR))
     data = np.broadcast_to(offsets_of(sizes), (1, *cuts.starts.shape))
     return Packing(data, data + room, int(sizes.sum()))

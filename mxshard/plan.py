@@ -20,8 +20,8 @@ class Cuts:
         # Empty shards move to the end of their weight, where they cut nothing.
         self.starts: Ints = np.where(stops > starts, starts, self.stack.numel)
         self.stops: Ints = np.where(stops > starts, stops, self.stack.numel)
-        self.order = np.argsort(self.starts, axis=0, kind="stable")
-        self.points = np.vstack([np.take_along_axis(self.starts, self.order, 0), self.stack.numel])
+        self.order: Ints = np.argsort(self.starts, axis=0, kind="stable")
+        self.points = np.vstack([np.sort(self.starts, axis=0), self.stack.numel])
         self._check_cover()
 
     def _check_cover(self) -> None:

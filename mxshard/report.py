@@ -1,0 +1,48 @@
+"""What an integration casts, and what that saves."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Report:
+    """Print it for a table.
+
+    Attributes:
+        cast: The shape of each weight that is cast, by name.
+        skipped: The reason for each parameter that is not.
+        mxfp8_bytes: What one rank's all-gathers deliver in a step, for the weights that are cast.
+        bf16_bytes: What they would deliver for the same weights in BF16.
+        exchange_bytes: The all-reduces of seam scales in a step.
+        notes: Anything in the set-up that cancels the saving.
+    """
+
+    cast: dict[str, tuple[int, ...]]
+    skipped: dict[str, str]
+    mxfp8_bytes: int
+    bf16_bytes: int
+    exchange_bytes: int
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [f"Cast to MXFP8: {len(self.cast)}"]
+        lines += _rows({name: "×".join(map(str, shape)) for name, shape in self.cast.items()})
+        lines += [f"Left as they are: {len(self.skipped)}", *_rows(self.skipped)]
+        if self.bf16_bytes:
+            lines.append(
+                f"All-gather of the cast weights, each step: {self.mxfp8_bytes:,} bytes against {self.bf16_bytes:,} in "
+                f"BF16 ({self.mxfp8_bytes / self.bf16_bytes:.3f}). Seam exchange: {self.exchange_bytes:,} bytes."
+            )
+        return "\n".join([*lines, *self.notes])
+
+
+def _rows(details: dict[str, str]) -> list[str]:
+    """One row for all the weights that differ only in their layer number."""
+    keys = {name: (re.sub(r"\b\d+\b", "*", name), detail) for name, detail in details.items()}
+    counts = Counter(keys.values())
+    rows = {f"{key[0]} ({counts[key]})" if counts[key] > 1 else name: key[1] for name, key in keys.items()}
+    width = max(map(len, rows), default=0)
+    return [f"  {label:{width}}  {detail}" for label, detail in rows.items()]
