@@ -16,13 +16,17 @@ import triton
 import mxshard
 from mxshard import selfcheck
 from mxshard.dispatch import uses_triton
+from mxshard.matmul import matmul_path
 from mxshard.world import Parser, Refusal, World, run
 
 _OPERATIONS = [
     "quantize, dequantize",
     "partial_amax, compute_scales, partial_cast",
     "ShardCaster, FusedAdamW",
+    "enable_fsdp, ZeroOptimizer",
+    "quantize_rows, _per_tensor, _per_head",
 ]
+_PRODUCTS = {"native": "torch's scaled MXFP8 GEMM", "decode": "decode, then torch.mm"}
 
 
 def _describe(world: World) -> None:
@@ -40,6 +44,8 @@ def _describe(world: World) -> None:
         facts["gpu"] = f"capability {gpu.major}.{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB, {toolkit}, NCCL {nccl}"
     world.say("\n".join(f"{name:9}{value}" for name, value in facts.items()))
     paths = dict.fromkeys(_OPERATIONS, "Triton kernels" if uses_triton(world.device) else "torch")
+    plane = mxshard.quantize(torch.ones(32, 32, device=world.device), mxshard.SQUARE).planes["square"]
+    paths["matmul"] = _PRODUCTS[matmul_path(plane, plane)]
     world.say("\nPaths\n" + "\n".join(f"  {name:48}{path}" for name, path in paths.items()))
 
 

@@ -88,7 +88,8 @@ def save_quantized(
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must be a dict of names and tensors; got {type(tensors).__name__}")
-    path, entries, quantized, tied = Path(path), {}, {}, {}
+    path, quantized, tied = Path(path), {}, {}
+    entries: dict[str, Tensor] = {}
     owners: dict[Any, str] = {}
     for name, tensor in tensors.items():
         own = _entries(name, tensor)

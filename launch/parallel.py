@@ -1,0 +1,71 @@
+"""The two ways to spread training over the ranks. Both keep FP32 masters and compute in BF16."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from language_model import LanguageModel
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+import mxshard as mx
+from mxshard.world import World
+
+
+def _groups(module: nn.Module) -> list[dict[str, Any]]:
+    """AdamW's parameter groups: only matrices decay."""
+    matrices, others = ([p for p in module.parameters() if (p.dim() > 1) == wanted] for wanted in (True, False))
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}]
+    return [group for group in groups if group["params"]]
+
+
+class FSDP:
+    """Weights are sharded, and each block's are gathered as it runs."""
+
+    def __init__(self, model: LanguageModel, mxfp8: bool, world: World) -> None:
+        assert world.comm.group is not None
+        self._module, mesh = model.module, DeviceMesh.from_group(world.comm.group, world.device.type)
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        for unit in [*reversed(model.blocks), model.module]:
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
+        if mxfp8:
+            world.say(str(mx.enable_fsdp(model.module).report()))
+        self.optimizer = torch.optim.AdamW(_groups(model.module), betas=(0.9, 0.95))
+
+    def clip(self, max_norm: float) -> Tensor:
+        norm = nn.utils.clip_grad_norm_(self._module.parameters(), max_norm)
+        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        return {"training": self}
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(zip(("model", "optimizer"), get_state_dict(self._module, self.optimizer), strict=True))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        model, optimizer = state["model"], state["optimizer"]
+        set_state_dict(self._module, self.optimizer, model_state_dict=model, optim_state_dict=optimizer)
+
+
+class Zero:
+    """Every rank holds the whole BF16 model. Masters and optimizer state are sharded, and gathered after each step."""
+
+    def __init__(self, model: LanguageModel, mxfp8: bool, world: World) -> None:
+        module, recipe = model.module.to(world.device), mx.SQUARE if mxfp8 else None
+        self.optimizer = mx.ZeroOptimizer(
+            module, torch.optim.AdamW, recipe, params=_groups(module), param_dtype=torch.bfloat16, betas=(0.9, 0.95)
+        )
+        if mxfp8:
+            world.say(str(self.optimizer.report()))
+
+    def clip(self, max_norm: float) -> Tensor:
+        return self.optimizer.clip_grad_norm_(max_norm)
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        return {"optimizer": self.optimizer}
