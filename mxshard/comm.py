@@ -53,6 +53,14 @@ class Comm:
         if self.size > 1:
             dist.all_reduce(values, group=self.group)
 
+    def broadcast(self, values: torch.Tensor, device: torch.device) -> None:
+        """Overwrites `values` with rank 0's, sent as bytes from `device`."""
+        if self.size > 1 and values.numel():
+            sent = values.to(device).contiguous()
+            dist.broadcast(sent.view(-1).view(torch.uint8), group=self.group, group_src=0)
+            if sent is not values:
+                values.copy_(sent)
+
     def gather(self, packet: torch.Tensor) -> torch.Tensor:
         """Every rank's flat tensor, end to end."""
         if self.size == 1:

@@ -1,0 +1,76 @@
+"""What ZeroOptimizer accepts. Nothing here changes the model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from mxshard.checks import check_tensor
+from mxshard.comm import Comm
+from mxshard.selection import Weight
+from mxshard.zero.checkpoint import options_of
+
+_NEEDS_MORE = {
+    "muon": "orthogonalises whole matrices",
+    "adafactor": "factors its state by the rows and columns of whole matrices",
+    "lbfgs": "searches along a direction made from all parameters",
+    "shampoo": "preconditions whole matrices",
+    "soap": "preconditions whole matrices",
+    "lamb": "scales by the norm of whole tensors",
+    "lars": "scales by the norm of whole tensors",
+    "sparseadam": "needs sparse gradients",
+}
+
+
+def check_optimizer_class(kind: Any) -> None:
+    if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
+        raise TypeError(f"optimizer_class must be a class such as torch.optim.AdamW, not an instance; got {kind!r}")
+    for base in kind.__mro__:
+        for word, reason in _NEEDS_MORE.items():
+            if base.__name__.lower().endswith(word):
+                raise ValueError(
+                    f"{kind.__name__} {reason}, and a rank holds only flat pieces. Use an elementwise optimizer such "
+                    "as AdamW, or FSDP2 with mxshard.enable_fsdp."
+                )
+
+
+def check_weights(model: nn.Module, weights: Sequence[Weight], skipped: dict[str, str], comm: Comm) -> None:
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise ValueError("model is wrapped in DistributedDataParallel; pass the plain model: ZeroOptimizer averages")
+    for name, param, _ in weights:
+        if type(param) is not nn.Parameter:
+            raise TypeError(f"{name} is a {type(param).__name__}; pass an unsharded model, or use mxshard.enable_fsdp")
+        check_tensor(name, param, device=weights[0].param.device, contiguous=name not in skipped)
+        comm.check_device(name, param.device)
+
+
+def parameter_groups(model: nn.Module, params: Any, weights: Sequence[Weight]) -> list[dict[str, Any]]:
+    """`params` in the normal form of torch.optim, after its checks."""
+    groups = Optimizer(model.parameters() if params is None else params, {}).param_groups
+    known = {id(weight.param) for weight in weights}
+    trained = [param for group in groups for param in group["params"] if param.requires_grad and param.numel()]
+    if not trained:
+        raise ValueError("no parameter requires a gradient; unfreeze one, or pass params that has one")
+    if not known.issuperset(map(id, trained)):
+        raise ValueError("params has a tensor that is not a floating-point parameter of model; register it there")
+    return groups
+
+
+def try_out(
+    kind: type[Optimizer], groups: Sequence[dict[str, Any]], defaults: dict[str, Any], device: torch.device
+) -> Optimizer:
+    """One step on a parameter of two elements in each group: checks the options, and shows the form of the state."""
+    stand_ins = [torch.ones(2, dtype=torch.float32, device=device, requires_grad=True) for _ in groups]
+    trial = kind([options_of(group) | {"params": [p]} for group, p in zip(groups, stand_ins, strict=True)], **defaults)
+    for param in stand_ins:
+        param.grad = torch.ones_like(param)
+    trial.step()
+    for state in trial.state.values():
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and value.shape != (2,) and value.numel() != 1:
+                raise ValueError(f"{kind.__name__} keeps state ({key}) that is not elementwise; use one such as AdamW")
+    return trial

@@ -1,0 +1,74 @@
+"""Parameters laid end to end in flat buckets, of which each rank keeps an equal share in FP32."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mxshard.comm import Comm
+from mxshard.layout import round_up
+from mxshard.selection import Weight
+
+# Parameters and shares start on multiples of this, so that the kernels use vectors and cuts miss rowwise blocks.
+_ALIGNMENT = 32
+
+
+class Slot(NamedTuple):
+    """One parameter's place in its bucket."""
+
+    name: str
+    param: nn.Parameter
+    whole: slice  # of the bucket
+    own: slice  # of this rank's share; may be empty
+    start: int  # where `master` starts in the flattened parameter
+    master: Tensor
+
+    def piece_of(self, value: Tensor) -> Tensor:
+        """This rank's piece of a tensor in the parameter's shape."""
+        return value.detach().reshape(-1)[self.start : self.start + len(self.master)]
+
+
+class Bucket:
+    """Parameters that agree in dtype, in whether they are cast, and in whether they are trained."""
+
+    def __init__(self, weights: Sequence[Weight], cast: bool, trained: bool, comm: Comm) -> None:
+        self.cast, self.trained = cast, trained
+        rooms = [round_up(weight.param.numel(), _ALIGNMENT) for weight in weights]
+        self.size = round_up(sum(rooms), _ALIGNMENT * comm.size)
+        share = self.size // comm.size
+        self.masters = torch.zeros(share, dtype=torch.float32, device=weights[0].param.device)
+        self.slots: list[Slot] = []
+        at, first = 0, comm.rank * share
+        for (name, param, _), room in zip(weights, rooms, strict=True):
+            whole = slice(at, at + param.numel())
+            own = slice(*(min(max(edge - first, 0), share) for edge in (whole.start, whole.stop)))
+            start = min(max(first - at, 0), param.numel())
+            self.slots.append(slot := Slot(name, param, whole, own, start, self.masters[own]))
+            slot.master.copy_(slot.piece_of(param))
+            at += room
+
+    def gather(self, dtype: torch.dtype, comm: Comm) -> list[Tensor]:
+        """The whole masters, in their parameters' shapes."""
+        flat = comm.gather(self.masters.to(dtype))
+        return [flat[slot.whole].view(slot.param.shape) for slot in self.slots]
+
+
+def make_buckets(
+    weights: Sequence[Weight], skipped: Collection[str], trained: Collection[str], bucket_size: int, comm: Comm
+) -> list[Bucket]:
+    """Buckets of about `bucket_size` elements, in the order in which a backward pass is likely to fill them."""
+    members: list[tuple[tuple[bool, bool, torch.dtype], list[Weight]]] = []
+    filling: dict[tuple[bool, bool, torch.dtype], tuple[list[Weight], int]] = {}
+    for weight in reversed(weights):
+        kind = weight.name not in skipped, weight.name in trained, weight.param.dtype
+        chosen, size = filling.pop(kind, ([], 0))
+        chosen.append(weight)
+        if (size := size + weight.param.numel()) >= bucket_size:
+            members.append((kind, chosen))
+        else:
+            filling[kind] = chosen, size
+    members += [(kind, chosen) for kind, (chosen, _) in filling.items()]
+    return [Bucket(chosen, cast, is_trained, comm) for (cast, is_trained, _), chosen in members]
