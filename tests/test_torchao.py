@@ -5,6 +5,11 @@ import oracle
 import pytest
 import samples
 import torch
+import torch.distributed as dist
+from ranks import run_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from traffic import Traffic
 
 import mxshard as mx
 from mxshard.rows import quantize_rows
@@ -98,3 +103,42 @@ def test_requantizing_with_floor_rounding_saturates():
     decoded = mx.quantize(x, mx.SQUARE).dequantize()
     assert decoded[1, 1] == 240
     assert mx.quantize(decoded, mx.Recipe(rounding="floor")).dequantize()[1, 1] == 224
+
+
+def _mxfp8_linear_on_the_all_gather():
+    from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
+
+    def layer(weight):
+        linear = MXFP8Linear(128, 96, bias=False, kernel_preference=ao.KernelPreference.EMULATED)
+        linear.weight = torch.nn.Parameter(weight.clone())
+        return linear
+
+    # 48 rows on each rank: the cut runs through a band of square blocks.
+    master = samples.weight((96, 128))
+    model = torch.nn.Sequential(layer(master))
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+    mx.enable_fsdp(model, select=lambda name, param: True)
+
+    def activations(rank):
+        return [samples.weight((32, width), torch.bfloat16, seed=rank + width) for width in (128, 96)]
+
+    x, dy = activations(dist.get_rank())
+    with Traffic() as traffic:
+        y = model(x.requires_grad_())
+    assert master.numel() <= sum(call.nbytes for call in traffic.of("allgather")) < 1.1 * master.numel()
+    y.backward(dy)
+
+    # Both GEMMs saw the square plane of the uncut master, with no second rounding.
+    weight = oracle.round_trip(master, "square", mx.SQUARE, torch.bfloat16)
+    x8, dy8 = (oracle.round_trip(t, "rowwise", mx.Recipe(), torch.bfloat16) for t in (x, dy))
+    oracle.assert_same_bits(y, x8 @ weight.T)
+    oracle.assert_same_bits(x.grad, dy8 @ weight.T.contiguous().T)
+
+    plain = layer(weight)
+    grads = [torch.autograd.grad(plain(a), plain.weight, da)[0].float() for a, da in map(activations, range(2))]
+    oracle.assert_same_bits(model[0].weight.grad.full_tensor(), (grads[0] + grads[1]) / 2)
+
+
+def test_mxfp8_linear_on_top_of_the_all_gather():
+    run_ranks(2, _mxfp8_linear_on_the_all_gather)
