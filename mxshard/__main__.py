@@ -16,7 +16,6 @@ import triton
 import mxshard
 from mxshard import selfcheck
 from mxshard.dispatch import uses_triton
-from mxshard.matmul import matmul_path
 from mxshard.world import Parser, Refusal, World, run
 
 _OPERATIONS = [
@@ -45,7 +44,7 @@ def _describe(world: World) -> None:
     world.say("\n".join(f"{name:9}{value}" for name, value in facts.items()))
     paths = dict.fromkeys(_OPERATIONS, "Triton kernels" if uses_triton(world.device) else "torch")
     plane = mxshard.quantize(torch.ones(32, 32, device=world.device), mxshard.SQUARE).planes["square"]
-    paths["matmul"] = _PRODUCTS[matmul_path(plane, plane)]
+    paths["matmul"] = _PRODUCTS[mxshard.matmul_path(plane, plane)]
     world.say("\nPaths\n" + "\n".join(f"  {name:48}{path}" for name, path in paths.items()))
 
 
