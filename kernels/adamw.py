@@ -33,11 +33,11 @@ class Coefficients(NamedTuple):
 
 @triton.jit
 def adamw_kernel(
-    jobs: tl.tensor,
-    masters: tl.tensor,
-    work: tl.tensor,
     packet: tl.tensor,
     scales: tl.tensor,
+    work: tl.tensor,
+    jobs: tl.tensor,
+    masters: tl.tensor,
     steps: tl.tensor,
     DTYPE: tl.constexpr,
     MEASURE: tl.constexpr,

@@ -18,7 +18,7 @@ from mxshard.recipe import DEFAULT
 def _amax_plane(
     x: tl.tensor, tile: Tile, grid: tl.tensor, pitch: tl.tensor, PLANE: tl.constexpr, F: tl.constexpr, T: tl.constexpr
 ) -> None:
-    amax = formats.narrow(tiles.block_amax(x, PLANE, F), grid.dtype.element_ty, F.native)
+    amax = formats.narrow(tiles.block_amax(x, PLANE, F, T), grid.dtype.element_ty, F.native)
     tiles.store_entries(grid, pitch, tile, amax, PLANE, T)
 
 

@@ -57,11 +57,11 @@ def cast_planes(
 
 @triton.jit
 def batch_kernel(
-    jobs: tl.tensor,
-    masters: tl.tensor,
-    work: tl.tensor,
     packet: tl.tensor,
     scales: tl.tensor,
+    work: tl.tensor,
+    jobs: tl.tensor,
+    masters: tl.tensor,
     DTYPE: tl.constexpr,
     MEASURE: tl.constexpr,
     WRITE: tl.constexpr,

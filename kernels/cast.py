@@ -32,7 +32,7 @@ def cast_plane(
 ) -> None:
     """One plane of one tile. With MEASURE the scales come from `x` and go to `grid`; otherwise they come from it."""
     if MEASURE:
-        byte, inverse = formats.choose_scale(tiles.block_amax(x, PLANE, F), F)
+        byte, inverse = formats.choose_scale(tiles.block_amax(x, PLANE, F, T), F)
     else:
         inverse = formats.scale_inverse(tiles.load_entries(grid, pitch, tile, PLANE, T).to(tl.int32))
     if WRITE:

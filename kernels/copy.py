@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from mxshard.kernels.launcher import launch
+from mxshard.kernels.launcher import Prepared
 from mxshard.layout import ceil_div, expand_ranges
 from mxshard.packet import Runs
 
@@ -27,13 +27,10 @@ def copy_kernel(source: tl.tensor, target: tl.tensor, chunks: tl.tensor, CHUNK: 
         tl.store(target + place + index, tl.load(source + start + index, index < length), index < length)
 
 
-def chunk_table(runs: Runs, device: torch.device) -> torch.Tensor:
+def prepare_copy(runs: Runs, device: torch.device) -> Prepared:
     """Cuts runs at multiples of the chunk size in the target, so that only their ends are unaligned."""
     end = runs.target + runs.length
     run, chunk = expand_ranges(runs.target // _CHUNK, ceil_div(end, _CHUNK))
     first, last = np.maximum(chunk * _CHUNK, runs.target[run]), np.minimum((chunk + 1) * _CHUNK, end[run])
-    return torch.from_numpy(np.stack([first + (runs.source - runs.target)[run], first, last - first], 1)).to(device)
-
-
-def copy_chunks(source: torch.Tensor, target: torch.Tensor, chunks: torch.Tensor) -> None:
-    launch(copy_kernel, (chunks.shape[0],), target.device, source, target, chunks, CHUNK=_CHUNK)
+    chunks = np.stack([first + (runs.source - runs.target)[run], first, last - first], 1)
+    return Prepared(copy_kernel, len(chunks), torch.from_numpy(chunks).to(device), CHUNK=_CHUNK)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.runtime import driver
 
 from mxshard.recipe import Recipe
 
@@ -45,36 +46,58 @@ def format_of(recipe: Recipe, device: torch.device) -> Format:
     )
 
 
+def _is_current(device: torch.device) -> bool:
+    return device.type != "cuda" or device.index == torch.cuda.current_device()
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int = 4, **constants: Any
-) -> None:
+) -> Any | None:
     """Runs `kernel` on the current stream of `device`. `constants` are its last parameters, in their order.
 
     Triton's own dispatch costs more host time than a small cast takes, so a variant that has run once is called
-    directly. Variants are told apart by all that Triton's CUDA backend specialises on.
+    directly, and returned. Variants are told apart by all that Triton's CUDA backend specialises on.
     """
     if 0 in grid:
-        return
-    index = device.index
-    if index is not None and device.type == "cuda" and index != torch.cuda.current_device():
-        with torch.cuda.device(index):
+        return None
+    if not _is_current(device):
+        with torch.cuda.device(device):
             return launch(kernel, grid, device, *args, warps=warps, **constants)
-    traits, words = [id(kernel), index, warps, *constants.values()], []
+    traits, words = [id(kernel), device, warps, *constants.values()], []
     for arg in args:
         if type(arg) is int:
             traits.append(-1 if arg == 1 else (arg % 16 == 0) + 2 * (arg >= 2**31))
-        elif isinstance(arg, torch.Tensor):
+        elif arg is not None and isinstance(arg, torch.Tensor):
             dtype, arg = arg.dtype, arg.data_ptr()
             traits.append((dtype, arg % 16 == 0))
         else:
             traits.append(type(arg))
         words.append(arg)
     if (variant := _variants.get(key := tuple(traits))) is not None:
-        stream = triton.runtime.driver.active.get_current_stream(index)
-        variant[(*grid, 1, 1)](*words, *constants.values(), stream=stream)
-        return
+        variant[(*grid, 1, 1)](*words, *constants.values(), stream=driver.active.get_current_stream(device.index))
+        return variant
     assert list(constants) == kernel.arg_names[len(args) :]
     # Triton's default for fusing multiplies and adds differs between releases.
     variant = kernel[grid](*args, **constants, num_warps=warps, enable_fp_fusion=True)
     if device.type == "cuda" and torch.version.hip is None:
         _variants[key] = variant
+    return _variants.get(key)
+
+
+class Prepared:
+    """A launch made again and again, in which only the first two arguments change: byte buffers, aligned to 16."""
+
+    def __init__(self, kernel: Any, programs: int, *tables: torch.Tensor, warps: int = 4, **constants: Any) -> None:
+        self.programs, self._device = programs, tables[0].device
+        self._launch = lambda *buffers: launch(
+            kernel, (programs,), self._device, *buffers, *tables, warps=warps, **constants
+        )
+        self._words = (*(table.data_ptr() for table in tables), *constants.values())
+        self._direct: Any = None
+
+    def __call__(self, first: torch.Tensor, second: torch.Tensor) -> None:
+        if self._direct is not None and _is_current(self._device):
+            stream = driver.active.get_current_stream(self._device.index)
+            self._direct(first.data_ptr(), second.data_ptr(), *self._words, stream=stream)
+        elif (variant := self._launch(first, second)) is not None:
+            self._direct = variant[self.programs, 1, 1]

@@ -17,7 +17,7 @@ from mxshard.layout import ceil_div
 from mxshard.recipe import DEFAULT
 
 # (elements, warps, bytes of output in a thread's vector)
-SHAPES = {"quantize": (4096, 4, 16), "dequantize": (4096, 4, 16)}
+SHAPES = {"quantize": (4096, 4, 16), "dequantize": (2048, 4, 16)}
 
 _RUNTIME = ["length", "x_batch", "x_token", "x_head", "out_batch", "out_token", "out_head"]
 

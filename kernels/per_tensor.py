@@ -14,7 +14,7 @@ from mxshard.layout import ceil_div
 from mxshard.recipe import Recipe
 
 # (elements, warps, bytes of output in a thread's vector). A program that measures ends in one atomic, so it is large.
-SHAPES = {"amax": (16384, 4, 16), "quantize": (8192, 4, 16), "dequantize": (4096, 4, 16)}
+SHAPES = {"amax": (16384, 4, 16), "quantize": (8192, 4, 16), "dequantize": (2048, 4, 16)}
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from mxshard.layout import ceil_div, round_up
 from mxshard.recipe import Recipe
 
 # (height, width, warps, bytes of output in a thread's vector). Height is 4 to 128, and width at least 128.
-SHAPES = {"quantize": (32, 256, 4, 16), "dequantize": (32, 256, 4, 16)}
+SHAPES = {"quantize": (32, 256, 4, 16), "dequantize": (16, 256, 8, 16)}
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from mxshard.kernels.formats import amax
+from mxshard.kernels.skew import load_skewed
 
 ROWWISE, COLWISE, SQUARE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
@@ -118,8 +119,13 @@ def _address(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, T: tl.constex
 @triton.jit
 def load(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, T: tl.constexpr) -> tl.tensor:
     """The tile as [32, blocks, 32], with zeros outside the shard."""
-    pointers, mask = _address(weight, tile, ALIGNED, T)
-    return _to_blocks(tl.load(pointers, mask, other=0.0), T)
+    if T.skewed:
+        r, c = _deal(tl.arange(0, 2 * T.width) * 16, T)
+        x = load_skewed(weight + tile.origin, r.to(tl.int64) * tile.cols + c, _mask(tile, r, c, T))
+    else:
+        pointers, mask = _address(weight, tile, ALIGNED, T)
+        x = tl.load(pointers, mask, other=0.0)
+    return _to_blocks(x, T)
 
 
 @triton.jit
@@ -129,12 +135,13 @@ def store(weight: tl.tensor, tile: Tile, x: tl.tensor, ALIGNED: tl.constexpr, T:
 
 
 @triton.jit
-def block_amax(x: tl.tensor, PLANE: tl.constexpr, F: tl.constexpr) -> tl.tensor:
+def block_amax(x: tl.tensor, PLANE: tl.constexpr, F: tl.constexpr, T: tl.constexpr) -> tl.tensor:
     """The largest magnitude in each block, shaped to broadcast against the tile."""
     if PLANE != ROWWISE:
         x = amax(x, 0, F.native)
     if PLANE != COLWISE:
-        x = amax(x, 2, F.native)
+        # A warp that holds one element a thread finds its integer maximum in one instruction.
+        x = amax(x, 2, F.native and T.vector > 1)
     return x
 
 

@@ -22,13 +22,14 @@ class Tiling:
     regular: bool  # the row length, and any cut inside a tile, are multiples of 16
     loads: bool  # regular, and element 0 of the input weight would lie on a 16-byte boundary
     stores: bool  # the same for the outputs
+    skewed: bool  # regular, and the unaligned input is read with `skew.load_skewed`
 
 
 # (width, strip, warps, vector), tuned on Hopper
 SHAPES = {
     "cast": (256, 64, 4, 16),
     "batch": (128, 64, 2, 16),
-    "amax": (256, 64, 4, 8),
+    "amax": (128, 32, 4, 8),
     "decode": (256, 256, 4, 16),
     "adamw": (64, 64, 4, 4),
 }
@@ -42,8 +43,12 @@ def tile_shape(job: str) -> Block:
 def tiling(job: str, regular: bool, loads: bool, stores: bool) -> Tiling:
     width, strip, warps, vector = SHAPES[job]
     loads, stores = regular and loads, regular and stores
-    # Without vector instructions, a shorter run in each thread keeps a warp's accesses in fewer cache lines.
-    return Tiling(width, strip, warps, vector if loads and stores else min(vector, 8), regular, loads, stores)
+    skewed = job == "batch" and stores and not loads and vector == 16
+    if not (loads or stores):
+        strip, warps, vector = 32, max(warps, width // 32), 1
+    elif not (stores and (loads or skewed)):
+        vector = min(vector, 8)  # scalar accesses of a warp then fall in fewer cache lines
+    return Tiling(width, strip, warps, vector, regular, loads, stores, skewed)
 
 
 def is_aligned(shard: torch.Tensor, start: int) -> bool:

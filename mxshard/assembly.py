@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mxshard.exchange import Copier, Exchange, GridExchange
+from mxshard.exchange import Exchange, GridExchange, copier
 from mxshard.layout import Ints, offsets_of, round_up, scale_shape
 from mxshard.packet import Packing, Runs
 from mxshard.plan import Cuts
@@ -31,12 +31,12 @@ class Assembly:
         self._data_at, self._data_size = _end_to_end(np.stack([stack.numel] * len(blocks)))
         self._scales_at, self._scales_size = _end_to_end(self._heights * self._widths)
         runs = Runs.of(packets + packing.data, self._data_at[:, None] + cuts.starts, cuts.stops - cuts.starts)
-        self._copy_data, self._copy_scales = Copier(runs, device), None
+        self._copy_data, self._copy_scales = copier(runs, device), None
         if not isinstance(exchange, GridExchange):
             # The spans of neighbouring ranks overlap in their seams, where they hold the same bytes.
             low, high = np.stack([stack.span(cuts.starts, cuts.stops, block) for block in blocks], 1)
             source = packets + packing.scales + low % self._widths[:, None]
-            self._copy_scales = Copier(Runs.of(source, self._scales_at[:, None] + low, high - low), device)
+            self._copy_scales = copier(Runs.of(source, self._scales_at[:, None] + low, high - low), device)
 
     def __call__(self, packets: Tensor) -> list[MXTensor]:
         data, scales = packets.new_empty(self._data_size), packets.new_empty(self._scales_size)

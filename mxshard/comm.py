@@ -44,10 +44,11 @@ class Comm:
                 "carry; move it, or pass a group that can"
             )
 
-    def max(self, values: torch.Tensor) -> dist.Work | None:
-        """Starts an in-place MAX all-reduce. Integers only: backends lose the NaN of floats."""
+    def max(self, values: torch.Tensor) -> None:
+        """An in-place MAX all-reduce. Integers only: backends lose the NaN of floats."""
         assert not values.is_floating_point()
-        return dist.all_reduce(values, dist.ReduceOp.MAX, self.group, async_op=True) if self.size > 1 else None
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
 
     def sum(self, values: torch.Tensor) -> None:
         if self.size > 1:
@@ -120,11 +121,6 @@ class Comm:
 
     def _describe(self, fault: Exception | None) -> str:
         return "" if fault is None else f"{type(fault).__name__} rank {self.rank}: {fault}"
-
-
-def wait(work: dist.Work | None) -> None:
-    if work is not None:
-        work.wait()
 
 
 def check_same(what: str, values: list[Any]) -> None:

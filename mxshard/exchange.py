@@ -5,32 +5,29 @@ Both reduce amax as E8M0 bytes: these are monotone in amax, with NaN on top, so 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from mxshard.dispatch import uses_triton
-from mxshard.kernels.copy import chunk_table, copy_chunks
+from mxshard.kernels.copy import prepare_copy
 from mxshard.layout import Ints, offsets_of, padded_shape
 from mxshard.packet import Runs
 from mxshard.plan import Plan
 from mxshard.recipe import BLOCKS
 
 
-class Copier:
-    """Copies fixed byte ranges from one buffer to another."""
+def copier(runs: Runs, device: torch.device) -> Callable[[Tensor, Tensor], None]:
+    """A function that copies `runs` from one buffer to another."""
 
-    def __init__(self, runs: Runs, device: torch.device) -> None:
-        self._chunks = chunk_table(runs, device) if uses_triton(device) else None
-        self._runs = runs
-
-    def __call__(self, source: Tensor, target: Tensor) -> None:
-        if self._chunks is not None:
-            copy_chunks(source, target, self._chunks)
-            return
+    def copy(source: Tensor, target: Tensor) -> None:
         from_bytes, to_bytes = source.numpy(), target.numpy()
-        for start, place, length in zip(*(field.tolist() for field in self._runs), strict=True):
+        for start, place, length in zip(*(field.tolist() for field in runs), strict=True):
             to_bytes[place : place + length] = from_bytes[start : start + length]
+
+    return prepare_copy(runs, device) if uses_triton(device) else copy
 
 
 class Exchange:
@@ -72,7 +69,7 @@ class SeamExchange(Exchange):
         self.origin = places - plan.first_row * self.pitch
         entry, slot, length, total = map(np.array, zip(*plan.seams, strict=True))
         runs = Runs.of(self.origin[:, None] + entry, offsets_of(total)[:, None, None] + slot, length)
-        self._send, self._receive = Copier(runs, device), Copier(Runs(runs.target, runs.source, runs.length), device)
+        self._send, self._receive = copier(runs, device), copier(Runs(runs.target, runs.source, runs.length), device)
         self.buffer = torch.zeros(int(total.sum()), dtype=torch.uint8, device=device)
 
     def scales(self, packet: Tensor) -> Tensor:

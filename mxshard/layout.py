@@ -86,7 +86,10 @@ class Stack(NamedTuple):
 
     def grid_row(self, row: Ints, block: Block) -> Ints:
         """The grid row of a row of the stack."""
-        return row // self.rows * ceil_div(self.rows, block[0]) + row % self.rows // block[0]
+        if block[0] == 1:
+            return row
+        matrix, inner = divmod(row, self.rows)
+        return matrix * ceil_div(self.rows, block[0]) + inner // block[0]
 
     def grid_rows(self, start: Ints, stop: Ints, block: Block) -> tuple[Ints, Ints]:
         """The range of grid rows that a shard touches; (0, 0) if it is empty."""

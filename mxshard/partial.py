@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mxshard import ops, reference
 from mxshard.checks import check_dtype, check_int, check_offset, check_recipe, check_sides, check_tensor
-from mxshard.comm import Comm, wait
+from mxshard.comm import Comm
 from mxshard.dispatch import uses_triton
 from mxshard.kernels import amax as amax_kernel
 from mxshard.kernels import scales as scales_kernel
@@ -121,7 +121,7 @@ def all_reduce_amax(
     packed = flat[0].new_empty(sum(map(len, flat)), dtype=torch.float32)
     parts = packed.split([len(grid) for grid in flat])
     torch._foreach_copy_(parts, flat)
-    wait(comm.max(packed.view(torch.int32).bitwise_and_(0x7FFFFFFF)))
+    comm.max(packed.view(torch.int32).bitwise_and_(0x7FFFFFFF))
     torch._foreach_copy_(flat, parts)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mxshard import reference
 from mxshard.checks import check_dtype, check_tensor
-from mxshard.comm import Comm, wait
+from mxshard.comm import Comm
 from mxshard.dispatch import operator, uses_triton
 from mxshard.kernels import per_tensor as per_tensor_kernel
 from mxshard.ops import recipe_of
@@ -135,7 +135,7 @@ def quantize_per_tensor(
         given = scale if isinstance(scale, Tensor) else x.new_full((), float(scale), dtype=torch.float32)
         data, scale_inv, amax = _cast_with_scale(x, given.detach() if given.requires_grad else given, element)
     if comm is not None:
-        wait(comm.max(amax.view(1).view(torch.int32)))
+        comm.max(amax.view(1).view(torch.int32))
     if scale is None:
         data, scale_inv = _cast_to_amax(x, amax, element)
     return data.view(element), scale_inv, amax

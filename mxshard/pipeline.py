@@ -2,16 +2,46 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from mxshard.comm import Comm, wait
+from mxshard.comm import Comm
 from mxshard.dispatch import uses_triton
 from mxshard.exchange import Exchange, GridExchange, SeamExchange
 from mxshard.packet import Packing
 from mxshard.plan import Cuts, Plan
 from mxshard.recipe import Recipe
 from mxshard.stages import Places, Stage, Stages, TorchStages, TritonStages
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+class _Fork:
+    """Hides a chain of short launches and a collective behind one long launch. The caller's stream waits for both."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._index, self._side = device.index, _side_stream(device)
+        self._forked, self._joined = torch.cuda.Event(), torch.cuda.Event()
+
+    def __call__(self, long: Callable[[], None], chain: Callable[[], None]) -> None:
+        with torch.cuda.device(self._index):
+            main = torch.cuda.current_stream(self._index)
+            self._forked.record(main)
+            long()
+            self._forked.wait(self._side)
+            torch.cuda.set_stream(self._side)
+            try:
+                chain()
+            finally:
+                torch.cuda.set_stream(main)
+                self._joined.record(self._side)
+                self._joined.wait(main)
 
 
 class Pipeline:
@@ -33,24 +63,33 @@ class Pipeline:
             if uses_triton(device)
             else TorchStages(plan, self.places, recipe)
         )
+        busy = any((stop > start).any() for start, stop in plan.interior)
+        self._fork = _Fork(device) if device.type == "cuda" and busy and self.exchange.buffer.numel() else None
 
     def run(self, packet: Tensor, first_pass: Stages | None = None) -> None:
         """`first_pass` stands in for the stages that read each element first, and may update the masters."""
         exchange, first_pass = self.exchange, first_pass or self.stages
         scales = exchange.scales(packet)
-        if not exchange.buffer.numel():
+
+        def interior() -> None:
             first_pass.run(Stage.FUSED, packet, scales)
+
+        def edges() -> None:
+            exchange.buffer.zero_()
+            first_pass.run(Stage.MEASURE, packet, scales)
+            exchange.send(packet)
+            self.comm.max(exchange.buffer)
+            exchange.receive(packet)
+            self.stages.run(Stage.APPLY, packet, scales)
+
+        if self._fork is not None:
+            self._fork(interior, edges)
             return
-        exchange.buffer.zero_()
-        first_pass.run(Stage.MEASURE, packet, scales)
-        exchange.send(packet)
-        reduction = self.comm.max(exchange.buffer)
-        first_pass.run(Stage.FUSED, packet, scales)
-        wait(reduction)
-        exchange.receive(packet)
-        self.stages.run(Stage.APPLY, packet, scales)
+        if exchange.buffer.numel():
+            edges()
+        interior()
 
     def abstain(self) -> None:
         """Joins the collective of a cast that this rank cannot do, so that no rank waits. Shared blocks become NaN."""
         if self.exchange.buffer.numel():
-            wait(self.comm.max(self.exchange.buffer.fill_(0xFF)))
+            self.comm.max(self.exchange.buffer.fill_(0xFF))

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from mxshard.layout import BAND, Block, Stack, ceil_div, round_up
 from mxshard.recipe import BLOCKS, Recipe
 
-WINDOW = 1 << 18  # elements worked on at a time: temporaries stay in cache, whatever the size of the shard
+WINDOW = 1 << 18  # elements for one thread at a time: temporaries stay in cache, whatever the size of the shard
 
 
 def scale_bytes(amax: Tensor, recipe: Recipe) -> Tensor:
@@ -118,7 +118,7 @@ def windows(stack: Stack, start: int, stop: int) -> Iterator[Window]:
         return
     row, end = int(stack.band_around(start)[0]) // stack.cols, int(stack.band_around(stop - 1)[1]) // stack.cols
     width = min(stack.cols, WINDOW // BAND)
-    height = WINDOW // round_up(width, BAND) // BAND * BAND
+    height = WINDOW * min(torch.get_num_threads(), 16) // round_up(width, BAND) // BAND * BAND
     while row < end:
         left = stack.rows - row % stack.rows
         matrices = min(height // round_up(stack.rows, BAND), (end - row) // stack.rows) if left == stack.rows else 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from mxshard import reference
 from mxshard.kernels import batch
-from mxshard.kernels.launcher import DTYPES, format_of, launch
+from mxshard.kernels.launcher import DTYPES, Prepared, format_of
+from mxshard.kernels.skew import OVERREAD
 from mxshard.kernels.tiling import Tiling, extent, tile_shape, tiling
 from mxshard.layout import Ints, Stack, expand_ranges
 from mxshard.plan import Plan
@@ -79,12 +80,6 @@ class TorchStages:
                 reference.cast(master[part], stack, start, targets, self._recipe, measure=measure, write=write)
 
 
-class _Launch(NamedTuple):
-    work: Tensor
-    dtype: Any
-    tiling: Tiling
-
-
 class TritonStages:
     """One launch for each stage, input dtype and kind of alignment, however many weights there are."""
 
@@ -106,17 +101,14 @@ class TritonStages:
         self._addresses: list[int] | None = None
         self._extra: tuple[Tensor, ...] = ()
         # Never dropped: a captured CUDA graph may still read an earlier schedule.
-        self._schedules: dict[bytes, dict[Stage, list[_Launch]]] = {}
+        self._schedules: dict[bytes, dict[Stage, list[Prepared]]] = {}
 
     def bind(self, masters: Sequence[Tensor]) -> None:
         self._choose([master.dtype for master in masters], self._point_at(masters) % 16 == 0)
 
     def run(self, stage: Stage, packet: Tensor, scales: Tensor) -> None:
-        measure, write = stage.value
-        for work, dtype, T in self._schedule[stage]:
-            tables = self._jobs, self._masters, work, packet, scales, *self._extra
-            options = {"DTYPE": dtype, "MEASURE": measure, "WRITE": write, "F": self._format, "T": T}
-            launch(self.kernel, (work.shape[0],), self._device, *tables, **options, warps=T.warps)
+        for launch in self._schedule[stage]:
+            launch(packet, scales)
 
     def _origins(self, shards: Sequence[Tensor]) -> Ints:
         """The address that element 0 of each weight would have."""
@@ -139,26 +131,38 @@ class TritonStages:
         kinds = np.array([INPUTS.index(dtype) for dtype in dtypes], dtype=np.int64)
         key = (2 * kinds + aligned).tobytes()
         if key not in self._schedules:
-            edges, interior = (self._launches(stage, kinds, aligned) for stage in (Stage.MEASURE, Stage.FUSED))
-            self._schedules[key] = {Stage.MEASURE: edges, Stage.FUSED: interior, Stage.APPLY: edges}
+            edges, interior = (self._work(stage, kinds, aligned) for stage in (Stage.MEASURE, Stage.FUSED))
+            self._schedules[key] = {
+                stage: [self._prepare(stage, *part) for part in (interior if stage is Stage.FUSED else edges)]
+                for stage in Stage
+            }
         self._schedule = self._schedules[key]
 
-    def _launches(self, stage: Stage, kinds: Ints, aligned: Ints) -> list[_Launch]:
+    def _prepare(self, stage: Stage, work: Tensor, dtype: torch.dtype, T: Tiling) -> Prepared:
+        (measure, write), tables = stage.value, (work, self._jobs, self._masters, *self._extra)
+        constants = {"DTYPE": DTYPES[dtype], "MEASURE": measure, "WRITE": write, "F": self._format, "T": T}
+        return Prepared(self.kernel, len(work), *tables, warps=T.warps, **constants)
+
+    def _work(self, stage: Stage, kinds: Ints, aligned: Ints) -> list[tuple[Tensor, torch.dtype, Tiling]]:
+        """The stage's tiles, in one table for each kernel variant."""
         stack, owned, block = self._stack, self._plan.owned, tile_shape(self.job)
         spans = [stack.span(start[owned], stop[owned], block) for start, stop in stage.ranges(self._plan)]
         weight, tile = np.hstack([expand_ranges(*span) for span in spans])
         irregular = (stack.cols % 16 != 0)[weight]
         for cut in (self._start, self._stop):
             irregular |= tile == np.where(cut % 16, stack.span(cut, cut + 1, block)[0], -1)[weight]
-        # 0: vector loads and stores. 1: vector stores. 2: neither. Each can do the work of those before it.
+        # An unaligned master is read in whole vectors, which must not pass its end.
+        near_end = np.maximum(self._stop - OVERREAD, 0)
+        irregular |= tile == np.where(aligned, -1, stack.span(near_end, near_end + 1, block)[0])[weight]
+        # 0: aligned. 1: the input is not. 2: irregular. Each can do the work of those before it.
         access = np.where(irregular, 2, ~aligned[weight])
         if len(access) < _FEW_TILES:
             access[:] = access.max(initial=0)
         work = np.stack([weight, *divmod(tile, stack.grid(block)[1][weight])], 1).astype(np.int32)
         variants = 3 * kinds[weight] + access
-        launches = []
+        parts = []
         for variant in np.flatnonzero(np.bincount(variants)).tolist():
             kind, level = divmod(variant, 3)
             table = torch.from_numpy(work[variants == variant]).to(self._device)
-            launches.append(_Launch(table, DTYPES[INPUTS[kind]], tiling(self.job, level < 2, level == 0, True)))
-        return launches
+            parts.append((table, INPUTS[kind], tiling(self.job, level < 2, level == 0, True)))
+        return parts

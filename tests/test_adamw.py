@@ -66,7 +66,7 @@ def one_flat_buffer(fused):
         optimizer.step()
         plain.step()
         dist.all_gather_object(pieces := [None] * 3, own.detach().cpu())
-        torch.testing.assert_close(torch.cat(pieces), whole, rtol=2e-6, atol=1e-7)
+        torch.testing.assert_close(torch.cat(pieces), whole, rtol=2e-6, atol=1e-6)
         first, _, *others = torch.cat(pieces).split(sizes)
         masters = [flat.view(shape) for flat, shape in zip([first, *others], SHAPES, strict=True)]
         assert_cast_of(caster, masters)

@@ -210,7 +210,19 @@ def test_masters_are_followed_or_refused(device):
 
 def test_a_model_takes_a_handful_of_launches(kernel_device, monkeypatch):
     launches = []
-    monkeypatch.setattr(mx.stages, "launch", lambda kernel, grid, *args, **constants: launches.append(grid))
+    monkeypatch.setattr(mx.kernels.launcher, "launch", lambda kernel, grid, *args, **constants: launches.append(grid))
     shapes = [(32 * rows, 128 * cols) for rows in range(1, 11) for cols in range(1, 11)]
     mx.ShardCaster([mx.Shard(torch.empty(shape, device=kernel_device), shape) for shape in shapes]).cast()
     assert launches == [(55 * 55,)]
+
+
+@pytest.mark.parametrize("dtype", samples.DTYPES)
+def test_masters_at_every_distance_from_a_vector_boundary(kernel_device, monkeypatch, dtype):
+    monkeypatch.setattr(mx.stages, "_FEW_TILES", 0)
+    x = samples.weight((33, 144), dtype, wild=True)
+    memory = [torch.full((x.numel() + 16,), math.inf, dtype=dtype, device=kernel_device) for _ in range(8)]
+    masters = [room[skew:][: x.numel()].copy_(x.view(-1)) for skew, room in enumerate(memory)]
+    caster = mx.ShardCaster([mx.Shard(master, x.shape) for master in masters])
+    caster.cast()
+    for result in caster.gather():
+        oracle.assert_exact(result, x, mx.Recipe())

@@ -11,44 +11,14 @@ import oracle
 import pytest
 import samples
 import torch
+from turns import cast_in_turns
 
 import mxshard as mx
 from mxshard import reference, stages
-from mxshard.comm import Comm
 from mxshard.plan import Cuts, find_seams
-from mxshard.shards import declare
 
 LAYOUTS = int(os.environ.get("MXSHARD_LAYOUTS", 64))
 BATCHES = 16
-
-
-class Turn(Comm):
-    """A rank whose all-reduce is complete the second time that it casts, once all ranks have cast once."""
-
-    def __init__(self, rank, world):
-        self.rank, self.size, self.world = rank, len(world["declared"]), world
-
-    def devices(self):
-        return ["cpu", "cuda"]
-
-    def agree(self, check, device=None):
-        return self.world["declared"]
-
-    def max(self, values):
-        self.world["max"] = torch.maximum(values, self.world.get("max", values))
-        values.copy_(self.world["max"])
-
-    def gather(self, packet):
-        return torch.cat([caster._packet for caster in self.world["casters"]])
-
-
-def cast_in_turns(shards, recipe, exchange):
-    world = {"declared": [declare(own, recipe, exchange, Comm(None)) for own in shards]}
-    casters = [mx.ShardCaster(own, recipe, Turn(rank, world), exchange) for rank, own in enumerate(shards)]
-    world["casters"] = casters
-    for caster in casters:
-        caster.cast()
-    return casters, [caster.cast() for caster in casters]
 
 
 def check_layout(seed, device, recipes):
@@ -74,6 +44,15 @@ def check_layout(seed, device, recipes):
                 rows = merged[fragment.first_row :][: len(fragment.scales)]
                 np.maximum(rows, oracle.raw(fragment.scales), out=rows)
             np.testing.assert_array_equal(merged, expected)
+
+    # Nothing around the fragments is written.
+    caster = rng.choice(casters)
+    caster._packet.fill_(0xA5)
+    for own in caster.cast():
+        for fragment in filter(None, vars(own).values()):
+            fragment.data.view(torch.uint8).fill_(0xA5)
+            fragment.scales.view(torch.uint8).fill_(0xA5)
+    assert (caster._packet == 0xA5).all()
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mxshard.comm import Comm, wait
+from mxshard.comm import Comm
 from mxshard.zero.buckets import Bucket
 
 _IN_FLIGHT = 2  # whole buckets held while they are reduced
@@ -35,7 +35,7 @@ class Totals(NamedTuple):
 
 
 class _Reduction(NamedTuple):
-    index: int
+    bucket: int
     work: dist.Work | None
     share: Tensor
     whole: Tensor
@@ -51,6 +51,8 @@ class Gradients:
         ]
         self.overlap = self.attached = True
         self._flying: collections.deque[_Reduction] = collections.deque()
+        self._in_backward: bool
+        self._missing: list[set[str]]  # for each bucket, the gradients that it still waits for
         self._reset()
         self._handles = []
         for index, bucket in enumerate(buckets):
@@ -135,7 +137,8 @@ class Gradients:
     def _land(self, leave: int) -> None:
         while len(self._flying) > leave:
             index, work, reduced, _ = self._flying.popleft()
-            wait(work)
+            if work is not None:
+                work.wait()
             if index in self._filled:
                 self.shares[index].add_(reduced.float().div_(self._comm.size))
             else:
