@@ -25,6 +25,7 @@ LLAMA_8B = _llama(32, 4096, 1024, 14336)
 LLAMA_405B = _llama(126, 16384, 1024, 53248)
 SMOLLM2 = _llama(30, 576, 192, 1536)
 GPT2: Shapes = [(768, 2304), (768, 768), (768, 3072), (3072, 768)] * 12
+RAGGED: Shapes = [(4099, 4099)] * 6
 EXPERTS: Shapes = [(128, 1536, 2048), (128, 2048, 768)] * 4  # four layers of Qwen3-30B-A3B
 
 

@@ -51,7 +51,7 @@ def run(bandwidth: float, peers: Peers) -> Iterator[Row]:
         ("SmolLM2-135M, every weight cut 4 ways", layouts.SMOLLM2, each_weight_cut, 4),
         ("GPT-2, uncut", layouts.GPT2, each_weight_cut, 1),
         ("GPT-2, one buffer cut 5 ways", layouts.GPT2, one_buffer_cut, 5),
-        ("Ragged 4099×4099 weights, uncut", [(4099, 4099)] * 6, each_weight_cut, 1),
+        ("Ragged 4099×4099 weights, uncut", layouts.RAGGED, each_weight_cut, 1),
         ("Expert stacks, every weight cut 6 ways", layouts.EXPERTS, each_weight_cut, 6),
     ]:
         yield from _rank(name, shapes, cut(shapes, world), ["seams"], bandwidth, peers)

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import argparse
 import gc
+import itertools
 import json
 import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from benchmarks.timing import Row, environment
 from launch.llama import Llama, LlamaConfig
 from mxshard.world import Parser, Refusal, World, run
 
-STEPS = 8
+STEPS = 11
 
 
 class GatherCount(TorchDispatchMode):
@@ -89,13 +89,12 @@ def _measure(set_up: Callable[..., Any], cast: bool, world: World) -> Row:
     with GatherCount() as count:
         step()
     torch.cuda.reset_peak_memory_stats()
-    times = []
-    for _ in range(STEPS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(STEPS + 1)]
+    for mark in marks:
         step()
-        torch.cuda.synchronize()
-        times.append(1e3 * (time.perf_counter() - start))
+        mark.record()
+    torch.cuda.synchronize()
+    times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
     return {
         "step_ms": round(statistics.median(times), 1),
         "spread_ms": [round(min(times), 1), round(max(times), 1)],

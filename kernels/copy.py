@@ -33,4 +33,4 @@ def prepare_copy(runs: Runs, device: torch.device) -> Prepared:
     run, chunk = expand_ranges(runs.target // _CHUNK, ceil_div(end, _CHUNK))
     first, last = np.maximum(chunk * _CHUNK, runs.target[run]), np.minimum((chunk + 1) * _CHUNK, end[run])
     chunks = np.stack([first + (runs.source - runs.target)[run], first, last - first], 1)
-    return Prepared(copy_kernel, len(chunks), torch.from_numpy(chunks).to(device), CHUNK=_CHUNK)
+    return Prepared(copy_kernel, (len(chunks),), device, torch.from_numpy(chunks).to(device), CHUNK=_CHUNK)

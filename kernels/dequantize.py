@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 from mxshard.kernels import formats, tiles
-from mxshard.kernels.launcher import format_of, launch
+from mxshard.kernels.launcher import Prepared, format_of
 from mxshard.kernels.tiles import ROWWISE, Extent
 from mxshard.kernels.tiling import tile_shape, tiling
-from mxshard.layout import BAND, Stack, ceil_div
+from mxshard.layout import Stack
 from mxshard.recipe import BLOCKS, Recipe
 
 
@@ -21,7 +22,10 @@ def _band_of(row: tl.tensor, rows: tl.tensor) -> tl.tensor:
     return row // rows * tl.cdiv(rows, 32) + row % rows // 32
 
 
-@triton.jit(do_not_specialize=["pitch", "stride", "rows", "cols", "chunk_rows", "all_rows"])
+@triton.jit(
+    do_not_specialize=["pitch", "stride", "rows", "cols", "chunk_rows", "all_rows"],
+    do_not_specialize_on_alignment=["grid"],
+)
 def dequantize_kernel(
     data: tl.tensor,
     grid: tl.tensor,
@@ -51,31 +55,27 @@ def dequantize_kernel(
         tiles.store(out, tile, formats.narrow(x, out.dtype.element_ty, F.native), T.stores, T)
 
 
-def dequantize(
-    data: torch.Tensor, grid: torch.Tensor, out: torch.Tensor, recipe: Recipe, chunk_rows: int, stride: int
-) -> None:
-    """Fills `out` from chunks of `chunk_rows` rows, whose data and grid rows each lie `stride` bytes apart."""
-    (plane,), stack = recipe.planes, Stack.of(out.shape)
+@functools.lru_cache(maxsize=4096)
+def prepare(
+    shape: tuple[int, ...],
+    plane: str,
+    element: torch.dtype,
+    chunk_rows: int,
+    stride: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    skews: tuple[int, int],
+) -> Prepared:
+    """A launch on (data, grid, out), for chunks of `chunk_rows` rows that lie `stride` bytes apart.
+
+    `dtype` is that of `out`, and `skews` are the addresses of `data` and `out` modulo 16: each needs its own launch.
+    """
+    stack, block = Stack.of(shape), tile_shape("decode")
     all_rows = stack.matrices * stack.rows
-    chunks = ceil_div(all_rows, chunk_rows)
-    T = tiling("decode", stack.cols % 16 == 0, (data.data_ptr() | stride) % 16 == 0, out.data_ptr() % 16 == 0)
-    # A chunk that starts inside a band can reach into one band more than the first chunk does.
-    straddles = chunks > 1 and chunk_rows % stack.rows != 0 and (chunk_rows | stack.rows) % BAND != 0
-    bands = stack.grid_row(chunk_rows - 1, tile_shape("decode")) + 1 + straddles * (1 + (stack.matrices > 1))
+    tops = np.arange(0, all_rows, chunk_rows)
+    first, last = stack.grid_rows(tops * stack.cols, np.minimum(tops + chunk_rows, all_rows) * stack.cols, block)
+    programs = int((last - first).max()) * stack.grid(block)[1], len(tops)
     sizes = stack.grid(BLOCKS[plane])[1], stride, stack.rows, stack.cols, chunk_rows, all_rows
-    options: dict[str, Any] = {
-        "PLANE": list(BLOCKS).index(plane),
-        "F": format_of(recipe, out.device),
-        "T": T,
-        "warps": T.warps,
-    }
-    launch(
-        dequantize_kernel,
-        (bands * stack.grid(tile_shape("decode"))[1], chunks),
-        out.device,
-        data,
-        grid,
-        out,
-        *sizes,
-        **options,
-    )
+    T = tiling("decode", stack.cols % 16 == 0, (skews[0] | stride) % 16 == 0, skews[1] == 0)
+    PLANE, F = list(BLOCKS).index(plane), format_of(Recipe((plane,), element), device)
+    return Prepared(dequantize_kernel, programs, device, *sizes, PLANE=PLANE, F=F, T=T, warps=T.warps)

@@ -85,19 +85,22 @@ def launch(
 
 
 class Prepared:
-    """A launch made again and again, in which only the first two arguments change: byte buffers, aligned to 16."""
+    """A launch made again and again on new buffers, its first arguments, which keep their dtype and alignment."""
 
-    def __init__(self, kernel: Any, programs: int, *tables: torch.Tensor, warps: int = 4, **constants: Any) -> None:
-        self.programs, self._device = programs, tables[0].device
-        self._launch = lambda *buffers: launch(
-            kernel, (programs,), self._device, *buffers, *tables, warps=warps, **constants
+    def __init__(
+        self, kernel: Any, grid: tuple[int, ...], device: torch.device, *fixed: Any, warps: int = 4, **constants: Any
+    ) -> None:
+        self._grid, self._device = grid, device
+        self._launch = lambda *buffers: launch(kernel, grid, device, *buffers, *fixed, warps=warps, **constants)
+        self._words = (
+            *(arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in fixed),
+            *constants.values(),
         )
-        self._words = (*(table.data_ptr() for table in tables), *constants.values())
         self._direct: Any = None
 
-    def __call__(self, first: torch.Tensor, second: torch.Tensor) -> None:
+    def __call__(self, *buffers: torch.Tensor) -> None:
         if self._direct is not None and _is_current(self._device):
             stream = driver.active.get_current_stream(self._device.index)
-            self._direct(first.data_ptr(), second.data_ptr(), *self._words, stream=stream)
-        elif (variant := self._launch(first, second)) is not None:
-            self._direct = variant[self.programs, 1, 1]
+            self._direct(*map(torch.Tensor.data_ptr, buffers), *self._words, stream=stream)
+        elif (variant := self._launch(*buffers)) is not None:
+            self._direct = variant[(*self._grid, 1, 1)]

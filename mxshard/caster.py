@@ -114,7 +114,7 @@ class ShardCaster:
     def _cast(self, prepare: Callable[[], Stages | None]) -> list[MXShard]:
         """`prepare` runs once the masters are known to be sound, and may return a first pass for the pipeline."""
         try:
-            if self._watch.changed():
+            if self._watch.changed(self._masters):
                 self._bind()
             first_pass = prepare()
         except Exception:

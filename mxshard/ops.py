@@ -39,7 +39,9 @@ def decode_chunks(
     if not out.numel():
         return
     if uses_triton(out.device):
-        dequantize_kernel.dequantize(data, scales, out, recipe_of((plane,), element), chunk_rows, stride)
+        skews = data.data_ptr() % 16, out.data_ptr() % 16
+        run = dequantize_kernel.prepare(out.shape, plane, element, chunk_rows, stride, out.device, out.dtype, skews)
+        run(data, scales, out)
         return
     stack, block = Stack.of(out.shape), BLOCKS[plane]
     size, width = chunk_rows * stack.cols, stack.grid(block)[1]

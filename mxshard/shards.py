@@ -105,19 +105,18 @@ def settle(shards: Sequence[Shard], recipe: Recipe, exchange: str, comm: Comm) -
 
 
 class Watch:
-    """Notices that a master's memory was replaced, freed or reshaped, in about 0.2 µs for each."""
+    """Notices that a master's memory was replaced, freed or reshaped."""
 
     _READINGS = Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous, operator.attrgetter("dtype")
 
     def __init__(self, masters: Sequence[Tensor]) -> None:
-        self._masters = masters
         # Holding the storages also stops a new one from being given an old one's address.
         self._storages = [master.untyped_storage() for master in masters]
-        self._state = self._read()
+        self._state = self._read(masters)
 
-    def _read(self) -> list[list[Any]]:
+    def _read(self, masters: Sequence[Tensor]) -> list[list[Any]]:
         sizes = list(map(torch.UntypedStorage.nbytes, self._storages))
-        return [sizes, *(list(map(reading, self._masters)) for reading in self._READINGS)]  # type: ignore[arg-type]
+        return [sizes, *(list(map(reading, masters)) for reading in self._READINGS)]  # type: ignore[arg-type]
 
-    def changed(self) -> bool:
-        return self._read() != self._state
+    def changed(self, masters: Sequence[Tensor]) -> bool:
+        return self._read(masters) != self._state

@@ -141,7 +141,7 @@ class TritonStages:
     def _prepare(self, stage: Stage, work: Tensor, dtype: torch.dtype, T: Tiling) -> Prepared:
         (measure, write), tables = stage.value, (work, self._jobs, self._masters, *self._extra)
         constants = {"DTYPE": DTYPES[dtype], "MEASURE": measure, "WRITE": write, "F": self._format, "T": T}
-        return Prepared(self.kernel, len(work), *tables, warps=T.warps, **constants)
+        return Prepared(self.kernel, (len(work),), self._device, *tables, warps=T.warps, **constants)
 
     def _work(self, stage: Stage, kinds: Ints, aligned: Ints) -> list[tuple[Tensor, torch.dtype, Tiling]]:
         """The stage's tiles, in one table for each kernel variant."""

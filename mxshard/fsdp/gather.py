@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import operator
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from mxshard.packet import pack_evenly
 from mxshard.pipeline import Pipeline
 from mxshard.plan import Cuts
 from mxshard.recipe import Recipe
+from mxshard.shards import Watch
 
 
 class WeightHooks:
@@ -29,14 +32,17 @@ class WeightHooks:
         self.weight = torch.empty(0)  # the unsharded parameter's memory
         self.plane: str | None = None  # what was last decoded into it
 
+        # The form with five arguments demands the padded shard's shape, and raises on the short ranks alone.
+        def pre_all_gather(mesh: Any) -> tuple[tuple[Tensor], str]:
+            return owner.fragment(self)
+
+        # FSDP2 inspects the signature at every gather, which takes longer than the hook unless it is stored.
+        pre_all_gather.__signature__ = inspect.signature(pre_all_gather)  # type: ignore[attr-defined]
+        self.fsdp_pre_all_gather = pre_all_gather
+
     def to(self, *_: Any, **__: Any) -> WeightHooks:
         """FSDP2 calls this under CPU offload. The group's cast moves the masters itself."""
         return self
-
-    # The form with five arguments demands the padded shard's shape, and raises on the short ranks alone.
-    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor], str]:
-        fragment, plane = self._owner.fragment(self)
-        return (fragment,), plane
 
     def fsdp_post_all_gather(
         self, gathered: tuple[Tensor], plane: str, dtype: torch.dtype, *, out: Tensor | None = None
@@ -82,6 +88,7 @@ class GroupGather:
             )
         ]
         self._bf16_bytes = 2 * int(chunks.sum()) * self._comm.size
+        self._watches: dict[str, Watch] = {}
         self._outgoing: tuple[Tensor, str] | None = None
 
     def attach(self) -> None:
@@ -102,16 +109,22 @@ class GroupGather:
 
         It lives only until it is sent. Buffers kept for every group would add a byte to each master element.
         """
-        pipeline, masters = self._pipelines[plane], []
-        for index in pipeline.plan.owned:
-            check_tensor(self.hooks[index].name, master := self.hooks[index].param.master())
-            masters.append(master.to(self.group.device, non_blocking=True))
-        pipeline.stages.bind(masters)
+        pipeline, watch = self._pipelines[plane], self._watches.get(plane)
+        owners = [self.hooks[index] for index in pipeline.plan.owned]
+        masters = [hooks.param.master() for hooks in owners]
+        if watch is None or watch.changed(masters):
+            for hooks, master in zip(owners, masters, strict=True):
+                check_tensor(hooks.name, master)
+            moved = [master.to(self.group.device, non_blocking=True) for master in masters]
+            pipeline.stages.bind(moved)
+            self._watches.pop(plane, None)
+            if all(map(operator.is_, moved, masters)):  # offloaded masters are bound anew each time
+                self._watches[plane] = Watch(masters)
         packet = torch.empty(self._size, dtype=torch.uint8, device=self.group.device)
         pipeline.run(packet)
         return packet
 
-    def fragment(self, hooks: WeightHooks) -> tuple[Tensor, str]:
+    def fragment(self, hooks: WeightHooks) -> tuple[tuple[Tensor], str]:
         """FSDP2 asks for a group's weights in order; the first request casts them all."""
         if hooks is self.hooks[0]:
             plane = self.plane_needed()
@@ -120,7 +133,7 @@ class GroupGather:
         packet, plane = self._outgoing
         if hooks is self.hooks[-1]:
             self._outgoing = None
-        return packet[hooks.place], plane
+        return (packet[hooks.place],), plane
 
     def release(self, hooks: WeightHooks, fragments: Tensor) -> None:
         """Frees a weight's gathered bytes once decoded, where FSDP2 would keep them until it reshards."""
