@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 -m benchmarks.training
 
-One rank trains a model of 1.1B parameters on 8,192 tokens a step. Several ranks train four of its layers on 256
-tokens each, so that the link bounds the step.
+One rank trains two models of about 1B parameters on 8,192 tokens a step. Several ranks train four layers on 256
+tokens each, so that the link bounds the step. The two precisions take turns, so that drift falls on both.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import gc
 import itertools
 import json
 import statistics
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,10 @@ from benchmarks.timing import Row, environment
 from launch.llama import Llama, LlamaConfig
 from mxshard.world import Parser, Refusal, World, run
 
-STEPS = 11
+ROUNDS, STEPS = 3, 4
+LLAMA_3_2_1B = LlamaConfig(128256, 2048, 16, 32, 8, 8192)
+TINYLLAMA = LlamaConfig(32000, 2048, 22, 32, 4, 5632)
+FOUR_LAYERS = LlamaConfig(256, 2048, 4, 32, 4, 5632)
 
 
 class GatherCount(TorchDispatchMode):
@@ -70,65 +74,82 @@ def _check_weights(model: Llama, masters: dict[str, Tensor], step: Callable[[], 
         check_bytes(name, weight, mx.quantize(masters[f"{name}.weight"], mx.SQUARE).dequantize(torch.bfloat16))
 
 
-def _measure(set_up: Callable[..., Any], cast: bool, world: World) -> Row:
-    alone = world.size == 1
-    config = LlamaConfig(32000, 2048, 22, 32, 4, 5632) if alone else LlamaConfig(256, 2048, 4, 32, 4, 5632)
-    torch.manual_seed(0)
-    with world.device:
-        model, tokens = Llama(config), torch.randint(config.vocab, (4, 2049) if alone else (1, 257))
-    masters = {name: param.detach().clone() for name, param in model.named_parameters()}
-    optimizer, report = set_up(model, cast, world)
+class Trainer:
+    """One model in one precision."""
 
-    def step() -> None:
-        nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    def __init__(self, config: LlamaConfig, set_up: Callable[..., Any], cast: bool, world: World) -> None:
+        others = torch.cuda.memory_allocated()
+        torch.manual_seed(0)
+        with world.device:
+            self._model = Llama(config)
+            self._tokens = torch.randint(config.vocab, (4, 2049) if world.size == 1 else (1, 257))
+        if config is LLAMA_3_2_1B:
+            self._model.lm_head.weight = self._model.embed.weight
+        masters = {name: param.detach().clone() for name, param in self._model.named_parameters()}
+        self._optimizer, self.report = set_up(self._model, cast, world)
+        _check_weights(self._model, masters, self.step) if cast else self.step()
+        del masters
+        with GatherCount() as count:
+            self.step()
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        self.step()
+        self.gathered, self.peak = count.delivered, torch.cuda.max_memory_allocated() - others
+        self.times: list[float] = []
+        self.host_times: list[float] = []
 
-    _check_weights(model, masters, step) if cast else step()
-    del masters
-    with GatherCount() as count:
-        step()
-    torch.cuda.reset_peak_memory_stats()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(STEPS + 1)]
-    for mark in marks:
-        step()
-        mark.record()
-    torch.cuda.synchronize()
-    times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
-    return {
-        "step_ms": round(statistics.median(times), 1),
-        "spread_ms": [round(min(times), 1), round(max(times), 1)],
-        "gathered_bytes": count.delivered,
-        "peak_bytes": torch.cuda.max_memory_allocated(),
-        "cast_weights_bf16_bytes": report and report.bf16_bytes,
+    def step(self) -> None:
+        logits = self._model(self._tokens[:, :-1])
+        nn.functional.cross_entropy(logits.flatten(0, 1), self._tokens[:, 1:].flatten()).backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def time_round(self) -> None:
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(STEPS + 1)]
+        for mark in marks:
+            began = time.perf_counter()
+            self.step()
+            mark.record()
+            if mark is marks[0]:  # later steps may wait for room in the GPU's queue
+                self.host_times.append(1e3 * (time.perf_counter() - began))
+        torch.cuda.synchronize()
+        self.times += [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
+
+    def summary(self) -> Row:
+        return {
+            "step_ms": round(statistics.median(self.times), 1),
+            "spread_ms": [round(min(self.times), 1), round(max(self.times), 1)],
+            "host_ms": round(statistics.median(self.host_times), 1),
+            "gathered_bytes": self.gathered,
+            "peak_bytes": self.peak,
+        }
+
+
+def _compare(config: LlamaConfig, set_up: Callable[..., Any], world: World) -> Row:
+    gc.collect()
+    torch.cuda.empty_cache()
+    bf16, mxfp8 = (Trainer(config, set_up, cast, world) for cast in (False, True))
+    for trainer in (bf16, mxfp8) * ROUNDS:
+        trainer.time_round()
+    ratios = {
+        "speed_up": statistics.median(bf16.times) / statistics.median(mxfp8.times),
+        "peak_memory": mxfp8.peak / bf16.peak,
     }
+    if world.size > 1:  # the weights that are not cast travel alike in both
+        ratios["cast_weights_bytes"] = 1 - (bf16.gathered - mxfp8.gathered) / mxfp8.report.bf16_bytes
+    return {"bf16": bf16.summary(), "mxfp8": mxfp8.summary(), "ratios": {k: round(v, 4) for k, v in ratios.items()}}
 
 
 def main(args: argparse.Namespace, world: World) -> None:
     if world.device.type != "cuda":
         raise Refusal("this benchmark needs a CUDA device")
-    results: dict[str, Any] = {
-        "version": 1,
-        "environment": environment(),
-        "ranks": world.size,
-        "share_a_gpu": world.neighbours,
-    }
-    for name, set_up in (("fsdp", _fsdp), ("zero", _zero)):
-        pair = []
-        for cast in (False, True):
-            pair.append(_measure(set_up, cast, world))
-            gc.collect()
-            torch.cuda.empty_cache()
-        bf16, mxfp8 = pair
-        # The weights that are not cast travel alike in both runs.
-        saved = bf16["gathered_bytes"] - mxfp8["gathered_bytes"]
-        ratios = {
-            "speed_up": bf16["step_ms"] / mxfp8["step_ms"],
-            "peak_memory": mxfp8["peak_bytes"] / bf16["peak_bytes"],
-            "cast_weights_bytes": 1 - saved / mxfp8["cast_weights_bf16_bytes"] if saved else None,
-        }
-        results[name] = {"bf16": bf16, "mxfp8": mxfp8, "ratios": {k: v and round(v, 4) for k, v in ratios.items()}}
-        world.say(f"{name} on {world}: {results[name]}")
+    cases = {"FSDP2, four layers": (FOUR_LAYERS, _fsdp), "ZeRO, four layers": (FOUR_LAYERS, _zero)}
+    if world.size == 1:
+        cases = {"FSDP2, Llama-3.2-1B": (LLAMA_3_2_1B, _fsdp), "FSDP2, TinyLlama-1.1B": (TINYLLAMA, _fsdp)}
+    results = {"version": 1, "environment": environment(), "ranks": world.size, "ranks_on_a_gpu": world.neighbours}
+    for name, case in cases.items():
+        results[name] = _compare(*case, world)
+        world.say(f"{name}, {world}: {results[name]}")
     if not world.rank:
         args.output.mkdir(parents=True, exist_ok=True)
         (args.output / f"training-{world.size}.json").write_text(json.dumps(results, indent=1) + "\n")

@@ -1,6 +1,7 @@
 """Runs the programs on CPU ranks, offline: under torchrun, or in forked processes, which start far sooner."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -92,6 +93,11 @@ def forked(world, program, *args, before=None):
         out, err = (file.read_text() for file in files)
     assert len(statuses) == 1 and None not in statuses, f"statuses {statuses}\n{out}{err}"
     return Result(statuses.pop(), out, err)
+
+
+def examples_of(page):
+    """A page's Python examples, as one script."""
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
 def truncate(path):

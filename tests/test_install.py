@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 from oracle import assert_exact
-from programs import ROOT, command, torchrun
+from programs import ROOT, command, examples_of, torchrun
 from safetensors.torch import save_file
 from samples import weight
 
@@ -55,7 +55,7 @@ def git_url_of(checkout):
 
 
 @pytest.mark.parametrize("package_of", [wheel_of, git_url_of])
-def test_an_install_casts_under_torchrun(checkout, tmp_path, package_of):
+def test_an_install_runs_the_cast_and_the_readme_example(checkout, tmp_path, package_of):
     site, work, x = tmp_path / "site", tmp_path / "work", weight((70, 100))
     command(*PIP, "install", "--no-deps", "--no-compile", *BUILD, "--target", site, package_of(checkout)).ok()
     (site / "sitecustomize.py").write_text(WITNESS)
@@ -63,6 +63,8 @@ def test_an_install_casts_under_torchrun(checkout, tmp_path, package_of):
     save_file({"x": x}, work / "in.safetensors")
     torchrun(2, "-m", "mxshard.cast_checkpoint", "in.safetensors", "--output", "out", cwd=work, PYTHONPATH=site).ok()
     assert_exact(load_quantized(work / "out")["x"], x, mx.Recipe())
+    (work / "example.py").write_text(examples_of(ROOT / "README.md"))
+    assert "Cast to MXFP8: 2" in torchrun(2, "example.py", cwd=work, PYTHONPATH=site).ok()
     modules = set((work / "modules.txt").read_text().splitlines())
     assert f"{site}/mxshard/kernels/cast.py" in modules
     assert all(module.startswith(f"{site}/") for module in modules)

@@ -251,6 +251,18 @@ def test_resuming_is_bit_exact(tmp_path, backend):
     assert_equal_states(plain, at_save)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_stored_version_1_checkpoint_loads():
+    """Two ranks saved it after one step, with gradients of one, from the masters that `expected` starts from."""
+    model = nn.Linear(33, 32)
+    optimizer = mx.ZeroOptimizer(model, torch.optim.SGD, lr=9.0, momentum=0.9)
+    dcp.load({"optimizer": optimizer}, checkpoint_id=Path(__file__).parent / "data/zero-version-1")
+    model(torch.ones(33)).sum().backward()
+    optimizer.step()
+    expected = {"weight": torch.arange(32 * 33.0).view(32, 33) / 7, "bias": torch.arange(32.0)}
+    assert_equal_states(optimizer.full_state_dict(), {name: x - 0.5 - 0.75 for name, x in expected.items()})
+
+
 def saved_in_the_background(folder):
     optimizer = mx.ZeroOptimizer(model := Model(), torch.optim.AdamW)
     before = optimizer.full_state_dict()
