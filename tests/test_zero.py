@@ -263,6 +263,54 @@ def test_a_stored_version_1_checkpoint_loads():
     assert_equal_states(optimizer.full_state_dict(), {name: x - 0.5 - 0.75 for name, x in expected.items()})
 
 
+class CountsInItsGroups(torch.optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+        super().step()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected call of")
+def test_state_that_a_scheduler_turns_on_or_that_lives_in_the_groups_is_saved(tmp_path):
+    def build():
+        optimizer = mx.ZeroOptimizer(model := Model(), CountsInItsGroups, lr=0.1)
+        torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)  # sets a momentum
+        return model, optimizer
+
+    runs = [build(), build()]
+    runs[0][0](0).backward()
+    runs[0][1].step()
+    dcp.save({"optimizer": runs[0][1]}, checkpoint_id=tmp_path)
+    dcp.load({"optimizer": runs[1][1]}, checkpoint_id=tmp_path)
+    for model, optimizer in runs:
+        model(1).backward()
+        optimizer.step()
+        assert optimizer.param_groups[0]["count"] == 2
+    assert_equal_states(*(optimizer.full_state_dict() for _, optimizer in runs))
+
+
+def test_tools_that_see_only_a_part_of_the_gradient_are_refused():
+    optimizer = mx.ZeroOptimizer(model := Model(), torch.optim.AdamW)
+    for seed in range(2):
+        model(seed).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+    with pytest.raises(ValueError, match="only a part of the gradient"):
+        optimizer.step()
+    optimizer.zero_grad()
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(model(0)).backward()
+    with pytest.raises(ValueError, match="GradScaler"):
+        scaler.step(optimizer)
+
+
+def test_masters_carry_over_to_a_new_optimizer():
+    masters = mx.ZeroOptimizer(model := Model(), torch.optim.AdamW).full_state_dict()
+    with pytest.warns(UserWarning, match="decoded weights of an earlier"):
+        optimizer = mx.ZeroOptimizer(model, torch.optim.SGD)
+    optimizer.load_full_state_dict({key: value for key, value in masters.items() if key != "head.weight"})
+    assert_equal_states(optimizer.full_state_dict(), Model().state_dict())
+
+
 def saved_in_the_background(folder):
     optimizer = mx.ZeroOptimizer(model := Model(), torch.optim.AdamW)
     before = optimizer.full_state_dict()

@@ -2,9 +2,11 @@
 
     version        1
     model          the model's state dict, with the FP32 masters in place of the parameters
-    state          for each trained parameter's name: the optimizer's state, each tensor in the parameter's shape
+    states         for each trained parameter's name: the optimizer's state, each tensor in the parameter's shape
     started        for each such name: False if the parameter has not had a step, and its state is a placeholder
     param_groups   a tuple of the groups' options, with names in place of the parameters
+
+`states` is not torch's `state` on purpose: `get_state_dict` keeps only that key, and would drop the masters unnoticed.
 
 A rank lists only the parameters that it holds a piece of.
 """
@@ -12,7 +14,7 @@ A rank lists only the parameters that it holds a piece of.
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +27,8 @@ from mxshard.zero.piece import Piece
 
 VERSION = 1
 
+Groups = Sequence[dict[str, Any]]
+
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
@@ -34,24 +38,26 @@ class Store:
     """Moves masters, buffers and the state of `inner`, which steps on the masters, to and from a state dict."""
 
     def __init__(
-        self, model: nn.Module, slots: Sequence[Slot], inner: Optimizer, blank: Sequence[dict[str, Any]]
+        self, model: nn.Module, slots: Sequence[Slot], inner: Optimizer, try_out: Callable[[Groups], Optimizer]
     ) -> None:
-        """`blank` has, for each group, the state that the optimizer makes for a parameter of two elements."""
-        self._model, self._inner = model, inner
+        """`try_out` steps an optimizer like `inner` on a parameter of two elements in each group."""
+        self._model, self._inner, self._try_out = model, inner, try_out
         self._slots = {id(slot.param): slot for slot in slots}
         by_master = {id(slot.master): slot for slot in slots}
-        self._stepped = [
-            (by_master[id(master)], state)
-            for group, state in zip(inner.param_groups, blank, strict=True)
-            for master in group["params"]
-        ]
+        self._members = [[by_master[id(master)] for master in group["params"]] for group in inner.param_groups]
+
+    def _stepped(self, groups: Groups) -> list[tuple[Slot, dict[str, Any]]]:
+        """Each slot of this rank, with an example of its state. That depends on options, which schedulers change."""
+        trial = self._try_out(groups)
+        examples = [trial.state[group["params"][0]] for group in trial.param_groups]
+        return [(slot, example) for slots, example in zip(self._members, examples, strict=True) for slot in slots]
 
     def entries(self) -> dict[str, Slot | Any]:
         """The model's state dict, with slots in place of the parameters that have masters."""
         state = self._model.state_dict(keep_vars=True)
         return {plain_name(key): self._slots.get(id(value), value) for key, value in state.items()}
 
-    def save(self, groups: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    def save(self, groups: Groups) -> dict[str, Any]:
         model = {}
         for key, entry in self.entries().items():
             if not isinstance(entry, Slot):
@@ -59,19 +65,20 @@ class Store:
             elif len(entry.master):
                 model[key] = Piece(entry.master, entry.param.shape, entry.start)
         # Loading fills the tensors of a new optimizer's state dict, so those must exist before its first step.
+        stepped = self._stepped(groups)
         state = {
             slot.name: {
                 key: _stored(slot, self._inner.state.get(slot.master, {}).get(key), example)
                 for key, example in blank.items()
             }
-            for slot, blank in self._stepped
+            for slot, blank in stepped
             if blank
         }
-        started = {slot.name: bool(self._inner.state.get(slot.master)) for slot, _ in self._stepped}
+        started = {slot.name: bool(self._inner.state.get(slot.master)) for slot, _ in stepped}
         options = tuple(options_of(group) | {"params": self._names(group)} for group in groups)
-        return {"version": VERSION, "model": model, "state": state, "started": started, "param_groups": options}
+        return {"version": VERSION, "model": model, "states": state, "started": started, "param_groups": options}
 
-    def check(self, stored: Mapping[str, Any], groups: Sequence[dict[str, Any]]) -> None:
+    def check(self, stored: Mapping[str, Any], groups: Groups) -> None:
         if stored.get("version") != VERSION:
             raise ValueError(
                 f"state_dict has version {stored.get('version')}, and this mxshard reads version {VERSION}. Upgrade "
@@ -82,8 +89,8 @@ class Store:
         pieces = [
             (key, slot, stored["model"].get(key)) for key, slot in self.entries().items() if isinstance(slot, Slot)
         ]
-        for slot, blank in self._stepped:
-            state = stored["state"].get(slot.name, {})
+        for slot, blank in self._stepped(stored["param_groups"]):
+            state = stored["states"].get(slot.name, {})
             if state.keys() != blank.keys():
                 raise ValueError(f"state_dict has state {list(state)} for {slot.name}, not {list(blank)}. {_SAME}")
             pieces += [(slot.name, slot, state[key]) for key, example in blank.items() if _elementwise(example)]
@@ -94,6 +101,13 @@ class Store:
             ):
                 raise ValueError(f"state_dict lacks this rank's piece of {key}. {_SAME}")
 
+    def with_ties(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """`values` under plain names, and under all names of a tied weight, of which safetensors keeps one."""
+        values = {plain_name(key): value for key, value in values.items()}
+        slots = {key: entry.name for key, entry in self.entries().items() if isinstance(entry, Slot)}
+        given = {name: values[key] for key, name in slots.items() if key in values}
+        return {key: given[name] for key, name in slots.items() if name in given} | values
+
     def check_model(self, values: Mapping[str, Any]) -> None:
         for key, entry in self.entries().items():
             if key not in values:
@@ -103,14 +117,14 @@ class Store:
                 raise ValueError(f"{key} has shape {found} in state_dict and {shape} in the model; they must agree")
 
     @torch.no_grad()
-    def load(self, stored: Mapping[str, Any], groups: Sequence[dict[str, Any]]) -> None:
+    def load(self, stored: Mapping[str, Any], groups: Groups) -> None:
         self.load_model(stored["model"])
         for group, options in zip(groups, stored["param_groups"], strict=True):
             group.update(options_of(options))
-        for slot, blank in self._stepped:
+        for slot, blank in self._stepped(stored["param_groups"]):
             live = self._inner.state.pop(slot.master, {})
             if blank and stored["started"][slot.name]:
-                values = stored["state"][slot.name]
+                values = stored["states"][slot.name]
                 self._inner.state[slot.master] = {
                     key: _restored(values[key], live.get(key), blank[key]) for key in blank
                 }
@@ -129,7 +143,7 @@ class Store:
         return [self._slots[id(param)].name for param in group["params"] if id(param) in self._slots]
 
 
-_SAME = "Use the same model and optimizer class, and torch.distributed.checkpoint if the world size has changed."
+_SAME = "Build the same model, optimizer and scheduler first; at another world size, use torch.distributed.checkpoint."
 
 
 def _elementwise(example: Any) -> bool:

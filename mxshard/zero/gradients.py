@@ -50,9 +50,11 @@ class Gradients:
             share[slot.own] for bucket, share in zip(buckets, self.shares, strict=True) for slot in bucket.slots
         ]
         self.overlap = self.attached = True
+        self.inherited = any(slot.param in _owners for slot in self.slots)
         self._flying: collections.deque[_Reduction] = collections.deque()
         self._in_backward: bool
         self._missing: list[set[str]]  # for each bucket, the gradients that it still waits for
+        self._versions: dict[str, int]  # of each param.grad, as autograd left it
         self._reset()
         self._handles = []
         for index, bucket in enumerate(buckets):
@@ -68,7 +70,8 @@ class Gradients:
         for handle in self._handles:
             handle.remove()
 
-    def arrived(self, index: int, name: str) -> None:
+    def arrived(self, index: int, name: str, grad: Tensor) -> None:
+        self._versions[name] = grad._version
         if not self.overlap or self._next == len(self._buckets):
             return
         if not self._in_backward:
@@ -82,15 +85,24 @@ class Gradients:
     @torch.no_grad()
     def finish(self, alarm: bool = False) -> Totals:
         """Completes `shares`. Collective, and waits for the device."""
+        waiting = [(slot.name, slot.param.grad) for slot in self.slots if slot.param.grad is not None]
+        edited = self._next > 0 and any(
+            grad._version != self._versions.get(name, grad._version) for name, grad in waiting
+        )
         self._start_the_rest()
         while True:
             self._land(0)
             late = [any(slot.param.grad is not None for slot in bucket.slots) for bucket in self._buckets]
-            flags = [alarm, *late, *(slot.name in self._used for slot in self.slots)]
+            flags = [alarm, edited, *late, *(slot.name in self._used for slot in self.slots)]
             squares = torch.stack(torch._foreach_norm(self.shares)).double().square().sum()
             summary = torch.cat([squares[None], squares.new_tensor(flags)])
             self._comm.sum(summary)
-            total, alarms, *counts = summary.tolist()
+            total, alarms, edits, *counts = summary.tolist()
+            if edits:
+                raise ValueError(
+                    "a param.grad was edited, but it holds only a part of the gradient; clip with "
+                    "optimizer.clip_grad_norm_"
+                )
             if not any(counts[: len(late)]):
                 return Totals(total**0.5, [count > 0 for count in counts[len(late) :]], alarms > 0)
             for index in range(len(late)):
@@ -98,7 +110,7 @@ class Gradients:
                     self._start(index)
 
     def clear(self) -> None:
-        if self._next:  # the other ranks are in this round too
+        if self._next:  # a backward pass may have been cut short
             self._start_the_rest()
         self._land(0)
         for slot in self.slots:
@@ -109,6 +121,7 @@ class Gradients:
         self._next, self._in_backward = 0, False
         self._missing = [{slot.name for slot in bucket.slots if slot.param.requires_grad} for bucket in self._buckets]
         self._used: set[str] = set()
+        self._versions = {}
         self._filled: set[int] = set()
 
     def _start_the_rest(self) -> None:
@@ -146,6 +159,6 @@ class Gradients:
                 self._filled.add(index)
 
 
-def _arrived(owner: weakref.ref[Gradients], index: int, name: str, _: Tensor) -> None:
-    if (gradients := owner()) is not None:
-        gradients.arrived(index, name)
+def _arrived(owner: weakref.ref[Gradients], index: int, name: str, param: Tensor) -> None:
+    if (gradients := owner()) is not None and param.grad is not None:
+        gradients.arrived(index, name, param.grad)

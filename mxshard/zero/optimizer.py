@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +20,7 @@ from mxshard.checks import check_dtype, check_int, check_recipe
 from mxshard.comm import Comm
 from mxshard.recipe import SQUARE, Recipe
 from mxshard.report import Report
-from mxshard.selection import Select, check_model, check_same_choice, choose, plain_name, weights_of
+from mxshard.selection import Select, check_model, check_same_choice, choose, weights_of
 from mxshard.tensor import MXTensor
 from mxshard.zero import arguments
 from mxshard.zero.buckets import Slot, make_buckets
@@ -28,6 +29,7 @@ from mxshard.zero.gradients import Gradients, Totals
 from mxshard.zero.weights import Weights
 
 _MANY_PLANES = "Gathering more than one plane saves nothing against BF16, and the model holds only the first."
+_CARRY_OVER = "To keep full precision, pass the old one's full_state_dict() to the new one's load_full_state_dict()."
 
 
 class _Checked(NamedTuple):
@@ -58,6 +60,8 @@ class ZeroOptimizer(Optimizer):
         keep_planes: Keeps each step's gathered planes, so that `planes()` costs nothing but their memory.
         defaults: Options of `optimizer_class`, such as `lr`.
     """
+
+    _step_supports_amp_scaling = True  # GradScaler then shows itself to `step`, which refuses it
 
     def __init__(
         self,
@@ -135,9 +139,13 @@ class ZeroOptimizer(Optimizer):
         self._trained = Weights(stepping, recipe, keep_planes, comm)
         self._frozen = Weights([bucket for bucket in self._buckets if not bucket.trained], recipe, keep_planes, comm)
         self._inner = self._make_inner(optimizer_class, defaults)
-        blank = [trial.state[group["params"][0]] for group in trial.param_groups]
-        self._store = Store(model, [slot for bucket in self._buckets for slot in bucket.slots], self._inner, blank)
+        try_out = functools.partial(arguments.try_out, optimizer_class, defaults=defaults, device=self._device)
+        self._store = Store(model, [slot for bucket in self._buckets for slot in bucket.slots], self._inner, try_out)
         self._publish()
+        if self._gradients.inherited and recipe is not None:
+            warnings.warn(
+                f"This model holds the decoded weights of an earlier ZeroOptimizer. {_CARRY_OVER}", stacklevel=2
+            )
         for note in self.report().notes:
             warnings.warn(note, stacklevel=2)
 
@@ -148,6 +156,8 @@ class ZeroOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Updates the masters, casts and gathers them, and fills the model's parameters. It uses up the gradients."""
+        if hasattr(self, "found_inf"):
+            raise ValueError("GradScaler cannot reach ZeroOptimizer's gradients; train in BF16, which needs no scaler")
         with torch.enable_grad():
             loss = None if closure is None else closure()
         totals = self._finish()
@@ -160,13 +170,15 @@ class ZeroOptimizer(Optimizer):
             for inner, outer in zip(self._inner.param_groups, self.param_groups, strict=True):
                 inner.update(options_of(outer))
             self._inner.step()
+            for inner, outer in zip(self._inner.param_groups, self.param_groups, strict=True):
+                outer.update(options_of(inner))  # some optimizers count their steps there
             self._trained.publish(cast=not self.fused)
             self._show_state()
         self._gradients.clear()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients, averaged or not."""
+        """Drops the gradients, averaged or not. If any rank has begun to average them, all must have."""
         self._gradients.clear()
 
     @contextlib.contextmanager
@@ -226,7 +238,7 @@ class ZeroOptimizer(Optimizer):
 
     def load_full_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Sets the masters and the model from a plain state dict, which every rank passes. The state is kept."""
-        values = {plain_name(key): value for key, value in state_dict.items()}
+        values = self._store.with_ties(state_dict)
         self._comm.agree(lambda: self._store.check_model(values), self._device)
         self._store.load_model(values)
         self._publish()
@@ -258,7 +270,7 @@ class ZeroOptimizer(Optimizer):
         if not self._gradients.attached:
             raise ValueError("this ZeroOptimizer was removed, or replaced by a newer one on the same model; use that")
         if thawed := [name for name, param in self._frozen_params if param.requires_grad]:
-            raise ValueError(f"{thawed[0]} was frozen when the optimizer was built; build a new one to train it")
+            raise ValueError(f"{thawed[0]} was frozen when the optimizer was built; build a new one. {_CARRY_OVER}")
         totals = self._gradients.finish(alarm=bool(self._trained.written() or self._frozen.written()))
         if totals.alarm:
             self._trained.check_unchanged()
