@@ -65,7 +65,7 @@ def tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[int
     """A shard's tiles as (first, count, regular). A tile with an odd cut is set apart, so the rest stay regular."""
     block = tile_shape(job)
     first, last = stack.span(start, stop, block)
-    if stack.cols % 16 or not (start % 16 or stop % 16):
+    if start == stop or stack.cols % 16 or not (start % 16 or stop % 16):
         return [(first, last - first, stack.cols % 16 == 0)]
     ranges = []
     for odd in sorted({stack.span(cut, cut + 1, block)[0] for cut in (start, stop) if cut % 16}):

@@ -111,7 +111,7 @@ class FusedAdamW(torch.optim.AdamW):
         return loss
 
     def _check(self) -> None:
-        if self.caster.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if self.caster._capturing():
             raise ValueError("FusedAdamW cannot be captured in a CUDA graph; capture torch's AdamW and caster.cast()")
         for weight, master in zip(self.caster._pipeline.plan.owned, self.caster._masters, strict=True):
             if master.dtype != torch.float32:
@@ -148,6 +148,7 @@ class FusedAdamW(torch.optim.AdamW):
             if not state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
                 state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
+            state["step"] = state["step"].cpu()  # torch's fused AdamW, whose state this may be, counts on the device
             step, tensors = state["step"].add_(1).item(), (param, param.grad, state["exp_avg"], state["exp_avg_sq"])
             for start, stop, master in parts:
                 views = tensors if len(parts) == 1 else [tensor.view(-1)[start:stop] for tensor in tensors]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mxshard.exchange import Exchange, GridExchange, copier
-from mxshard.layout import Ints, offsets_of, round_up, scale_shape
+from mxshard.layout import Ints, expand_ranges, offsets_of, round_up, scale_shape
 from mxshard.packet import Packing, Runs
 from mxshard.plan import Cuts
 from mxshard.recipe import BLOCKS, Recipe
@@ -22,29 +22,40 @@ def _end_to_end(sizes: Ints) -> tuple[Ints, int]:
     return offsets_of(rooms.ravel()).reshape(sizes.shape), int(rooms.sum())
 
 
+def _unpadding(exchange: Exchange, heights: Ints, widths: Ints, targets: Ints) -> Runs:
+    """From padded grids to compact ones: one run for a grid whose rows have no padding, else one for each row."""
+    counts = np.where(exchange.pitch == widths, 1, heights).ravel()
+    grid, row = expand_ranges(0 * counts, counts)
+    origin, pitch, target, width, size = (
+        field.ravel()[grid] for field in (exchange.origin, exchange.pitch, targets, widths, heights * widths)
+    )
+    return Runs(origin + row * pitch, target + row * width, size // counts[grid])
+
+
 class Assembly:
+    """Two copies, of all data and of all scales, into two new buffers that the planes then view."""
+
     def __init__(self, cuts: Cuts, packing: Packing, recipe: Recipe, exchange: Exchange) -> None:
         self._shapes, self._recipe, self._exchange = cuts.shapes, recipe, exchange
         stack, blocks, device = cuts.stack, [BLOCKS[plane] for plane in recipe.planes], exchange.buffer.device
         packets = np.arange(len(cuts.starts))[:, None] * packing.size
-        self._heights, self._widths = np.stack([stack.grid(block) for block in blocks], 1)
+        heights, widths = np.stack([stack.grid(block) for block in blocks], 1)
         self._data_at, self._data_size = _end_to_end(np.stack([stack.numel] * len(blocks)))
-        self._scales_at, self._scales_size = _end_to_end(self._heights * self._widths)
+        self._scales_at, self._scales_size = _end_to_end(heights * widths)
         runs = Runs.of(packets + packing.data, self._data_at[:, None] + cuts.starts, cuts.stops - cuts.starts)
-        self._copy_data, self._copy_scales = copier(runs, device), None
-        if not isinstance(exchange, GridExchange):
+        self._copy_data = copier(runs, device)
+        if isinstance(exchange, GridExchange):
+            runs = _unpadding(exchange, heights, widths, self._scales_at)
+        else:
             # The spans of neighbouring ranks overlap in their seams, where they hold the same bytes.
             low, high = np.stack([stack.span(cuts.starts, cuts.stops, block) for block in blocks], 1)
-            source = packets + packing.scales + low % self._widths[:, None]
-            self._copy_scales = copier(Runs.of(source, self._scales_at[:, None] + low, high - low), device)
+            runs = Runs.of(packets + packing.scales + low % widths[:, None], self._scales_at[:, None] + low, high - low)
+        self._copy_scales = copier(runs, device)
 
     def __call__(self, packets: Tensor) -> list[MXTensor]:
         data, scales = packets.new_empty(self._data_size), packets.new_empty(self._scales_size)
         self._copy_data(packets, data)
-        if self._copy_scales is not None:
-            self._copy_scales(packets, scales)
-        else:
-            self._unpad_grids(scales)
+        self._copy_scales(self._exchange.scales(packets), scales)
         data, scales = data.view(self._recipe.element), scales.view(torch.float8_e8m0fnu)
         tensors = []
         for shape, data_at, scales_at in zip(
@@ -56,13 +67,6 @@ class Assembly:
             }
             tensors.append(MXTensor(**planes))
         return tensors
-
-    def _unpad_grids(self, scales: Tensor) -> None:
-        fields = self._scales_at, self._heights, self._widths, self._exchange.origin, self._exchange.pitch
-        for first, height, width, origin, pitch in zip(*(field.ravel().tolist() for field in fields), strict=True):
-            _view(scales, first, (height, width)).copy_(
-                _view(self._exchange.buffer, origin, (height, pitch))[:, :width]
-            )
 
 
 def _view(flat: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch import Tensor
 from mxshard.assembly import Assembly
 from mxshard.checks import check_tensor
 from mxshard.comm import Comm
+from mxshard.dispatch import never_traced
 from mxshard.packet import pack_tightly
 from mxshard.pipeline import Pipeline
 from mxshard.recipe import DEFAULT, Recipe
@@ -93,11 +95,12 @@ class ShardCaster:
         """Casts the masters as they are now. The fragments returned are views of a buffer that each cast reuses."""
         return self._cast(lambda: None)
 
+    @never_traced
     def gather(self) -> list[MXTensor]:
         """The last cast as whole tensors, the same on every rank, in new memory."""
         comm = self._pipeline.comm
         packets = comm.gather(self._packet)
-        if comm.size == 1 or (packets.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if self._capturing() or (comm.size == 1 and self._valid):
             statuses = [self._valid] * comm.size
         else:
             statuses = packets[:: self._packing.size].tolist()
@@ -107,14 +110,18 @@ class ShardCaster:
             )
         return self._assembly(packets)
 
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a ShardCaster holds its masters' addresses, and cannot be copied or pickled; build a new one")
+
     def _gather_unchecked(self) -> list[MXTensor]:
         """For a caller that owns the masters, and so need not wait on the host for the other ranks' status."""
         return self._assembly(self._pipeline.comm.gather(self._packet))
 
+    @never_traced
     def _cast(self, prepare: Callable[[], Stages | None]) -> list[MXShard]:
         """`prepare` runs once the masters are known to be sound, and may return a first pass for the pipeline."""
         try:
-            if self._watch.changed(self._masters):
+            if self._watch.changed():
                 self._bind()
             first_pass = prepare()
         except Exception:
@@ -127,8 +134,12 @@ class ShardCaster:
 
     def _set_valid(self, valid: bool) -> None:
         if valid != self._valid:
-            self._valid = valid
             self._packet[:1].fill_(valid)
+            if not self._capturing():  # a captured fill has not run yet
+                self._valid = valid
+
+    def _capturing(self) -> bool:
+        return self._packet.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def _bind(self) -> None:
         plan = self._pipeline.plan

@@ -7,9 +7,11 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.compiler import is_compiling
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from mxshard.layout import MAX_SIDE
 from mxshard.recipe import INPUTS, Recipe
@@ -29,11 +31,16 @@ def check_tensor(
     contiguous: bool = True,
     meta: bool = False,
 ) -> None:
+    """`meta` is for inputs of torch operators, which also take meta tensors and tensor subclasses."""
     if type(x) is not torch.Tensor:
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"{name} must be a torch.Tensor; got {type(x).__name__}")
         if isinstance(x, DTensor):
             raise TypeError(f"{name} is a DTensor; pass its .to_local() or .full_tensor()")
+        if not meta and is_traceable_wrapper_subclass(x):
+            raise TypeError(
+                f"{name} is a {type(x).__name__}, with no memory of its own; pass the tensor inside (.wait())"
+            )
     if x.dtype not in dtypes:
         check_dtype(name, x.dtype, dtypes)
     if x.layout is not torch.strided:
@@ -76,7 +83,7 @@ def check_sides(name: str, shape: Sequence[int]) -> None:
 
 def check_shape(name: str, shape: Any) -> tuple[int, ...]:
     """The shape of a whole weight."""
-    if not isinstance(shape, Sequence):
+    if not isinstance(shape, (Sequence, np.ndarray)):
         raise TypeError(f"{name} must be a tuple of integers; got {shape!r}")
     sides = tuple(check_int(f"each dimension of {name}", side, 1) for side in shape)
     check_sides(name, sides)

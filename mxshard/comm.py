@@ -117,7 +117,8 @@ class Comm:
             for key in _keys(turn - 1):
                 store.delete_key(key)
             store.set(verdict, store.get(faults).decode() if store.check([faults]) else "")
-        _raise_report(store.get(verdict).decode(), fault)
+        store.wait([verdict], self.group._get_backend(torch.device(self.devices()[0])).options._timeout)
+        _raise_report(store.get(verdict).decode() or self._describe(fault), fault)
 
     def _describe(self, fault: Exception | None) -> str:
         return "" if fault is None else f"{type(fault).__name__} rank {self.rank}: {fault}"

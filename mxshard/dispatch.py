@@ -14,6 +14,10 @@ TRITON_DEVICES = {"cuda"}
 _LIBRARY = torch.library.Library("mxshard", "FRAGMENT")
 
 
+# For calls that hold raw addresses or run collectives. Unlike `torch.compiler.disable`, it imports the compiler late.
+never_traced = torch._disable_dynamo
+
+
 def uses_triton(device: torch.device) -> bool:
     return device.type in TRITON_DEVICES
 

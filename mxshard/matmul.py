@@ -69,7 +69,8 @@ def matmul(
     if matmul_path(a, b, transpose_a=transpose_a, transpose_b=transpose_b) == "decode":
         # FP16 lacks the range of the scales.
         x, y = (plane.dequantize(torch.float32 if dtype == torch.float16 else dtype) for plane in (a, b))
-        return torch.mm(x.T if transpose_a else x, y.T if transpose_b else y).to(dtype)
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            return torch.mm(x.T if transpose_a else x, y.T if transpose_b else y).to(dtype)
     left, right = _orientations(transpose_a, transpose_b)
     return scaled_mm(
         a.data.T.contiguous() if transpose_a else a.data,

@@ -14,7 +14,7 @@ from torch import Tensor
 from mxshard import ops, reference
 from mxshard.checks import check_dtype, check_int, check_offset, check_recipe, check_sides, check_tensor
 from mxshard.comm import Comm
-from mxshard.dispatch import uses_triton
+from mxshard.dispatch import never_traced, uses_triton
 from mxshard.kernels import amax as amax_kernel
 from mxshard.kernels import scales as scales_kernel
 from mxshard.layout import GRID_PADDING, Stack, padded_shape
@@ -74,6 +74,7 @@ def amax_grids(
     return rowwise, colwise
 
 
+@never_traced
 def partial_amax(
     shard: Tensor, amax_rowwise: Tensor | None, amax_colwise: Tensor | None, rows: int, cols: int, start_offset: int
 ) -> None:
@@ -91,6 +92,7 @@ def partial_amax(
     (amax_kernel if uses_triton(shard.device) else reference).partial_amax(shard.detach(), stack, start, grids)
 
 
+@never_traced
 def all_reduce_amax(
     grids: Sequence[Tensor | None], group: dist.ProcessGroup | None = None, *, check: bool = True
 ) -> None:
@@ -125,6 +127,7 @@ def all_reduce_amax(
     torch._foreach_copy_(flat, parts)
 
 
+@never_traced
 def compute_scales(amax: Tensor, recipe: Recipe = DEFAULT) -> Tensor:
     """The E8M0 scale of each amax, as uint8 in the same shape."""
     check_tensor("amax", amax)
@@ -132,6 +135,7 @@ def compute_scales(amax: Tensor, recipe: Recipe = DEFAULT) -> Tensor:
     return (scales_kernel if uses_triton(amax.device) else reference).scale_bytes(amax.detach(), recipe)
 
 
+@never_traced
 def partial_cast(
     shard: Tensor,
     out_rowwise: Tensor | None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,7 +16,7 @@ from mxshard.comm import Comm
 from mxshard.dispatch import operator, uses_triton
 from mxshard.kernels import per_tensor as per_tensor_kernel
 from mxshard.ops import recipe_of
-from mxshard.recipe import DEFAULT, ELEMENTS
+from mxshard.recipe import DEFAULT, ELEMENTS, check_element
 
 _LARGEST_SCALE = 2.0**127
 
@@ -83,9 +84,8 @@ def _check_scalar(name: str, value: Any, device: torch.device) -> None:
 
 def _check(x: Any, scale: Any, element: Any) -> None:
     check_tensor("x", x, meta=True)
-    if element not in ELEMENTS:
-        raise ValueError(f"element must be torch.float8_e4m3fn or torch.float8_e5m2; got {element!r}")
-    if isinstance(scale, (int, float)) and not isinstance(scale, bool):
+    check_element(element)
+    if isinstance(scale, (int, float, np.floating)) and not isinstance(scale, bool):
         if not 1 / _LARGEST_SCALE <= scale <= _LARGEST_SCALE:
             raise ValueError(f"scale must be between 2^-127 and 2^127, or None to compute one; got {scale}")
     elif scale is not None:

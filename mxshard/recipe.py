@@ -11,6 +11,11 @@ ELEMENTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 INPUTS = (torch.float32, torch.bfloat16, torch.float16)
 
 
+def check_element(element: object) -> None:
+    if element not in ELEMENTS:
+        raise ValueError(f"element must be torch.float8_e4m3fn or torch.float8_e5m2; got {element!r}")
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How a tensor is cast to MXFP8.
@@ -34,8 +39,7 @@ class Recipe:
         if not planes or len(planes) != len(self.planes):
             raise ValueError(f"planes must name one or more of {tuple(BLOCKS)}, each once; got {self.planes!r}")
         object.__setattr__(self, "planes", planes)
-        if self.element not in ELEMENTS:
-            raise ValueError(f"element must be torch.float8_e4m3fn or torch.float8_e5m2; got {self.element!r}")
+        check_element(self.element)
         if self.rounding not in ("up", "floor"):
             raise ValueError(f"rounding must be 'up' or 'floor'; got {self.rounding!r}")
         if self.round_through not in (None, torch.bfloat16, torch.float16):

@@ -100,12 +100,12 @@ class Window(NamedTuple):
         cols = slice(self.cols.start // block[1], ceil_div(self.cols.stop, block[1]))
         return _shifted(low, high, top), grid[_shifted(low, high, first), cols]
 
-    def multipliers(self, grid: Tensor, first: int, block: Block, blocks: Tensor) -> Tensor:
-        """The scale of each of `blocks`, shaped to broadcast against them."""
+    def scales(self, grid: Tensor, first: int, block: Block, blocks: Tensor) -> Tensor:
+        """The scale byte of each of `blocks`, shaped to broadcast against them."""
         rows, entries = self.entries(grid, first, block)
         byte = grid.new_zeros(blocks.shape[0], blocks.shape[2])
         byte[rows] = entries
-        return rearrange(powers_of_two(byte), "r c -> r 1 c 1")
+        return rearrange(byte, "r c -> r 1 c 1")
 
 
 def _shifted(start: int, stop: int, origin: int) -> slice:
@@ -161,7 +161,8 @@ def cast(
                 rows, entries = window.entries(grid, first, BLOCKS[plane])
                 entries.copy_(scale_bytes(_amax(blocks)[rows], recipe))
             if write:
-                scaled = blocks * window.multipliers(grid, first, BLOCKS[plane], blocks).reciprocal_()
+                # The inverse of the scale. In uint8, 254 - 255 is 255 again: NaN.
+                scaled = blocks * powers_of_two(254 - window.scales(grid, first, BLOCKS[plane], blocks))
                 window.write(data, start, window.from_blocks(encode(scaled, recipe.element)))
 
 
@@ -173,5 +174,7 @@ def decode(source: Target, element: torch.dtype, stack: Stack, start: int, out: 
         codes = window.read(data, start)
         blocks = window.to_blocks(values.index_select(0, codes.flatten().int()).view(codes.shape), BLOCKS[plane])
         window.write(
-            out, start, window.from_blocks(blocks.mul_(window.multipliers(grid, first, BLOCKS[plane], blocks)))
+            out,
+            start,
+            window.from_blocks(blocks.mul_(powers_of_two(window.scales(grid, first, BLOCKS[plane], blocks)))),
         )

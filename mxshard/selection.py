@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -65,15 +66,12 @@ def _is_router(use: Use) -> bool:
 
 def _role(use: Use, head: nn.Module | None) -> str | None:
     *modules, leaf = use.path
-    in_a_layer = any(part.isdigit() for part in modules)
-    if (
-        isinstance(use.module, (nn.Embedding, nn.EmbeddingBag))
-        or "embed" in leaf
-        or "Embedding" in type(use.module).__name__
-    ):
-        return "embedding"
-    if use.module is head or (modules and modules[-1] in _HEADS and not in_a_layer):
+    # A head may be a Sequential, but it lies inside no numbered layer.
+    outer = itertools.takewhile(lambda part: not part.isdigit(), modules)
+    if use.module is head or not _HEADS.isdisjoint(outer):
         return "output head"
+    if isinstance(use.module, (nn.Embedding, nn.EmbeddingBag)) or any("embed" in name for name in use.path[-2:]):
+        return "embedding"
     if "Norm" in type(use.module).__name__:
         return "norm"
     if "bias" in leaf:
@@ -88,7 +86,11 @@ def _default_reason(weight: Weight, head: nn.Module | None) -> str | None:
         return "not a matrix"
     if weight.param.dtype not in INPUTS:
         return f"dtype {weight.param.dtype}"
-    return f"tiny: a side is under {BAND}" if min(weight.param.shape[-2:]) < BAND or not weight.param.numel() else None
+    return (
+        f"tiny matrices: a side is under {BAND}"
+        if min(weight.param.shape[-2:]) < BAND or not weight.param.numel()
+        else None
+    )
 
 
 def choose(model: nn.Module, weights: list[Weight], select: Select | None) -> dict[str, str]:

@@ -104,19 +104,23 @@ def settle(shards: Sequence[Shard], recipe: Recipe, exchange: str, comm: Comm) -
     return cuts, device
 
 
-class Watch:
-    """Notices that a master's memory was replaced, freed or reshaped."""
+_READINGS = Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous, operator.attrgetter("dtype")
 
-    _READINGS = Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous, operator.attrgetter("dtype")
+
+def fingerprint(masters: Sequence[Tensor]) -> list[list[Any]]:
+    """All that a kernel assumes of the masters. It is read at every cast, so the loops are left to `map`."""
+    return [list(map(reading, masters)) for reading in _READINGS]  # type: ignore[arg-type]
+
+
+class Watch:
+    """Notices that a master's memory was replaced, freed, shrunk or reshaped."""
 
     def __init__(self, masters: Sequence[Tensor]) -> None:
-        # Holding the storages also stops a new one from being given an old one's address.
-        self._storages = [master.untyped_storage() for master in masters]
-        self._state = self._read(masters)
+        self._masters, self._storages = masters, [master.untyped_storage() for master in masters]
+        self._state = self._read()
 
-    def _read(self, masters: Sequence[Tensor]) -> list[list[Any]]:
-        sizes = list(map(torch.UntypedStorage.nbytes, self._storages))
-        return [sizes, *(list(map(reading, masters)) for reading in self._READINGS)]  # type: ignore[arg-type]
+    def _read(self) -> list[list[Any]]:
+        return [list(map(torch.UntypedStorage.nbytes, self._storages)), *fingerprint(self._masters)]
 
-    def changed(self, masters: Sequence[Tensor]) -> bool:
-        return self._read(masters) != self._state
+    def changed(self) -> bool:
+        return self._read() != self._state

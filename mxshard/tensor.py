@@ -29,6 +29,14 @@ class Plane:
     scales: Tensor
     kind: str
 
+    # Plain pickle cannot restore FP8 tensors, so the state holds bytes.
+    def __getstate__(self) -> tuple[Tensor, torch.dtype, Tensor, str]:
+        return self.data.view(torch.uint8), self.data.dtype, self.scales.view(torch.uint8), self.kind
+
+    def __setstate__(self, state: tuple[Tensor, torch.dtype, Tensor, str]) -> None:
+        data, element, scales, kind = state
+        vars(self).update(data=data.view(element), scales=scales.view(torch.float8_e8m0fnu), kind=kind)
+
     def _check(self) -> None:
         if self.kind not in BLOCKS:
             raise ValueError(f"kind must be one of {tuple(BLOCKS)}; got {self.kind!r}")
@@ -128,6 +136,9 @@ class MXTensor:
         if plane is None:
             raise ValueError("this MXTensor holds no plane; make one with mxshard.quantize")
         return plane.dequantize(dtype)
+
+
+torch.serialization.add_safe_globals([Plane, MXTensor])
 
 
 def quantize(x: Tensor, recipe: Recipe = DEFAULT) -> MXTensor:

@@ -102,3 +102,13 @@ def test_bad_input(kernel_device):
     with pytest.raises(ValueError, match="overlaps another"):
         mx.FusedAdamW([master], mx.ShardCaster([mx.Shard(master, (32, 32))] * 2)).step()
     assert (master == 1).all() and not optimizer.state
+
+
+def test_a_compiled_step_leaves_the_cast_eager():
+    master, graphs = torch.nn.Parameter(samples.weight((40, 64))), []
+    optimizer, caster = torch.optim.SGD([master], lr=0.1), mx.ShardCaster([mx.Shard(master, master.shape)])
+    mx.cast_after_step(optimizer, caster)
+    master.grad = torch.ones_like(master)
+    torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert_cast_of(caster, [master])
+    assert not any("uint8" in graph.code for graph in graphs)

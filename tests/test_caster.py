@@ -1,5 +1,6 @@
 """ShardCaster on real processes."""
 
+import copy
 import datetime
 import math
 import os
@@ -13,6 +14,7 @@ import samples
 import torch
 import torch.distributed as dist
 from ranks import BACKENDS, rank_device, run_ranks
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from traffic import Traffic
 
 import mxshard as mx
@@ -226,3 +228,10 @@ def test_masters_at_every_distance_from_a_vector_boundary(kernel_device, monkeyp
     caster.cast()
     for result in caster.gather():
         oracle.assert_exact(result, x, mx.Recipe())
+
+
+def test_what_would_read_the_wrong_memory_is_refused():
+    with pytest.raises(TypeError, match="no memory of its own"):
+        mx.ShardCaster([mx.Shard(AsyncCollectiveTensor(torch.ones(64)), (8, 8))])
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(mx.ShardCaster([mx.Shard(torch.ones(64), (8, 8))]))

@@ -154,3 +154,10 @@ def test_what_the_native_gemm_cannot_take_is_decoded(m, k, n, element, place):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(mx.quantize(torch.ones(32, 64), samples.ALL_PLANES))
+
+
+def test_autocast_does_not_change_the_product():
+    plane = mx.quantize(torch.full((32, 32), 1e3), mx.SQUARE).square
+    with torch.autocast("cpu", torch.float16):
+        product = mx.matmul(plane, plane, torch.float32)
+    assert torch.equal(product, torch.full((32, 32), 32 * 1024.0**2))

@@ -1,5 +1,6 @@
 """The three-step API."""
 
+import datetime
 import math
 import random
 
@@ -165,3 +166,14 @@ def three_steps_with_nan_on_each_rank():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_across_ranks(backend):
     run_ranks(3, three_steps_with_nan_on_each_rank, backend=backend)
+
+
+def wait_for_a_rank_that_never_calls():
+    group = dist.new_group(timeout=datetime.timedelta(seconds=5))
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"(?i)timeout"):
+            mx.all_reduce_amax([torch.zeros(4)], group)
+
+
+def test_the_check_gives_up_within_the_timeout_of_its_group():
+    run_ranks(2, wait_for_a_rank_that_never_calls)

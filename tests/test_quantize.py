@@ -1,4 +1,5 @@
 import math
+import pickle
 import random
 
 import numpy as np
@@ -161,3 +162,19 @@ def test_decoding_from_the_row_chunks_of_an_all_gather(device, seed):
     gathered, out = torch.from_numpy(packets).view(-1).to(device), torch.empty(x.shape, device=device)
     decode_chunks(gathered, gathered[room:], out, plane, torch.float8_e4m3fn, chunk_rows, 2 * room)
     oracle.assert_same_bits(out, oracle.round_trip(x, plane, mx.Recipe(), torch.float32))
+
+
+def test_results_can_be_saved_and_pickled(tmp_path):
+    q = mx.quantize(x := samples.weight((40, 50)))
+    torch.save(q, tmp_path / "q.pt")
+    for restored in (torch.load(tmp_path / "q.pt"), pickle.loads(pickle.dumps(q))):
+        oracle.assert_exact(restored, x, mx.Recipe())
+
+
+def test_zero_blocks_stay_zero_when_the_cpu_flushes_subnormals():
+    torch.set_flush_denormal(True)
+    try:
+        q = mx.quantize(torch.zeros(32, 32))
+    finally:
+        torch.set_flush_denormal(False)
+    oracle.assert_exact(q, torch.zeros(32, 32), mx.Recipe())

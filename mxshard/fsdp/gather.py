@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import operator
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from mxshard.packet import pack_evenly
 from mxshard.pipeline import Pipeline
 from mxshard.plan import Cuts
 from mxshard.recipe import Recipe
-from mxshard.shards import Watch
+from mxshard.shards import fingerprint
 
 
 class WeightHooks:
@@ -88,7 +87,7 @@ class GroupGather:
             )
         ]
         self._bf16_bytes = 2 * int(chunks.sum()) * self._comm.size
-        self._watches: dict[str, Watch] = {}
+        self._bound: dict[str, Any] = {}  # for each plane, the fingerprint of the masters that its pipeline reads
         self._outgoing: tuple[Tensor, str] | None = None
 
     def attach(self) -> None:
@@ -109,17 +108,16 @@ class GroupGather:
 
         It lives only until it is sent. Buffers kept for every group would add a byte to each master element.
         """
-        pipeline, watch = self._pipelines[plane], self._watches.get(plane)
+        pipeline = self._pipelines[plane]
         owners = [self.hooks[index] for index in pipeline.plan.owned]
         masters = [hooks.param.master() for hooks in owners]
-        if watch is None or watch.changed(masters):
+        if fingerprint(masters) != self._bound.get(plane):
             for hooks, master in zip(owners, masters, strict=True):
                 check_tensor(hooks.name, master)
-            moved = [master.to(self.group.device, non_blocking=True) for master in masters]
-            pipeline.stages.bind(moved)
-            self._watches.pop(plane, None)
-            if all(map(operator.is_, moved, masters)):  # offloaded masters are bound anew each time
-                self._watches[plane] = Watch(masters)
+            # Offloaded masters are copied, so their fingerprint never matches, and they are bound anew each time.
+            masters = [master.to(self.group.device, non_blocking=True) for master in masters]
+            pipeline.stages.bind(masters)
+            self._bound[plane] = fingerprint(masters)
         packet = torch.empty(self._size, dtype=torch.uint8, device=self.group.device)
         pipeline.run(packet)
         return packet

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import Replicate, Shard
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from mxshard.layout import Block, ceil_div
 
@@ -82,6 +83,8 @@ class Param:
         param = self._param
         if param.fsdp_placement.dim != 0:
             return f"FSDP2 shards it on dimension {param.fsdp_placement.dim}; shard it on dimension 0"
+        if is_traceable_wrapper_subclass(self.master()):
+            return f"it is wrapped in a {type(self.master()).__name__}; use a plain parameter"
         if not param.is_dtensor:
             return None
         spec = getattr(param, "_unsharded_dtensor_spec", None) or param._tp_spec

@@ -46,7 +46,10 @@ class _Recomputation:
         self._swapped: list[list[WeightHooks]] = []
 
     def before(self, *_: Any) -> None:
-        if torch.is_autocast_enabled(self._device_type) and torch.get_autocast_dtype(self._device_type) != self._dtype:
+        copies = (
+            torch.is_autocast_enabled(self._device_type) and torch.get_autocast_dtype(self._device_type) != self._dtype
+        )
+        if copies and torch.is_grad_enabled():
             raise ValueError(
                 "under autocast the backward pass would use a copy of the rowwise weights. Set param_dtype in FSDP2's "
                 "MixedPrecisionPolicy to the autocast dtype, or use recipe=mxshard.SQUARE."
