@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 -m benchmarks.training
 
-One rank trains two models of about 1B parameters on 8,192 tokens a step. Several ranks train four layers on 256
+One rank trains two models of about 1B parameters on 8,192 tokens a step. Several ranks train a few layers on 256
 tokens each, so that the link bounds the step. The two precisions take turns, so that drift falls on both.
 """
 
@@ -34,6 +34,7 @@ ROUNDS, STEPS = 3, 4
 LLAMA_3_2_1B = LlamaConfig(128256, 2048, 16, 32, 8, 8192)
 TINYLLAMA = LlamaConfig(32000, 2048, 22, 32, 4, 5632)
 FOUR_LAYERS = LlamaConfig(256, 2048, 4, 32, 4, 5632)
+TWO_8B_LAYERS = LlamaConfig(256, 4096, 2, 32, 8, 14336)
 
 
 class GatherCount(TorchDispatchMode):
@@ -143,7 +144,11 @@ def _compare(config: LlamaConfig, set_up: Callable[..., Any], world: World) -> R
 def main(args: argparse.Namespace, world: World) -> None:
     if world.device.type != "cuda":
         raise Refusal("this benchmark needs a CUDA device")
-    cases = {"FSDP2, four layers": (FOUR_LAYERS, _fsdp), "ZeRO, four layers": (FOUR_LAYERS, _zero)}
+    cases = {
+        "FSDP2, two Llama-3-8B layers": (TWO_8B_LAYERS, _fsdp),
+        "FSDP2, four TinyLlama layers": (FOUR_LAYERS, _fsdp),
+        "ZeRO, four TinyLlama layers": (FOUR_LAYERS, _zero),
+    }
     if world.size == 1:
         cases = {"FSDP2, Llama-3.2-1B": (LLAMA_3_2_1B, _fsdp), "FSDP2, TinyLlama-1.1B": (TINYLLAMA, _fsdp)}
     results = {"version": 1, "environment": environment(), "ranks": world.size, "ranks_on_a_gpu": world.neighbours}

@@ -38,17 +38,18 @@ class Assembly:
     def __init__(self, cuts: Cuts, packing: Packing, recipe: Recipe, exchange: Exchange) -> None:
         self._shapes, self._recipe, self._exchange = cuts.shapes, recipe, exchange
         stack, blocks, device = cuts.stack, [BLOCKS[plane] for plane in recipe.planes], exchange.buffer.device
-        packets = np.arange(len(cuts.starts))[:, None] * packing.size
+        starts, stops = cuts.patterns.starts[:, cuts.pattern], cuts.patterns.stops[:, cuts.pattern]
+        packets = np.arange(len(starts))[:, None] * packing.size
         heights, widths = np.stack([stack.grid(block) for block in blocks], 1)
         self._data_at, self._data_size = _end_to_end(np.stack([stack.numel] * len(blocks)))
         self._scales_at, self._scales_size = _end_to_end(heights * widths)
-        runs = Runs.of(packets + packing.data, self._data_at[:, None] + cuts.starts, cuts.stops - cuts.starts)
+        runs = Runs.of(packets + packing.data, self._data_at[:, None] + starts, stops - starts)
         self._copy_data = copier(runs, device)
         if isinstance(exchange, GridExchange):
             runs = _unpadding(exchange, heights, widths, self._scales_at)
         else:
             # The spans of neighbouring ranks overlap in their seams, where they hold the same bytes.
-            low, high = np.stack([stack.span(cuts.starts, cuts.stops, block) for block in blocks], 1)
+            low, high = np.stack([stack.span(starts, stops, block) for block in blocks], 1)
             runs = Runs.of(packets + packing.scales + low % widths[:, None], self._scales_at[:, None] + low, high - low)
         self._copy_scales = copier(runs, device)
 

@@ -15,7 +15,7 @@ from mxshard.assembly import Assembly
 from mxshard.checks import check_tensor
 from mxshard.comm import Comm
 from mxshard.dispatch import never_traced
-from mxshard.packet import pack_tightly
+from mxshard.packet import Packing, pack_tightly
 from mxshard.pipeline import Pipeline
 from mxshard.recipe import DEFAULT, Recipe
 from mxshard.shards import Shard, Watch, settle
@@ -71,7 +71,7 @@ class ShardCaster:
         comm = group if isinstance(group, Comm) else Comm(group)
         self._cuts, self.device = settle(shards, recipe, exchange, comm)
         self.shards, self.recipe, self.exchange = tuple(shards), recipe, exchange
-        self._packing = pack_tightly(self._cuts, recipe.planes, with_scales=exchange == "seams")
+        self._packing = self._pack(slice(comm.rank, comm.rank + 1))
         with torch.inference_mode(False):
             self._pipeline = Pipeline(self._cuts, self._packing, recipe, exchange, comm, self.device)
             # Byte 0 tells the other ranks, in `gather`, whether the rest holds a finished cast.
@@ -132,6 +132,9 @@ class ShardCaster:
         self._set_valid(True)
         return list(self._fragments)
 
+    def _pack(self, ranks: slice) -> Packing:
+        return pack_tightly(self._cuts, self.recipe.planes, self.exchange == "seams", ranks)
+
     def _set_valid(self, valid: bool) -> None:
         if valid != self._valid:
             self._packet[:1].fill_(valid)
@@ -161,4 +164,4 @@ class ShardCaster:
 
     @functools.cached_property
     def _assembly(self) -> Assembly:
-        return Assembly(self._cuts, self._packing, self.recipe, self._pipeline.exchange)
+        return Assembly(self._cuts, self._pack(slice(None)), self.recipe, self._pipeline.exchange)

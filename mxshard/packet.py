@@ -39,32 +39,35 @@ class Runs(NamedTuple):
 
 
 def _scale_bytes(cuts: Cuts, plane: str) -> Ints:
-    first, last = cuts.stack.grid_rows(cuts.starts, cuts.stops, BLOCKS[plane])
-    return (last - first) * cuts.stack.grid(BLOCKS[plane])[1]
+    """[ranks, patterns]"""
+    stack, starts, stops, *_ = cuts.patterns
+    first, last = stack.grid_rows(starts, stops, BLOCKS[plane])
+    return (last - first) * stack.grid(BLOCKS[plane])[1]
 
 
-def pack_tightly(cuts: Cuts, planes: Sequence[str], with_scales: bool) -> Packing:
+def pack_tightly(cuts: Cuts, planes: Sequence[str], with_scales: bool, ranks: slice) -> Packing:
     """Each rank's fragments end to end, after one vector that is left for the caster's status.
 
-    Data is placed as far past a boundary as its shard is, so stores are aligned wherever the weight is cut.
+    Data is placed as far past a boundary as its shard is, so stores are aligned wherever the weight is cut. Offsets
+    are worked out for `ranks` only; the size fits every rank.
     """
-    length = cuts.stops - cuts.starts
-    align = np.where(length >= _LARGE, _LINE, VECTOR)
-    room = (length + align - 1) * (length > 0)
-    data, scales, used = [], [], np.full((len(length), 1), VECTOR)
-    for plane in planes:
-        sizes = room + _scale_bytes(cuts, plane) * with_scales
-        base = used + offsets_of(sizes)
-        data.append(base + (cuts.starts - base) % align * (length > 0))
-        scales.append(base + room)
-        used = used + sizes.sum(1, keepdims=True)
-    return Packing(np.stack(data), np.stack(scales), int(round_up(used.max(), VECTOR)))
+    length = cuts.patterns.stops - cuts.patterns.starts
+    align = np.where(length >= _LARGE, _LINE, VECTOR) * (length > 0) + (length == 0)
+    room = length + align - 1
+    sizes = np.stack([room + _scale_bytes(cuts, plane) * with_scales for plane in planes])
+    largest = VECTOR + (sizes.sum(0) @ np.bincount(cuts.pattern)).max()
+    start, align, room, sizes = (
+        v[..., ranks, :][..., cuts.pattern] for v in (cuts.patterns.starts, align, room, sizes)
+    )
+    totals = sizes.sum(2, keepdims=True)
+    base = VECTOR + totals.cumsum(0) - totals + offsets_of(sizes)
+    return Packing(base + (start - base) % align, base + room, int(round_up(largest, VECTOR)))
 
 
 def pack_evenly(cuts: Cuts, planes: Sequence[str]) -> Packing:
     """Any one of `planes`, in a slice for each weight that has the same place and size on every rank."""
-    room = round_up((cuts.stops - cuts.starts).max(0), VECTOR)
-    scales = np.max([_scale_bytes(cuts, plane) for plane in planes], axis=(0, 1))
+    room = round_up((cuts.patterns.stops - cuts.patterns.starts).max(0), VECTOR)[cuts.pattern]
+    scales = np.max([_scale_bytes(cuts, plane) for plane in planes], axis=(0, 1))[cuts.pattern]
     sizes = round_up(room + scales, np.where(room >= _LARGE, _LINE, VECTOR))
-    data = np.broadcast_to(offsets_of(sizes), (1, *cuts.starts.shape))
+    data = offsets_of(sizes)[None, None]
     return Packing(data, data + room, int(sizes.sum()))

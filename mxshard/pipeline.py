@@ -45,7 +45,7 @@ class _Fork:
 
 
 class Pipeline:
-    """Casts the masters bound to `stages` into a packet, which the caller owns."""
+    """Casts the masters bound to `stages` into a packet, which the caller owns. `packing` is this rank's alone."""
 
     def __init__(
         self, cuts: Cuts, packing: Packing, recipe: Recipe, exchange: str, comm: Comm, device: torch.device
@@ -53,11 +53,9 @@ class Pipeline:
         self.comm = comm
         self.plan = plan = Plan(cuts, comm.rank, recipe.planes, exchange)
         self.exchange: Exchange = (
-            SeamExchange(plan, packing.scales[:, comm.rank], device)
-            if exchange == "seams"
-            else GridExchange(plan, device)
+            SeamExchange(plan, packing.scales[:, 0], device) if exchange == "seams" else GridExchange(plan, device)
         )
-        self.places = Places(packing.data[:, comm.rank], self.exchange.origin, self.exchange.pitch)
+        self.places = Places(packing.data[:, 0], self.exchange.origin, self.exchange.pitch)
         self.stages: Stages = (
             TritonStages(plan, self.places, recipe, device)
             if uses_triton(device)

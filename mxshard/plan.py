@@ -11,32 +11,45 @@ from mxshard.layout import Block, Ints, Stack, offsets_of
 from mxshard.recipe import BLOCKS
 
 
+class Patterns(NamedTuple):
+    stack: Stack
+    starts: Ints  # [ranks, patterns]
+    stops: Ints
+    order: Ints  # the ranks, by where they start
+    points: Ints  # [ranks + 1, patterns] the starts in that order, and the end of the weight
+
+
 class Cuts:
-    """Who owns what: rank r holds elements [starts[r, w], stops[r, w]) of weight w."""
+    """Who owns what, given that rank r holds elements [starts[r, w], stops[r, w]) of weight w."""
 
     def __init__(self, shapes: Sequence[Sequence[int]], starts: Ints, stops: Ints) -> None:
         self.shapes = [tuple(shape) for shape in shapes]
         self.stack = Stack.of_many(shapes)
+        # Layers repeat, so work over all ranks is done once for each pattern: a shape, cut in one way.
+        seen: dict[tuple[object, ...], int] = {}
+        keys = zip(self.shapes, map(np.ndarray.tobytes, starts.T), map(np.ndarray.tobytes, stops.T), strict=True)
+        self.pattern: Ints = np.array([seen.setdefault(key, len(seen)) for key in keys])
+        self._examples = np.unique(self.pattern, return_index=True)[1]
+        starts, stops = starts[:, self._examples], stops[:, self._examples]
+        stack = Stack(*(side[self._examples] for side in self.stack))
         # Empty shards move to the end of their weight, where they cut nothing.
-        self.starts: Ints = np.where(stops > starts, starts, self.stack.numel)
-        self.stops: Ints = np.where(stops > starts, stops, self.stack.numel)
-        self.order: Ints = np.argsort(self.starts, axis=0, kind="stable")
-        self.points = np.vstack([np.sort(self.starts, axis=0), self.stack.numel])
+        starts, stops = np.where(stops > starts, starts, stack.numel), np.where(stops > starts, stops, stack.numel)
+        points = np.vstack([np.sort(starts, axis=0), stack.numel])
+        self.patterns = Patterns(stack, starts, stops, np.argsort(starts, axis=0, kind="stable"), points)
         self._check_cover()
 
     def _check_cover(self) -> None:
-        reached = np.vstack([np.zeros_like(self.stack.numel), np.take_along_axis(self.stops, self.order, 0)])
-        faults = np.argwhere((reached != self.points).T)
+        stack, _, stops, order, points = self.patterns
+        reached = np.vstack([np.zeros_like(stack.numel), np.take_along_axis(stops, order, 0)])
+        faults = np.argwhere((reached != points).T)
         if not len(faults):
             return
-        weight, k = faults[0]
-        end, start = reached[k, weight], self.points[k, weight]
+        pattern, k = faults[0]
+        weight, end, start = self._examples[pattern], reached[k, pattern], points[k, pattern]
         if end < start:
             cause = f"a gap: no rank holds elements [{end}, {start})"
         else:
-            cause = (
-                f"an overlap: ranks {self.order[k - 1, weight]} and {self.order[k, weight]} both hold element {start}"
-            )
+            cause = f"an overlap: ranks {order[k - 1, pattern]} and {order[k, pattern]} both hold element {start}"
         raise ValueError(
             f"shards[{weight}], of shape {self.shapes[weight]}, has {cause}. "
             "Set the offsets so that the ranks of the group hold each element exactly once."
@@ -53,20 +66,22 @@ class Seams(NamedTuple):
 
 
 def find_seams(cuts: Cuts, rank: int, block: Block) -> Seams:
-    stack = cuts.stack
+    stack, starts, stops, order, points = cuts.patterns
     # A cut crosses the blocks that the elements before it and the elements after it both touch.
-    high = stack.span(0, cuts.points, block)[1]
-    low: Ints = np.where(cuts.points < stack.numel, stack.span(cuts.points, stack.numel, block)[0], high)
+    high = stack.span(0, points, block)[1]
+    low: Ints = np.where(points < stack.numel, stack.span(points, stack.numel, block)[0], high)
     # Cuts in the same band cross the same blocks, and must share their slots.
     fresh = high - np.maximum(low, np.vstack([high[:1], high[:-1]]))
-    shift = offsets_of(fresh.sum(0)) + fresh.cumsum(0) - high
+    shift = fresh.cumsum(0) - high
 
-    position = np.argmax(cuts.order == rank, axis=0)
+    position = np.argmax(order == rank, axis=0)
     own = np.stack([position, position + 1])
     low, high, shift = (np.take_along_axis(values, own, 0) for values in (low, high, shift))
-    own_low, own_high = stack.span(cuts.starts[rank], cuts.stops[rank], block)
+    own_low, own_high = stack.span(starts[rank], stops[rank], block)
     entry = np.maximum(low, own_low)
-    return Seams(entry, entry + shift, np.maximum(np.minimum(high, own_high) - entry, 0), int(fresh.sum()))
+    length = np.maximum(np.minimum(high, own_high) - entry, 0)
+    entry, slot, length, totals = (values[..., cuts.pattern] for values in (entry, entry + shift, length, fresh.sum(0)))
+    return Seams(entry, offsets_of(totals) + slot, length, int(totals.sum()))
 
 
 class Plan:
@@ -78,7 +93,7 @@ class Plan:
 
     def __init__(self, cuts: Cuts, rank: int, planes: Sequence[str], exchange: str) -> None:
         self.stack, self.planes = cuts.stack, planes
-        self.start, self.stop = cuts.starts[rank], cuts.stops[rank]
+        self.start, self.stop = cuts.patterns.starts[rank, cuts.pattern], cuts.patterns.stops[rank, cuts.pattern]
         self.owned: list[int] = np.flatnonzero(self.stop > self.start).tolist()
         touched = [self.stack.grid_rows(self.start, self.stop, BLOCKS[plane]) for plane in planes]
         self.first_row, self.end_row = np.stack(touched, 1)  # [planes, weights] the range of grid rows touched

@@ -29,6 +29,9 @@ def check_layout(seed, device, recipes):
         for i in range(rng.randint(1, 3))
     ]
     intervals = [samples.random_intervals(rng, w.shape, world) for w in weights]
+    if seed % 3 == 0:  # a layer that repeats, cut in the same way
+        weights.append(samples.weight(weights[0].shape, weights[0].dtype, seed + 9))
+        intervals.append(intervals[0])
     shards = [
         [samples.shard_of(w, *cut[r], device) for w, cut in zip(weights, intervals, strict=True)] for r in range(world)
     ]
