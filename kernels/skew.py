@@ -48,7 +48,7 @@ def load_skewed(base: tl.tensor, starts: tl.tensor, mask: tl.tensor) -> tl.tenso
     HALVES: tl.constexpr = DTYPE.primitive_bitwidth == 16
     skew = base.to(tl.int64).to(tl.int32) & 15
     vectors = ((base + starts).to(tl.int64) - skew).to(tl.pointer_type(tl.uint32))
-    last = mask & (skew != 0)
+    last = mask & (tl.full(mask.shape, skew, tl.int32) != 0)  # Triton's interpreter cannot broadcast a scalar mask
     if HALVES:
         words = _side_by_side(_shifted(vectors, mask, mask, skew, True), _shifted(vectors + 4, mask, last, skew, True))
         x = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
