@@ -9,9 +9,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mxshard.checks import check_tensor
+from mxshard.checks import check_recipe, check_tensor
 from mxshard.comm import Comm
-from mxshard.selection import Weight
+from mxshard.recipe import Recipe
+from mxshard.selection import Select, Weight, choose
 from mxshard.zero.checkpoint import options_of
 
 _NEEDS_MORE = {
@@ -38,6 +39,15 @@ def check_optimizer_class(kind: Any) -> None:
                 )
 
 
+def uncast_weights(
+    model: nn.Module, weights: list[Weight], recipe: Recipe | None, select: Select | None
+) -> dict[str, str]:
+    if recipe is None:
+        return {weight.name: "recipe is None" for weight in weights}
+    check_recipe(recipe)
+    return choose(model, weights, select)
+
+
 def check_weights(model: nn.Module, weights: Sequence[Weight], skipped: dict[str, str], comm: Comm) -> None:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise ValueError("model is wrapped in DistributedDataParallel; pass the plain model: ZeroOptimizer averages")
@@ -58,6 +68,17 @@ def parameter_groups(model: nn.Module, params: Any, weights: Sequence[Weight]) -
     if not known.issuperset(map(id, trained)):
         raise ValueError("params has a tensor that is not a floating-point parameter of model; register it there")
     return groups
+
+
+def describe(
+    model: nn.Module, weights: Sequence[Weight], skipped: dict[str, str], groups: Sequence[dict[str, Any]]
+) -> list[str]:
+    """All about the model that decides the sizes and the order of collectives."""
+    numbers = {id(p): number for number, group in enumerate(groups) for p in group["params"] if p.requires_grad}
+    lines = [
+        f"{n} {tuple(p.shape)} {p.dtype} cast={n not in skipped} group={numbers.get(id(p))}" for n, p, _ in weights
+    ]
+    return lines + [f"{name} {tuple(buffer.shape)}" for name, buffer in model.named_buffers()]
 
 
 def try_out(

@@ -7,7 +7,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from mxshard.adamw import FusedAdamW
-from mxshard.checks import check_dtype, check_int, check_recipe
+from mxshard.checks import check_dtype, check_int
 from mxshard.comm import Comm
 from mxshard.recipe import SQUARE, Recipe
 from mxshard.report import Report
-from mxshard.selection import Select, check_model, check_same_choice, choose, weights_of
+from mxshard.selection import Select, check_model, check_same_choice, weights_of
 from mxshard.tensor import MXTensor
 from mxshard.zero import arguments
 from mxshard.zero.buckets import Slot, make_buckets
@@ -30,12 +30,6 @@ from mxshard.zero.weights import Weights
 
 _MANY_PLANES = "Gathering more than one plane saves nothing against BF16, and the model holds only the first."
 _CARRY_OVER = "To keep full precision, pass the old one's full_state_dict() to the new one's load_full_state_dict()."
-
-
-class _Checked(NamedTuple):
-    skipped: dict[str, str]
-    groups: list[dict[str, Any]]
-    trial: Optimizer
 
 
 class ZeroOptimizer(Optimizer):
@@ -83,7 +77,7 @@ class ZeroOptimizer(Optimizer):
         self._comm = comm = Comm(group)
         weights = [w for w in weights_of(model) if w.param.is_floating_point() and w.param.numel()]
         self._device = weights[0].param.device if weights else torch.device("cpu")
-        checked: list[_Checked] = []
+        try_out = functools.partial(arguments.try_out, optimizer_class, defaults=defaults, device=self._device)
 
         def check() -> list[str]:
             arguments.check_optimizer_class(optimizer_class)
@@ -91,44 +85,18 @@ class ZeroOptimizer(Optimizer):
             check_dtype("reduce_dtype", reduce_dtype)
             check_dtype("param_dtype", param_dtype or torch.float32)
             groups = arguments.parameter_groups(model, params, weights)
-            skipped = {weight.name: "recipe is None" for weight in weights}
-            if recipe is not None:
-                check_recipe(recipe)
-                skipped = choose(model, weights, select)
-            arguments.check_weights(model, weights, skipped, comm)
-            checked.append(
-                _Checked(skipped, groups, arguments.try_out(optimizer_class, groups, defaults, self._device))
-            )
-            numbers = {
-                id(param): n for n, group in enumerate(groups) for param in group["params"] if param.requires_grad
-            }
-            return [
-                repr(
-                    (
-                        optimizer_class.__name__,
-                        recipe,
-                        param_dtype,
-                        reduce_dtype,
-                        bucket_size,
-                        skip_nonfinite,
-                        keep_planes,
-                    )
-                ),
-                *(
-                    f"{n} {tuple(p.shape)} {p.dtype} cast={n not in skipped} group={numbers.get(id(p))}"
-                    for n, p, _ in weights
-                ),
-                *(f"{name} {tuple(buffer.shape)}" for name, buffer in model.named_buffers()),
-            ]
+            self._skipped = arguments.uncast_weights(model, weights, recipe, select)
+            arguments.check_weights(model, weights, self._skipped, comm)
+            Optimizer.__init__(self, groups, try_out(groups).defaults)
+            options = recipe, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
+            return [f"{optimizer_class.__name__} {options}", *arguments.describe(model, weights, self._skipped, groups)]
 
         check_same_choice(comm.agree(check, self._device))
-        self._skipped, groups, trial = checked[0]
-        super().__init__(groups, trial.defaults)
         self.skip_nonfinite, self.skipped_steps = skip_nonfinite, 0
 
         for tensor in (*model.parameters(), *model.buffers()):
             comm.broadcast(tensor.data, self._device)
-        listed = {id(param) for group in groups for param in group["params"]}
+        listed = {id(param) for group in self.param_groups for param in group["params"]}
         trained = {name for name, param, _ in weights if param.requires_grad and id(param) in listed}
         self._frozen_params = [(name, p) for name, p, _ in weights if id(p) in listed and name not in trained]
         self._buckets = make_buckets(weights, self._skipped, trained, bucket_size, comm)
@@ -139,7 +107,6 @@ class ZeroOptimizer(Optimizer):
         self._trained = Weights(stepping, recipe, keep_planes, comm)
         self._frozen = Weights([bucket for bucket in self._buckets if not bucket.trained], recipe, keep_planes, comm)
         self._inner = self._make_inner(optimizer_class, defaults)
-        try_out = functools.partial(arguments.try_out, optimizer_class, defaults=defaults, device=self._device)
         self._store = Store(model, [slot for bucket in self._buckets for slot in bucket.slots], self._inner, try_out)
         self._publish()
         if self._gradients.inherited and recipe is not None:
