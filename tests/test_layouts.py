@@ -15,6 +15,7 @@ from turns import cast_in_turns
 
 import mxshard as mx
 from mxshard import reference, stages
+from mxshard.layout import Stack
 from mxshard.plan import Cuts, find_seams
 
 LAYOUTS = int(os.environ.get("MXSHARD_LAYOUTS", 64))
@@ -83,3 +84,10 @@ def test_the_exchange_holds_exactly_the_blocks_with_several_owners(plane):
         shared = oracle.block_amax(owner, plane) != world - oracle.block_amax(world - owner, plane)
         cuts = Cuts([shape], *np.array(intervals).T[:, :, None])
         assert find_seams(cuts, 0, oracle.BLOCKS[plane]).total == shared.sum()
+
+
+@pytest.mark.parametrize("shape", [(1, 10**8), (10**7, 1), (10**6, 3, 3), (40_000, 40_000)])
+def test_the_torch_path_works_on_bounded_windows_that_cover_the_weight(shape):
+    stack = Stack.of(shape)
+    sizes = [len(window.rows) * len(window.cols) for window in reference.windows(stack, 0, stack.numel)]
+    assert sum(sizes) == stack.numel and max(sizes) <= 16 * reference.WINDOW
