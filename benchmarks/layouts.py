@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 import mxshard as mx
-from mxshard.comm import Comm
-from mxshard.layout import Ints, offsets_of
+from mxshard.formats.ranges import Ints, offsets_of
+from mxshard.runtime.comm import Comm
+from mxshard.sharded.shards import Holding
 
 Shapes = list[tuple[int, ...]]
 
@@ -48,12 +49,11 @@ class LoneRank(Comm):
     def devices(self) -> list[str]:
         return ["cpu", "cuda"]
 
-    def agree(self, check: Callable[[], Any], device: torch.device | None = None) -> list[Any]:
-        own = check()
-        pieces = np.stack(
-            [self._bounds[:-1], self._bounds[1:], np.full_like(self._bounds[1:], own.pieces[:, 2].max())], 2
-        )
-        return [own._replace(pieces=theirs) for theirs in pieces]
+    def share(self, value: Any, device: torch.device | None = None) -> list[Any]:
+        if not isinstance(value, Holding):
+            return [value] * self.size
+        dtypes = np.full_like(self._bounds[1:], value.pieces[:, 2].max())
+        return [value._replace(pieces=theirs) for theirs in np.stack([self._bounds[:-1], self._bounds[1:], dtypes], 2)]
 
     def max(self, values: torch.Tensor) -> None:
         return None

@@ -13,7 +13,7 @@ from benchmarks.layouts import LoneRank, Shapes, each_weight_cut, one_buffer_cut
 from benchmarks.matrix import LIKE_TE, written
 from benchmarks.peers import Peers, check_against_te, check_fragments
 from benchmarks.timing import Row, measure_replayed, row
-from mxshard.layout import Ints
+from mxshard.formats.ranges import Ints
 
 WORLDS = [2**power for power in range(11)]
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 import mxshard as mx
-from mxshard import reference
-from mxshard.layout import Stack
-from mxshard.reference import Target
+from mxshard.formats.blocks import Stack
+from mxshard.formats.plane_part import PlanePart
+from mxshard.tensors import reference
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def check_fragments(shard: mx.Shard, result: mx.MXShard, recipe: mx.Recipe) -> N
     assert shard.master is not None and shard.offset is not None
     fragments = [getattr(result, plane) for plane in recipe.planes]
     targets = [
-        Target(plane, _zeros(fragment.data), _zeros(fragment.scales), fragment.first_row)
+        PlanePart(plane, _zeros(fragment.data), _zeros(fragment.scales), fragment.first_row)
         for plane, fragment in zip(recipe.planes, fragments, strict=True)
     ]
     master = shard.master.detach().view(-1)

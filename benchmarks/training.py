@@ -28,7 +28,7 @@ import mxshard as mx
 from benchmarks.peers import check_bytes
 from benchmarks.timing import Row, environment
 from launch.llama import Llama, LlamaConfig
-from mxshard.world import Parser, Refusal, World, run
+from mxshard.cli.world import Parser, Refusal, World, run
 
 ROUNDS, STEPS = 3, 4
 LLAMA_3_2_1B = LlamaConfig(128256, 2048, 16, 32, 8, 8192)

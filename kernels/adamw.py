@@ -1,6 +1,6 @@
 """An AdamW step and the cast of its result, in one pass over FP32 masters.
 
-It takes the tables of `batch`, and one more, written at every step:
+It takes the tables of `cast_many`, and one more, written at every step:
 
     steps  int64 [weights, FIELDS]: the addresses that element 0 of the gradient and of the two moments would have,
            whether the weight has a gradient, and then eight float32 `Coefficients`
@@ -13,8 +13,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mxshard.kernels import batch, formats, tiles
+from mxshard.kernels import cast_many, formats, tiles
 
+GRADIENT, FIRST_MOMENT, SECOND_MOMENT, HAS_GRADIENT, COEFFICIENTS = map(tl.constexpr, range(5))
 FIELDS = tl.constexpr(8)
 
 
@@ -32,6 +33,20 @@ class Coefficients(NamedTuple):
 
 
 @triton.jit
+def _load_coefficients(values: tl.tensor) -> Coefficients:
+    return Coefficients(
+        tl.load(values),
+        tl.load(values + 1),
+        tl.load(values + 2),
+        tl.load(values + 3),
+        tl.load(values + 4),
+        tl.load(values + 5),
+        tl.load(values + 6),
+        tl.load(values + 7),
+    )
+
+
+@triton.jit
 def adamw_kernel(
     packet: tl.tensor,
     scales: tl.tensor,
@@ -42,26 +57,28 @@ def adamw_kernel(
     DTYPE: tl.constexpr,
     MEASURE: tl.constexpr,
     WRITE: tl.constexpr,
-    F: tl.constexpr,
-    T: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
     """DTYPE is that of the gradients."""
-    weight, tile = batch.find_tile(jobs, work, T)
+    weight, tile = cast_many.find_tile(jobs, work, TILING)
     master = tl.load(masters + weight).to(tl.pointer_type(tl.float32))
     step = steps + weight * FIELDS
-    x = tiles.load(master, tile, T.loads, T)
-    if tl.load(step + 3) != 0:
-        first = tl.load(step + 1).to(tl.pointer_type(tl.float32))
-        second = tl.load(step + 2).to(tl.pointer_type(tl.float32))
-        grad = formats.widen(tiles.load(tl.load(step).to(tl.pointer_type(DTYPE)), tile, T.loads, T))
-        m, v = tiles.load(first, tile, T.loads, T), tiles.load(second, tile, T.loads, T)
-        c = (step + 4).to(tl.pointer_type(tl.float32))
-        m += tl.load(c + 1) * (grad * tl.load(c + 7) - m)
-        v = tl.load(c + 2) * v + tl.load(c + 3) * grad * grad
-        x = x * tl.load(c) - tl.load(c + 4) * (m / (tl.sqrt_rn(v) * tl.load(c + 5) + tl.load(c + 6)))
-        tiles.store(first, tile, m, T.loads, T)
-        tiles.store(second, tile, v, T.loads, T)
-        tiles.store(master, tile, x, T.loads, T)
+    x = tiles.load(master, tile, TILING.loads, TILING)
+    if tl.load(step + HAS_GRADIENT) != 0:
+        gradient = tl.load(step + GRADIENT).to(tl.pointer_type(DTYPE))
+        first = tl.load(step + FIRST_MOMENT).to(tl.pointer_type(tl.float32))
+        second = tl.load(step + SECOND_MOMENT).to(tl.pointer_type(tl.float32))
+        grad = formats.widen(tiles.load(gradient, tile, TILING.loads, TILING))
+        m, v = tiles.load(first, tile, TILING.loads, TILING), tiles.load(second, tile, TILING.loads, TILING)
+        given = _load_coefficients((step + COEFFICIENTS).to(tl.pointer_type(tl.float32)))
+        m += given.gain1 * (grad * given.sign - m)
+        v = given.beta2 * v + given.gain2 * grad * grad
+        denominator = tl.sqrt_rn(v) * given.correction + given.eps
+        x = x * given.decay - given.step_size * (m / denominator)
+        tiles.store(first, tile, m, TILING.loads, TILING)
+        tiles.store(second, tile, v, TILING.loads, TILING)
+        tiles.store(master, tile, x, TILING.loads, TILING)
         # With eps = 0, the zeros outside the shard have become NaN.
-        x = tl.where(tiles.owned(tile, T), x, 0.0)
-    batch.cast_planes(x, tile, jobs + weight * batch.FIELDS, packet, scales, MEASURE, WRITE, F, T)
+        x = tl.where(tiles.owned(tile, TILING), x, 0.0)
+    cast_many.cast_planes(x, tile, jobs + weight * cast_many.FIELDS, packet, scales, MEASURE, WRITE, FORMAT, TILING)

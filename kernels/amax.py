@@ -6,20 +6,26 @@ import torch
 import triton
 import triton.language as tl
 
+from mxshard.formats.blocks import Stack
+from mxshard.formats.recipe import DEFAULT
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import format_of, launch
 from mxshard.kernels.tiles import COLWISE, ROWWISE, Extent, Tile
 from mxshard.kernels.tiling import extent, is_aligned, tile_ranges, tiling
-from mxshard.layout import Stack
-from mxshard.recipe import DEFAULT
 
 
 @triton.jit
 def _amax_plane(
-    x: tl.tensor, tile: Tile, grid: tl.tensor, pitch: tl.tensor, PLANE: tl.constexpr, F: tl.constexpr, T: tl.constexpr
+    x: tl.tensor,
+    tile: Tile,
+    grid: tl.tensor,
+    pitch: tl.tensor,
+    PLANE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    amax = formats.narrow(tiles.block_amax(x, PLANE, F, T), grid.dtype.element_ty, F.native)
-    tiles.store_entries(grid, pitch, tile, amax, PLANE, T)
+    amax = formats.narrow(tiles.block_amax(x, PLANE, FORMAT, TILING), grid.dtype.element_ty, FORMAT.native)
+    tiles.store_entries(grid, pitch, tile, amax, PLANE, TILING)
 
 
 @triton.jit(do_not_specialize=["first", "rows", "cols", "top", "left", "bottom", "right"])
@@ -36,15 +42,15 @@ def amax_kernel(
     left: tl.tensor,
     bottom: tl.tensor,
     right: tl.tensor,
-    F: tl.constexpr,
-    T: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    tile = tiles.locate_nth(first + tl.program_id(0), Extent(rows, cols, top, left, bottom, right), T)
-    x = formats.widen(tiles.load(shard - (top.to(tl.int64) * cols + left), tile, T.loads, T))
+    tile = tiles.locate_nth(first + tl.program_id(0), Extent(rows, cols, top, left, bottom, right), TILING)
+    x = formats.widen(tiles.load(shard - (top.to(tl.int64) * cols + left), tile, TILING.loads, TILING))
     if row_grid is not None:
-        _amax_plane(x, tile, row_grid, row_pitch, ROWWISE, F, T)
+        _amax_plane(x, tile, row_grid, row_pitch, ROWWISE, FORMAT, TILING)
     if col_grid is not None:
-        _amax_plane(x, tile, col_grid, col_pitch, COLWISE, F, T)
+        _amax_plane(x, tile, col_grid, col_pitch, COLWISE, FORMAT, TILING)
 
 
 def partial_amax(shard: torch.Tensor, stack: Stack, start: int, grids: dict[str, torch.Tensor]) -> None:
@@ -53,6 +59,14 @@ def partial_amax(shard: torch.Tensor, stack: Stack, start: int, grids: dict[str,
     planes = *given.get("rowwise", (None, None)), *given.get("colwise", (None, None))
     stop = start + shard.numel()
     for first, count, regular in tile_ranges(stack, start, stop, "amax"):
-        T = tiling("amax", regular, is_aligned(shard, start), True)
+        tile_options = tiling("amax", regular, is_aligned(shard, start), True)
         arguments = shard, *planes, first, *extent(stack, start, stop)
-        launch(amax_kernel, (count,), shard.device, *arguments, F=format_of(DEFAULT, shard.device), T=T, warps=T.warps)
+        launch(
+            amax_kernel,
+            (count,),
+            shard.device,
+            *arguments,
+            FORMAT=format_of(DEFAULT, shard.device),
+            TILING=tile_options,
+            warps=tile_options.warps,
+        )

@@ -8,13 +8,13 @@ import torch
 import triton
 import triton.language as tl
 
+from mxshard.formats.blocks import Stack
+from mxshard.formats.plane_part import PlanePart
+from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import format_of, launch
 from mxshard.kernels.tiles import COLWISE, ROWWISE, SQUARE, Extent, Tile
 from mxshard.kernels.tiling import extent, is_aligned, tile_ranges, tiling
-from mxshard.layout import Stack
-from mxshard.recipe import BLOCKS, Recipe
-from mxshard.reference import Target
 
 
 @triton.jit
@@ -27,18 +27,18 @@ def cast_plane(
     PLANE: tl.constexpr,
     MEASURE: tl.constexpr,
     WRITE: tl.constexpr,
-    F: tl.constexpr,
-    T: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
     """One plane of one tile. With MEASURE the scales come from `x` and go to `grid`; otherwise they come from it."""
     if MEASURE:
-        byte, inverse = formats.choose_scale(tiles.block_amax(x, PLANE, F, T), F)
+        byte, inverse = formats.choose_scale(tiles.block_amax(x, PLANE, FORMAT, TILING), FORMAT)
     else:
-        inverse = formats.scale_inverse(tiles.load_entries(grid, pitch, tile, PLANE, T).to(tl.int32))
+        inverse = formats.scale_inverse(tiles.load_entries(grid, pitch, tile, PLANE, TILING).to(tl.int32))
     if WRITE:
-        tiles.store(data, tile, formats.encode(x * inverse, F), T.stores, T)
-    if MEASURE:  # last, because it waits for the other warps
-        tiles.store_entries(grid, pitch, tile, byte, PLANE, T)
+        tiles.store(data, tile, formats.encode(x * inverse, FORMAT), TILING.stores, TILING)
+    if MEASURE:  # stored last, because this store makes the warps wait for each other
+        tiles.store_entries(grid, pitch, tile, byte, PLANE, TILING)
 
 
 @triton.jit(do_not_specialize=["first", "rows", "cols", "top", "left", "bottom", "right"])
@@ -61,22 +61,22 @@ def cast_kernel(
     bottom: tl.tensor,
     right: tl.tensor,
     MEASURE: tl.constexpr,
-    F: tl.constexpr,
-    T: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    tile = tiles.locate_nth(first + tl.program_id(0), Extent(rows, cols, top, left, bottom, right), T)
+    tile = tiles.locate_nth(first + tl.program_id(0), Extent(rows, cols, top, left, bottom, right), TILING)
     start = top.to(tl.int64) * cols + left
-    x = formats.round_through(formats.widen(tiles.load(shard - start, tile, T.loads, T)), F)
-    if F.rowwise:
-        cast_plane(x, tile, row_data - start, row_grid, row_pitch, ROWWISE, MEASURE, True, F, T)
-    if F.colwise:
-        cast_plane(x, tile, col_data - start, col_grid, col_pitch, COLWISE, MEASURE, True, F, T)
-    if F.square:
-        cast_plane(x, tile, square_data - start, square_grid, square_pitch, SQUARE, MEASURE, True, F, T)
+    x = formats.round_through(formats.widen(tiles.load(shard - start, tile, TILING.loads, TILING)), FORMAT)
+    if FORMAT.rowwise:
+        cast_plane(x, tile, row_data - start, row_grid, row_pitch, ROWWISE, MEASURE, True, FORMAT, TILING)
+    if FORMAT.colwise:
+        cast_plane(x, tile, col_data - start, col_grid, col_pitch, COLWISE, MEASURE, True, FORMAT, TILING)
+    if FORMAT.square:
+        cast_plane(x, tile, square_data - start, square_grid, square_pitch, SQUARE, MEASURE, True, FORMAT, TILING)
 
 
 def cast(
-    shard: torch.Tensor, stack: Stack, start: int, targets: Sequence[Target], recipe: Recipe, *, measure: bool
+    shard: torch.Tensor, stack: Stack, start: int, targets: Sequence[PlanePart], recipe: Recipe, *, measure: bool
 ) -> None:
     """The twin of `reference.cast` with `write`, for whole grids. `targets` are the recipe's planes."""
     given = {target.plane: (target.data, target.grid, target.grid.shape[-1]) for target in targets}
@@ -84,7 +84,16 @@ def cast(
     stop = start + shard.numel()
     loads, stores = is_aligned(shard, start), all(is_aligned(target.data, start) for target in targets)
     for first, count, regular in tile_ranges(stack, start, stop, "cast"):
-        T = tiling("cast", regular, loads, stores)
+        tile_options = tiling("cast", regular, loads, stores)
         arguments = shard, *planes, first, *extent(stack, start, stop)
-        F = format_of(recipe, shard.device)
-        launch(cast_kernel, (count,), shard.device, *arguments, MEASURE=measure, F=F, T=T, warps=T.warps)
+        number_format = format_of(recipe, shard.device)
+        launch(
+            cast_kernel,
+            (count,),
+            shard.device,
+            *arguments,
+            MEASURE=measure,
+            FORMAT=number_format,
+            TILING=tile_options,
+            warps=tile_options.warps,
+        )

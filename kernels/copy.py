@@ -7,9 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from mxshard.formats.ranges import Runs, ceil_div, expand_ranges
 from mxshard.kernels.launcher import Prepared
-from mxshard.layout import ceil_div, expand_ranges
-from mxshard.packet import Runs
 
 _CHUNK = 4096
 
@@ -20,7 +19,7 @@ def copy_kernel(source: tl.tensor, target: tl.tensor, chunks: tl.tensor, CHUNK: 
     start, place, length = tl.load(row), tl.load(row + 1), tl.load(row + 2)
     index = tl.arange(0, CHUNK)
     if (start | place | length) % 16 == 0:
-        # No change in value: the compiler learns that it may use vectors.
+        # These are multiples of 16 already. Rounding tells the compiler so, and it then uses vectors.
         inside = index < length // 16 * 16
         tl.store(target + place // 16 * 16 + index, tl.load(source + start // 16 * 16 + index, inside), inside)
     else:

@@ -9,12 +9,12 @@ import torch
 import triton
 import triton.language as tl
 
+from mxshard.formats.blocks import Stack
+from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import Prepared, format_of
 from mxshard.kernels.tiles import ROWWISE, Extent
 from mxshard.kernels.tiling import tile_shape, tiling
-from mxshard.layout import Stack
-from mxshard.recipe import BLOCKS, Recipe
 
 
 @triton.jit
@@ -37,22 +37,22 @@ def dequantize_kernel(
     chunk_rows: tl.tensor,
     all_rows: tl.tensor,
     PLANE: tl.constexpr,
-    F: tl.constexpr,
-    T: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
     chunk = tl.program_id(1)
     top = chunk * chunk_rows
     bottom = top + tl.minimum(chunk_rows, all_rows - top)
     first_band = _band_of(top, rows)
-    index = first_band * tl.cdiv(cols, T.width) + tl.program_id(0)
-    tile = tiles.locate_nth(index, Extent(rows, cols, top, top * 0, bottom, top * 0), T)
+    index = first_band * tl.cdiv(cols, TILING.width) + tl.program_id(0)
+    tile = tiles.locate_nth(index, Extent(rows, cols, top, top * 0, bottom, top * 0), TILING)
     if tile.row < bottom:
         skip = chunk.to(tl.int64) * stride
         first_row = top if PLANE == ROWWISE else first_band
-        code = tiles.load(data + skip - top.to(tl.int64) * cols, tile, T.loads, T)
-        byte = tiles.load_entries(grid + skip - first_row.to(tl.int64) * pitch, pitch, tile, PLANE, T)
-        x = formats.decode(code, F) * formats.scale_value(byte.to(tl.int32))
-        tiles.store(out, tile, formats.narrow(x, out.dtype.element_ty, F.native), T.stores, T)
+        code = tiles.load(data + skip - top.to(tl.int64) * cols, tile, TILING.loads, TILING)
+        byte = tiles.load_entries(grid + skip - first_row.to(tl.int64) * pitch, pitch, tile, PLANE, TILING)
+        x = formats.decode(code, FORMAT) * formats.scale_value(byte.to(tl.int32))
+        tiles.store(out, tile, formats.narrow(x, out.dtype.element_ty, FORMAT.native), TILING.stores, TILING)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -76,6 +76,15 @@ def prepare(
     first, last = stack.grid_rows(tops * stack.cols, np.minimum(tops + chunk_rows, all_rows) * stack.cols, block)
     programs = int((last - first).max()) * stack.grid(block)[1], len(tops)
     sizes = stack.grid(BLOCKS[plane])[1], stride, stack.rows, stack.cols, chunk_rows, all_rows
-    T = tiling("decode", stack.cols % 16 == 0, (skews[0] | stride) % 16 == 0, skews[1] == 0)
-    PLANE, F = list(BLOCKS).index(plane), format_of(Recipe((plane,), element), device)
-    return Prepared(dequantize_kernel, programs, device, *sizes, PLANE=PLANE, F=F, T=T, warps=T.warps)
+    tile_options = tiling("decode", stack.cols % 16 == 0, (skews[0] | stride) % 16 == 0, skews[1] == 0)
+    plane_number, number_format = list(BLOCKS).index(plane), format_of(Recipe((plane,), element), device)
+    return Prepared(
+        dequantize_kernel,
+        programs,
+        device,
+        *sizes,
+        PLANE=plane_number,
+        FORMAT=number_format,
+        TILING=tile_options,
+        warps=tile_options.warps,
+    )

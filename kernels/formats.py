@@ -64,21 +64,21 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def round_through(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    if F.through == "bfloat16":
-        x = widen(narrow(x, tl.bfloat16, F.native))
-    elif F.through == "float16":
-        x = widen(narrow(x, tl.float16, F.native))
+def round_through(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT.through == "bfloat16":
+        x = widen(narrow(x, tl.bfloat16, FORMAT.native))
+    elif FORMAT.through == "float16":
+        x = widen(narrow(x, tl.float16, FORMAT.native))
     return x
 
 
 @triton.jit
-def choose_scale(largest: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def choose_scale(largest: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """For an amax: the E8M0 byte, and the inverse of the scale that it stands for."""
-    if F.floor:
-        exponent = tl.maximum((as_bits(largest) & 0x7F800000) - ((15 if F.e5m2 else 8) << 23), 0)
+    if FORMAT.floor:
+        exponent = tl.maximum((as_bits(largest) & 0x7F800000) - ((15 if FORMAT.e5m2 else 8) << 23), 0)
     else:
-        bits = as_bits(largest * (1 / 57344 if F.e5m2 else 1 / 448))
+        bits = as_bits(largest * (1 / 57344 if FORMAT.e5m2 else 1 / 448))
         # Below 2^-126 the exponent field is 0, and byte 0 (2^-127) covers half of that range.
         exponent = tl.where(bits > 0x400000, (bits + 0x7FFFFF) & 0x7F800000, 0)
     # Inf and NaN times zero are NaN, and a NaN of either sign gives byte 255.
@@ -99,30 +99,30 @@ def scale_inverse(byte: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def encode(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """FP32 to FP8 bytes: nearest-even, saturating, and 0x7F for every NaN."""
-    if F.native:
-        code = x.to(tl.float8e5 if F.e5m2 else tl.float8e4nv).to(tl.uint8, bitcast=True)
+    if FORMAT.native:
+        code = x.to(tl.float8e5 if FORMAT.e5m2 else tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
-        DROPPED: tl.constexpr = 21 if F.e5m2 else 20
-        SMALLEST_NORMAL: tl.constexpr = (127 - (14 if F.e5m2 else 6)) << 23
+        DROPPED: tl.constexpr = 21 if FORMAT.e5m2 else 20
+        SMALLEST_NORMAL: tl.constexpr = (127 - (14 if FORMAT.e5m2 else 6)) << 23
         # Adding this power of two leaves the count of FP8 subnormal steps, rounded, in the low bits.
         ANCHOR: tl.constexpr = SMALLEST_NORMAL + (DROPPED << 23)
-        size = tl.minimum(magnitude(x), 0x47600000 if F.e5m2 else 0x43E00000)
+        size = tl.minimum(magnitude(x), 0x47600000 if FORMAT.e5m2 else 0x43E00000)
         rebiased = size - (SMALLEST_NORMAL - (1 << 23))
         normal = (rebiased + ((1 << (DROPPED - 1)) - 1) + ((size >> DROPPED) & 1)) >> DROPPED
-        subnormal = as_bits(as_float(size) + (128.0 if F.e5m2 else 16384.0)) - ANCHOR
+        subnormal = as_bits(as_float(size) + (128.0 if FORMAT.e5m2 else 16384.0)) - ANCHOR
         signed = tl.where(size < SMALLEST_NORMAL, subnormal, normal) | ((as_bits(x) >> 24) & 0x80)
         code = tl.where(magnitude(x) > 0x7F800000, 0x7F, signed).to(tl.uint8)
     return code
 
 
 @triton.jit
-def decode(code: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def decode(code: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """FP8 bytes to FP32."""
-    if F.e5m2:
+    if FORMAT.e5m2:
         x = (code.to(tl.int32) << 8).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif F.native:
+    elif FORMAT.native:
         x = code.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     else:
         size = code.to(tl.int32) & 0x7F

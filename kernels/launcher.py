@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,16 +10,30 @@ import triton
 import triton.language as tl
 from triton.runtime import driver
 
-from mxshard.recipe import Recipe
+from mxshard.formats.recipe import Recipe
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 _variants: dict[tuple[Any, ...], Any] = {}
 
 
-@dataclass(frozen=True, eq=False)
-class Format:
-    """A recipe as kernels see it: the constant `F`."""
+class KernelConstant(str):
+    """Named options, passed to a kernel as one constant.
+
+    It is a string of its fields because Triton writes constants as JSON when a JIT hook is set, as under NVSHMEM.
+    """
+
+    def __new__(cls, **fields: int | str) -> Any:
+        constant = super().__new__(cls, f"{cls.__name__}_" + "_".join(map(str, fields.values())))
+        vars(constant).update(fields)
+        return constant
+
+    def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, Any]]:
+        return (), vars(self)
+
+
+class Format(KernelConstant):
+    """A recipe as kernels see it: the constant `FORMAT`."""
 
     rowwise: bool
     colwise: bool
@@ -56,7 +69,7 @@ def launch(
     """Runs `kernel` on the current stream of `device`. `constants` are its last parameters, in their order.
 
     Triton's own dispatch costs more host time than a small cast takes, so a variant that has run once is called
-    directly, and returned. Variants are told apart by all that Triton's CUDA backend specialises on.
+    directly, and returned. `traits` holds everything that Triton's CUDA backend compiles a new variant for.
     """
     if 0 in grid:
         return None
@@ -66,14 +79,15 @@ def launch(
     traits, words = [id(kernel), device, warps, *constants.values()], []
     for arg in args:
         if type(arg) is int:
-            traits.append(-1 if arg == 1 else (arg % 16 == 0) + 2 * (arg >= 2**31))
+            traits.append((arg == 1, arg % 16 == 0, arg >= 2**31))
         elif arg is not None and isinstance(arg, torch.Tensor):
             dtype, arg = arg.dtype, arg.data_ptr()
             traits.append((dtype, arg % 16 == 0))
         else:
             traits.append(type(arg))
         words.append(arg)
-    if (variant := _variants.get(key := tuple(traits))) is not None:
+    key = tuple(traits)
+    if (variant := _variants.get(key)) is not None:
         variant[(*grid, 1, 1)](*words, *constants.values(), stream=driver.active.get_current_stream(device.index))
         return variant
     assert list(constants) == kernel.arg_names[len(args) :]

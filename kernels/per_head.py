@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from mxshard.formats.ranges import ceil_div
+from mxshard.formats.recipe import DEFAULT
 from mxshard.kernels import formats
-from mxshard.kernels.launcher import format_of, launch
-from mxshard.layout import ceil_div
-from mxshard.recipe import DEFAULT
+from mxshard.kernels.launcher import KernelConstant, format_of, launch
 
 # (elements, warps, bytes of output in a thread's vector)
 SHAPES = {"quantize": (4096, 4, 16), "dequantize": (2048, 4, 16)}
@@ -22,9 +21,8 @@ SHAPES = {"quantize": (4096, 4, 16), "dequantize": (2048, 4, 16)}
 _RUNTIME = ["length", "x_batch", "x_token", "x_head", "out_batch", "out_token", "out_head"]
 
 
-@dataclass(frozen=True, eq=False)
-class Heads:
-    """The heads and their tiles as kernels see them: the constant `H`."""
+class Heads(KernelConstant):
+    """The heads and their tiles as kernels see them: the constant `HEADS`."""
 
     # Heads in a token of the input and of the output. As constants, dividing by them is a multiplication.
     x_heads: int
@@ -37,12 +35,12 @@ class Heads:
 
 
 @triton.jit
-def _locate(length: tl.tensor, H: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _locate(length: tl.tensor, HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's batch, its heads among the `length` of that batch, and the places in a head."""
-    VECTOR: tl.constexpr = H.vector
-    tiles = tl.cdiv(length, H.height)
-    n = tl.program_id(0) % tiles * H.height + tl.arange(0, H.height)[:, None]
-    return (tl.program_id(0) // tiles).to(tl.int64), n, tl.max_contiguous(tl.arange(0, H.width), VECTOR)[None, :]
+    VECTOR: tl.constexpr = HEADS.vector
+    tiles = tl.cdiv(length, HEADS.height)
+    n = tl.program_id(0) % tiles * HEADS.height + tl.arange(0, HEADS.height)[:, None]
+    return (tl.program_id(0) // tiles).to(tl.int64), n, tl.max_contiguous(tl.arange(0, HEADS.width), VECTOR)[None, :]
 
 
 @triton.jit
@@ -51,15 +49,15 @@ def _unsigned(n: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _offset(n: tl.tensor, token: tl.tensor, head: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+def _offset(n: tl.tensor, token: tl.tensor, head: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """Where head `n` of a batch starts. Unsigned factors make the shortest 64-bit products."""
     n = n.to(tl.uint32)
-    return _unsigned(n // HEADS) * _unsigned(token) + _unsigned(n % HEADS) * _unsigned(head)
+    return _unsigned(n // COUNT) * _unsigned(token) + _unsigned(n % COUNT) * _unsigned(head)
 
 
 @triton.jit
-def _read(heads: tl.tensor, inside: tl.tensor, place: tl.tensor, H: tl.constexpr) -> tl.tensor:
-    return formats.widen(tl.load(heads + place, inside & (place < H.size), other=0.0))
+def _read(heads: tl.tensor, inside: tl.tensor, place: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+    return formats.widen(tl.load(heads + place, inside & (place < HEADS.size), other=0.0))
 
 
 @triton.jit
@@ -97,27 +95,27 @@ def quantize_per_head_kernel(
     out_batch: tl.tensor,
     out_token: tl.tensor,
     out_head: tl.tensor,
-    F: tl.constexpr,
-    H: tl.constexpr,
+    FORMAT: tl.constexpr,
+    HEADS: tl.constexpr,
 ) -> None:
-    batch, n, place = _locate(length, H)
-    source += (batch * x_batch + _offset(n, x_token, x_head, H.x_heads)) * H.unit
-    out += (batch * out_batch + _offset(n, out_token, out_head, H.out_heads)) * H.unit
-    x = _read(source, n < length, place, H)
-    bits = formats.magnitude(formats.amax(x, 1, F.native))
-    for start in range(H.width, H.size, H.width):
-        further = formats.amax(_read(source, n < length, start + place, H), 1, F.native)
+    batch, n, place = _locate(length, HEADS)
+    source += (batch * x_batch + _offset(n, x_token, x_head, HEADS.x_heads)) * HEADS.unit
+    out += (batch * out_batch + _offset(n, out_token, out_head, HEADS.out_heads)) * HEADS.unit
+    x = _read(source, n < length, place, HEADS)
+    bits = formats.magnitude(formats.amax(x, 1, FORMAT.native))
+    for start in range(HEADS.width, HEADS.size, HEADS.width):
+        further = formats.amax(_read(source, n < length, start + place, HEADS), 1, FORMAT.native)
         bits = tl.maximum(bits, formats.magnitude(further))
     largest = formats.as_float(bits)
-    # The float32 quotient, in fewer instructions: a multiple of 1 / 127 is never near enough to a tie to go astray.
+    # The float32 quotient, in fewer instructions: the float64 product is never so near a tie as to round otherwise.
     quotient = (largest.to(tl.float64) * tl.full((), 1 / 127, tl.float64)).to(tl.float32)
     # At least 2^-126, so that the inverse is finite. Inf and NaN times zero are NaN.
     scale = largest * 0.0 + formats.as_float(tl.maximum(formats.as_bits(quotient), 1 << 23))
     inverse = tl.div_rn(1.0, scale)
-    tl.store(out + place, _to_int8(x * inverse, F.native), (n < length) & (place < H.size))
-    for start in range(H.width, H.size, H.width):
-        code = _to_int8(_read(source, n < length, start + place, H) * inverse, F.native)
-        tl.store(out + start + place, code, (n < length) & (start + place < H.size))
+    tl.store(out + place, _to_int8(x * inverse, FORMAT.native), (n < length) & (place < HEADS.size))
+    for start in range(HEADS.width, HEADS.size, HEADS.width):
+        code = _to_int8(_read(source, n < length, start + place, HEADS) * inverse, FORMAT.native)
+        tl.store(out + start + place, code, (n < length) & (start + place < HEADS.size))
     tl.store(scales + batch * length + n, tl.where(bits == 0, 0.0, scale), n < length)
 
 
@@ -130,22 +128,19 @@ def dequantize_per_head_kernel(
     x_batch: tl.tensor,
     x_token: tl.tensor,
     x_head: tl.tensor,
-    F: tl.constexpr,
-    H: tl.constexpr,
+    FORMAT: tl.constexpr,
+    HEADS: tl.constexpr,
 ) -> None:
-    batch, n, place = _locate(length, H)
-    data += (batch * x_batch + _offset(n, x_token, x_head, H.x_heads)) * H.unit
-    out += (batch * length + n) * H.size
-    for start in range(0, H.size, H.width):
-        inside = (n < length) & (start + place < H.size)
+    batch, n, place = _locate(length, HEADS)
+    data += (batch * x_batch + _offset(n, x_token, x_head, HEADS.x_heads)) * HEADS.unit
+    out += (batch * length + n) * HEADS.size
+    for start in range(0, HEADS.size, HEADS.width):
+        inside = (n < length) & (start + place < HEADS.size)
         code = tl.load(data + start + place, inside)
         # Added to the bits of 1.5 × 2^23, an integer counts in ones: cheaper than the conversion instruction.
         x = formats.as_float(code.to(tl.int32) + 0x4B400000) - 12582912.0
         x *= tl.load(scales + batch * length + n, n < length)
-        tl.store(out + start + place, formats.narrow(x, out.dtype.element_ty, F.native), inside)
-
-
-_heads = functools.cache(Heads)
+        tl.store(out + start + place, formats.narrow(x, out.dtype.element_ty, FORMAT.native), inside)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -159,18 +154,28 @@ def _plan(
         batch, seq, steps = 1, batch * seq, [[0, token if seq > 1 else whole, head] for whole, token, head in steps]
     counts = [1, 1]
     for index, (whole, token, head) in enumerate(steps):
-        even = token == heads * head  # then each head can pass for a token, which saves the division
+        even = token == heads * head  # the kernel can then count heads as tokens, with no division
         counts[index], steps[index] = (1, [whole, head, 0]) if even else (heads, [whole, token, head])
     flat = [step for each in steps for step in each]
     unit, width = math.gcd(16, size, *flat), min(max(triton.next_power_of_2(size), 16), elements)
-    H = _heads(*counts, size, elements // width, width, unit, vector)
-    return batch * ceil_div(seq * heads, H.height), (seq * heads, *(step // unit for step in flat)), H
+    tiles = Heads(
+        x_heads=counts[0],
+        out_heads=counts[1],
+        size=size,
+        height=elements // width,
+        width=width,
+        unit=unit,
+        vector=vector,
+    )
+    return batch * ceil_div(seq * heads, tiles.height), (seq * heads, *(step // unit for step in flat)), tiles
 
 
 def _run(kernel: Any, job: str, x: torch.Tensor, out: torch.Tensor, scale: torch.Tensor, *strides: Any) -> None:
     (elements, warps, vector), device = SHAPES[job], x.device
-    programs, sizes, H = _plan(x.shape, strides, elements, vector // out.itemsize)
-    launch(kernel, (programs,), device, x, out, scale, *sizes, F=format_of(DEFAULT, device), H=H, warps=warps)
+    programs, sizes, tiles = _plan(x.shape, strides, elements, vector // out.itemsize)
+    launch(
+        kernel, (programs,), device, x, out, scale, *sizes, FORMAT=format_of(DEFAULT, device), HEADS=tiles, warps=warps
+    )
 
 
 def quantize(x: torch.Tensor, out: torch.Tensor, scale: torch.Tensor) -> None:

@@ -8,10 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
+from mxshard.formats.ranges import ceil_div
+from mxshard.formats.recipe import Recipe
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import format_of, launch
-from mxshard.layout import ceil_div
-from mxshard.recipe import Recipe
 
 # (elements, warps, bytes of output in a thread's vector). A program that measures ends in one atomic, so it is large.
 SHAPES = {"amax": (16384, 4, 16), "quantize": (8192, 4, 16), "dequantize": (2048, 4, 16)}
@@ -34,8 +34,8 @@ def _tail(count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _scale_for(largest: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    scale = tl.div_rn(57344.0 if F.e5m2 else 448.0, largest)
+def _scale_for(largest: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    scale = tl.div_rn(57344.0 if FORMAT.e5m2 else 448.0, largest)
     scale = formats.as_float(tl.minimum(formats.magnitude(scale), 254 << 23))
     # Inf and NaN times zero are NaN.
     return largest * 0.0 + tl.where(largest == 0, 1.0, scale)
@@ -50,13 +50,13 @@ def _pass(
     index: tl.tensor,
     inside: tl.tensor,
     MEASURE: tl.constexpr,
-    F: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     x = formats.widen(tl.load(source + index, inside, other=0.0))
     if data is not None:
-        tl.store(data + index, formats.encode(x * scale, F), inside)
+        tl.store(data + index, formats.encode(x * scale, FORMAT), inside)
     if MEASURE:
-        largest = formats.magnitude(tl.reshape(formats.amax(x, 0, F.native), ()))
+        largest = formats.magnitude(tl.reshape(formats.amax(x, 0, FORMAT.native), ()))
         tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
 
 
@@ -68,7 +68,7 @@ def quantize_per_tensor_kernel(
     scale_inv: tl.tensor,
     amax: tl.tensor,
     count: tl.tensor,
-    F: tl.constexpr,
+    FORMAT: tl.constexpr,
     CHUNK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
@@ -76,23 +76,23 @@ def quantize_per_tensor_kernel(
     if data is None:
         scale = 1.0
     elif given is None:
-        scale = _scale_for(tl.load(amax), F)
+        scale = _scale_for(tl.load(amax), FORMAT)
         number = tl.num_programs(0) - 1 - number  # the pass that measured left the end of the tensor in the cache
     else:
         scale = tl.load(given)
     index, inside = _chunk(number, count, CHUNK, VECTOR)
-    _pass(source, data, scale, amax, index, inside, data is None or given is not None, F)
+    _pass(source, data, scale, amax, index, inside, data is None or given is not None, FORMAT)
     if number == 0:
         tail, left = _tail(count)
-        _pass(source, data, scale, amax, tail, left, data is None or given is not None, F)
+        _pass(source, data, scale, amax, tail, left, data is None or given is not None, FORMAT)
         if data is not None:
             tl.store(scale_inv, tl.div_rn(1.0, scale))
 
 
 @triton.jit
-def _decode(data: tl.tensor, scale: tl.tensor, out: tl.tensor, inside: tl.tensor, F: tl.constexpr) -> None:
-    x = formats.decode(tl.load(data, inside), F) * scale
-    tl.store(out, formats.narrow(x, out.dtype.element_ty, F.native), inside)
+def _decode(data: tl.tensor, scale: tl.tensor, out: tl.tensor, inside: tl.tensor, FORMAT: tl.constexpr) -> None:
+    x = formats.decode(tl.load(data, inside), FORMAT) * scale
+    tl.store(out, formats.narrow(x, out.dtype.element_ty, FORMAT.native), inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -101,23 +101,34 @@ def dequantize_per_tensor_kernel(
     scale_inv: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
-    F: tl.constexpr,
+    FORMAT: tl.constexpr,
     CHUNK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
     scale = tl.load(scale_inv)
     index, inside = _chunk(tl.program_id(0), count, CHUNK, VECTOR)
-    _decode(data + index, scale, out + index, inside, F)
+    _decode(data + index, scale, out + index, inside, FORMAT)
     if tl.program_id(0) == 0:
         tail, left = _tail(count)
-        _decode(data + tail, scale, out + tail, left, F)
+        _decode(data + tail, scale, out + tail, left, FORMAT)
 
 
 def _run(kernel: Any, job: str, recipe: Recipe, itemsize: int, x: torch.Tensor, *others: torch.Tensor | None) -> None:
     (chunk, warps, vector), count, device = SHAPES[job], x.numel(), x.device
     grid = (max(ceil_div(count, chunk), 1),)  # an empty tensor still has a scale
-    F = format_of(recipe, device)
-    launch(kernel, grid, device, x, *others, count, F=F, CHUNK=chunk, VECTOR=vector // itemsize, warps=warps)
+    number_format = format_of(recipe, device)
+    launch(
+        kernel,
+        grid,
+        device,
+        x,
+        *others,
+        count,
+        FORMAT=number_format,
+        CHUNK=chunk,
+        VECTOR=vector // itemsize,
+        warps=warps,
+    )
 
 
 def measure(x: torch.Tensor, amax: torch.Tensor, recipe: Recipe) -> None:

@@ -8,10 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
+from mxshard.formats.ranges import ceil_div, round_up
+from mxshard.formats.recipe import Recipe
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import format_of, launch
-from mxshard.layout import ceil_div, round_up
-from mxshard.recipe import Recipe
 
 # (height, width, warps, bytes of output in a thread's vector). Height is 4 to 128, and width at least 128.
 SHAPES = {"quantize": (32, 256, 4, 16), "dequantize": (16, 256, 8, 16)}
@@ -19,23 +19,28 @@ SHAPES = {"quantize": (32, 256, 4, 16), "dequantize": (16, 256, 8, 16)}
 
 @triton.jit
 def _locate(
-    rows: tl.tensor, blocks: tl.tensor, SWIZZLED: tl.constexpr, H: tl.constexpr, W: tl.constexpr, VECTOR: tl.constexpr
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    SWIZZLED: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """This program's rows and columns; then the indices of its scales, and the mask of those that exist."""
-    across = tl.cdiv(blocks, W // 32)
-    down, left = tl.program_id(0) // across, tl.program_id(0) % across * W
-    n = tl.arange(0, H)[:, None]
+    across = tl.cdiv(blocks, WIDTH // 32)
+    down, left = tl.program_id(0) // across, tl.program_id(0) % across * WIDTH
+    n = tl.arange(0, HEIGHT)[:, None]
     if SWIZZLED:
         # Rows 32 apart are neighbours in the swizzle. A tile takes them together, so its scales form long runs.
-        panel, first = down // (128 // H), down % (128 // H) * (H // 4)
+        panel, first = down // (128 // HEIGHT), down % (128 // HEIGHT) * (HEIGHT // 4)
         row = panel * 128 + first + n // 4 + n % 4 * 32
-        group, groups = left // 128 + tl.arange(0, W // 128)[:, None], tl.cdiv(blocks, 4)
-        entry = (panel.to(tl.int64) * groups + group) * 512 + first * 16 + tl.arange(0, 4 * H)[None, :]
+        group, groups = left // 128 + tl.arange(0, WIDTH // 128)[:, None], tl.cdiv(blocks, 4)
+        entry = (panel.to(tl.int64) * groups + group) * 512 + first * 16 + tl.arange(0, 4 * HEIGHT)[None, :]
         exists = group < groups
     else:
-        row, block = down * H + n, left // 32 + tl.arange(0, W // 32)[None, :]
+        row, block = down * HEIGHT + n, left // 32 + tl.arange(0, WIDTH // 32)[None, :]
         entry, exists = row.to(tl.int64) * blocks + block, (row < rows) & (block < blocks)
-    return row, tl.max_contiguous(left + tl.arange(0, W), VECTOR)[None, :], entry, exists
+    return row, tl.max_contiguous(left + tl.arange(0, WIDTH), VECTOR)[None, :], entry, exists
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -46,20 +51,20 @@ def quantize_rows_kernel(
     rows: tl.tensor,
     blocks: tl.tensor,
     cols: tl.tensor,
-    F: tl.constexpr,
+    FORMAT: tl.constexpr,
     SWIZZLED: tl.constexpr,
-    H: tl.constexpr,
-    W: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    row, col, entry, exists = _locate(rows, blocks, SWIZZLED, H, W, VECTOR)
+    row, col, entry, exists = _locate(rows, blocks, SWIZZLED, HEIGHT, WIDTH, VECTOR)
     x = tl.load(source + row.to(tl.int64) * cols + col, (row < rows) & (col < cols), other=0.0)
-    x = tl.reshape(formats.round_through(formats.widen(x), F), (H, W // 32, 32))
-    byte, inverse = formats.choose_scale(formats.amax(x, 2, F.native), F)
-    code = tl.reshape(formats.encode(x * inverse, F), (H, W))
+    x = tl.reshape(formats.round_through(formats.widen(x), FORMAT), (HEIGHT, WIDTH // 32, 32))
+    byte, inverse = formats.choose_scale(formats.amax(x, 2, FORMAT.native), FORMAT)
+    code = tl.reshape(formats.encode(x * inverse, FORMAT), (HEIGHT, WIDTH))
     tl.store(data + row.to(tl.int64) * (blocks * 32) + col, code, (row < rows) & (col < blocks * 32))
     if SWIZZLED:
-        byte = tl.permute(tl.reshape(byte, (H, W // 128, 4)), (1, 0, 2))
+        byte = tl.permute(tl.reshape(byte, (HEIGHT, WIDTH // 128, 4)), (1, 0, 2))
     tl.store(scales + entry, tl.reshape(byte, entry.shape), exists)
 
 
@@ -70,27 +75,34 @@ def dequantize_rows_kernel(
     out: tl.tensor,
     rows: tl.tensor,
     blocks: tl.tensor,
-    F: tl.constexpr,
+    FORMAT: tl.constexpr,
     SWIZZLED: tl.constexpr,
-    H: tl.constexpr,
-    W: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    row, col, entry, exists = _locate(rows, blocks, SWIZZLED, H, W, VECTOR)
+    row, col, entry, exists = _locate(rows, blocks, SWIZZLED, HEIGHT, WIDTH, VECTOR)
     index, inside = row.to(tl.int64) * (blocks * 32) + col, (row < rows) & (col < blocks * 32)
     code, byte = tl.load(data + index, inside), tl.load(scales + entry, exists)
     if SWIZZLED:
-        byte = tl.permute(tl.reshape(byte, (W // 128, H, 4)), (1, 0, 2))
-    scale = formats.scale_value(tl.reshape(byte, (H, W // 32, 1)).to(tl.int32))
-    x = tl.reshape(tl.reshape(formats.decode(code, F), (H, W // 32, 32)) * scale, (H, W))
-    tl.store(out + index, formats.narrow(x, out.dtype.element_ty, F.native), inside)
+        byte = tl.permute(tl.reshape(byte, (WIDTH // 128, HEIGHT, 4)), (1, 0, 2))
+    scale = formats.scale_value(tl.reshape(byte, (HEIGHT, WIDTH // 32, 1)).to(tl.int32))
+    x = tl.reshape(tl.reshape(formats.decode(code, FORMAT), (HEIGHT, WIDTH // 32, 32)) * scale, (HEIGHT, WIDTH))
+    tl.store(out + index, formats.narrow(x, out.dtype.element_ty, FORMAT.native), inside)
 
 
 def _plan(job: str, out: torch.Tensor, recipe: Recipe, swizzled: bool) -> tuple[tuple[int], dict[str, Any]]:
     (height, width, warps, vector), (rows, cols) = SHAPES[job], out.shape
     tiles = ceil_div(round_up(rows, 128) if swizzled else rows, height) * ceil_div(cols, width)
-    F, vector = format_of(recipe, out.device), vector // out.itemsize
-    return (tiles,), {"F": F, "SWIZZLED": swizzled, "H": height, "W": width, "VECTOR": vector, "warps": warps}
+    number_format, vector = format_of(recipe, out.device), vector // out.itemsize
+    return (tiles,), {
+        "FORMAT": number_format,
+        "SWIZZLED": swizzled,
+        "HEIGHT": height,
+        "WIDTH": width,
+        "VECTOR": vector,
+        "warps": warps,
+    }
 
 
 def quantize(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, recipe: Recipe, swizzled: bool) -> None:

@@ -1,4 +1,4 @@
-"""Tiles: one band high and `T.width` wide, the part of a shard that one program works on."""
+"""Tiles: one band high and `TILING.width` wide, the part of a shard that one program works on."""
 
 from __future__ import annotations
 
@@ -37,123 +37,128 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def _place(row: tl.tensor, col: tl.tensor, height: tl.tensor, T: tl.constexpr) -> tl.tensor:
+def _elements_before(row: tl.tensor, col: tl.tensor, height: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     """How many of a tile's elements come before (row, col), which is relative to the tile and may lie outside it."""
-    inside = tl.minimum(tl.maximum(row, -1), 32) * T.width + tl.minimum(tl.maximum(col, 0), T.width)
-    return tl.minimum(tl.maximum(inside, 0), height * T.width)
+    inside = tl.minimum(tl.maximum(row, -1), 32) * TILING.width + tl.minimum(tl.maximum(col, 0), TILING.width)
+    return tl.minimum(tl.maximum(inside, 0), height * TILING.width)
 
 
 @triton.jit
-def locate(band: tl.tensor, across: tl.tensor, shard: Extent, T: tl.constexpr) -> Tile:
+def locate(band: tl.tensor, across: tl.tensor, shard: Extent, TILING: tl.constexpr) -> Tile:
     """The `across`-th tile of a band."""
     bands = tl.cdiv(shard.rows, 32)
     inner = band % bands * 32
-    row, col, cols = band // bands * shard.rows + inner, across * T.width, shard.cols
+    row, col, cols = band // bands * shard.rows + inner, across * TILING.width, shard.cols
     height = tl.minimum(shard.rows - inner, 32)
     top, bottom = shard.top - row, shard.bottom - row
-    start, stop = _place(top, shard.left - col, height, T), _place(bottom, shard.right - col, height, T)
-    if T.regular:
-        # No change in value: the compiler learns that masks are constant along a vector.
+    start, stop = (
+        _elements_before(top, shard.left - col, height, TILING),
+        _elements_before(bottom, shard.right - col, height, TILING),
+    )
+    if TILING.regular:
+        # These are multiples of 16 already. Rounding tells the compiler so, and it then uses vectors.
         start, stop, cols = start // 16 * 16, stop // 16 * 16, cols // 16 * 16
     bottom = tl.minimum(bottom + (shard.right > 0).to(tl.int32), height)
     return Tile(band, row, col, cols, row.to(tl.int64) * cols + col, start, stop, top, bottom)
 
 
 @triton.jit
-def locate_nth(index: tl.tensor, shard: Extent, T: tl.constexpr) -> Tile:
+def locate_nth(index: tl.tensor, shard: Extent, TILING: tl.constexpr) -> Tile:
     """The tile at `index`, counting along each band in turn."""
-    across = tl.cdiv(shard.cols, T.width)
-    return locate(index // across, index % across, shard, T)
+    across = tl.cdiv(shard.cols, TILING.width)
+    return locate(index // across, index % across, shard, TILING)
 
 
 @triton.jit
-def _deal(n: tl.tensor, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _element_position(n: tl.tensor, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Row and column of the n-th element of a tile, in an order that gives each warp a strip of whole blocks.
 
-    Triton deals a flat tensor out by vectors, to the lanes of a warp, then to the warps, then round again. In row
+    Triton assigns consecutive vectors of a flat tensor to the lanes of a warp, then to the next warp, and so on. In row
     order, warps would share columns, and every colwise reduction would go through shared memory and barriers.
     """
-    DOWN: tl.constexpr = 32 * T.vector // T.strip  # rows that a warp covers in one round
-    r = n // (DOWN * T.width) * DOWN + n // T.strip % DOWN
-    return r, n // (DOWN * T.strip) % (T.width // T.strip) * T.strip + n % T.strip
+    DOWN: tl.constexpr = 32 * TILING.vector // TILING.warp_width  # rows that a warp covers in one round
+    r = n // (DOWN * TILING.width) * DOWN + n // TILING.warp_width % DOWN
+    return r, n // (DOWN * TILING.warp_width) % (
+        TILING.width // TILING.warp_width
+    ) * TILING.warp_width + n % TILING.warp_width
 
 
 @triton.jit
-def _to_blocks(dealt: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    DOWN: tl.constexpr = 32 * T.vector // T.strip
-    strips = tl.reshape(dealt, (32 // DOWN, T.width // T.strip, DOWN, T.strip))
-    return tl.reshape(tl.permute(strips, (0, 2, 1, 3)), (32, T.width // 32, 32))
+def _to_blocks(flat: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    DOWN: tl.constexpr = 32 * TILING.vector // TILING.warp_width
+    strips = tl.reshape(flat, (32 // DOWN, TILING.width // TILING.warp_width, DOWN, TILING.warp_width))
+    return tl.reshape(tl.permute(strips, (0, 2, 1, 3)), (32, TILING.width // 32, 32))
 
 
 @triton.jit
-def _from_blocks(x: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    DOWN: tl.constexpr = 32 * T.vector // T.strip
-    strips = tl.reshape(x, (32 // DOWN, DOWN, T.width // T.strip, T.strip))
-    return tl.reshape(tl.permute(strips, (0, 2, 1, 3)), (32 * T.width,))
+def _from_blocks(x: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    DOWN: tl.constexpr = 32 * TILING.vector // TILING.warp_width
+    strips = tl.reshape(x, (32 // DOWN, DOWN, TILING.width // TILING.warp_width, TILING.warp_width))
+    return tl.reshape(tl.permute(strips, (0, 2, 1, 3)), (32 * TILING.width,))
 
 
 @triton.jit
-def _mask(tile: Tile, r: tl.tensor, c: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    index = r * T.width + c
+def _mask(tile: Tile, r: tl.tensor, c: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    index = r * TILING.width + c
     return (index >= tile.start) & (index < tile.stop) & (c < tile.cols - tile.col)
 
 
 @triton.jit
-def owned(tile: Tile, T: tl.constexpr) -> tl.tensor:
+def owned(tile: Tile, TILING: tl.constexpr) -> tl.tensor:
     """Which elements of the tile are in the shard."""
-    r, c = _deal(tl.arange(0, 32 * T.width), T)
-    return _to_blocks(_mask(tile, r, c, T), T)
+    r, c = _element_position(tl.arange(0, 32 * TILING.width), TILING)
+    return _to_blocks(_mask(tile, r, c, TILING), TILING)
 
 
 @triton.jit
-def _address(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _address(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to the tile's elements, and the mask of those in the shard. `weight` points at element 0."""
-    VECTOR: tl.constexpr = T.vector
-    r, c = _deal(tl.arange(0, 32 * T.width), T)
+    VECTOR: tl.constexpr = TILING.vector
+    r, c = _element_position(tl.arange(0, 32 * TILING.width), TILING)
     first = weight + tile.origin
     if ALIGNED:
         first = tl.multiple_of(first, 16)
-    return tl.max_contiguous(first + c + r.to(tl.int64) * tile.cols, VECTOR), _mask(tile, r, c, T)
+    return tl.max_contiguous(first + c + r.to(tl.int64) * tile.cols, VECTOR), _mask(tile, r, c, TILING)
 
 
 @triton.jit
-def load(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, T: tl.constexpr) -> tl.tensor:
+def load(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     """The tile as [32, blocks, 32], with zeros outside the shard."""
-    if T.skewed:
-        r, c = _deal(tl.arange(0, 2 * T.width) * 16, T)
-        x = load_skewed(weight + tile.origin, r.to(tl.int64) * tile.cols + c, _mask(tile, r, c, T))
+    if TILING.skewed:
+        r, c = _element_position(tl.arange(0, 2 * TILING.width) * 16, TILING)
+        x = load_skewed(weight + tile.origin, r.to(tl.int64) * tile.cols + c, _mask(tile, r, c, TILING))
     else:
-        pointers, mask = _address(weight, tile, ALIGNED, T)
+        pointers, mask = _address(weight, tile, ALIGNED, TILING)
         x = tl.load(pointers, mask, other=0.0)
-    return _to_blocks(x, T)
+    return _to_blocks(x, TILING)
 
 
 @triton.jit
-def store(weight: tl.tensor, tile: Tile, x: tl.tensor, ALIGNED: tl.constexpr, T: tl.constexpr) -> None:
-    pointers, mask = _address(weight, tile, ALIGNED, T)
-    tl.store(pointers, _from_blocks(x, T), mask)
+def store(weight: tl.tensor, tile: Tile, x: tl.tensor, ALIGNED: tl.constexpr, TILING: tl.constexpr) -> None:
+    pointers, mask = _address(weight, tile, ALIGNED, TILING)
+    tl.store(pointers, _from_blocks(x, TILING), mask)
 
 
 @triton.jit
-def block_amax(x: tl.tensor, PLANE: tl.constexpr, F: tl.constexpr, T: tl.constexpr) -> tl.tensor:
+def block_amax(x: tl.tensor, PLANE: tl.constexpr, FORMAT: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     """The largest magnitude in each block, shaped to broadcast against the tile."""
     if PLANE != ROWWISE:
-        x = amax(x, 0, F.native)
+        x = amax(x, 0, FORMAT.native)
     if PLANE != COLWISE:
         # A warp that holds one element a thread finds its integer maximum in one instruction.
-        x = amax(x, 2, F.native and T.vector > 1)
+        x = amax(x, 2, FORMAT.native and TILING.vector > 1)
     return x
 
 
 @triton.jit
 def _entries(
-    grid: tl.tensor, pitch: tl.tensor, tile: Tile, PLANE: tl.constexpr, T: tl.constexpr
+    grid: tl.tensor, pitch: tl.tensor, tile: Tile, PLANE: tl.constexpr, TILING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     if PLANE == COLWISE:
-        c = tile.col + tl.arange(0, T.width)[None, :]
+        c = tile.col + tl.arange(0, TILING.width)[None, :]
         mask = c < tile.cols
     else:
-        c = tile.col // 32 + tl.arange(0, T.width // 32)[None, :]
+        c = tile.col // 32 + tl.arange(0, TILING.width // 32)[None, :]
         mask = c * 32 < tile.cols
     if PLANE == ROWWISE:
         inner = tl.arange(0, 32)[:, None]
@@ -164,16 +169,16 @@ def _entries(
 
 
 @triton.jit
-def load_entries(grid: tl.tensor, pitch: tl.tensor, tile: Tile, PLANE: tl.constexpr, T: tl.constexpr) -> tl.tensor:
+def load_entries(grid: tl.tensor, pitch: tl.tensor, tile: Tile, PLANE: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     """The tile's entries of a grid, shaped like `block_amax`. `grid` points at row 0."""
-    pointers, mask = _entries(grid, pitch, tile, PLANE, T)
+    pointers, mask = _entries(grid, pitch, tile, PLANE, TILING)
     entries = tl.load(pointers, mask, other=0)
-    return tl.reshape(entries, (32 if PLANE == ROWWISE else 1, T.width // 32, 32 if PLANE == COLWISE else 1))
+    return tl.reshape(entries, (32 if PLANE == ROWWISE else 1, TILING.width // 32, 32 if PLANE == COLWISE else 1))
 
 
 @triton.jit
 def store_entries(
-    grid: tl.tensor, pitch: tl.tensor, tile: Tile, entries: tl.tensor, PLANE: tl.constexpr, T: tl.constexpr
+    grid: tl.tensor, pitch: tl.tensor, tile: Tile, entries: tl.tensor, PLANE: tl.constexpr, TILING: tl.constexpr
 ) -> None:
-    pointers, mask = _entries(grid, pitch, tile, PLANE, T)
+    pointers, mask = _entries(grid, pitch, tile, PLANE, TILING)
     tl.store(pointers, tl.reshape(entries, pointers.shape), mask)

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mxshard.layout import BAND, Block, Ints, Stack
+from mxshard.formats.blocks import BAND, Block, Stack
+from mxshard.formats.ranges import Ints
+from mxshard.kernels.launcher import KernelConstant
 
 
-@dataclass(frozen=True, eq=False)
-class Tiling:
-    """How a kernel walks memory: the constant `T`."""
+class Tiling(KernelConstant):
+    """How a kernel walks memory: the constant `TILING`."""
 
     width: int
-    strip: int  # columns that one warp covers
+    warp_width: int  # columns that one warp covers
     warps: int
     vector: int  # neighbouring elements in one thread
     regular: bool  # the row length, and any cut inside a tile, are multiples of 16
@@ -25,10 +25,10 @@ class Tiling:
     skewed: bool  # regular, and the unaligned input is read with `skew.load_skewed`
 
 
-# (width, strip, warps, vector), tuned on Hopper
+# (width, warp_width, warps, vector), tuned on Hopper
 SHAPES = {
     "cast": (256, 64, 4, 16),
-    "batch": (128, 64, 2, 16),
+    "cast_many": (128, 64, 2, 16),
     "amax": (128, 32, 4, 8),
     "decode": (256, 256, 4, 16),
     "adamw": (64, 64, 4, 4),
@@ -40,15 +40,25 @@ def tile_shape(job: str) -> Block:
 
 
 @functools.cache
-def tiling(job: str, regular: bool, loads: bool, stores: bool) -> Tiling:
-    width, strip, warps, vector = SHAPES[job]
+def tiling(job: str, regular: bool, loads: bool, stores: bool, skew_loads: bool = False) -> Tiling:
+    """A caller that allows `skew_loads` must keep regular tiles `skew.OVERREAD` elements from the end of the input."""
+    width, warp_width, warps, vector = SHAPES[job]
     loads, stores = regular and loads, regular and stores
-    skewed = job == "batch" and stores and not loads and vector == 16
+    skewed = skew_loads and stores and not loads and vector == 16
     if not (loads or stores):
-        strip, warps, vector = 32, max(warps, width // 32), 1
+        warp_width, warps, vector = 32, max(warps, width // 32), 1
     elif not (stores and (loads or skewed)):
         vector = min(vector, 8)  # scalar accesses of a warp then fall in fewer cache lines
-    return Tiling(width, strip, warps, vector, regular, loads, stores, skewed)
+    return Tiling(
+        width=width,
+        warp_width=warp_width,
+        warps=warps,
+        vector=vector,
+        regular=regular,
+        loads=loads,
+        stores=stores,
+        skewed=skewed,
+    )
 
 
 def is_aligned(shard: torch.Tensor, start: int) -> bool:

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
-from mxshard.storage import sync
-from mxshard.world import Refusal, World
+from mxshard.checkpoints.storage import sync
+from mxshard.cli.world import Refusal, World
 
 VERSION = 1
 _MANIFEST = "run.json"

@@ -11,7 +11,7 @@ from corpus import Encoder
 from llama import Llama, LlamaConfig
 from torch import Tensor, nn
 
-from mxshard.source import fetch, open_source
+from mxshard.checkpoints.source import fetch, open_source
 
 _HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model"]
 

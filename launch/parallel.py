@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 import mxshard as mx
-from mxshard.world import World
+from mxshard.cli.world import World
 
 
 def _groups(module: nn.Module) -> list[dict[str, Any]]:

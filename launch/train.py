@@ -18,7 +18,7 @@ from corpus import Corpus, read_text
 from language_model import LanguageModel
 from parallel import FSDP, Zero
 
-from mxshard.world import Parser, Refusal, World, positive, run
+from mxshard.cli.world import Parser, Refusal, World, positive, run
 
 WARMUP_STEPS = 20
 MAX_GRAD_NORM = 1.0

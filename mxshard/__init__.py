@@ -1,20 +1,23 @@
 """Exact MXFP8 weights for PyTorch FSDP2 and ZeRO, however they are sharded."""
 
-from mxshard.adamw import FusedAdamW
-from mxshard.caster import Fragment, MXShard, ShardCaster
+from mxshard import old_paths
+from mxshard.checkpoints.storage import load_quantized, save_quantized
+from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
-from mxshard.matmul import matmul, matmul_path
-from mxshard.partial import all_reduce_amax, amax_grids, compute_scales, partial_amax, partial_cast
-from mxshard.per_head import dequantize_per_head, quantize_per_head
-from mxshard.per_tensor import dequantize_per_tensor, quantize_per_tensor
-from mxshard.recipe import SQUARE, Recipe
-from mxshard.report import Report
-from mxshard.rows import dequantize_rows, quantize_rows
-from mxshard.shards import Shard
-from mxshard.step import cast_after_step
-from mxshard.storage import load_quantized, save_quantized
-from mxshard.tensor import MXTensor, Plane, quantize
+from mxshard.sharded.caster import Fragment, MXShard, ShardCaster
+from mxshard.sharded.shards import Shard
+from mxshard.sharded.three_steps import all_reduce_amax, amax_grids, compute_scales, partial_amax, partial_cast
+from mxshard.tensors.gemm import matmul, matmul_path
+from mxshard.tensors.per_head import dequantize_per_head, quantize_per_head
+from mxshard.tensors.per_tensor import dequantize_per_tensor, quantize_per_tensor
+from mxshard.tensors.planes import MXTensor, Plane, quantize
+from mxshard.tensors.rows import dequantize_rows, quantize_rows
+from mxshard.training.adamw import FusedAdamW
+from mxshard.training.after_step import cast_after_step
+from mxshard.training.report import Report
 from mxshard.zero.optimizer import ZeroOptimizer
+
+old_paths.install()
 
 __version__ = "0.1.0"
 

@@ -7,7 +7,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from mxshard import dispatch
+from mxshard.runtime import dispatch
 
 pytest.register_assert_rewrite("oracle", "samples")
 

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections.abc import Callable
 
 from torch import nn
 
-from mxshard.checks import check_dtype, check_recipe
-from mxshard.comm import Comm
+from mxshard.formats.recipe import BLOCKS, SQUARE, Recipe
 from mxshard.fsdp.gather import GroupGather
 from mxshard.fsdp.private import Group, Param, groups_of
 from mxshard.fsdp.two_planes import COMPILED_CHECKPOINT, TwoPlaneGather
-from mxshard.recipe import BLOCKS, SQUARE, Recipe
-from mxshard.report import Report
-from mxshard.selection import Select, check_model, check_same_choice, choose, weights_of
+from mxshard.runtime.agreement import agree
+from mxshard.runtime.checks import check_dtype, check_recipe
+from mxshard.runtime.comm import Comm
+from mxshard.training.report import Report
+from mxshard.training.selection import Select, check_model, choose, weights_of
 
 
 class FSDPHandle:
@@ -58,17 +57,13 @@ def enable_fsdp(model: nn.Module, recipe: Recipe = SQUARE, select: Select | None
     groups = groups_of(model)
     if not groups:
         raise ValueError("model has no parameters under FSDP2; call fully_shard on it first")
-    chosen: dict[Group, dict[str, Param]] = {}
-    skipped: dict[str, str] = {}
-
-    def decide() -> list[str]:
-        chosen.update(_choose(model, groups, recipe, select, skipped))
-        return [repr(recipe), *(name for params in chosen.values() for name in params)]
-
-    # Agreeing along each dimension of the mesh in turn carries an error to all of its ranks, and to no others.
     process_groups = {id(pg): pg for group in groups for param in group.params for pg in param.process_groups()}
-    functools.reduce(_agreed, map(Comm, process_groups.values()), decide)()
-
+    skipped: dict[str, str] = {}
+    chosen = agree(
+        [Comm(process_group) for process_group in process_groups.values()],
+        lambda: _choose(model, groups, recipe, select, skipped),
+        lambda chosen: {"the recipe": recipe} | {name: "it cast" for params in chosen.values() for name in params},
+    )
     kind = GroupGather if len(recipe.planes) == 1 else TwoPlaneGather
     gathers = [kind(group, params, recipe) for group, params in chosen.items()]
     for gather in gathers:
@@ -77,14 +72,6 @@ def enable_fsdp(model: nn.Module, recipe: Recipe = SQUARE, select: Select | None
     for note in handle.report().notes:
         warnings.warn(note, stacklevel=2)
     return handle
-
-
-def _agreed(decide: Callable[[], list[str]], comm: Comm) -> Callable[[], list[str]]:
-    def run() -> list[str]:
-        check_same_choice(choices := comm.agree(decide))
-        return choices[0]
-
-    return run
 
 
 def _check_between_steps(params: list[Param]) -> None:

@@ -10,16 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mxshard.checks import check_tensor
-from mxshard.comm import Comm
+from mxshard.formats.blocks import Stack
+from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private import Group, Param
-from mxshard.layout import Stack
-from mxshard.ops import decode_chunks
-from mxshard.packet import pack_evenly
-from mxshard.pipeline import Pipeline
-from mxshard.plan import Cuts
-from mxshard.recipe import Recipe
-from mxshard.shards import fingerprint
+from mxshard.runtime.comm import Comm
+from mxshard.sharded.packet import pack_evenly
+from mxshard.sharded.pipeline import Pipeline
+from mxshard.sharded.plan import Cuts
+from mxshard.tensors.ops import decode_chunks
 
 
 class WeightHooks:
@@ -75,7 +73,14 @@ class GroupGather:
         self._size = packing.size
         self._pipelines = {
             plane: Pipeline(
-                cuts, packing, dataclasses.replace(recipe, planes=(plane,)), "seams", self._comm, group.device
+                cuts,
+                packing,
+                dataclasses.replace(recipe, planes=(plane,)),
+                "seams",
+                self._comm,
+                group.device,
+                list(params),
+                offloaded=True,
             )
             for plane in recipe.planes
         }
@@ -87,7 +92,6 @@ class GroupGather:
             )
         ]
         self._bf16_bytes = 2 * int(chunks.sum()) * self._comm.size
-        self._bound: dict[str, Any] = {}  # for each plane, the fingerprint of the masters that its pipeline reads
         self._outgoing: tuple[Tensor, str] | None = None
 
     def attach(self) -> None:
@@ -109,17 +113,9 @@ class GroupGather:
         It lives only until it is sent. Buffers kept for every group would add a byte to each master element.
         """
         pipeline = self._pipelines[plane]
-        owners = [self.hooks[index] for index in pipeline.plan.owned]
-        masters = [hooks.param.master() for hooks in owners]
-        if fingerprint(masters) != self._bound.get(plane):
-            for hooks, master in zip(owners, masters, strict=True):
-                check_tensor(hooks.name, master)
-            # Offloaded masters are copied, so their fingerprint never matches, and they are bound anew each time.
-            masters = [master.to(self.group.device, non_blocking=True) for master in masters]
-            pipeline.stages.bind(masters)
-            self._bound[plane] = fingerprint(masters)
+        masters = [self.hooks[index].param.master() for index in pipeline.plan.owned]
         packet = torch.empty(self._size, dtype=torch.uint8, device=self.group.device)
-        pipeline.run(packet)
+        pipeline.cast(masters, packet)
         return packet
 
     def fragment(self, hooks: WeightHooks) -> tuple[tuple[Tensor], str]:

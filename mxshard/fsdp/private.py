@@ -20,7 +20,8 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import Replicate, Shard
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from mxshard.layout import Block, ceil_div
+from mxshard.formats.blocks import Block
+from mxshard.formats.ranges import ceil_div
 
 _GROUP_FIELDS = (
     *("fsdp_params", "modules", "mesh_info", "post_forward_mesh_info", "device", "is_unsharded"),

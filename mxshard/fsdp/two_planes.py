@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.gather import GroupGather, WeightHooks
 from mxshard.fsdp.private import Group, Param, tracing_a_checkpoint
-from mxshard.recipe import Recipe
 
 COMPILED_CHECKPOINT = (
     "rowwise with colwise cannot be exact where activation checkpointing meets torch.compile: the compiled backward "
@@ -61,12 +61,12 @@ class _Recomputation:
         stale = [hooks for hooks in self._weights if hooks.plane == "colwise"]
         self._swapped.append(stale)
         if stale:
-            self._owner.show(stale, "rowwise")
+            self._owner.switch_to(stale, "rowwise")
             self._owner.saw_recomputation()
 
     def after(self, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._swapped:
-            self._owner.show(self._swapped.pop(), "colwise")
+            self._owner.switch_to(self._swapped.pop(), "colwise")
 
 
 class TwoPlaneGather(GroupGather):
@@ -107,7 +107,7 @@ class TwoPlaneGather(GroupGather):
             super().release(hooks, fragments)
 
     @torch.no_grad()
-    def show(self, weights: list[WeightHooks], plane: str) -> None:
+    def switch_to(self, weights: list[WeightHooks], plane: str) -> None:
         """Decodes `plane` into the weights, after gathering it for the whole group if it is not at hand."""
         if any((hooks, plane) not in self._gathered for hooks in weights):
             packets = self._comm.gather(self.cast(plane))
@@ -142,7 +142,7 @@ class TwoPlaneGather(GroupGather):
         plane = self.plane_needed()
         if plane == "rowwise":
             self._after_backward()  # in case that pass was cut short
-        self.show([hooks for hooks in self.hooks if hooks.plane != plane], plane)
+        self.switch_to([hooks for hooks in self.hooks if hooks.plane != plane], plane)
         if plane == "rowwise":
             self._gathered.clear()
             return

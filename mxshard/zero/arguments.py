@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mxshard.checks import check_recipe, check_tensor
-from mxshard.comm import Comm
-from mxshard.recipe import Recipe
-from mxshard.selection import Select, Weight, choose
+from mxshard.formats.recipe import Recipe
+from mxshard.runtime.checks import check_recipe, check_tensor
+from mxshard.runtime.comm import Comm
+from mxshard.training.selection import Select, Weight, choose
 from mxshard.zero.checkpoint import options_of
 
 _NEEDS_MORE = {
@@ -72,16 +72,17 @@ def parameter_groups(model: nn.Module, params: Any, weights: Sequence[Weight]) -
 
 def describe(
     model: nn.Module, weights: Sequence[Weight], skipped: dict[str, str], groups: Sequence[dict[str, Any]]
-) -> list[str]:
+) -> dict[str, str]:
     """All about the model that decides the sizes and the order of collectives."""
     numbers = {id(p): number for number, group in enumerate(groups) for p in group["params"] if p.requires_grad}
-    lines = [
-        f"{n} {tuple(p.shape)} {p.dtype} cast={n not in skipped} group={numbers.get(id(p))}" for n, p, _ in weights
-    ]
-    return lines + [f"{name} {tuple(buffer.shape)}" for name, buffer in model.named_buffers()]
+    facts = {
+        name: f"{tuple(param.shape)} {param.dtype} cast={name not in skipped} group={numbers.get(id(param))}"
+        for name, param, _ in weights
+    }
+    return facts | {name: str(tuple(buffer.shape)) for name, buffer in model.named_buffers()}
 
 
-def try_out(
+def trial_step(
     kind: type[Optimizer], groups: Sequence[dict[str, Any]], defaults: dict[str, Any], device: torch.device
 ) -> Optimizer:
     """One step on a parameter of two elements in each group: checks the options, and shows the form of the state."""

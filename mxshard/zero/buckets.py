@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mxshard.comm import Comm
-from mxshard.layout import round_up
-from mxshard.selection import Weight
+from mxshard.formats.ranges import clip_range, round_up
+from mxshard.runtime.comm import Comm
+from mxshard.training.selection import Weight
 
 # Parameters and shares start on multiples of this, so that the kernels use vectors and cuts miss rowwise blocks.
 _ALIGNMENT = 32
@@ -44,9 +44,10 @@ class Bucket:
         at, first = 0, comm.rank * share
         for (name, param, _), room in zip(weights, rooms, strict=True):
             whole = slice(at, at + param.numel())
-            own = slice(*(min(max(edge - first, 0), share) for edge in (whole.start, whole.stop)))
-            start = min(max(first - at, 0), param.numel())
-            self.slots.append(slot := Slot(name, param, whole, own, start, self.masters[own]))
+            own = clip_range(whole.start, whole.stop, first, share)
+            start = clip_range(first, first + share, at, param.numel()).start
+            slot = Slot(name, param, whole, own, start, self.masters[own])
+            self.slots.append(slot)
             slot.master.copy_(slot.piece_of(param))
             at += room
 

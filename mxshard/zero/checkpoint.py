@@ -21,9 +21,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mxshard.selection import plain_name
+from mxshard.training.selection import plain_name
 from mxshard.zero.buckets import Slot
-from mxshard.zero.piece import Piece
+from mxshard.zero.flat_slice import FlatSlice
 
 VERSION = 1
 
@@ -34,21 +34,21 @@ def options_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-class Store:
+class CheckpointState:
     """Moves masters, buffers and the state of `inner`, which steps on the masters, to and from a state dict."""
 
     def __init__(
-        self, model: nn.Module, slots: Sequence[Slot], inner: Optimizer, try_out: Callable[[Groups], Optimizer]
+        self, model: nn.Module, slots: Sequence[Slot], inner: Optimizer, trial_step: Callable[[Groups], Optimizer]
     ) -> None:
-        """`try_out` steps an optimizer like `inner` on a parameter of two elements in each group."""
-        self._model, self._inner, self._try_out = model, inner, try_out
+        """`trial_step` steps an optimizer like `inner` on a parameter of two elements in each group."""
+        self._model, self._inner, self._trial_step = model, inner, trial_step
         self._slots = {id(slot.param): slot for slot in slots}
         by_master = {id(slot.master): slot for slot in slots}
         self._members = [[by_master[id(master)] for master in group["params"]] for group in inner.param_groups]
 
     def _stepped(self, groups: Groups) -> list[tuple[Slot, dict[str, Any]]]:
         """Each slot of this rank, with an example of its state. That depends on options, which schedulers change."""
-        trial = self._try_out(groups)
+        trial = self._trial_step(groups)
         examples = [trial.state[group["params"][0]] for group in trial.param_groups]
         return [(slot, example) for slots, example in zip(self._members, examples, strict=True) for slot in slots]
 
@@ -63,7 +63,7 @@ class Store:
             if not isinstance(entry, Slot):
                 model[key] = entry.detach() if isinstance(entry, Tensor) else entry
             elif len(entry.master):
-                model[key] = Piece(entry.master, entry.param.shape, entry.start)
+                model[key] = FlatSlice(entry.master, entry.param.shape, entry.start)
         # Loading fills the tensors of a new optimizer's state dict, so those must exist before its first step.
         stepped = self._stepped(groups)
         state = {
@@ -97,7 +97,7 @@ class Store:
         for key, slot, piece in pieces:
             expected = slot.param.shape, slot.start, len(slot.master)
             if len(slot.master) and not (
-                isinstance(piece, Piece) and (piece.shape, piece.start, len(piece.flat)) == expected
+                isinstance(piece, FlatSlice) and (piece.shape, piece.start, len(piece.flat)) == expected
             ):
                 raise ValueError(f"state_dict lacks this rank's piece of {key}. {_SAME}")
 
@@ -136,7 +136,9 @@ class Store:
             if not isinstance(entry, Slot):
                 others[key] = values[name]
             elif len(entry.master):
-                entry.master.copy_(value.flat if isinstance(value := values[name], Piece) else entry.piece_of(value))
+                entry.master.copy_(
+                    value.flat if isinstance(value := values[name], FlatSlice) else entry.piece_of(value)
+                )
         self._model.load_state_dict(others, strict=False)
 
     def _names(self, group: dict[str, Any]) -> list[str]:
@@ -153,11 +155,11 @@ def _elementwise(example: Any) -> bool:
 def _stored(slot: Slot, live: Any, example: Any) -> Any:
     if _elementwise(example):
         flat = example.new_zeros(len(slot.master)) if live is None else live
-        return Piece(flat, slot.param.shape, slot.start)
+        return FlatSlice(flat, slot.param.shape, slot.start)
     return copy.deepcopy(example if live is None else live)
 
 
 def _restored(value: Any, live: Any, example: Any) -> Any:
-    if isinstance(value, Piece):
+    if isinstance(value, FlatSlice):
         return value.flat if value.flat is live else value.flat.to(example, copy=True)
     return value.to(example, copy=True) if isinstance(value, Tensor) else value

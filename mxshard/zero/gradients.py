@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mxshard.comm import Comm
+from mxshard.runtime.comm import Comm
 from mxshard.zero.buckets import Bucket
 
 _IN_FLIGHT = 2  # whole buckets held while they are reduced

@@ -15,18 +15,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from mxshard.adamw import FusedAdamW
-from mxshard.checks import check_dtype, check_int
-from mxshard.comm import Comm
-from mxshard.recipe import SQUARE, Recipe
-from mxshard.report import Report
-from mxshard.selection import Select, check_model, check_same_choice, weights_of
-from mxshard.tensor import MXTensor
+from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.runtime.agreement import Facts, agree
+from mxshard.runtime.checks import check_dtype, check_int
+from mxshard.runtime.comm import Comm
+from mxshard.tensors.planes import MXTensor
+from mxshard.training.adamw import FusedAdamW
+from mxshard.training.report import Report
+from mxshard.training.selection import Select, check_model, weights_of
 from mxshard.zero import arguments
 from mxshard.zero.buckets import Slot, make_buckets
-from mxshard.zero.checkpoint import Store, options_of
+from mxshard.zero.checkpoint import CheckpointState, options_of
 from mxshard.zero.gradients import Gradients, Totals
-from mxshard.zero.weights import Weights
+from mxshard.zero.publisher import WeightPublisher
 
 _MANY_PLANES = "Gathering more than one plane saves nothing against BF16, and the model holds only the first."
 _CARRY_OVER = "To keep full precision, pass the old one's full_state_dict() to the new one's load_full_state_dict()."
@@ -77,9 +78,9 @@ class ZeroOptimizer(Optimizer):
         self._comm = comm = Comm(group)
         weights = [w for w in weights_of(model) if w.param.is_floating_point() and w.param.numel()]
         self._device = weights[0].param.device if weights else torch.device("cpu")
-        try_out = functools.partial(arguments.try_out, optimizer_class, defaults=defaults, device=self._device)
+        trial_step = functools.partial(arguments.trial_step, optimizer_class, defaults=defaults, device=self._device)
 
-        def check() -> list[str]:
+        def check() -> Facts:
             arguments.check_optimizer_class(optimizer_class)
             check_int("bucket_size", bucket_size, 1)
             check_dtype("reduce_dtype", reduce_dtype)
@@ -87,11 +88,12 @@ class ZeroOptimizer(Optimizer):
             groups = arguments.parameter_groups(model, params, weights)
             self._skipped = arguments.uncast_weights(model, weights, recipe, select)
             arguments.check_weights(model, weights, self._skipped, comm)
-            Optimizer.__init__(self, groups, try_out(groups).defaults)
+            Optimizer.__init__(self, groups, trial_step(groups).defaults)
             options = recipe, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
-            return [f"{optimizer_class.__name__} {options}", *arguments.describe(model, weights, self._skipped, groups)]
+            facts = {"the optimizer": optimizer_class.__name__, "the options": options}
+            return facts | arguments.describe(model, weights, self._skipped, groups)
 
-        check_same_choice(comm.agree(check, self._device))
+        agree(comm, check, lambda facts: facts, self._device)
         self.skip_nonfinite, self.skipped_steps = skip_nonfinite, 0
 
         for tensor in (*model.parameters(), *model.buffers()):
@@ -104,10 +106,14 @@ class ZeroOptimizer(Optimizer):
             param.grad, param.data = None, param.data.to(param_dtype or param.dtype)
         stepping = [bucket for bucket in self._buckets if bucket.trained]
         self._gradients = Gradients(stepping, reduce_dtype, comm)
-        self._trained = Weights(stepping, recipe, keep_planes, comm)
-        self._frozen = Weights([bucket for bucket in self._buckets if not bucket.trained], recipe, keep_planes, comm)
+        self._trained = WeightPublisher(stepping, recipe, keep_planes, comm)
+        self._frozen = WeightPublisher(
+            [bucket for bucket in self._buckets if not bucket.trained], recipe, keep_planes, comm
+        )
         self._inner = self._make_inner(optimizer_class, defaults)
-        self._store = Store(model, [slot for bucket in self._buckets for slot in bucket.slots], self._inner, try_out)
+        self._checkpoint = CheckpointState(
+            model, [slot for bucket in self._buckets for slot in bucket.slots], self._inner, trial_step
+        )
         self._publish()
         if self._gradients.inherited and recipe is not None:
             warnings.warn(
@@ -140,7 +146,7 @@ class ZeroOptimizer(Optimizer):
             for inner, outer in zip(self._inner.param_groups, self.param_groups, strict=True):
                 outer.update(options_of(inner))  # some optimizers count their steps there
             self._trained.publish(cast=not self.fused)
-            self._show_state()
+            self._expose_state()
         self._gradients.clear()
         return loss
 
@@ -181,12 +187,12 @@ class ZeroOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters and state, with the model's buffers, for `torch.distributed.checkpoint`."""
-        return self._store.save(self.param_groups)
+        return self._checkpoint.save(self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the masters and state, and from them the model."""
-        self._comm.agree(lambda: self._store.check(state_dict, self.param_groups), self._device)
-        self._store.load(state_dict, self.param_groups)
+        agree(self._comm, lambda: self._checkpoint.check(state_dict, self.param_groups), device=self._device)
+        self._checkpoint.load(state_dict, self.param_groups)
         self._publish()
 
     def full_state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
@@ -201,13 +207,13 @@ class ZeroOptimizer(Optimizer):
                 return masters[entry.name]
             return entry.detach().to("cpu", copy=True) if isinstance(entry, Tensor) else entry
 
-        return {key: whole(entry) for key, entry in self._store.entries().items()} if keep else {}
+        return {key: whole(entry) for key, entry in self._checkpoint.entries().items()} if keep else {}
 
     def load_full_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Sets the masters and the model from a plain state dict, which every rank passes. The state is kept."""
-        values = self._store.with_ties(state_dict)
-        self._comm.agree(lambda: self._store.check_model(values), self._device)
-        self._store.load_model(values)
+        values = self._checkpoint.with_ties(state_dict)
+        agree(self._comm, lambda: self._checkpoint.check_model(values), device=self._device)
+        self._checkpoint.load_model(values)
         self._publish()
 
     def remove(self) -> None:
@@ -247,9 +253,9 @@ class ZeroOptimizer(Optimizer):
     def _publish(self) -> None:
         self._trained.publish(cast=True)
         self._frozen.publish(cast=True)
-        self._show_state()
+        self._expose_state()
 
-    def _show_state(self) -> None:
+    def _expose_state(self) -> None:
         """`state[param]` is the state of this rank's piece of it."""
         self.state.clear()
         self.state.update((s.param, state) for s in self._gradients.slots if (state := self._inner.state.get(s.master)))

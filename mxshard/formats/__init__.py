@@ -1,0 +1,1 @@
+"""Recipes and block geometry: integers only."""

@@ -1,0 +1,1 @@
+"""Argument checks, dispatch, collectives, and agreement between ranks."""

@@ -1,0 +1,46 @@
+"""Which path a tensor takes, and how an operation is shown to `torch.compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+# The kernel tests add "cpu", to run the kernels under Triton's interpreter.
+TRITON_DEVICES = {"cuda"}
+
+_LIBRARY = torch.library.Library("mxshard", "FRAGMENT")
+
+
+# For calls that hold raw addresses or run collectives. Unlike `torch.compiler.disable`, it imports the compiler late.
+never_traced = torch._disable_dynamo
+
+
+def uses_triton(device: torch.device) -> bool:
+    return device.type in TRITON_DEVICES
+
+
+def operator(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """Registers a function as `torch.ops.mxshard.<its name>`; `fake` makes its outputs without computing them.
+
+    The operators have no derivative: the first argument is detached, and callers detach any other tensor.
+    """
+
+    def register(function: Callable[..., Any]) -> Any:
+        name = function.__name__.lstrip("_")
+        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=mutates))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"mxshard::{name}", fake, lib=_LIBRARY)
+        registered = getattr(torch.ops.mxshard, name).default
+
+        def call(x: torch.Tensor, *args: Any) -> Any:
+            # Only a tracer needs the dispatcher, which costs as much host time as a small cast does.
+            if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or is_in_torch_dispatch_mode():
+                return registered(x.detach(), *args)
+            return function(x.detach() if x.requires_grad else x, *args)
+
+        return call
+
+    return register

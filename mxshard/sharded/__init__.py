@@ -1,0 +1,1 @@
+"""The exact cast of weights that are cut across ranks."""

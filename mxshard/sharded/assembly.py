@@ -1,0 +1,75 @@
+"""Whole planes from the packets of all ranks."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mxshard.formats.blocks import scale_shape
+from mxshard.formats.ranges import Ints, Runs, expand_ranges, offsets_of, round_up
+from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.sharded.exchange import Exchange, GridExchange, copier
+from mxshard.sharded.packet import Packing
+from mxshard.sharded.plan import Cuts
+from mxshard.tensors.planes import MXTensor, Plane
+
+
+def _end_to_end(sizes: Ints) -> tuple[Ints, int]:
+    """Aligned offsets for [planes, weights] sizes, and the total."""
+    rooms = round_up(sizes, 128)
+    return offsets_of(rooms.ravel()).reshape(sizes.shape), int(rooms.sum())
+
+
+def _unpadding(exchange: Exchange, heights: Ints, widths: Ints, targets: Ints) -> Runs:
+    """From padded grids to compact ones: one run for a grid whose rows have no padding, else one for each row."""
+    counts = np.where(exchange.pitch == widths, 1, heights).ravel()
+    grid, row = expand_ranges(0 * counts, counts)
+    origin, pitch, target, width, size = (
+        field.ravel()[grid] for field in (exchange.origin, exchange.pitch, targets, widths, heights * widths)
+    )
+    return Runs(origin + row * pitch, target + row * width, size // counts[grid])
+
+
+class Assembly:
+    """Two copies, of all data and of all scales, into two new buffers that the planes then view."""
+
+    def __init__(self, cuts: Cuts, packing: Packing, recipe: Recipe, exchange: Exchange) -> None:
+        self._shapes, self._recipe, self._exchange = cuts.shapes, recipe, exchange
+        stack, blocks, device = cuts.stack, [BLOCKS[plane] for plane in recipe.planes], exchange.buffer.device
+        starts, stops = cuts.patterns.starts[:, cuts.pattern], cuts.patterns.stops[:, cuts.pattern]
+        packets = np.arange(len(starts))[:, None] * packing.size
+        heights, widths = np.stack([stack.grid(block) for block in blocks], 1)
+        self._data_at, self._data_size = _end_to_end(np.stack([stack.numel] * len(blocks)))
+        self._scales_at, self._scales_size = _end_to_end(heights * widths)
+        runs = Runs.of(packets + packing.data, self._data_at[:, None] + starts, stops - starts)
+        self._copy_data = copier(runs, device)
+        if isinstance(exchange, GridExchange):
+            runs = _unpadding(exchange, heights, widths, self._scales_at)
+        else:
+            # The spans of neighbouring ranks overlap in their seams, where they hold the same bytes.
+            low, high = np.stack([stack.span(starts, stops, block) for block in blocks], 1)
+            runs = Runs.of(packets + packing.scales + low % widths[:, None], self._scales_at[:, None] + low, high - low)
+        self._copy_scales = copier(runs, device)
+
+    def __call__(self, packets: Tensor) -> list[MXTensor]:
+        data, scales = packets.new_empty(self._data_size), packets.new_empty(self._scales_size)
+        self._copy_data(packets, data)
+        self._copy_scales(self._exchange.scales(packets), scales)
+        data, scales = data.view(self._recipe.element), scales.view(torch.float8_e8m0fnu)
+        tensors = []
+        for shape, data_at, scales_at in zip(
+            self._shapes, self._data_at.T.tolist(), self._scales_at.T.tolist(), strict=True
+        ):
+            planes = {
+                name: Plane(_view(data, start, shape), _view(scales, first, scale_shape(shape, BLOCKS[name])), name)
+                for name, start, first in zip(self._recipe.planes, data_at, scales_at, strict=True)
+            }
+            tensors.append(MXTensor(**planes))
+        return tensors
+
+
+def _view(flat: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
+    return flat[start : start + math.prod(shape)].view(shape)

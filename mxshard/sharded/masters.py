@@ -1,0 +1,38 @@
+"""The masters that a cast reads. Kernels hold their addresses, so every cast first looks whether they have moved."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxshard.runtime.checks import check_tensor
+
+_READINGS = Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous, operator.attrgetter("dtype")
+
+
+class MasterWatch:
+    """Notices that a master's memory was replaced, freed, shrunk or reshaped."""
+
+    def __init__(self, masters: Sequence[Tensor]) -> None:
+        self._storages = [master.untyped_storage() for master in masters]
+        self._state = self._read(masters)
+
+    def unchanged(self, masters: Sequence[Tensor]) -> bool:
+        return self._read(masters) == self._state
+
+    def _read(self, masters: Sequence[Tensor]) -> list[list[Any]]:
+        """All that a kernel assumes of the masters. It is read at every cast, so the loops are left to `map`."""
+        sizes = list(map(torch.UntypedStorage.nbytes, self._storages))
+        return [sizes, *(list(map(reading, masters)) for reading in _READINGS)]  # type: ignore[arg-type]
+
+
+def check_master(name: str, master: Tensor, length: int, device: torch.device | None) -> None:
+    check_tensor(name, master, device=device)
+    if master.numel() != length:
+        raise ValueError(
+            f"{name} now has {master.numel()} elements, not {length}; restore it, or build a new ShardCaster"
+        )

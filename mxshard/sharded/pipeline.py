@@ -1,0 +1,140 @@
+"""The one sharded cast, which every integration goes through: measure, exchange, cast."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mxshard.formats.recipe import Recipe
+from mxshard.runtime.comm import Comm
+from mxshard.runtime.dispatch import uses_triton
+from mxshard.runtime.profiling import profiled
+from mxshard.sharded.exchange import Exchange, GridExchange, SeamExchange
+from mxshard.sharded.masters import MasterWatch, check_master
+from mxshard.sharded.packet import Packing
+from mxshard.sharded.plan import Cuts, Plan
+from mxshard.sharded.stages import OutputOffsets, Stage, Stages, TorchStages, TritonStages
+
+# Runs once the masters are known to be sound. It may return stages to stand in for those that read each element
+# first, and these may update the masters as they go.
+FirstPass = Callable[[], Stages | None]
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+class _StreamOverlap:
+    """Hides a chain of short launches and a collective behind one long launch. The caller's stream waits for both."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._index, self._side = device.index, _side_stream(device)
+        self._forked, self._joined = torch.cuda.Event(), torch.cuda.Event()
+
+    def __call__(self, long: Callable[[], None], chain: Callable[[], None]) -> None:
+        with torch.cuda.device(self._index):
+            main = torch.cuda.current_stream(self._index)
+            self._forked.record(main)
+            long()
+            self._forked.wait(self._side)
+            torch.cuda.set_stream(self._side)
+            try:
+                chain()
+            finally:
+                torch.cuda.set_stream(main)
+                self._joined.record(self._side)
+                self._joined.wait(main)
+
+
+class Pipeline:
+    """Casts this rank's masters into a packet, which the caller owns.
+
+    Args:
+        packing: This rank's alone.
+        names: What errors call each weight's master.
+        offloaded: Whether masters may lie on another device. They are then copied to `device` at every cast.
+    """
+
+    def __init__(
+        self,
+        cuts: Cuts,
+        packing: Packing,
+        recipe: Recipe,
+        exchange: str,
+        comm: Comm,
+        device: torch.device,
+        names: Sequence[str],
+        offloaded: bool = False,
+    ) -> None:
+        self.comm, self.recipe, self.device = comm, recipe, device
+        self._names, self._offloaded = names, offloaded
+        self.plan = plan = Plan(cuts, comm.rank, recipe.planes, exchange)
+        self.exchange: Exchange = (
+            SeamExchange(plan, packing.scales[:, 0], device) if exchange == "seams" else GridExchange(plan, device)
+        )
+        self.offsets = OutputOffsets(packing.data[:, 0], self.exchange.origin, self.exchange.pitch)
+        self._stages: Stages = (
+            TritonStages(plan, self.offsets, recipe, device)
+            if uses_triton(device)
+            else TorchStages(plan, self.offsets, recipe)
+        )
+        self._watch: MasterWatch | None = None
+        has_interior = any((stop > start).any() for start, stop in plan.interior)
+        overlaps = device.type == "cuda" and has_interior and self.exchange.buffer.numel()
+        self._overlap = _StreamOverlap(device) if overlaps else None
+
+    def bind(self, masters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Points the stages at the masters of `plan.owned`. The caller keeps the result alive until they have run."""
+        if self._watch is not None and self._watch.unchanged(masters):
+            return masters
+        for weight, master in zip(self.plan.owned, masters, strict=True):
+            length = int(self.plan.stop[weight] - self.plan.start[weight])
+            check_master(self._names[weight], master, length, None if self._offloaded else self.device)
+        on_device = all(master.device == self.device for master in masters)
+        masters = [master.to(self.device, non_blocking=True) for master in masters]
+        self._stages.bind(masters)
+        self._watch = MasterWatch(masters) if on_device else None
+        return masters
+
+    def cast(self, masters: Sequence[Tensor], packet: Tensor, first_pass: FirstPass | None = None) -> None:
+        """Collective. If a master is unsound or `first_pass` raises, this rank raises and no other is left waiting."""
+        with profiled("cast"):
+            try:
+                masters = self.bind(masters)
+                first_stages = first_pass() if first_pass else None
+            except Exception:
+                self._join_exchange_without_casting()
+                raise
+            self._run(packet, first_stages or self._stages)
+
+    def _run(self, packet: Tensor, first_stages: Stages) -> None:
+        exchange = self.exchange
+        scales = exchange.scales(packet)
+
+        def cast_interiors() -> None:
+            first_stages.run(Stage.FUSED, packet, scales)
+
+        def cast_edges() -> None:
+            exchange.buffer.zero_()
+            first_stages.run(Stage.MEASURE, packet, scales)
+            with profiled("exchange"):
+                exchange.send(packet)
+                self.comm.max(exchange.buffer)
+                exchange.receive(packet)
+            self._stages.run(Stage.APPLY, packet, scales)
+
+        if self._overlap is not None:
+            self._overlap(cast_interiors, cast_edges)
+            return
+        if exchange.buffer.numel():
+            cast_edges()
+        cast_interiors()
+
+    def _join_exchange_without_casting(self) -> None:
+        """Sends the scale of NaN, so the blocks that other ranks share with this one decode to NaN."""
+        if self.exchange.buffer.numel():
+            self.comm.max(self.exchange.buffer.fill_(0xFF))

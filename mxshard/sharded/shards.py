@@ -1,0 +1,117 @@
+"""A user's shards, checked on every rank together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mxshard.formats.ranges import Ints
+from mxshard.formats.recipe import INPUTS, Recipe
+from mxshard.runtime.agreement import Facts, agree
+from mxshard.runtime.checks import check_offset, check_recipe, check_shape, check_tensor
+from mxshard.runtime.comm import Comm
+from mxshard.sharded.plan import Cuts
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """This rank's piece of one weight.
+
+    Attributes:
+        master: The contiguous piece, read at every cast. None, or empty, if this rank owns nothing.
+        shape: The shape of the whole weight.
+        offset: Where the piece starts in the flattened weight. Ignored if the rank owns nothing.
+    """
+
+    master: Tensor | None
+    shape: Sequence[int]
+    offset: int | None = 0
+
+
+class Holding(NamedTuple):
+    """What a rank tells the others about its shards."""
+
+    device_type: str | None
+    pieces: Ints  # [weights, 3] start, stop, and index of the dtype in INPUTS
+
+
+class Declaration(NamedTuple):
+    """A rank's checked arguments. All but `holding` must be the same on every rank."""
+
+    recipe: Recipe
+    exchange: str
+    shapes: list[tuple[int, ...]]
+    holding: Holding
+
+
+def declare(shards: Any, recipe: Any, exchange: Any, comm: Comm) -> Declaration:
+    check_recipe(recipe)
+    if exchange not in ("seams", "grids"):
+        raise ValueError(f"exchange must be 'seams' or 'grids'; got {exchange!r}")
+    if not isinstance(shards, Sequence):
+        raise TypeError(f"shards must be a list of mxshard.Shard; got {type(shards).__name__}")
+    if not shards:
+        raise ValueError(
+            "shards is empty; list every weight on every rank, with master=None where the rank owns nothing"
+        )
+    shapes, pieces, device = [], np.zeros((len(shards), 3), dtype=np.int64), None
+    for index, shard in enumerate(shards):
+        name = f"shards[{index}]"
+        if not isinstance(shard, Shard):
+            raise TypeError(f"{name} must be an mxshard.Shard; got {type(shard).__name__}")
+        shape = check_shape(f"{name}.shape", shard.shape)
+        shapes.append(shape)
+        if shard.master is None or (isinstance(shard.master, Tensor) and not shard.master.numel()):
+            continue
+        check_tensor(f"{name}.master", shard.master, device=device)
+        if device is None:
+            device = shard.master.device
+            comm.check_device(f"{name}.master", device)
+        start = check_offset(f"{name}.offset", shard.offset, shard.master.numel(), shape)
+        pieces[index] = start, start + shard.master.numel(), INPUTS.index(shard.master.dtype)
+    return Declaration(recipe, exchange, shapes, Holding(device.type if device else None, pieces))
+
+
+def _local_device(shards: Any) -> torch.device | None:
+    masters = [getattr(shard, "master", None) for shard in shards] if isinstance(shards, Sequence) else []
+    tensors = sorted((m for m in masters if isinstance(m, Tensor)), key=lambda master: not master.numel())
+    return tensors[0].device if tensors else None
+
+
+def _facts(declaration: Declaration) -> Facts:
+    facts = {
+        "the recipe": declaration.recipe,
+        "the exchange": declaration.exchange,
+        "the number of shards": len(declaration.shapes),
+    }
+    return facts | {f"shards[{index}].shape": shape for index, shape in enumerate(declaration.shapes)}
+
+
+def agree_on_cuts(shards: Sequence[Shard], recipe: Recipe, exchange: str, comm: Comm) -> tuple[Cuts, torch.device]:
+    """Every rank's intervals, and this rank's device. Every rank sees the same facts, so all raise or none does."""
+    device = _local_device(shards)
+    own = agree(comm, lambda: declare(shards, recipe, exchange, comm), _facts, device)
+    holdings = comm.share(own.holding, device)
+    starts, stops, dtypes = np.stack([holding.pieces for holding in holdings]).transpose(2, 0, 1)
+    cuts = Cuts(own.shapes, starts, stops)
+    _check_one_dtype_for_each_weight(dtypes, held=stops > starts)
+    kind, *others = sorted({holding.device_type for holding in holdings if holding.device_type})
+    if others:
+        raise ValueError("ranks disagree on the device of their masters: some use the CPU and some CUDA. Use the same.")
+    if device is None or device.type != kind:
+        device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+    return cuts, device
+
+
+def _check_one_dtype_for_each_weight(dtypes: Ints, held: Ints) -> None:
+    """Both are [ranks, weights]. A rank that holds nothing of a weight gives dtype 0."""
+    mixed = ((dtypes != dtypes.max(0)) & held).any(0)
+    if mixed.any():
+        index = int(mixed.argmax())
+        found = [INPUTS[kind] for kind in np.unique(dtypes[held[:, index], index])]
+        raise ValueError(f"ranks disagree on the dtype of shards[{index}].master: {found}. Use the same.")

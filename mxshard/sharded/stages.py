@@ -1,0 +1,195 @@
+"""The three passes of a sharded cast over all of a rank's shards, in torch and in Triton."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mxshard.formats.blocks import Stack
+from mxshard.formats.plane_part import PlanePart
+from mxshard.formats.ranges import Ints, expand_ranges
+from mxshard.formats.recipe import BLOCKS, INPUTS, Recipe
+from mxshard.kernels import cast_many
+from mxshard.kernels.launcher import DTYPES, Prepared, format_of
+from mxshard.kernels.skew import OVERREAD
+from mxshard.kernels.tiling import Tiling, extent, tile_shape, tiling
+from mxshard.sharded.plan import Plan
+from mxshard.tensors import reference
+
+_FEW_TILES = 1024  # about one wave of a large GPU: a second launch would cost more than a faster variant saves
+
+
+class Stage(enum.Enum):
+    """Each is (measures its own scales, writes data)."""
+
+    MEASURE = True, False  # heads and tails, before the exchange
+    FUSED = True, True  # interiors
+    APPLY = False, True  # heads and tails, after it
+
+    def ranges(self, plan: Plan) -> list[tuple[Ints, Ints]]:
+        return plan.interior if self is Stage.FUSED else plan.edges
+
+
+class _Access(enum.IntEnum):
+    """How a tile reaches memory. Each is slower than those before it, and can do their work."""
+
+    ALIGNED = 0
+    UNALIGNED_INPUT = 1
+    IRREGULAR = 2
+
+
+class OutputOffsets(NamedTuple):
+    """Where the outputs go, each [planes, weights]."""
+
+    data: Ints  # of the shard's first element, in the packet
+    origin: Ints  # of grid row 0, in the scales
+    pitch: Ints
+
+    def part_of(self, plan: Plan, index: int, weight: int, packet: Tensor, scales: Tensor) -> PlanePart:
+        """Views of one shard's part of the `index`-th plane."""
+        data, origin, pitch = (int(field[index, weight]) for field in self)
+        first, end = int(plan.first_row[index, weight]), int(plan.end_row[index, weight])
+        width = plan.stack.pick(weight).grid(BLOCKS[plan.planes[index]])[1]
+        grid = scales[origin + first * pitch : origin + end * pitch].view(-1, pitch)[:, :width]
+        return PlanePart(
+            plan.planes[index], packet[data : data + int(plan.stop[weight] - plan.start[weight])], grid, first
+        )
+
+
+class Stages(Protocol):
+    def bind(self, masters: Sequence[Tensor]) -> None:
+        """Sets the checked masters of `plan.owned`. The caller keeps them alive."""
+
+    def run(self, stage: Stage, packet: Tensor, scales: Tensor) -> None: ...
+
+
+class TorchStages:
+    def __init__(self, plan: Plan, offsets: OutputOffsets, recipe: Recipe) -> None:
+        self._plan, self._offsets, self._recipe = plan, offsets, recipe
+        self._masters: list[Tensor] = []
+
+    def bind(self, masters: Sequence[Tensor]) -> None:
+        self._masters = [master.detach().view(-1) for master in masters]
+
+    def run(self, stage: Stage, packet: Tensor, scales: Tensor) -> None:
+        plan, (measure, write) = self._plan, stage.value
+        for starts, stops in stage.ranges(plan):
+            for weight, master in zip(plan.owned, self._masters, strict=True):
+                start, stop = int(starts[weight]), int(stops[weight])
+                if start == stop:
+                    continue
+                part = slice(start - plan.start[weight], stop - plan.start[weight])
+                whole = [self._offsets.part_of(plan, i, weight, packet, scales) for i in range(len(plan.planes))]
+                targets = [target._replace(data=target.data[part]) for target in whole]
+                stack = plan.stack.pick(weight)
+                reference.cast(master[part], stack, start, targets, self._recipe, measure=measure, write=write)
+
+
+class TritonStages:
+    """One launch for each stage, input dtype and kind of alignment, however many weights there are."""
+
+    job = "cast_many"
+    skews_loads = True  # whether an unaligned master is read in vectors, and shifted in registers
+    kernel = staticmethod(cast_many.cast_many_kernel)
+
+    def __init__(self, plan: Plan, offsets: OutputOffsets, recipe: Recipe, device: torch.device) -> None:
+        self._plan, self._device, self._format = plan, device, format_of(recipe, device)
+        self._stack = Stack(*(side[plan.owned] for side in plan.stack))
+        self._start, self._stop = plan.start[plan.owned], plan.stop[plan.owned]
+        jobs = np.zeros((len(plan.owned), cast_many.FIELDS.value), dtype=np.int64)
+        jobs[:, :6] = np.stack(extent(self._stack, self._start, self._stop), 1)
+        for plane, data, origin, pitch in zip(plan.planes, *offsets, strict=True):
+            field = cast_many.FIRST_PLANE.value + cast_many.PLANE_FIELDS.value * list(BLOCKS).index(plane)
+            jobs[:, field : field + 3] = np.stack([data - plan.start, origin, pitch], 1)[plan.owned]
+            assert not (jobs[:, field] % 16 * (self._stack.cols % 16 == 0)).any(), "regular tiles need aligned stores"
+        self._jobs = torch.from_numpy(jobs).to(device)
+        self._masters = torch.zeros(len(jobs), dtype=torch.int64, device=device)
+        self._addresses: list[int] | None = None
+        self._extra: tuple[Tensor, ...] = ()
+        # Never dropped: a captured CUDA graph may still read an earlier schedule.
+        self._schedules: dict[bytes, dict[Stage, list[Prepared]]] = {}
+
+    def bind(self, masters: Sequence[Tensor]) -> None:
+        origins = self._point_at(masters)
+        self._choose_schedule([master.dtype for master in masters], aligned=origins % 16 == 0)
+
+    def run(self, stage: Stage, packet: Tensor, scales: Tensor) -> None:
+        for launch in self._schedule[stage]:
+            launch(packet, scales)
+
+    def _origins(self, shards: Sequence[Tensor]) -> Ints:
+        """The address that element 0 of each weight would have."""
+        addresses, sizes = np.array([(s.data_ptr(), s.element_size()) for s in shards], dtype=np.int64).reshape(-1, 2).T
+        return addresses - self._start * sizes
+
+    def _point_at(self, masters: Sequence[Tensor]) -> Ints:
+        origins = self._origins(masters)
+        if origins.tolist() != self._addresses:
+            self._upload(self._masters, origins)
+            self._addresses = origins.tolist()
+        return origins
+
+    @staticmethod
+    def _upload(table: Tensor, values: Ints) -> None:
+        host = torch.from_numpy(values)
+        table.copy_(host.pin_memory() if table.is_cuda else host, non_blocking=True)
+
+    def _choose_schedule(self, dtypes: Sequence[torch.dtype], aligned: Ints) -> None:
+        kinds = np.array([INPUTS.index(dtype) for dtype in dtypes], dtype=np.int64)
+        key = (2 * kinds + aligned).tobytes()
+        if key not in self._schedules:
+            edges, interior = (self._work(stage, kinds, aligned) for stage in (Stage.MEASURE, Stage.FUSED))
+            self._schedules[key] = {
+                stage: [self._prepare(stage, *part) for part in (interior if stage is Stage.FUSED else edges)]
+                for stage in Stage
+            }
+        self._schedule = self._schedules[key]
+
+    def _prepare(self, stage: Stage, work: Tensor, dtype: torch.dtype, tiles: Tiling) -> Prepared:
+        (measure, write), tables = stage.value, (work, self._jobs, self._masters, *self._extra)
+        constants = {
+            "DTYPE": DTYPES[dtype],
+            "MEASURE": measure,
+            "WRITE": write,
+            "FORMAT": self._format,
+            "TILING": tiles,
+        }
+        return Prepared(self.kernel, (len(work),), self._device, *tables, warps=tiles.warps, **constants)
+
+    def _work(self, stage: Stage, kinds: Ints, aligned: Ints) -> list[tuple[Tensor, torch.dtype, Tiling]]:
+        """The stage's tiles, in one table for each kernel variant."""
+        stack, owned, block = self._stack, self._plan.owned, tile_shape(self.job)
+        spans = [stack.span(start[owned], stop[owned], block) for start, stop in stage.ranges(self._plan)]
+        weight, tile = np.hstack([expand_ranges(*span) for span in spans])
+        access = self._access(weight, tile, aligned)
+        if len(access) < _FEW_TILES:
+            access[:] = access.max(initial=_Access.ALIGNED)
+        band, across = divmod(tile, stack.grid(block)[1][weight])
+        work = np.stack([weight, band, across], 1).astype(np.int32)
+        variants = len(_Access) * kinds[weight] + access
+        parts = []
+        for variant in np.flatnonzero(np.bincount(variants)).tolist():
+            kind, level = divmod(variant, len(_Access))
+            table = torch.from_numpy(work[variants == variant]).to(self._device)
+            regular, aligned_loads = level != _Access.IRREGULAR, level == _Access.ALIGNED
+            parts.append((table, INPUTS[kind], tiling(self.job, regular, aligned_loads, True, self.skews_loads)))
+        return parts
+
+    def _access(self, weight: Ints, tile: Ints, aligned: Ints) -> Ints:
+        """The `_Access` that each tile needs."""
+        stack, block = self._stack, tile_shape(self.job)
+
+        def holds(element: Ints) -> Ints:
+            return tile == stack.span(element, element + 1, block)[0][weight]
+
+        irregular = (stack.cols % 16 != 0)[weight]
+        for cut in (self._start, self._stop):
+            irregular |= holds(cut) & (cut % 16 != 0)[weight]
+        if self.skews_loads:  # they read whole vectors, which must not pass the master's end
+            irregular |= holds(np.maximum(self._stop - OVERREAD, 0)) & ~aligned[weight]
+        return np.select([irregular, aligned[weight]], [_Access.IRREGULAR, _Access.ALIGNED], _Access.UNALIGNED_INPUT)

@@ -1,0 +1,79 @@
+"""From the masters to the model's parameters: cast, gather, decode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from mxshard.formats.recipe import Recipe
+from mxshard.runtime.agreement import agree
+from mxshard.runtime.comm import Comm
+from mxshard.sharded.caster import ShardCaster
+from mxshard.sharded.shards import Shard
+from mxshard.tensors.ops import decode_chunks
+from mxshard.tensors.planes import MXTensor
+from mxshard.zero.buckets import Bucket
+
+
+class WeightPublisher:
+    """The parameters of some buckets. All that are cast share one caster, and so one all-gather."""
+
+    def __init__(self, buckets: Sequence[Bucket], recipe: Recipe | None, keep_planes: bool, comm: Comm) -> None:
+        self._comm, self._keep_planes = comm, keep_planes
+        self._uncast = [bucket for bucket in buckets if not bucket.cast]
+        self._cast = [slot for bucket in buckets if bucket.cast for slot in bucket.slots]
+        self._params = {slot.name: slot.param for bucket in buckets for slot in bucket.slots}
+        shards = [Shard(slot.master, slot.param.shape, slot.start) for slot in self._cast]
+        self.caster = ShardCaster(shards, recipe, comm) if shards and recipe else None
+        self._kept: dict[str, MXTensor] = {}
+        self._versions: list[int] = []
+
+    def planes(self) -> dict[str, MXTensor]:
+        if self._kept or self.caster is None:
+            return self._kept
+        return {
+            slot.name: planes for slot, planes in zip(self._cast, self.caster.gather_without_waiting(), strict=True)
+        }
+
+    @torch.no_grad()
+    def publish(self, *, cast: bool) -> None:
+        """Fills the parameters. Without `cast`, the caster's last cast is used."""
+        self._kept = {}
+        if cast and self.caster:
+            self.caster.cast()
+        gathered = self.planes()
+        for name, tensor in gathered.items():
+            plane, param = next(iter(tensor.planes.values())), self._params[name]
+            data, scales = plane.data.view(torch.uint8), plane.scales.view(torch.uint8)
+            decode_chunks(data, scales, param.data, plane.kind, plane.data.dtype, param.shape[:-1].numel())
+        self._kept = gathered if self._keep_planes else {}
+        for bucket in self._uncast:
+            params: list[torch.Tensor] = [slot.param for slot in bucket.slots]
+            torch._foreach_copy_(params, bucket.gather(params[0].dtype, self._comm))
+        torch.autograd.graph.increment_version(list(self._params.values()))
+        self._versions = [param._version for param in self._params.values()]
+
+    def written(self) -> list[str]:
+        """The parameters that something else has written to since they were filled."""
+        return [
+            name for (name, p), seen in zip(self._params.items(), self._versions, strict=True) if p._version != seen
+        ]
+
+    @torch.no_grad()
+    def check_unchanged(self) -> None:
+        """Raises on all ranks if such a write changed a value, which the next step would silently undo."""
+        theirs = {name: self._params[name].clone() for name in self.written()}
+        self.publish(cast=False)
+        changed = [name for name, value in theirs.items() if not torch.equal(value, self._params[name])]
+        for name in changed:
+            self._params[name].copy_(theirs[name])
+
+        def check() -> None:
+            if changed:
+                raise ValueError(
+                    f"{changed[0]} was changed outside ZeroOptimizer, whose masters would overwrite it. Load weights "
+                    "before building the optimizer, or with optimizer.load_full_state_dict."
+                )
+
+        agree(self._comm, check)

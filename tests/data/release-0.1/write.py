@@ -1,0 +1,51 @@
+"""Wrote the files beside it: `python write.py CHECKOUT`, where CHECKOUT holds commit fed9252."""
+
+import json
+import pickle
+import sys
+from pathlib import Path
+
+CHECKOUT, HERE = Path(sys.argv[1]), Path(__file__).resolve().parent
+sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "tests"), str(CHECKOUT / "launch")]
+
+import torch  # noqa: E402
+
+import mxshard as mx  # noqa: E402
+
+WEIGHT = torch.arange(33 * 40.0).view(33, 40) / 7 - 90
+
+
+def save_zero():
+    model = torch.nn.Linear(40, 33, bias=False)
+    model.weight.data = WEIGHT.clone()
+    optimizer = mx.ZeroOptimizer(model, torch.optim.SGD, lr=0.5, momentum=0.5)
+    model(torch.ones(40)).sum().backward()
+    optimizer.step()
+    torch.save(optimizer.state_dict(), HERE / f"zero-rank-{torch.distributed.get_rank()}.pt")
+
+
+def shrink_the_built_in_model():
+    import llama
+
+    llama.LlamaConfig.__init__.__defaults__ = 256, 32, 1, 2, 2, 32, 10_000.0
+
+
+if __name__ == "__main__":
+    from programs import forked
+    from ranks import run_ranks
+
+    assert Path(mx.__file__).is_relative_to(CHECKOUT)
+    names = {name: getattr(mx, name).__module__ for name in mx.__all__}
+    (HERE / "names.json").write_text(json.dumps(names, indent=1) + "\n")
+    recipe = mx.Recipe(("rowwise", "square"), torch.float8_e5m2, "floor", torch.bfloat16)
+    objects = {"recipe": recipe, "tensor": mx.quantize(WEIGHT, recipe), "plane": mx.quantize(WEIGHT, recipe).square}
+    (HERE / "objects.pickle").write_bytes(pickle.dumps(objects))
+    torch.save(objects, HERE / "objects.pt")
+    run_ranks(2, save_zero)
+    (HERE / "text.txt").write_text("The ferry leaves at dawn, and comes back at dusk.\n")
+    for parallel in ("fsdp", "zero"):
+        options = "--parallel", parallel, "--batch", 2, "--seq-len", 8, "--text", HERE / "text.txt"
+        saving = "--steps", 2, "--checkpoint", f"train-{parallel}"
+        logging = "--steps", 4, "--log-file", f"train-{parallel}.log"
+        for run in (saving, logging):
+            forked(2, CHECKOUT / "launch/train.py", *options, *run, before=shrink_the_built_in_model).ok()

@@ -1,0 +1,39 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def cross_compile(job, target):
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)}
+    words = [sys.executable, ROOT / "tests/support/cross_compile.py", job, *target.split()]
+    done = subprocess.run(words, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("target", ["cuda 80", "cuda 90", "cuda 100", "hip gfx950"])
+def test_every_kernel_compiles_and_every_aligned_variant_moves_vectors(target):
+    compiled = cross_compile("everything", target)
+    sources = "".join(file.read_text() for file in (ROOT / "kernels").glob("*.py"))
+    assert {kernel["name"] for kernel in compiled if kernel["bytes"]} == set(re.findall(r"def (\w+_kernel)\(", sources))
+    if target.startswith("hip"):
+        return
+    # A variant that lost its vector accesses would be exact, and half as fast.
+    for kernel in compiled:
+        tiling = kernel["tiling"]
+        if tiling is None or tiling["loads"] or tiling["skewed"]:
+            assert kernel["vector_loads"], kernel
+        if tiling and tiling["stores"] and kernel["writes_elements"]:
+            assert kernel["vector_stores"], kernel
+
+
+def test_a_new_model_compiles_nothing_new():
+    first, second = cross_compile("two_models", "cuda 90")
+    assert second and set(second) <= set(first)

@@ -1,0 +1,107 @@
+import importlib.metadata
+import os
+import shutil
+import sys
+import zipfile
+
+import pytest
+from oracle import assert_exact
+from programs import ROOT, command, examples_of, torchrun
+from safetensors.torch import save_file
+from samples import weight
+
+import mxshard as mx
+from mxshard.checkpoints.storage import load_quantized
+
+PIP = sys.executable, "-m", "pip"
+# With a recent setuptools at hand, building needs no package index.
+BUILD = ["--no-build-isolation"] * (int(importlib.metadata.version("setuptools").partition(".")[0]) >= 77)
+# Imported by every process of the run, it records where each mxshard module came from.
+WITNESS = """
+import atexit, sys
+
+@atexit.register
+def record():
+    with open("modules.txt", "a") as file:
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] == "mxshard" and getattr(module, "__file__", None):
+                file.write(module.__file__ + "\\n")
+"""
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    copy = tmp_path / "a checkout"
+    for name in ("mxshard", "kernels", "launch"):
+        shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def wheel_of(checkout):
+    command(*PIP, "wheel", "--no-deps", *BUILD, "--wheel-dir", checkout / "dist", checkout).ok()
+    (wheel,) = (checkout / "dist").iterdir()
+    return wheel
+
+
+def test_the_wheel_has_every_module(checkout):
+    sources = [*(checkout / "mxshard").rglob("*.py"), *(checkout / "mxshard/kernels").rglob("*.py")]
+    expected = {path.relative_to(checkout).as_posix() for path in sources}
+    assert "mxshard/kernels/cast.py" in expected
+    assert {name for name in zipfile.ZipFile(wheel_of(checkout)).namelist() if name.endswith(".py")} == expected
+
+
+def git_url_of(checkout):
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"
+    for words in (["init"], ["add", "."], ["commit", "--message", "test"]):
+        command(*git, *words, cwd=checkout).ok()
+    return f"git+{checkout.rename(checkout.with_name('repository')).as_uri()}"
+
+
+@pytest.mark.parametrize("package_of", [wheel_of, git_url_of])
+def test_an_install_runs_the_cast_and_the_readme_example(checkout, tmp_path, package_of):
+    site, work, x = tmp_path / "site", tmp_path / "work", weight((70, 100))
+    command(*PIP, "install", "--no-deps", "--no-compile", *BUILD, "--target", site, package_of(checkout)).ok()
+    (site / "sitecustomize.py").write_text(WITNESS)
+    work.mkdir()
+    save_file({"x": x}, work / "in.safetensors")
+    torchrun(2, "-m", "mxshard.cast_checkpoint", "in.safetensors", "--output", "out", cwd=work, PYTHONPATH=site).ok()
+    assert_exact(load_quantized(work / "out")["x"], x, mx.Recipe())
+    (work / "example.py").write_text(examples_of(ROOT / "README.md"))
+    assert "Cast to MXFP8: 2" in torchrun(2, "example.py", cwd=work, PYTHONPATH=site).ok()
+    modules = set((work / "modules.txt").read_text().splitlines())
+    assert f"{site}/mxshard/kernels/cast.py" in modules
+    assert all(module.startswith(f"{site}/") for module in modules)
+
+
+def test_transformers_imports_from_the_root():
+    script = "import mxshard; from transformers import LlamaForCausalLM as model; print(model.__name__)"
+    assert command(sys.executable, "-c", script, cwd=ROOT).ok().strip() == "LlamaForCausalLM"
+
+
+def test_the_wrappers_install_once_for_each_release_of_torch(checkout, tmp_path):
+    """The interpreter is a script that notes its arguments, and copies itself to make an environment."""
+    python, calls = tmp_path / "bin/python3", tmp_path / "calls"
+    python.parent.mkdir()
+    python.write_text(
+        f'#!/bin/sh\necho "$*" >> "{calls}"\n'
+        'if [ "$2" = venv ]; then mkdir -p "$3/bin"; cp "$0" "$3/bin/python"; cp "$0" "$3/bin/pip"; fi\n'
+    )
+    python.chmod(0o755)
+
+    def calls_of(torch=""):
+        calls.write_text("")
+        path = f"{python.parent}:{os.environ['PATH']}"
+        command("bash", checkout / "launch/test.sh", "-k", "x", MXSHARD_PYTHON="", TORCH=torch, PATH=path).ok()
+        *set_up, last = calls.read_text().splitlines()
+        assert last.startswith("-m pytest") and last.endswith(" -k x")
+        return set_up
+
+    install = "-m pip install --editable .[test]"
+    assert calls_of() == [f"-m venv {checkout}/.venv", install]
+    assert calls_of() == []
+    assert calls_of("2.11.0") == [f"-m venv {checkout}/.venv-2.11.0", install.replace("--", "torch==2.11.0 --")]
+    with (checkout / "pyproject.toml").open("a") as file:
+        file.write("\n")
+    assert calls_of() == [install]

@@ -1,0 +1,114 @@
+"""Compiles, for a GPU that need not be present, every kernel that the public calls launch.
+
+Run as a program, outside Triton's interpreter: `python tests/support/cross_compile.py everything cuda 90`.
+It prints what it found as JSON.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import mxshard as mx
+from mxshard.kernels import launcher
+from mxshard.runtime import dispatch
+from mxshard.sharded import stages
+from mxshard.tensors import per_head, per_tensor, rows
+
+
+class AbsentGpu:
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def compile_instead_of_launching(backend, arch):
+    """Returns the list to which each launch then adds its compiled kernel."""
+    compiled = []
+    triton.runtime.driver.set_active(AbsentGpu(GPUTarget(backend, arch, 32 if backend == "cuda" else 64)))
+    # With a hook set, as torch sets one for NVSHMEM, Triton writes each kernel's constants as JSON.
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None
+    dispatch.TRITON_DEVICES.add("cpu")
+
+    def compile_only(kernel, grid):
+        def call(*args, **options):
+            if "FORMAT" in options:
+                native = backend == "cuda" and arch >= 90
+                options["FORMAT"] = launcher.Format(**vars(options["FORMAT"]) | {"native": native})
+            compiled.append((kernel.warmup(*args, grid=grid, **options), options))
+
+        return call
+
+    triton.runtime.JITFunction.__getitem__ = compile_only
+    return compiled
+
+
+def launch_everything():
+    x = torch.ones(64, 256, dtype=torch.bfloat16)
+    unusual = mx.Recipe(("square",), torch.float8_e5m2, "floor", torch.bfloat16)
+    mx.quantize(x).rowwise.dequantize(torch.bfloat16)
+    mx.quantize(torch.ones(33, 33), unusual).square.dequantize(torch.float16)
+
+    grids = mx.amax_grids(64, 256, x.dtype)
+    mx.partial_amax(x.view(-1), *grids, 64, 256, 0)
+    outputs = [torch.empty(x.numel(), dtype=torch.uint8) for _ in grids]
+    mx.partial_cast(x.view(-1), *outputs, *map(mx.compute_scales, grids), 64, 256, 0)
+
+    stages._FEW_TILES = 0
+    master = torch.nn.Parameter(torch.ones(64 * 256))
+    master.grad = torch.ones_like(master)
+    caster = mx.ShardCaster([mx.Shard(master, (64, 256))], mx.SQUARE)
+    mx.FusedAdamW([master], caster).step()
+    caster.cast()
+    caster.gather()
+    mx.ShardCaster([mx.Shard(x.view(-1)[1:1025], (32, 32))], exchange="grids").cast()
+
+    rows.dequantize_rows(*rows.quantize_rows(x), torch.bfloat16)
+    per_tensor.quantize_per_tensor(x, 2.0)
+    per_tensor.dequantize_per_tensor(*per_tensor.quantize_per_tensor(x)[:2], torch.bfloat16)
+    per_head.dequantize_per_head(*per_head.quantize_per_head(x.view(2, 8, 8, 128)[:, :, :3, :80]), torch.bfloat16)
+
+
+def cast_a_model(sides):
+    shapes = [(rows, cols) for rows in sides for cols in sides]
+    caster = mx.ShardCaster([mx.Shard(torch.ones(shape), shape) for shape in shapes], mx.SQUARE)
+    caster.cast()
+    for tensor in caster.gather():
+        tensor.dequantize(torch.bfloat16)
+
+
+def describe(kernel, options):
+    tiling, ptx = options.get("TILING"), kernel.asm.get("ptx", "")
+    return {
+        "name": kernel.name,
+        "bytes": len(kernel.asm.get("cubin") or kernel.asm["hsaco"]),
+        "tiling": tiling and vars(tiling),
+        "writes_elements": kernel.name != "amax_kernel" and options.get("WRITE", True),
+        "vector_loads": bool(re.search(r"ld\.global\S*\.v[24]", ptx)),
+        "vector_stores": bool(re.search(r"st\.global\S*\.v[24]", ptx)),
+    }
+
+
+def everything(compiled):
+    launch_everything()
+    return [describe(*launch) for launch in compiled]
+
+
+def two_models(compiled):
+    """The variants that each model needs."""
+    stages._FEW_TILES, needed = 0, []
+    for sides in ([64, 33], [1, 16, 17, 50, 576, 577, 768]):
+        cast_a_model(sides)
+        needed.append(sorted({f"{kernel.name} {kernel.hash}" for kernel, _ in compiled}))
+        compiled.clear()
+    return needed
+
+
+if __name__ == "__main__":
+    job, backend, arch = sys.argv[1:]
+    launches = compile_instead_of_launching(backend, int(arch) if arch.isdigit() else arch)
+    print(json.dumps({"everything": everything, "two_models": two_models}[job](launches)))
