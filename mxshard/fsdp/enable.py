@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -42,7 +43,9 @@ class FSDPHandle:
         return str(self.report())
 
 
-def enable_fsdp(model: nn.Module, recipe: Recipe = SQUARE, select: Select | None = None) -> FSDPHandle:
+def enable_fsdp(
+    model: nn.Module, recipe: Recipe = SQUARE, select: Select | None = None, exclude: Sequence[str] = ()
+) -> FSDPHandle:
     """Makes FSDP2 gather `model`'s weights as MXFP8. Call it on every rank, after `fully_shard`, between steps.
 
     Modules receive the decoded weights, and gradients pass straight through to the masters.
@@ -61,7 +64,7 @@ def enable_fsdp(model: nn.Module, recipe: Recipe = SQUARE, select: Select | None
     skipped: dict[str, str] = {}
     chosen = agree(
         [Comm(process_group) for process_group in process_groups.values()],
-        lambda: _choose(model, groups, recipe, select, skipped),
+        lambda: _choose(model, groups, recipe, select, exclude, skipped),
         lambda chosen: {"the recipe": recipe} | {name: "it cast" for params in chosen.values() for name in params},
     )
     kind = GroupGather if len(recipe.planes) == 1 else TwoPlaneGather
@@ -80,7 +83,12 @@ def _check_between_steps(params: list[Param]) -> None:
 
 
 def _choose(
-    model: nn.Module, groups: list[Group], recipe: Recipe, select: Select | None, skipped: dict[str, str]
+    model: nn.Module,
+    groups: list[Group],
+    recipe: Recipe,
+    select: Select | None,
+    exclude: Sequence[str],
+    skipped: dict[str, str],
 ) -> dict[Group, dict[str, Param]]:
     """The weights to cast in each group, in FSDP2's order. Fills `skipped` with the others."""
     check_recipe(recipe)
@@ -89,7 +97,7 @@ def _choose(
     if any(param.hooked for group in groups for param in group.params):
         raise ValueError("enable_fsdp is already on for this model; call remove() on its handle first")
     weights = weights_of(model)
-    skipped |= choose(model, weights, select)
+    skipped |= choose(model, weights, select, exclude)
     names = {(use.module, use.path[-1]): weight.name for weight in weights for use in weight.uses}
     chosen = {}
     for group in groups:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -93,7 +94,26 @@ def _default_reason(weight: Weight, head: nn.Module | None) -> str | None:
     )
 
 
-def choose(model: nn.Module, weights: list[Weight], select: Select | None) -> dict[str, str]:
+def _excluded(weights: list[Weight], exclude: Sequence[str]) -> Iterator[str]:
+    """The weights that a glob matches, by any of their names or by that of a module around them."""
+    for pattern in exclude:
+        matched = [
+            weight.name
+            for weight in weights
+            if any(
+                fnmatch.fnmatchcase(".".join(use.path[:length]), pattern)
+                for use in weight.uses
+                for length in range(1, len(use.path) + 1)
+            )
+        ]
+        if not matched:
+            raise ValueError(f"exclude has {pattern!r}, which matches no parameter or module; correct or remove it")
+        yield from matched
+
+
+def choose(
+    model: nn.Module, weights: list[Weight], select: Select | None, exclude: Sequence[str] = ()
+) -> dict[str, str]:
     """The reason for each weight that is left as it is. All others are cast."""
     if select is None:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
@@ -102,6 +122,7 @@ def choose(model: nn.Module, weights: list[Weight], select: Select | None) -> di
         skipped = {weight.name: "not selected" for weight in weights if not select(weight.name, weight.param)}
     else:
         raise TypeError(f"select must be a function of (name, param), or None; got {select!r}")
+    skipped |= dict.fromkeys(_excluded(weights, exclude), "excluded")
     for name, param, _ in weights:
         if name not in skipped:
             if param.dim() < 2:
