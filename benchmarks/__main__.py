@@ -10,10 +10,16 @@ from typing import Any
 
 import torch
 
-from benchmarks import host, matrix, models, plots, quantizers, timing
+from benchmarks import host, matrix, models, plots, quantizers, step_kernels, timing
 from benchmarks.peers import Peers
 
-ON_GPU = {"matrix": matrix.run, "quantizers": quantizers.run, "models": models.run, "scaling": models.scaling}
+ON_GPU = {
+    "matrix": matrix.run,
+    "quantizers": quantizers.run,
+    "step_kernels": step_kernels.run,
+    "models": models.run,
+    "scaling": models.scaling,
+}
 
 
 def main() -> None:

@@ -58,8 +58,8 @@ def partial_amax(shard: torch.Tensor, stack: Stack, start: int, grids: dict[str,
     given = {plane: (grid, grid.shape[1]) for plane, grid in grids.items()}
     planes = *given.get("rowwise", (None, None)), *given.get("colwise", (None, None))
     stop = start + shard.numel()
-    for first, count, regular in tile_ranges(stack, start, stop, "amax"):
-        tile_options = tiling("amax", regular, is_aligned(shard, start), True)
+    for first, count, rows in tile_ranges(stack, start, stop, "amax"):
+        tile_options = tiling("amax", rows, is_aligned(shard, start), True)
         arguments = shard, *planes, first, *extent(stack, start, stop)
         launch(
             amax_kernel,

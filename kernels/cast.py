@@ -83,8 +83,8 @@ def cast(
     planes = [argument for plane in BLOCKS for argument in given.get(plane, (None, None, None))]
     stop = start + shard.numel()
     loads, stores = is_aligned(shard, start), all(is_aligned(target.data, start) for target in targets)
-    for first, count, regular in tile_ranges(stack, start, stop, "cast"):
-        tile_options = tiling("cast", regular, loads, stores)
+    for first, count, rows in tile_ranges(stack, start, stop, "cast"):
+        tile_options = tiling("cast", rows, loads, stores)
         arguments = shard, *planes, first, *extent(stack, start, stop)
         number_format = format_of(recipe, shard.device)
         launch(

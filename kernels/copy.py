@@ -10,7 +10,7 @@ import triton.language as tl
 from mxshard.formats.ranges import Runs, ceil_div, expand_ranges
 from mxshard.kernels.launcher import Prepared
 
-_CHUNK = 4096
+CHUNK_SIZE = 4096
 
 
 @triton.jit
@@ -26,10 +26,15 @@ def copy_kernel(source: tl.tensor, target: tl.tensor, chunks: tl.tensor, CHUNK: 
         tl.store(target + place + index, tl.load(source + start + index, index < length), index < length)
 
 
-def prepare_copy(runs: Runs, device: torch.device) -> Prepared:
-    """Cuts runs at multiples of the chunk size in the target, so that only their ends are unaligned."""
+def chunks_of(runs: Runs, device: torch.device) -> torch.Tensor:
+    """[chunks, 3]: the runs, cut at multiples of the chunk size in the target so that only their ends are unaligned."""
     end = runs.target + runs.length
-    run, chunk = expand_ranges(runs.target // _CHUNK, ceil_div(end, _CHUNK))
-    first, last = np.maximum(chunk * _CHUNK, runs.target[run]), np.minimum((chunk + 1) * _CHUNK, end[run])
+    run, chunk = expand_ranges(runs.target // CHUNK_SIZE, ceil_div(end, CHUNK_SIZE))
+    first, last = np.maximum(chunk * CHUNK_SIZE, runs.target[run]), np.minimum((chunk + 1) * CHUNK_SIZE, end[run])
     chunks = np.stack([first + (runs.source - runs.target)[run], first, last - first], 1)
-    return Prepared(copy_kernel, (len(chunks),), device, torch.from_numpy(chunks).to(device), CHUNK=_CHUNK)
+    return torch.from_numpy(chunks).to(device)
+
+
+def prepare_copy(runs: Runs, device: torch.device) -> Prepared:
+    chunks = chunks_of(runs, device)
+    return Prepared(copy_kernel, (len(chunks),), device, chunks, CHUNK=CHUNK_SIZE)

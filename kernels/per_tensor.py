@@ -34,7 +34,7 @@ def _tail(count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _scale_for(largest: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+def scale_for(largest: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     scale = tl.div_rn(57344.0 if FORMAT.e5m2 else 448.0, largest)
     scale = formats.as_float(tl.minimum(formats.magnitude(scale), 254 << 23))
     # Inf and NaN times zero are NaN.
@@ -76,7 +76,7 @@ def quantize_per_tensor_kernel(
     if data is None:
         scale = 1.0
     elif given is None:
-        scale = _scale_for(tl.load(amax), FORMAT)
+        scale = scale_for(tl.load(amax), FORMAT)
         number = tl.num_programs(0) - 1 - number  # the pass that measured left the end of the tensor in the cache
     else:
         scale = tl.load(given)

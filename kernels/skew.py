@@ -1,4 +1,4 @@
-"""Vector loads from an address that is not aligned: load the 16-byte vectors around it, and shift in registers."""
+"""Wide loads and stores at addresses that are not aligned: move aligned units, and shift in registers."""
 
 from __future__ import annotations
 
@@ -60,3 +60,36 @@ def load_skewed(base: tl.tensor, starts: tl.tensor, mask: tl.tensor) -> tl.tenso
             ),
         )
     return tl.ravel(x).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _from_lane(words: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """For each word, another of the same 32."""
+    RUNS: tl.constexpr = words.shape[0] // 32
+    return tl.ravel(tl.gather(tl.reshape(words, (RUNS, 32)), tl.reshape(lane, (RUNS, 32)), 1))
+
+
+@triton.jit
+def store_as_words(runs: tl.tensor, lead: tl.tensor, length: tl.tensor, wanted: tl.tensor, data: tl.tensor) -> None:
+    """Stores the first `length` bytes of each `wanted` run of 128, in aligned 32-bit words but for its two ends.
+
+    `runs` points at a run's first byte, and `lead` counts its bytes before the first aligned word. Like `length` and
+    `wanted`, they have an entry for every four bytes of `data`.
+    """
+    even, odd = tl.split(tl.reshape(data.to(tl.uint32), (runs.shape[0], 2, 2)))
+    b0, b2 = tl.split(even)
+    b1, b3 = tl.split(odd)
+    words = b0 | b1 << 8 | b2 << 16 | b3 << 24
+    lane = tl.arange(0, runs.shape[0]) % 32
+    head = tl.minimum(lead, length)
+    tail = length - ((length - head) & 3)
+
+    place = lead + 4 * lane
+    pairs = _from_lane(words, (lane + 1) % 32).to(tl.uint64) << 32 | words.to(tl.uint64)
+    shifted = (pairs >> (8 * lead).to(tl.uint64)).to(tl.uint32)
+    tl.store((runs + place).to(tl.pointer_type(tl.uint32)), shifted, wanted & (place < tail))
+
+    # The first lanes take the bytes before the words, and the next ones the bytes after them.
+    place = tl.where(lane < head, lane, tail + lane - head)
+    byte = _from_lane(words, (place >> 2) & 31) >> ((place & 3) * 8).to(tl.uint32)
+    tl.store(runs + place, byte.to(tl.uint8), wanted & (place < length))

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from mxshard.kernels.formats import amax
-from mxshard.kernels.skew import load_skewed
+from mxshard.kernels.skew import load_skewed, store_as_words
 
 ROWWISE, COLWISE, SQUARE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
@@ -121,12 +121,45 @@ def _address(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, TILING: tl.co
     return tl.max_contiguous(first + c + r.to(tl.int64) * tile.cols, VECTOR), _mask(tile, r, c, TILING)
 
 
+class _Runs(NamedTuple):
+    """A tile of whole rows as runs of 128 elements, with an entry for every fourth element."""
+
+    pointers: tl.tensor  # to the run's first element
+    lead: tl.tensor  # if elements are bytes: those before the first 32-bit boundary
+    length: tl.tensor
+    owned: tl.tensor
+
+
+@triton.jit
+def _runs(weight: tl.tensor, tile: Tile, TILING: tl.constexpr) -> _Runs:
+    index = tl.arange(0, 8 * TILING.width) // 32 * 128
+    r, c = index // TILING.width, index % TILING.width
+    first = weight + tile.origin
+    # A thread's rows are a multiple of four apart. Written this way, the compiler sees that they share their lead.
+    lead = -(first.to(tl.int64).to(tl.int32) + (r & 3) * tile.cols) & 3
+    length = tl.minimum(tl.maximum(tile.cols - tile.col - c, 0), 128)
+    row_start = r * TILING.width
+    owned = (row_start >= tile.start) & (row_start < tile.stop)
+    return _Runs(first + c + r.to(tl.int64) * tile.cols, lead, length, owned)
+
+
+@triton.jit
+def _load_every_fourth(runs: _Runs, FIRST: tl.constexpr) -> tl.tensor:
+    place = tl.arange(0, runs.pointers.shape[0]) % 32 * 4 + FIRST
+    return tl.load(runs.pointers + place, runs.owned & (place < runs.length), other=0.0)
+
+
 @triton.jit
 def load(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     """The tile as [32, blocks, 32], with zeros outside the shard."""
     if TILING.skewed:
         r, c = _element_position(tl.arange(0, 2 * TILING.width) * 16, TILING)
         x = load_skewed(weight + tile.origin, r.to(tl.int64) * tile.cols + c, _mask(tile, r, c, TILING))
+    elif TILING.words:
+        runs = _runs(weight, tile, TILING)
+        even = tl.join(_load_every_fourth(runs, 0), _load_every_fourth(runs, 2))
+        odd = tl.join(_load_every_fourth(runs, 1), _load_every_fourth(runs, 3))
+        x = tl.ravel(tl.join(even, odd))
     else:
         pointers, mask = _address(weight, tile, ALIGNED, TILING)
         x = tl.load(pointers, mask, other=0.0)
@@ -135,8 +168,12 @@ def load(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, TILING: tl.conste
 
 @triton.jit
 def store(weight: tl.tensor, tile: Tile, x: tl.tensor, ALIGNED: tl.constexpr, TILING: tl.constexpr) -> None:
-    pointers, mask = _address(weight, tile, ALIGNED, TILING)
-    tl.store(pointers, _from_blocks(x, TILING), mask)
+    if TILING.words:
+        runs = _runs(weight, tile, TILING)
+        store_as_words(runs.pointers, runs.lead, runs.length, runs.owned, _from_blocks(x, TILING))
+    else:
+        pointers, mask = _address(weight, tile, ALIGNED, TILING)
+        tl.store(pointers, _from_blocks(x, TILING), mask)
 
 
 @triton.jit

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 
 from mxshard.formats.blocks import BAND, Block, Stack
 from mxshard.formats.ranges import Ints
 from mxshard.kernels.launcher import KernelConstant
+
+
+class Rows(enum.Enum):
+    """What a launch may assume of the rows of its tiles."""
+
+    REGULAR = enum.auto()  # their length, and any cut inside a tile, are multiples of 16
+    RAGGED = enum.auto()  # any length, but no cut lies inside a row of a tile
+    ANY = enum.auto()
+
+    @classmethod
+    def of_length(cls, cols: int) -> Rows:
+        return cls.RAGGED if cols % 16 else cls.REGULAR
 
 
 class Tiling(KernelConstant):
@@ -19,10 +33,11 @@ class Tiling(KernelConstant):
     warp_width: int  # columns that one warp covers
     warps: int
     vector: int  # neighbouring elements in one thread
-    regular: bool  # the row length, and any cut inside a tile, are multiples of 16
+    regular: bool  # as in `Rows.REGULAR`
     loads: bool  # regular, and element 0 of the input weight would lie on a 16-byte boundary
     stores: bool  # the same for the outputs
     skewed: bool  # regular, and the unaligned input is read with `skew.load_skewed`
+    words: bool  # ragged rows: elements are read one at a time, and FP8 is written with `skew.store_as_words`
 
 
 # (width, warp_width, warps, vector), tuned on Hopper
@@ -33,6 +48,7 @@ SHAPES = {
     "decode": (256, 256, 4, 16),
     "adamw": (64, 64, 4, 4),
 }
+WORD_WARPS = {"cast": 8, "cast_many": 4}  # the jobs that write nothing but FP8, and their warps when they write words
 
 
 def tile_shape(job: str) -> Block:
@@ -40,12 +56,16 @@ def tile_shape(job: str) -> Block:
 
 
 @functools.cache
-def tiling(job: str, regular: bool, loads: bool, stores: bool, skew_loads: bool = False) -> Tiling:
+def tiling(job: str, rows: Rows, loads: bool, stores: bool, skew_loads: bool = False) -> Tiling:
     """A caller that allows `skew_loads` must keep regular tiles `skew.OVERREAD` elements from the end of the input."""
     width, warp_width, warps, vector = SHAPES[job]
+    regular = rows is Rows.REGULAR
     loads, stores = regular and loads, regular and stores
     skewed = skew_loads and stores and not loads and vector == 16
-    if not (loads or stores):
+    words = rows is Rows.RAGGED and job in WORD_WARPS
+    if words:
+        warp_width, warps, vector = 128, WORD_WARPS[job], 4
+    elif not (loads or stores):
         warp_width, warps, vector = 32, max(warps, width // 32), 1
     elif not (stores and (loads or skewed)):
         vector = min(vector, 8)  # scalar accesses of a warp then fall in fewer cache lines
@@ -58,6 +78,7 @@ def tiling(job: str, regular: bool, loads: bool, stores: bool, skew_loads: bool 
         loads=loads,
         stores=stores,
         skewed=skewed,
+        words=words,
     )
 
 
@@ -70,15 +91,19 @@ def extent(stack: Stack, start: Ints, stop: Ints) -> tuple[Any, ...]:
     return stack.rows, stack.cols, *divmod(start, stack.cols), *divmod(stop, stack.cols)
 
 
+def is_odd_cut(cut: Ints, cols: Ints) -> Ints:
+    """Whether the tile that holds this element needs `Rows.ANY` if a shard starts or stops there."""
+    return cut % np.where(cols % 16, cols, 16) != 0
+
+
 @functools.lru_cache(maxsize=4096)
-def tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[int, int, bool]]:
-    """A shard's tiles as (first, count, regular). A tile with an odd cut is set apart, so the rest stay regular."""
-    block = tile_shape(job)
+def tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[int, int, Rows]]:
+    """A shard's tiles as (first, count, rows). A tile with an odd cut is set apart, so that the rest stay fast."""
+    block, rows = tile_shape(job), Rows.of_length(stack.cols)
     first, last = stack.span(start, stop, block)
-    if start == stop or stack.cols % 16 or not (start % 16 or stop % 16):
-        return [(first, last - first, stack.cols % 16 == 0)]
+    odd_tiles = {stack.span(cut, cut + 1, block)[0] for cut in (start, stop) if is_odd_cut(cut, stack.cols)}
     ranges = []
-    for odd in sorted({stack.span(cut, cut + 1, block)[0] for cut in (start, stop) if cut % 16}):
-        ranges += [(first, odd - first, True), (odd, 1, False)]
+    for odd in sorted(tile for tile in odd_tiles if first <= tile < last):
+        ranges += [(first, odd - first, rows), (odd, 1, Rows.ANY)]
         first = odd + 1
-    return [*ranges, (first, last - first, True)]
+    return [*ranges, (first, last - first, rows)]

@@ -4,74 +4,98 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import nn
 
 from mxshard.formats.recipe import BLOCKS, SQUARE, Recipe
 from mxshard.fsdp.gather import GroupGather
-from mxshard.fsdp.private import Group, Param, groups_of
+from mxshard.fsdp.passes import Passes
+from mxshard.fsdp.private.groups import Group, Param, groups_of
 from mxshard.fsdp.two_planes import COMPILED_CHECKPOINT, TwoPlaneGather
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.checks import check_dtype, check_recipe
 from mxshard.runtime.comm import Comm
+from mxshard.training.compute import Compute, check_compute, choose_compute
 from mxshard.training.report import Report
 from mxshard.training.selection import Select, check_model, choose, weights_of
+
+
+class _Choice(NamedTuple):
+    cast: dict[Group, dict[str, Param]]  # in FSDP2's order
+    skipped: dict[str, str]
+    compute: Compute
 
 
 class FSDPHandle:
     """What `enable_fsdp` did to a model. `print(handle)` shows the report."""
 
-    def __init__(self, gathers: list[GroupGather], skipped: dict[str, str]) -> None:
-        self._gathers, self._skipped, self._attached = gathers, skipped, True
+    def __init__(self, gathers: list[GroupGather], passes: Passes, choice: _Choice) -> None:
+        self._gathers, self._passes, self._choice, self._attached = gathers, passes, choice, True
 
     def report(self) -> Report:
         """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
-        cast = {hooks.name: hooks.param.shape for gather in self._gathers for hooks in gather.hooks}
+        cast = {name: param.shape for gather in self._gathers for name, param in gather.params.items()}
         mxfp8, bf16, exchanged = map(sum, zip(*(gather.step_bytes() for gather in self._gathers), strict=True))
         notes = dict.fromkeys(filter(None, (gather.note() for gather in self._gathers)))
-        return Report(cast, dict(self._skipped), mxfp8, bf16, exchanged, tuple(notes))
+        skipped, compute = dict(self._choice.skipped), self._choice.compute
+        return Report(
+            cast, skipped, mxfp8, bf16, exchanged, (*notes, *compute.notes()), compute.fp8, dict(compute.decoded)
+        )
 
     def remove(self) -> None:
         """Restores FSDP2's own all-gather. Call it on every rank, between steps."""
         if self._attached:
-            _check_between_steps([hooks.param for gather in self._gathers for hooks in gather.hooks])
+            _check_between_steps([param for gather in self._gathers for param in gather.params.values()])
             for gather in self._gathers:
                 gather.detach()
+            self._passes.detach()
             self._attached = False
+
+    def exchange_at_every_gather(self) -> None:
+        """For a model that changes its masters inside a forward or backward pass. Call it on every rank."""
+        self._passes.exchange_at_every_gather()
 
     def __str__(self) -> str:
         return str(self.report())
 
 
 def enable_fsdp(
-    model: nn.Module, recipe: Recipe = SQUARE, select: Select | None = None, exclude: Sequence[str] = ()
+    model: nn.Module,
+    recipe: Recipe = SQUARE,
+    select: Select | None = None,
+    exclude: Sequence[str] = (),
+    compute: str = "decoded",
 ) -> FSDPHandle:
     """Makes FSDP2 gather `model`'s weights as MXFP8. Call it on every rank, after `fully_shard`, between steps.
 
-    Modules receive the decoded weights, and gradients pass straight through to the masters.
+    Modules compute with the cast weights, and gradients pass straight through to the masters.
 
     Args:
         model: The root of the sharded model. It may still be on the meta device.
         recipe: One plane for both passes, or rowwise for the forward pass and colwise for the backward pass.
         select: `select(name, param)` says whether to cast a weight. By default all matrices are cast except
             embeddings, the output head, router gates, norms, biases and tiny weights.
+        exclude: Globs of parameter or module names, which are taken out of that selection.
+        compute: "decoded" gives modules plain tensors. With "fp8", large linear layers multiply the gathered bytes on
+            FP8 tensor cores.
     """
     check_model(model)
     groups = groups_of(model)
     if not groups:
         raise ValueError("model has no parameters under FSDP2; call fully_shard on it first")
     process_groups = {id(pg): pg for group in groups for param in group.params for pg in param.process_groups()}
-    skipped: dict[str, str] = {}
-    chosen = agree(
+    choice = agree(
         [Comm(process_group) for process_group in process_groups.values()],
-        lambda: _choose(model, groups, recipe, select, exclude, skipped),
-        lambda chosen: {"the recipe": recipe} | {name: "it cast" for params in chosen.values() for name in params},
+        lambda: _choose(model, groups, recipe, select, exclude, compute),
+        lambda choice: {"the recipe": recipe, "compute": compute} | _describe(choice),
     )
-    kind = GroupGather if len(recipe.planes) == 1 else TwoPlaneGather
-    gathers = [kind(group, params, recipe) for group, params in chosen.items()]
+    kind, passes = GroupGather if len(recipe.planes) == 1 else TwoPlaneGather, Passes()
+    gathers = [kind(group, params, recipe, passes, choice.compute.fp8) for group, params in choice.cast.items()]
     for gather in gathers:
         gather.attach()
-    handle = FSDPHandle(gathers, skipped)
+    passes.attach(model, (cast for gather in gathers for cast in gather.casts.values()))
+    handle = FSDPHandle(gathers, passes, choice)
     for note in handle.report().notes:
         warnings.warn(note, stacklevel=2)
     return handle
@@ -82,22 +106,21 @@ def _check_between_steps(params: list[Param]) -> None:
         raise ValueError("gradients are being accumulated and would be lost; make this call after the optimizer step")
 
 
+def _describe(choice: _Choice) -> dict[str, str]:
+    return {name: "it cast" for params in choice.cast.values() for name in params}
+
+
 def _choose(
-    model: nn.Module,
-    groups: list[Group],
-    recipe: Recipe,
-    select: Select | None,
-    exclude: Sequence[str],
-    skipped: dict[str, str],
-) -> dict[Group, dict[str, Param]]:
-    """The weights to cast in each group, in FSDP2's order. Fills `skipped` with the others."""
+    model: nn.Module, groups: list[Group], recipe: Recipe, select: Select | None, exclude: Sequence[str], compute: str
+) -> _Choice:
     check_recipe(recipe)
+    check_compute(compute, recipe, {group.device for group in groups})
     if len(recipe.planes) > 1 and "square" in recipe.planes:
         raise ValueError(f"recipe.planes is {recipe.planes}; FSDP2 takes one plane, or rowwise with colwise")
-    if any(param.hooked for group in groups for param in group.params):
+    if any(group.is_taken_over for group in groups):
         raise ValueError("enable_fsdp is already on for this model; call remove() on its handle first")
     weights = weights_of(model)
-    skipped |= choose(model, weights, select, exclude)
+    skipped = choose(model, weights, select, exclude)
     names = {(use.module, use.path[-1]): weight.name for weight in weights for use in weight.uses}
     chosen = {}
     for group in groups:
@@ -108,9 +131,13 @@ def _choose(
     gathered = {name for params in chosen.values() for name in params}
     for name in (weight.name for weight in weights if weight.name not in skipped and weight.name not in gathered):
         if select is not None or not chosen:
-            raise ValueError(f"{name} is selected, but FSDP2 does not gather it; shard it, or leave it out with select")
+            raise ValueError(
+                f"{name} is selected, but FSDP2 does not gather it; shard it, or leave it out with exclude"
+            )
         skipped[name] = "not gathered by FSDP2"
-    return chosen
+    parallel = {name for params in chosen.values() for name, param in params.items() if param.is_tensor_parallel}
+    cast = [weight for weight in weights if weight.name in gathered]
+    return _Choice(chosen, skipped, choose_compute(compute, cast, parallel))
 
 
 def _check_group(group: Group, params: dict[str, Param], recipe: Recipe) -> None:
@@ -124,5 +151,5 @@ def _check_group(group: Group, params: dict[str, Param], recipe: Recipe) -> None
     for name, param in params.items():
         check_dtype(f"the gathered {name}", param.compute_dtype)
         for plane in recipe.planes:
-            if obstacle := param.obstacle(BLOCKS[plane]):
-                raise ValueError(f"{name} cannot be cast exactly: {obstacle}, or leave it out with select")
+            if obstacle := param.obstacle(BLOCKS[plane], Comm(group.process_group).size):
+                raise ValueError(f"{name} cannot be cast exactly: {obstacle}, or leave it out with exclude")

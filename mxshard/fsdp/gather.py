@@ -1,151 +1,126 @@
-"""The all-gather hooks of one FSDP2 group: one cast before the collective, one decode for each weight after it."""
+"""The cast weights of one FSDP2 group: one cast into the collective's input, and one launch from its output."""
 
 from __future__ import annotations
 
 import dataclasses
-import inspect
-from typing import Any
+from collections.abc import Collection
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mxshard.formats.blocks import Stack
+from mxshard.formats.chunks import Chunks
 from mxshard.formats.recipe import Recipe
-from mxshard.fsdp.private import Group, Param
+from mxshard.fsdp.consumers import Consumer, Decoder, PlaneKeeper
+from mxshard.fsdp.passes import Passes
+from mxshard.fsdp.private.groups import Group, Param
+from mxshard.fsdp.seams import GroupCast
+from mxshard.fsdp.tensor_parallel import restore_forward, use_local_products
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.profiling import profiled
 from mxshard.sharded.packet import pack_evenly
-from mxshard.sharded.pipeline import Pipeline
-from mxshard.sharded.plan import Cuts
-from mxshard.tensors.ops import decode_chunks
 
 
-class WeightHooks:
-    """What FSDP2 takes for one weight's sharded tensor."""
-
-    def __init__(self, owner: GroupGather, name: str, param: Param, place: slice, scales_at: int) -> None:
-        self._owner, self._scales_at = owner, scales_at
-        self.name, self.param, self.place = name, param, place
-        self.weight = torch.empty(0)  # the unsharded parameter's memory
-        self.plane: str | None = None  # what was last decoded into it
-
-        # The form with five arguments demands the padded shard's shape, and raises on the short ranks alone.
-        def pre_all_gather(mesh: Any) -> tuple[tuple[Tensor], str]:
-            return owner.fragment(self)
-
-        # FSDP2 inspects the signature at every gather, which takes longer than the hook unless it is stored.
-        pre_all_gather.__signature__ = inspect.signature(pre_all_gather)  # type: ignore[attr-defined]
-        self.fsdp_pre_all_gather = pre_all_gather
-
-    def to(self, *_: Any, **__: Any) -> WeightHooks:
-        """FSDP2 calls this under CPU offload. The group's cast moves the masters itself."""
-        return self
-
-    def fsdp_post_all_gather(
-        self, gathered: tuple[Tensor], plane: str, dtype: torch.dtype, *, out: Tensor | None = None
-    ) -> tuple[Tensor, tuple[Tensor]] | None:
-        (fragments,) = gathered
-        if out is None:
-            with torch.inference_mode(False):
-                self.weight = torch.empty(self.param.shape, dtype=dtype, device=fragments.device)
-        self.decode(fragments, self.place.stop - self.place.start, plane)
-        self._owner.release(self, fragments)
-        return (self.weight, (self.weight,)) if out is None else None
-
-    def decode(self, fragments: Tensor, stride: int, plane: str) -> None:
-        # `.data` has its own version counter; autograd has saved the weight and must not see it change.
-        scales, element = fragments[self._scales_at :], self._owner.recipe.element
-        decode_chunks(fragments, scales, self.weight.data, plane, element, self.param.chunk_rows, stride)
-        self.plane = plane
+class StepBytes(NamedTuple):
+    mxfp8: int
+    bf16: int
+    exchanged: int
 
 
 class GroupGather:
     """Sends one plane for both passes."""
 
-    def __init__(self, group: Group, params: dict[str, Param], recipe: Recipe) -> None:
-        self.group, self.recipe, self._comm = group, recipe, Comm(group.process_group)
-        shapes = [param.shape for param in params.values()]
-        stack = Stack.of_many(shapes)
-        chunks = np.array([param.chunk_rows for param in params.values()]) * stack.cols
-        bounds = np.minimum(np.arange(self._comm.size + 1)[:, None] * chunks, stack.numel)
-        cuts = Cuts(shapes, bounds[:-1], bounds[1:])
-        packing = pack_evenly(cuts, recipe.planes)
-        self._size = packing.size
-        self._pipelines = {
-            plane: Pipeline(
-                cuts,
-                packing,
-                dataclasses.replace(recipe, planes=(plane,)),
-                "seams",
-                self._comm,
-                group.device,
-                list(params),
-                offloaded=True,
-            )
+    def __init__(
+        self, group: Group, params: dict[str, Param], recipe: Recipe, passes: Passes, fp8: Collection[str]
+    ) -> None:
+        self._fp8 = {name for name in params if name in fp8}
+        self.group, self.params, self.recipe = group, params, recipe
+        self._comm, self._passes = Comm(group.process_group), passes
+        chunks = [Chunks.of(param.shape, param.shard_dim, self._comm.size) for param in params.values()]
+        self._packing = pack_evenly(chunks, recipe.planes)
+        self.packet_size = self._packing.size
+        self.casts = {
+            plane: GroupCast(group, params, self._packing, dataclasses.replace(recipe, planes=(plane,)), self._comm)
             for plane in recipe.planes
         }
-        starts, scales = packing.data[0, 0].tolist(), packing.scales[0, 0].tolist()
-        self.hooks = [
-            WeightHooks(self, name, param, slice(start, stop), first - start)
-            for (name, param), start, stop, first in zip(
-                params.items(), starts, [*starts[1:], packing.size], scales, strict=True
-            )
-        ]
-        self._bf16_bytes = 2 * int(chunks.sum()) * self._comm.size
-        self._outgoing: tuple[Tensor, str] | None = None
+        self._consumers: list[Consumer] = []
+        self._plane_in_flight = self.plane_held = recipe.planes[0]
 
     def attach(self) -> None:
-        self.group.reshard()
-        for hooks in self.hooks:
-            hooks.param.set_hooks(hooks)
+        self.group.take_over(self, self.params.values())
+        for module in self._tensor_parallel_layers():
+            use_local_products(module)
 
     def detach(self) -> None:
-        self.group.reshard()
-        for hooks in self.hooks:
-            hooks.param.set_hooks(None)
+        self.group.hand_back(self.params.values())
+        for module in self._tensor_parallel_layers():
+            restore_forward(module)
+
+    def _tensor_parallel_layers(self) -> list[nn.Module]:
+        chosen = [self.params[name] for name in self._fp8]
+        return [module for param in chosen if param.is_tensor_parallel for module in param.holders]
 
     def plane_needed(self) -> str:
         return self.recipe.planes[0]
 
-    def cast(self, plane: str) -> Tensor:
-        """A new packet from the masters as they are now: nothing tells reliably whether they have changed.
+    def pack(self, packet: Tensor) -> None:
+        self._plane_in_flight = self.plane_needed()
+        self._passes.cast(self.casts[self._plane_in_flight], packet)
 
-        It lives only until it is sent. Buffers kept for every group would add a byte to each master element.
-        """
-        pipeline = self._pipelines[plane]
-        masters = [self.hooks[index].param.master() for index in pipeline.plan.owned]
-        packet = torch.empty(self._size, dtype=torch.uint8, device=self.group.device)
-        pipeline.cast(masters, packet)
-        return packet
+    def unpack(self, packets: Tensor) -> None:
+        plane = self._plane_in_flight
+        if not self._passes.accepts(self.casts[plane], packets):
+            packets = self.gather_now(plane)
+        self.consume(packets, plane)
 
-    def fragment(self, hooks: WeightHooks) -> tuple[tuple[Tensor], str]:
-        """FSDP2 asks for a group's weights in order; the first request casts them all."""
-        if hooks is self.hooks[0]:
-            plane = self.plane_needed()
-            self._outgoing = self.cast(plane), plane
-        assert self._outgoing is not None
-        packet, plane = self._outgoing
-        if hooks is self.hooks[-1]:
-            self._outgoing = None
-        return (packet[hooks.place],), plane
+    def before_pass(self) -> None:
+        pass
 
-    def release(self, hooks: WeightHooks, fragments: Tensor) -> None:
-        """Frees a weight's gathered bytes once decoded, where FSDP2 would keep them until it reshards."""
-        fragments.untyped_storage().resize_(0)
+    def before_reduction(self) -> None:
+        self._passes.end_backward(self.casts.values())
+
+    def gather_now(self, plane: str) -> Tensor:
+        """Every rank's packet, gathered on the current stream."""
+        packet = torch.empty(self.packet_size, dtype=torch.uint8, device=self.group.device)
+        self._passes.cast(self.casts[plane], packet)
+        with profiled("gather"):
+            packets = self._comm.gather(packet).view(self._comm.size, -1)
+        return packets if self._passes.accepts(self.casts[plane], packets) else self.gather_now(plane)
+
+    def consume(self, packets: Tensor, plane: str) -> None:
+        if not self._consumers:
+            self._consumers = self._make_consumers()
+        for consumer in self._consumers:
+            consumer.consume(packets, self.casts[plane].recipe)
+        self.plane_held = plane
+
+    def _make_consumers(self) -> list[Consumer]:
+        """At the first gather, since the model may be converted to another dtype until then."""
+        members: dict[torch.dtype, list[int]] = {}
+        params, places = list(self.params.values()), self._packing.places
+        for index, (name, param) in enumerate(self.params.items()):
+            members.setdefault(torch.uint8 if name in self._fp8 else param.compute_dtype, []).append(index)
+        consumers = []
+        for dtype, indices in members.items():
+            kind = PlaneKeeper if dtype == torch.uint8 else Decoder
+            consumers.append(kind([params[i] for i in indices], [places[i] for i in indices], dtype, self.group.device))
+        return consumers
 
     def planes_sent(self) -> list[str]:
         """One entry for each gather of a step."""
         return [self.recipe.planes[0]] * (1 + self.group.gathers_in_backward)
 
-    def step_bytes(self) -> tuple[int, int, int]:
-        """Gathered as MXFP8, gathered if it were BF16, and exchanged."""
-        sent = self.planes_sent()
-        exchanged = sum(self._pipelines[plane].exchange.buffer.numel() for plane in sent)
-        return (
-            len(sent) * self._size * self._comm.size,
-            (1 + self.group.gathers_in_backward) * self._bf16_bytes,
-            exchanged,
+    def step_bytes(self) -> StepBytes:
+        ranks, sent = self._comm.size, self.planes_sent()
+        if ranks == 1:
+            return StepBytes(0, 0, 0)
+        elements = ranks * sum(place.chunks.parts * place.chunks.elements for place in self._packing.places)
+        exchanged = sum(
+            len(cast.agreed) * (sent.count(plane) if cast.exchanges_at_every_gather else 1)
+            for plane, cast in self.casts.items()
         )
+        bf16 = (1 + self.group.gathers_in_backward) * 2 * elements
+        return StepBytes(len(sent) * ranks * self.packet_size, bf16, exchanged)
 
     def note(self) -> str | None:
         """What in the set-up cancels the saving."""

@@ -1,6 +1,6 @@
 """Rowwise weights in the forward pass and colwise weights in the backward pass.
 
-A weight has one buffer, which holds one plane at a time. FSDP2's gathers usually bring the right one. Where they do
+A group has one buffer, which holds one plane at a time. FSDP2's gathers usually bring the right one. Where they do
 not, because FSDP2 skips a gather, reuses one from the other pass, or a checkpoint recomputes the forward during the
 backward, the missing plane is gathered here.
 """
@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mxshard.formats.recipe import Recipe
-from mxshard.fsdp.gather import GroupGather, WeightHooks
-from mxshard.fsdp.private import Group, Param, tracing_a_checkpoint
+from mxshard.fsdp.gather import GroupGather
+from mxshard.fsdp.private.compiler import tracing_a_checkpoint
 
 COMPILED_CHECKPOINT = (
     "rowwise with colwise cannot be exact where activation checkpointing meets torch.compile: the compiled backward "
@@ -26,24 +25,24 @@ COMPILED_CHECKPOINT = (
 class _GuardedParameters(dict[str, Any]):
     """A module's parameters during the backward pass: catches a recomputation that no module hook has seen."""
 
-    cast: dict[str, WeightHooks]
+    gather: GroupGather
+    cast: dict[str, str]  # the full name of each cast weight
 
     def __getitem__(self, name: str) -> Any:
-        if torch.is_grad_enabled() and name in self.cast and self.cast[name].plane == "colwise":
+        if torch.is_grad_enabled() and name in self.cast and self.gather.plane_held == "colwise":
             raise RuntimeError(
-                f"{self.cast[name].name} is read by a recomputed forward pass while it holds the colwise plane. "
+                f"{self.cast[name]} is read by a recomputed forward pass while it holds the colwise plane. "
                 "Checkpoint a module that contains it, not a plain function, or use recipe=mxshard.SQUARE."
             )
         return super().__getitem__(name)
 
 
 class _Recomputation:
-    """Forward hooks that give a module its rowwise weights if it is called during the backward pass."""
+    """Forward hooks that bring back the rowwise weights while a module is called during the backward pass."""
 
-    def __init__(self, owner: TwoPlaneGather, weights: list[WeightHooks]) -> None:
-        self._owner, self._weights = owner, weights
-        self._dtype, self._device_type = weights[0].param.compute_dtype, owner.group.device.type
-        self._swapped: list[list[WeightHooks]] = []
+    def __init__(self, gather: TwoPlaneGather, dtype: torch.dtype) -> None:
+        self._gather, self._dtype, self._device_type = gather, dtype, gather.group.device.type
+        self._switched: list[bool] = []
 
     def before(self, *_: Any) -> None:
         copies = (
@@ -58,62 +57,54 @@ class _Recomputation:
             if tracing_a_checkpoint():
                 raise ValueError(COMPILED_CHECKPOINT)
             return
-        stale = [hooks for hooks in self._weights if hooks.plane == "colwise"]
-        self._swapped.append(stale)
-        if stale:
-            self._owner.switch_to(stale, "rowwise")
-            self._owner.saw_recomputation()
+        self._switched.append(self._gather.plane_held == "colwise" and self._gather.group.is_unsharded)
+        if self._switched[-1]:
+            self._gather.switch_to("rowwise")
+            self._gather.saw_recomputation()
 
     def after(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and self._swapped:
-            self._owner.switch_to(self._swapped.pop(), "colwise")
+        if not torch.compiler.is_compiling() and self._switched and self._switched.pop():
+            self._gather.switch_to("colwise")
 
 
 class TwoPlaneGather(GroupGather):
-    def __init__(self, group: Group, params: dict[str, Param], recipe: Recipe) -> None:
-        super().__init__(group, params, recipe)
-        self._gathered: dict[tuple[WeightHooks, str], tuple[Tensor, int]] = {}  # kept for one backward pass
-        self._recomputes = False
-        self._handles: list[Any] = []
-        self._holders: dict[nn.Module, dict[str, WeightHooks]] = {}
+    _recomputes = False
 
     def attach(self) -> None:
         super().attach()
-        self.group.observe(self._before_pass, self._after_backward)
-        by_param = {id(getattr(*hooks.param.place)): hooks for hooks in self.hooks}
+        self._kept: dict[str, Tensor] = {}  # gathered packets, for one backward pass
+        self._handles: list[Any] = []
+        self._holders: dict[nn.Module, dict[str, str]] = {}
+        names = {id(getattr(*param.place)): name for name, param in self.params.items()}
         for module in nn.ModuleList(self.group.modules).modules():
-            if inside := [by_param[id(param)] for param in module.parameters() if id(param) in by_param]:
-                recomputation = _Recomputation(self, inside)
+            if inside := [names[id(param)] for param in module.parameters() if id(param) in names]:
+                recomputation = _Recomputation(self, self.params[inside[0]].compute_dtype)
                 self._handles.append(module.register_forward_pre_hook(recomputation.before))
                 # A checkpoint stops its recomputation early by raising.
                 self._handles.append(module.register_forward_hook(recomputation.after, always_call=True))
-            if own := {name: by_param[id(p)] for name, p in module._parameters.items() if id(p) in by_param}:
+            if own := {leaf: names[id(param)] for leaf, param in module._parameters.items() if id(param) in names}:
                 self._holders[module] = own
 
     def detach(self) -> None:
-        self.group.stop_observing()
-        self._after_backward()
+        super().detach()
+        self._leave_backward()
         for handle in self._handles:
             handle.remove()
-        super().detach()
 
     def plane_needed(self) -> str:
         return "colwise" if self.group.in_backward else "rowwise"
 
-    def release(self, hooks: WeightHooks, fragments: Tensor) -> None:
-        if hooks.plane == "colwise" and self.group.in_backward:
-            self._gathered[hooks, "colwise"] = fragments, len(fragments) // self._comm.size
-        else:
-            super().release(hooks, fragments)
+    def consume(self, packets: Tensor, plane: str) -> None:
+        super().consume(packets, plane)
+        if self.group.in_backward:
+            self._kept[plane] = packets
+            if packets.is_cuda:  # it was allocated on FSDP2's copy-in stream
+                packets.record_stream(torch.cuda.current_stream(packets.device))
 
     @torch.no_grad()
-    def switch_to(self, weights: list[WeightHooks], plane: str) -> None:
-        """Decodes `plane` into the weights, after gathering it for the whole group if it is not at hand."""
-        if any((hooks, plane) not in self._gathered for hooks in weights):
-            packets = self._comm.gather(self.cast(plane))
-            self._gathered |= {(hooks, plane): (packets[hooks.place.start :], self._size) for hooks in self.hooks}
-        for hooks in weights:
-            hooks.decode(*self._gathered[hooks, plane], plane)
+    def switch_to(self, plane: str) -> None:
+        if self.plane_held != plane:
+            self.consume(self._kept[plane] if plane in self._kept else self.gather_now(plane), plane)
 
     def saw_recomputation(self) -> None:
         if not self._recomputes:
@@ -136,22 +127,29 @@ class TwoPlaneGather(GroupGather):
             )
         return None
 
-    def _before_pass(self) -> None:
+    def before_pass(self) -> None:
         if not self.group.is_unsharded:
             return
-        plane = self.plane_needed()
-        if plane == "rowwise":
-            self._after_backward()  # in case that pass was cut short
-        self.switch_to([hooks for hooks in self.hooks if hooks.plane != plane], plane)
-        if plane == "rowwise":
-            self._gathered.clear()
+        if self.plane_needed() == "rowwise":
+            self._leave_backward()  # in case that pass was cut short
+            self.switch_to("rowwise")
             return
+        self.switch_to("colwise")
         for module, cast in self._holders.items():
             module._parameters = guarded = _GuardedParameters(module._parameters)
-            guarded.cast = cast
+            guarded.gather, guarded.cast = self, cast
 
-    def _after_backward(self) -> None:
-        self._gathered.clear()
+    def before_reduction(self) -> None:
+        super().before_reduction()
+        self._leave_backward()
+        if self.group.forward_is_unfinished:
+            raise RuntimeError(
+                f"the backward pass of {self.group.name} used the rowwise weights, because only some of the modules "
+                "sharded with it had run, as under a chunked loss. Shard them apart, or use recipe=mxshard.SQUARE."
+            )
+
+    def _leave_backward(self) -> None:
+        self._kept.clear()
         for module in self._holders:
             if isinstance(module._parameters, _GuardedParameters):
                 module._parameters = dict(module._parameters.items())

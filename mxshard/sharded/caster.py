@@ -16,6 +16,7 @@ from mxshard.runtime.comm import Comm
 from mxshard.runtime.dispatch import never_traced
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.assembly import Assembly
+from mxshard.sharded.masters import MasterLayout
 from mxshard.sharded.packet import Packing, pack_tightly
 from mxshard.sharded.pipeline import FirstPass, Pipeline
 from mxshard.sharded.shards import Shard, agree_on_cuts
@@ -71,14 +72,17 @@ class ShardCaster:
         self._cuts, self.device = agree_on_cuts(shards, recipe, exchange, comm)
         self.shards, self.recipe, self.exchange = tuple(shards), recipe, exchange
         self._packing = self._pack(slice(comm.rank, comm.rank + 1))
-        names = [f"shards[{index}].master" for index in range(len(shards))]
+        held = {index: shard.master for index, shard in enumerate(shards) if shard.master is not None}
+        self.masters = [master for master in held.values() if master.numel()]
+        layouts = [
+            MasterLayout(f"shards[{index}].master", master.numel()) for index, master in held.items() if master.numel()
+        ]
         with torch.inference_mode(False):
-            self.pipeline = Pipeline(self._cuts, self._packing, recipe, exchange, comm, self.device, names)
+            self.pipeline = Pipeline(self._cuts, self._packing, recipe, exchange, comm, self.device, layouts)
             # Byte 0 tells the other ranks, in `gather`, whether the rest holds a finished cast.
             self._packet = torch.zeros(self._packing.size, dtype=torch.uint8, device=self.device)
             self._fragments = [self._views(weight) for weight in range(len(shards))]
         self._valid = False
-        self.masters = [shard.master for shard in shards if shard.master is not None and shard.master.numel()]
         self.pipeline.bind(self.masters)
 
     @property

@@ -5,6 +5,7 @@ Both reduce amax as E8M0 bytes: these are monotone in amax, with NaN on top, so 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -15,8 +16,12 @@ from mxshard.formats.blocks import padded_shape
 from mxshard.formats.ranges import Ints, Runs, offsets_of
 from mxshard.formats.recipe import BLOCKS
 from mxshard.kernels.copy import prepare_copy
+from mxshard.kernels.seams import prepare_adoption
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.sharded.plan import Plan
+
+# Bits of the status in a packet's first byte, under `Pipeline.cast_with_seams`.
+STALE_SEAMS, BAD_MASTER = 1, 2
 
 
 def copier(runs: Runs, device: torch.device) -> Callable[[Tensor, Tensor], None]:
@@ -69,6 +74,8 @@ class SeamExchange(Exchange):
         self.origin = places - plan.first_row * self.pitch
         entry, slot, length, total = map(np.array, zip(*plan.seams, strict=True))
         runs = Runs.of(self.origin[:, None] + entry, offsets_of(total)[:, None, None] + slot, length)
+        # Whole rows inside one band have the same seams at their head and at their tail. `adopt` must meet them once.
+        self._runs = runs = Runs(*np.unique(np.stack(runs), axis=1))
         self._send, self._receive = copier(runs, device), copier(Runs(runs.target, runs.source, runs.length), device)
         self.buffer = torch.zeros(int(total.sum()), dtype=torch.uint8, device=device)
 
@@ -80,3 +87,22 @@ class SeamExchange(Exchange):
 
     def receive(self, packet: Tensor) -> None:
         self._receive(self.buffer, packet)
+
+    def adopt(self, packet: Tensor, agreed: Tensor) -> None:
+        """Replaces this rank's own seam scales in `packet` by `agreed`, the outcome of an earlier exchange.
+
+        `buffer` still holds what this rank offered then. A scale that has moved since becomes NaN, and sets the status.
+        """
+        if uses_triton(packet.device):
+            self._adoption(packet, self.buffer, agreed)
+            return
+        for entry, slot, length in zip(*(field.tolist() for field in self._runs), strict=True):
+            scales, slots = packet[entry : entry + length], slice(slot, slot + length)
+            moved = scales != self.buffer[slots]
+            scales.copy_(agreed[slots].masked_fill(moved, 0xFF))
+            if moved.any():
+                packet[0] = STALE_SEAMS
+
+    @functools.cached_property
+    def _adoption(self) -> Callable[..., None]:
+        return prepare_adoption(self._runs, STALE_SEAMS, self.buffer.device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,9 +30,16 @@ class MasterWatch:
         return [sizes, *(list(map(reading, masters)) for reading in _READINGS)]  # type: ignore[arg-type]
 
 
-def check_master(name: str, master: Tensor, length: int, device: torch.device | None) -> None:
-    check_tensor(name, master, device=device)
-    if master.numel() != length:
-        raise ValueError(
-            f"{name} now has {master.numel()} elements, not {length}; restore it, or build a new ShardCaster"
-        )
+class MasterLayout(NamedTuple):
+    """What a cast expects of one master."""
+
+    name: str  # in errors
+    length: int
+    parts: int = 1  # it is this many equal shards, of as many weights of the plan
+
+    def check(self, master: Tensor, device: torch.device | None) -> None:
+        check_tensor(self.name, master, device=device)
+        if master.numel() != self.length:
+            raise ValueError(
+                f"{self.name} now has {master.numel()} elements, not {self.length}; restore it, or plan the cast again"
+            )

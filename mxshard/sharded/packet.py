@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mxshard.formats.chunks import Chunks
 from mxshard.formats.ranges import Ints, offsets_of, round_up
 from mxshard.formats.recipe import BLOCKS
 from mxshard.sharded.plan import Cuts
 
 VECTOR = 16  # bytes in the widest load or store
-_LINE = 128  # bytes in a cache line
+LINE = 128  # bytes in a cache line
 _LARGE = 1 << 16  # a fragment this large can spare the padding to a cache line
 
 
@@ -38,7 +39,7 @@ def pack_tightly(cuts: Cuts, planes: Sequence[str], with_scales: bool, ranks: sl
     aligned wherever the weight is cut. Offsets are worked out for `ranks` only; the size fits every rank.
     """
     length = cuts.patterns.stops - cuts.patterns.starts
-    align = np.select([length == 0, length < _LARGE], [1, VECTOR], default=_LINE)
+    align = np.select([length == 0, length < _LARGE], [1, VECTOR], default=LINE)
     room = length + align - 1
     sizes = np.stack([room + _scale_bytes(cuts, plane) * with_scales for plane in planes])
     bytes_of_each_rank = sizes.sum(0) @ np.bincount(cuts.pattern)
@@ -52,10 +53,39 @@ def pack_tightly(cuts: Cuts, planes: Sequence[str], with_scales: bool, ranks: sl
     return Packing(base + (start - base) % align, base + room, int(round_up(largest, VECTOR)))
 
 
-def pack_evenly(cuts: Cuts, planes: Sequence[str]) -> Packing:
-    """Any one of `planes`, in a slice for each weight that has the same place and size on every rank."""
-    room = round_up((cuts.patterns.stops - cuts.patterns.starts).max(0), VECTOR)[cuts.pattern]
-    scales = np.max([_scale_bytes(cuts, plane) for plane in planes], axis=(0, 1))[cuts.pattern]
-    sizes = round_up(room + scales, np.where(room >= _LARGE, _LINE, VECTOR))
-    data = offsets_of(sizes)[None, None]
-    return Packing(data, data + room, int(sizes.sum()))
+class ChunkPlace(NamedTuple):
+    """Where one weight lies in every rank's packet. Its parts follow each other, each with room for a full chunk."""
+
+    chunks: Chunks
+    data: int
+    scales: int
+    scales_in_part: int
+
+
+class EvenPacking(NamedTuple):
+    """A packet that holds any one of a recipe's planes: a vector for its status, all scales, and then all data."""
+
+    places: tuple[ChunkPlace, ...]
+    scales_end: int
+    size: int
+
+    def own(self, rank: int) -> tuple[Cuts, Packing]:
+        """The same as flat shards, with each part of a weight counted as a weight."""
+        shapes, bounds, data, scales = [], [], [], []
+        for chunks, data_at, scales_at, scales_in_part in self.places:
+            shapes += [chunks.part_shape(rank)] * chunks.parts
+            bounds += [chunks.bounds(rank)] * chunks.parts
+            data += [data_at + part * chunks.elements for part in range(chunks.parts)]
+            scales += [scales_at + part * scales_in_part for part in range(chunks.parts)]
+        edges = np.stack(bounds, 1)
+        return Cuts(shapes, edges[:-1], edges[1:]), Packing(np.array([[data]]), np.array([[scales]]), self.size)
+
+
+def pack_evenly(weights: Sequence[Chunks], planes: Sequence[str]) -> EvenPacking:
+    in_part = [max(chunks.scale_count(BLOCKS[plane]) for plane in planes) for chunks in weights]
+    scale_sizes = np.array([chunks.parts for chunks in weights]) * in_part
+    data_sizes = round_up(np.array([chunks.parts * chunks.elements for chunks in weights]), LINE)
+    scales_end = round_up(VECTOR + int(scale_sizes.sum()), LINE)
+    scales, data = VECTOR + offsets_of(scale_sizes), scales_end + offsets_of(data_sizes)
+    places = tuple(map(ChunkPlace, weights, data.tolist(), scales.tolist(), in_part))
+    return EvenPacking(places, scales_end, scales_end + int(data_sizes.sum()))

@@ -13,7 +13,7 @@ from mxshard.runtime.comm import Comm
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.exchange import Exchange, GridExchange, SeamExchange
-from mxshard.sharded.masters import MasterWatch, check_master
+from mxshard.sharded.masters import MasterLayout, MasterWatch
 from mxshard.sharded.packet import Packing
 from mxshard.sharded.plan import Cuts, Plan
 from mxshard.sharded.stages import OutputOffsets, Stage, Stages, TorchStages, TritonStages
@@ -55,7 +55,7 @@ class Pipeline:
 
     Args:
         packing: This rank's alone.
-        names: What errors call each weight's master.
+        layouts: One for each master that is not empty, in the order of the weights.
         offloaded: Whether masters may lie on another device. They are then copied to `device` at every cast.
     """
 
@@ -67,11 +67,11 @@ class Pipeline:
         exchange: str,
         comm: Comm,
         device: torch.device,
-        names: Sequence[str],
+        layouts: Sequence[MasterLayout],
         offloaded: bool = False,
     ) -> None:
         self.comm, self.recipe, self.device = comm, recipe, device
-        self._names, self._offloaded = names, offloaded
+        self._layouts, self._offloaded = layouts, offloaded
         self.plan = plan = Plan(cuts, comm.rank, recipe.planes, exchange)
         self.exchange: Exchange = (
             SeamExchange(plan, packing.scales[:, 0], device) if exchange == "seams" else GridExchange(plan, device)
@@ -88,15 +88,17 @@ class Pipeline:
         self._overlap = _StreamOverlap(device) if overlaps else None
 
     def bind(self, masters: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Points the stages at the masters of `plan.owned`. The caller keeps the result alive until they have run."""
+        """Points the stages at the masters. The caller keeps the result alive until they have run."""
         if self._watch is not None and self._watch.unchanged(masters):
             return masters
-        for weight, master in zip(self.plan.owned, masters, strict=True):
-            length = int(self.plan.stop[weight] - self.plan.start[weight])
-            check_master(self._names[weight], master, length, None if self._offloaded else self.device)
+        for layout, master in zip(self._layouts, masters, strict=True):
+            layout.check(master, None if self._offloaded else self.device)
         on_device = all(master.device == self.device for master in masters)
         masters = [master.to(self.device, non_blocking=True) for master in masters]
-        self._stages.bind(masters)
+        shards: list[Tensor] = []
+        for layout, master in zip(self._layouts, masters, strict=True):
+            shards += master.detach().view(layout.parts, -1).unbind()
+        self._stages.bind(shards)
         self._watch = MasterWatch(masters) if on_device else None
         return masters
 
@@ -110,6 +112,37 @@ class Pipeline:
                 self._join_exchange_without_casting()
                 raise
             self._run(packet, first_stages or self._stages)
+
+    def measure_seams(self, masters: Sequence[Tensor], scratch: Tensor) -> None:
+        """The first half of a cast whose exchange the caller makes: leaves this rank's offer in `exchange.buffer`.
+
+        `scratch` stands in for the packet, and needs to reach only to the end of its scales.
+        """
+        try:
+            masters = self.bind(masters)
+        except (TypeError, ValueError):
+            return  # the second half meets the same fault, and tells the other ranks
+        self._stages.run(Stage.MEASURE, scratch, scratch)
+        self.exchange.send(scratch)
+
+    def cast_with_seams(self, masters: Sequence[Tensor], packet: Tensor, agreed: Tensor) -> None:
+        """The second half, given the maximum of all ranks' offers. It may be repeated, and makes no collective.
+
+        The packet's first byte is its status. If a master is unsound, the packet is all NaN and this raises.
+        """
+        assert isinstance(self.exchange, SeamExchange)
+        with profiled("cast"):
+            try:
+                masters = self.bind(masters)
+            except (TypeError, ValueError):
+                packet.fill_(0xFF)
+                raise
+            packet[:1].zero_()
+            self._stages.run(Stage.FUSED, packet, packet)
+            if len(agreed):
+                self._stages.run(Stage.MEASURE, packet, packet)
+                self.exchange.adopt(packet, agreed)
+                self._stages.run(Stage.APPLY, packet, packet)
 
     def _run(self, packet: Tensor, first_stages: Stages) -> None:
         exchange = self.exchange

@@ -17,7 +17,7 @@ from mxshard.formats.recipe import BLOCKS, INPUTS, Recipe
 from mxshard.kernels import cast_many
 from mxshard.kernels.launcher import DTYPES, Prepared, format_of
 from mxshard.kernels.skew import OVERREAD
-from mxshard.kernels.tiling import Tiling, extent, tile_shape, tiling
+from mxshard.kernels.tiling import Rows, Tiling, extent, is_odd_cut, tile_shape, tiling
 from mxshard.sharded.plan import Plan
 from mxshard.tensors import reference
 
@@ -36,11 +36,12 @@ class Stage(enum.Enum):
 
 
 class _Access(enum.IntEnum):
-    """How a tile reaches memory. Each is slower than those before it, and can do their work."""
+    """How a tile reaches memory. Each is slower than those before it."""
 
     ALIGNED = 0
     UNALIGNED_INPUT = 1
-    IRREGULAR = 2
+    RAGGED = 2
+    IRREGULAR = 3
 
 
 class OutputOffsets(NamedTuple):
@@ -167,8 +168,8 @@ class TritonStages:
         spans = [stack.span(start[owned], stop[owned], block) for start, stop in stage.ranges(self._plan)]
         weight, tile = np.hstack([expand_ranges(*span) for span in spans])
         access = self._access(weight, tile, aligned)
-        if len(access) < _FEW_TILES:
-            access[:] = access.max(initial=_Access.ALIGNED)
+        if 0 < len(access) < _FEW_TILES and access.min() != access.max():
+            access[:] = _Access.UNALIGNED_INPUT if access.max() == _Access.UNALIGNED_INPUT else _Access.IRREGULAR
         band, across = divmod(tile, stack.grid(block)[1][weight])
         work = np.stack([weight, band, across], 1).astype(np.int32)
         variants = len(_Access) * kinds[weight] + access
@@ -176,8 +177,10 @@ class TritonStages:
         for variant in np.flatnonzero(np.bincount(variants)).tolist():
             kind, level = divmod(variant, len(_Access))
             table = torch.from_numpy(work[variants == variant]).to(self._device)
-            regular, aligned_loads = level != _Access.IRREGULAR, level == _Access.ALIGNED
-            parts.append((table, INPUTS[kind], tiling(self.job, regular, aligned_loads, True, self.skews_loads)))
+            rows = {_Access.RAGGED: Rows.RAGGED, _Access.IRREGULAR: Rows.ANY}.get(_Access(level), Rows.REGULAR)
+            parts.append(
+                (table, INPUTS[kind], tiling(self.job, rows, level == _Access.ALIGNED, True, self.skews_loads))
+            )
         return parts
 
     def _access(self, weight: Ints, tile: Ints, aligned: Ints) -> Ints:
@@ -187,9 +190,11 @@ class TritonStages:
         def holds(element: Ints) -> Ints:
             return tile == stack.span(element, element + 1, block)[0][weight]
 
-        irregular = (stack.cols % 16 != 0)[weight]
+        ragged = (stack.cols % 16 != 0)[weight]
+        irregular = np.zeros_like(ragged)
         for cut in (self._start, self._stop):
-            irregular |= holds(cut) & (cut % 16 != 0)[weight]
+            irregular |= holds(cut) & is_odd_cut(cut, stack.cols)[weight]
         if self.skews_loads:  # they read whole vectors, which must not pass the master's end
-            irregular |= holds(np.maximum(self._stop - OVERREAD, 0)) & ~aligned[weight]
-        return np.select([irregular, aligned[weight]], [_Access.IRREGULAR, _Access.ALIGNED], _Access.UNALIGNED_INPUT)
+            irregular |= holds(np.maximum(self._stop - OVERREAD, 0)) & ~aligned[weight] & ~ragged
+        kinds = [_Access.IRREGULAR, _Access.RAGGED, _Access.ALIGNED]
+        return np.select([irregular, ragged, aligned[weight]], kinds, _Access.UNALIGNED_INPUT)

@@ -32,7 +32,7 @@ def _orientations(transpose_a: bool, transpose_b: bool) -> tuple[str, str]:
     return "colwise" if transpose_a else "rowwise", "rowwise" if transpose_b else "colwise"
 
 
-def _has_mxfp8_gemm(device: torch.device) -> bool:
+def has_mxfp8_gemm(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 10
     return device.type == "meta"
@@ -53,7 +53,7 @@ def matmul_path(
     if k != depth:
         raise ValueError(f"a gives [{m}, {k}] and b gives [{depth}, {n}]; check transpose_a and transpose_b")
     fits = a.data.dtype == b.data.dtype == torch.float8_e4m3fn and m * n * k > 0 and k % 32 == 0 and n % 16 == 0
-    return "native" if fits and _has_mxfp8_gemm(a.data.device) else "decode"
+    return "native" if fits and has_mxfp8_gemm(a.data.device) else "decode"
 
 
 def matmul(

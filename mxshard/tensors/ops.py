@@ -33,31 +33,18 @@ def cast_shard(
         reference.cast(shard.view(-1), stack, start, flat, recipe, measure=measure, write=True)
 
 
-def decode_chunks(
-    data: Tensor, scales: Tensor, out: Tensor, plane: str, element: torch.dtype, chunk_rows: int, stride: int = 0
-) -> None:
-    """Decodes into `out` from chunks of `chunk_rows` rows, which lie `stride` bytes apart in `data` and `scales`."""
+def decode_into(data: Tensor, scales: Tensor, out: Tensor, plane: str, element: torch.dtype) -> None:
+    """Decodes the contiguous bytes of a whole plane into `out`, which has its shape."""
     if not out.numel():
         return
     with profiled("decode"):
         if uses_triton(out.device):
             skews = data.data_ptr() % 16, out.data_ptr() % 16
-            run = dequantize_kernel.prepare(out.shape, plane, element, chunk_rows, stride, out.device, out.dtype, skews)
-            run(data, scales, out)
+            dequantize_kernel.prepare(out.shape, plane, element, out.device, out.dtype, skews)(data, scales, out)
         else:
-            _decode_chunks_in_torch(data, scales, out, plane, element, chunk_rows, stride)
-
-
-def _decode_chunks_in_torch(
-    data: Tensor, scales: Tensor, out: Tensor, plane: str, element: torch.dtype, chunk_rows: int, stride: int
-) -> None:
-    stack, block = Stack.of(out.shape), BLOCKS[plane]
-    size, width = chunk_rows * stack.cols, stack.grid(block)[1]
-    for chunk, piece in enumerate(out.view(-1).split(size)):
-        first, last = stack.grid_rows(chunk * size, chunk * size + len(piece), block)
-        grid = scales.view(-1)[chunk * stride :][: (last - first) * width].view(-1, width)
-        source = PlanePart(plane, data.view(-1)[chunk * stride :][: len(piece)], grid, first)
-        reference.decode(source, element, stack, chunk * size, piece)
+            stack = Stack.of(out.shape)
+            source = PlanePart(plane, data.view(-1), scales.view(stack.grid(BLOCKS[plane])))
+            reference.decode(source, element, stack, 0, out.view(-1))
 
 
 def _empty_planes(x: Tensor, planes: str, *_: Any, **__: Any) -> list[Tensor]:
@@ -83,5 +70,5 @@ def quantize(
 @operator(lambda data, scales, plane, element, dtype: data.new_empty(data.shape, dtype=dtype))
 def dequantize(data: Tensor, scales: Tensor, plane: str, element: torch.dtype, dtype: torch.dtype) -> Tensor:
     out = data.new_empty(data.shape, dtype=dtype)
-    decode_chunks(data, scales, out, plane, element, data.shape[:-1].numel())
+    decode_into(data, scales, out, plane, element)
     return out

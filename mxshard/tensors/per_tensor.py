@@ -37,8 +37,14 @@ def _encode(x: Tensor, scale: Tensor, element: torch.dtype) -> tuple[Tensor, Ten
     return data, scale.reciprocal()
 
 
+def scale_for(amax: Tensor, element: torch.dtype) -> Tensor:
+    """The scale that takes `amax` to the largest element."""
+    scale = torch.full_like(amax, torch.finfo(element).max).div_(amax).clamp_(max=_LARGEST_SCALE)
+    return scale.masked_fill_(amax == 0, 1).masked_fill_(amax == math.inf, math.nan)
+
+
 @operator(_scalar)
-def _tensor_amax(x: Tensor) -> Tensor:
+def tensor_amax(x: Tensor) -> Tensor:
     amax = torch.zeros((), dtype=torch.float32, device=x.device)
     if uses_triton(x.device):
         per_tensor_kernel.measure(x, amax, DEFAULT)
@@ -54,8 +60,7 @@ def _cast_to_amax(x: Tensor, amax: Tensor, element: torch.dtype) -> tuple[Tensor
         data, scale_inv = _empty_cast(x)
         per_tensor_kernel.quantize(x, None, data, scale_inv, amax, recipe_of(DEFAULT.planes, element))
         return data, scale_inv
-    scale = torch.full_like(amax, torch.finfo(element).max).div_(amax).clamp_(max=_LARGEST_SCALE)
-    return _encode(x, scale.masked_fill_(amax == 0, 1).masked_fill_(amax == math.inf, math.nan), element)
+    return _encode(x, scale_for(amax, element), element)
 
 
 @operator(lambda x, scale, element: (*_empty_cast(x), _scalar(x)))
@@ -65,7 +70,7 @@ def _cast_with_scale(x: Tensor, scale: Tensor, element: torch.dtype) -> tuple[Te
         (data, scale_inv), amax = _empty_cast(x), torch.zeros((), dtype=torch.float32, device=x.device)
         per_tensor_kernel.quantize(x, scale, data, scale_inv, amax, recipe_of(DEFAULT.planes, element))
         return data, scale_inv, amax
-    return *_encode(x, scale.view(()), element), _tensor_amax(x)
+    return *_encode(x, scale.view(()), element), tensor_amax(x)
 
 
 @operator(lambda data, scale_inv, element, dtype: data.new_empty(data.shape, dtype=dtype))
@@ -131,7 +136,7 @@ def quantize_per_tensor(
     else:
         _check_with_group(comm, x, scale, element, check)
     if scale is None:
-        amax = _tensor_amax(x)
+        amax = tensor_amax(x)
     else:
         given = scale if isinstance(scale, Tensor) else x.new_full((), float(scale), dtype=torch.float32)
         data, scale_inv, amax = _cast_with_scale(x, given.detach() if given.requires_grad else given, element)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Report:
         bf16_bytes: What they would deliver for the same weights in BF16.
         exchange_bytes: The all-reduces of seam scales in a step.
         notes: Anything in the set-up that cancels the saving.
+        fp8: Under `compute="fp8"`, the cast weights that linear layers multiply on FP8 tensor cores.
+        decoded: Under `compute="fp8"`, the reason for each cast weight that is decoded all the same.
     """
 
     cast: dict[str, tuple[int, ...]]
@@ -26,16 +28,23 @@ class Report:
     bf16_bytes: int
     exchange_bytes: int
     notes: tuple[str, ...] = ()
+    fp8: tuple[str, ...] = ()
+    decoded: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = [f"Cast to MXFP8: {len(self.cast)}"]
-        lines += _rows({name: "×".join(map(str, shape)) for name, shape in self.cast.items()})
+        uses = dict.fromkeys(self.fp8, "  FP8 GEMMs") | {
+            name: f"  decoded: {why}" for name, why in self.decoded.items()
+        }
+        lines += _rows({name: "×".join(map(str, shape)) + uses.get(name, "") for name, shape in self.cast.items()})
         lines += [f"Left as they are: {len(self.skipped)}", *_rows(self.skipped)]
         if self.bf16_bytes:
             lines.append(
                 f"All-gather of the cast weights, each step: {self.mxfp8_bytes:,} bytes against {self.bf16_bytes:,} in "
                 f"BF16 ({self.mxfp8_bytes / self.bf16_bytes:.3f}). Seam exchange: {self.exchange_bytes:,} bytes."
             )
+        elif self.cast:
+            lines.append("A step sends none of the cast weights to another rank, so no bytes are saved.")
         return "\n".join([*lines, *self.notes])
 
 

@@ -11,7 +11,7 @@ from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.caster import ShardCaster
 from mxshard.sharded.shards import Shard
-from mxshard.tensors.ops import decode_chunks
+from mxshard.tensors.ops import decode_into
 from mxshard.tensors.planes import MXTensor
 from mxshard.zero.buckets import Bucket
 
@@ -46,7 +46,7 @@ class WeightPublisher:
         for name, tensor in gathered.items():
             plane, param = next(iter(tensor.planes.values())), self._params[name]
             data, scales = plane.data.view(torch.uint8), plane.scales.view(torch.uint8)
-            decode_chunks(data, scales, param.data, plane.kind, plane.data.dtype, param.shape[:-1].numel())
+            decode_into(data, scales, param.data, plane.kind, plane.data.dtype)
         self._kept = gathered if self._keep_planes else {}
         for bucket in self._uncast:
             params: list[torch.Tensor] = [slot.param for slot in bucket.slots]

@@ -10,44 +10,20 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import BACKENDS, rank_device, run_ranks
+from sharding import BF16, assert_same_step, decoded_copy, masters_of, mlp, shard, train
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 from traffic import Traffic
 
 import mxshard as mx
-from mxshard.training.selection import plain_name
 
 TWO_PLANES = mx.Recipe()
 RECIPES = [mx.SQUARE, mx.Recipe(("rowwise",), torch.float8_e5m2, "floor", torch.bfloat16), TWO_PLANES]
-BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-
-
-def shard(model, mesh=None, **options):
-    mesh = mesh or init_device_mesh(rank_device().type, (dist.get_world_size(),))
-    for block in getattr(model, "blocks", model.children()):
-        fully_shard(block, mesh=mesh, **options)
-    return fully_shard(model, mesh=mesh, **options)
-
-
-def masters_of(model):
-    return {plain_name(name): value.to(rank_device()).full_tensor().cpu() for name, value in model.state_dict().items()}
-
-
-def train(model, recipe, dtype=torch.float32, steps=2, forward=None, **options):
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.05, **options)
-    for step in range(steps):
-        masters = masters_of(model)
-        (forward or model)(probes.tokens(10 * step + dist.get_rank(), rank_device())).backward()
-        probes.assert_passes_saw(masters, recipe, dtype)
-        if next(model.parameters()).device.type == rank_device().type:
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
 
 
 def ways_of_running(recipe):
@@ -152,30 +128,6 @@ def masters_changed_by_any_means():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_masters_changed_by_any_means_and_removal(backend):
     run_ranks(3, masters_changed_by_any_means, backend=backend)
-
-
-def mlp(*sides):
-    torch.manual_seed(0)
-    blocks = (nn.Sequential(nn.Linear(a, b, bias=False), nn.Tanh(), nn.Linear(b, a, bias=False)) for a, b in sides)
-    return nn.Sequential(*blocks)
-
-
-def decoded_copy(model, dtype=torch.float32):
-    twin = copy.deepcopy(model).to(rank_device())
-    for param in twin.parameters():
-        if param.dim() >= 2:
-            param.data = oracle.round_trip(param, "square", mx.SQUARE, dtype)
-    return twin
-
-
-def assert_same_step(model, twin, x):
-    """`twin` holds the decoded weights under the same sharding, so outputs and gradients must be identical."""
-    outputs = [m(x) for m in (model, twin)]
-    for output in outputs:
-        output.square().sum().backward()
-    assert torch.equal(*outputs)
-    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
-        assert torch.equal(ours.grad.to_local(), theirs.grad.to_local())
 
 
 def two_by_two_meshes():
@@ -294,7 +246,7 @@ def bytes_at_the_collective():
         gathered, exchanged = (sum(call.nbytes for call in traffic.of(kind)) for kind in ("allgather", "allreduce"))
         if handle:
             assert (handle.report().mxfp8_bytes, handle.report().exchange_bytes) == (gathered, exchanged)
-            assert len(traffic.of("allreduce")) <= len(traffic.of("allgather"))
+            assert len(traffic.of("allreduce")) <= 1
         return gathered, exchanged, handle
 
     for rows in (384, 400):
@@ -310,6 +262,23 @@ def bytes_at_the_collective():
 
 def test_bytes_at_the_collective():
     run_ranks(3, bytes_at_the_collective)
+
+
+class ChunkedLoss(nn.Module):
+    """Its caller applies `last`, a chunk of tokens at a time."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.last = nn.LayerNorm(64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return self.norm(x)
+
+
+def chunked_loss_model():
+    model, mesh = ChunkedLoss(), init_device_mesh("cpu", (dist.get_world_size(),))
+    fully_shard([model.norm, model.last], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
 
 
 def refusals():
@@ -328,7 +297,12 @@ def refusals():
         (lambda: shard(mlp((64, 64))), {"recipe": RECIPES[dist.get_rank() % 2]}, ValueError, "disagree"),
         (lambda: shard(mlp((64, 64))), {"recipe": mx.Recipe(("rowwise", "square"))}, ValueError, "one plane"),
         (lambda: shard(mlp((64, 64)), reshard_after_forward=2), {}, ValueError, "integer reshard_after_forward"),
-        (lambda: shard(mlp((64, 64)), shard_placement_fn=lambda _: Shard(1)), {}, ValueError, "on dimension 1"),
+        (
+            lambda: shard(mlp((64, 64)), shard_placement_fn=lambda _: Shard(1)),
+            {},
+            ValueError,
+            "pieces of 16, which split",
+        ),
     ]:
         with pytest.raises(error, match=message):
             mx.enable_fsdp(make(), **options)
@@ -348,6 +322,11 @@ def refusals():
     mx.enable_fsdp(model := shard(mlp((64, 64))), TWO_PLANES)
     with pytest.raises(ValueError, match="under autocast"), torch.autocast("cpu"):
         model(x)
+
+    mx.enable_fsdp(model := chunked_loss_model(), TWO_PLANES)
+    with pytest.raises(RuntimeError, match="chunked loss"):
+        for chunk in model(torch.randn(2, 64)).detach().requires_grad_():
+            model.last(chunk).sum().backward()
 
     del (model := shard(mlp((64, 64))))[0]._get_fsdp_state()._fsdp_param_group.fsdp_params[0].mp_policy
     with pytest.raises(RuntimeError, match="does not know the FSDP2"):

@@ -35,7 +35,7 @@ def folders_imported_by(path):
 
 @pytest.mark.parametrize("folder", LEVELS)
 def test_a_folder_imports_only_earlier_layers(folder):
-    paths = list((ROOT / "mxshard" / folder).glob("*.py"))
+    paths = list((ROOT / "mxshard" / folder).rglob("*.py"))
     assert paths
     for path in paths:
         for imported in set(folders_imported_by(path)) - {folder}:

@@ -55,5 +55,4 @@ def profile_a_step(parallel):
 
 @pytest.mark.parametrize("parallel", ["fsdp", "zero"])
 def test_a_profile_names_each_phase(parallel):
-    gather = "gather" if parallel == "zero" else "FSDP::all_gather"
-    assert {"cast", "exchange", gather, "decode"} <= run_ranks(2, profile_a_step, parallel)[0]
+    assert {"cast", "exchange", "gather", "decode"} <= run_ranks(2, profile_a_step, parallel)[0]

@@ -8,15 +8,21 @@ import json
 import re
 import sys
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import mxshard as mx
+from mxshard.formats.chunks import Chunks
 from mxshard.kernels import launcher
 from mxshard.runtime import dispatch
 from mxshard.sharded import stages
-from mxshard.tensors import per_head, per_tensor, rows
+from mxshard.sharded.exchange import SeamExchange
+from mxshard.sharded.packet import pack_evenly
+from mxshard.sharded.plan import Plan
+from mxshard.sharded.unpack import Unpacker
+from mxshard.tensors import operands, per_head, per_tensor, rows
 
 
 class AbsentGpu:
@@ -66,6 +72,18 @@ def launch_everything():
     caster.cast()
     caster.gather()
     mx.ShardCaster([mx.Shard(x.view(-1)[1:1025], (32, 32))], exchange="grids").cast()
+
+    mx.quantize(torch.ones(64, 259))
+    packing = pack_evenly([Chunks((48, 256), 0, 2)], ["square"])
+    packets = torch.zeros(2, packing.size, dtype=torch.uint8)
+    for dtype in (torch.bfloat16, torch.uint8):
+        unpacker = Unpacker(packing.places, dtype)
+        unpacker(packets, mx.SQUARE, torch.empty(unpacker.size, dtype=dtype))
+    exchange = SeamExchange(Plan(packing.own(0)[0], 0, ["square"], "seams"), np.array([[16]]), x.device)
+    exchange.adopt(packets[0], exchange.buffer)
+    data, *_ = operands.cast_operand(x, torch.ones(()), torch.float8_e5m2, True, True)
+    for transpose in (False, True):
+        operands.shift_plane(data, data[:2, :8].contiguous(), torch.ones((), dtype=torch.int32), transpose)
 
     rows.dequantize_rows(*rows.quantize_rows(x), torch.bfloat16)
     per_tensor.quantize_per_tensor(x, 2.0)

@@ -6,7 +6,7 @@ import oracle_layouts
 import pytest
 import samples
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from scaled_gemm import ScaledGemm
 
 import mxshard as mx
 from mxshard.tensors.gemm import matmul, matmul_path
@@ -82,26 +82,6 @@ def test_a_float16_result_of_operands_beyond_its_range():
     assert matmul(a, b, torch.float16, transpose_b=True).tolist() == [[5.0] * 3] * 3
 
 
-class ScaledGemm(TorchDispatchMode):
-    """Records calls of the native GEMM. On the CPU, which has none, it computes one from cuBLAS's definition."""
-
-    calls = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        native = "scaled_mm" in func.__name__
-        self.calls += native
-        if not native or args[0].is_meta:
-            return func(*args, **(kwargs or {}))
-        a, b, (a_scales,), _, _, (b_scales,) = args[:6]
-        assert a.is_contiguous() and b.T.is_contiguous()
-        return self.decode(a, a_scales) @ self.decode(b.T, b_scales).T
-
-    @staticmethod
-    def decode(data, scales):
-        places = oracle_layouts.swizzled_places(len(data), data.shape[1] // 32)
-        return oracle.dequantize(oracle.raw(data), oracle.raw(scales)[places], "rowwise", data.dtype, torch.float32)
-
-
 @pytest.mark.parametrize("square", [False, True])
 @pytest.mark.parametrize("product", PRODUCTS)
 def test_the_native_call(product, square, monkeypatch):
@@ -111,7 +91,7 @@ def test_the_native_call(product, square, monkeypatch):
         out = matmul(a, b, **options)
     assert (gemm.calls, out.shape, out.dtype) == (1, exact.shape, torch.bfloat16)
 
-    monkeypatch.setitem(matmul.__globals__, "_has_mxfp8_gemm", lambda device: True)
+    monkeypatch.setitem(matmul.__globals__, "has_mxfp8_gemm", lambda device: True)
     a, b, options, exact = operands(product, square, "cpu", 130, 160, 272)
     with ScaledGemm() as gemm:
         out = matmul(a, b, torch.float32, **options)

@@ -9,7 +9,6 @@ import samples
 import torch
 
 import mxshard as mx
-from mxshard.tensors.ops import decode_chunks
 
 ROWWISE = mx.Recipe(planes=("rowwise",))
 AFTER_448 = float(np.nextafter(np.float32(448), np.float32(math.inf)))
@@ -142,26 +141,6 @@ def test_a_plane_refuses_scales_of_another_shape():
     q = mx.quantize(torch.ones(64, 64))
     with pytest.raises(ValueError, match=r"compact scales, of shape \(64, 2\)"):
         mx.Plane(q.rowwise.data, q.colwise.scales, "rowwise").dequantize()
-
-
-@pytest.mark.parametrize("seed", range(9))
-def test_decoding_from_the_row_chunks_of_an_all_gather(device, seed):
-    rng = random.Random(seed)
-    plane, x = samples.PLANES[seed % 3], samples.weight(samples.random_shape(rng), seed=seed)
-    data, scales = (v.reshape(-1, v.shape[-1]) for v in oracle.quantize(x, plane, mx.Recipe()))
-    grid_rows = oracle.spread(np.arange(len(scales)).reshape(*x.shape[:-2], -1, 1), plane, (x.shape[-2], 1)).ravel()
-    chunk_rows = -(-len(data) // rng.randint(2, 5))
-    room = -(-chunk_rows * x.shape[-1] // 16) * 16
-    packets = np.full((-(-len(data) // chunk_rows), 2 * room), 0xFF, dtype=np.uint8)
-    for packet, top in zip(packets, range(0, len(data), chunk_rows), strict=True):
-        own, own_scales = (
-            data[top : top + chunk_rows].ravel(),
-            scales[np.unique(grid_rows[top : top + chunk_rows])].ravel(),
-        )
-        packet[: len(own)], packet[room : room + len(own_scales)] = own, own_scales
-    gathered, out = torch.from_numpy(packets).view(-1).to(device), torch.empty(x.shape, device=device)
-    decode_chunks(gathered, gathered[room:], out, plane, torch.float8_e4m3fn, chunk_rows, 2 * room)
-    oracle.assert_same_bits(out, oracle.round_trip(x, plane, mx.Recipe(), torch.float32))
 
 
 def test_results_can_be_saved_and_pickled(tmp_path):

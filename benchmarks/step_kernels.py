@@ -1,0 +1,71 @@
+"""The kernels around a gather and an FP8 GEMM, on one 16384×6144 matrix; and a matrix with ragged rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+import mxshard as mx
+from benchmarks.matrix import COLS, ROWS, SIZE, written
+from benchmarks.peers import Peers, check_bytes, check_whole
+from benchmarks.timing import Row, row
+from mxshard.formats.chunks import Chunks
+from mxshard.sharded.packet import pack_evenly
+from mxshard.sharded.unpack import Unpacker
+from mxshard.tensors.operands import cast_operand, shift_plane
+
+
+def unpacking(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
+    packing = pack_evenly([Chunks((ROWS, COLS), 0, 8)], ["square"])
+    (place,), packets = packing.places, data.new_zeros(8, packing.size)
+    packets[:, place.data :] = data.view(8, -1)
+    packets[:, place.scales :][:, : place.scales_in_part] = scales.view(8, -1)
+    plane = mx.Plane(data.view(torch.float8_e4m3fn), scales.view(torch.float8_e8m0fnu), "square")
+    for name, expected in (("decoded", plane.dequantize(torch.bfloat16)), ("as a plane", data)):
+        unpacker = Unpacker(packing.places, expected.dtype)
+        call = functools.partial(unpacker, packets, mx.SQUARE, out := expected.new_empty(unpacker.size))
+        call()
+        check_bytes(f"unpacking {name}", out[unpacker.slots[0].elements :][:SIZE], expected)
+        yield row(f"unpack from 8 ranks: {name}", call, SIZE * (1 + expected.itemsize), bandwidth)
+
+
+def shifts(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
+    operands = data, scales, scales.max().int()
+    expected = shift_plane(data[:256].cpu(), scales[:8].cpu(), operands[2].cpu(), False)[0]
+    for transpose in (False, True):
+        call = functools.partial(shift_plane, *operands, transpose)
+        check_bytes("the shift against the torch path", (call()[0].T if transpose else call()[0])[:256], expected)
+        yield row(f"shift to one scale{', transposed' * transpose}", call, 2 * SIZE, bandwidth)
+
+
+def activations(x: Tensor, bandwidth: float) -> Iterator[Row]:
+    expected, _, amax = mx.quantize_per_tensor(x)
+    for transposed in (False, True):
+        call = functools.partial(cast_operand, x, amax, torch.float8_e4m3fn, True, transposed)
+        check_bytes("an activation against quantize_per_tensor", call()[1].T if transposed else call()[0], expected)
+        name = "cast an activation" + ", both orientations" * transposed
+        yield row(name, call, SIZE * (3 + transposed), bandwidth)
+
+
+def ragged(bandwidth: float) -> Iterator[Row]:
+    x = torch.randn(ROWS, COLS + 3, device="cuda")
+    for dtype, recipe in ((torch.float32, mx.Recipe()), (torch.float32, mx.SQUARE), (torch.bfloat16, mx.Recipe())):
+        call = functools.partial(mx.quantize, x.to(dtype), recipe)
+        check_whole(call.args[0], call(), recipe)
+        name = f"quantize, ragged: {dtype}, {'+'.join(recipe.planes)}".replace("torch.", "")
+        yield row(name, call, x.numel() * (dtype.itemsize + written(recipe)), bandwidth)
+    decode = functools.partial(mx.quantize(x, mx.SQUARE).dequantize, torch.bfloat16)
+    yield row("dequantize, ragged: square", decode, 3 * x.numel(), bandwidth)
+
+
+def run(bandwidth: float, _: Peers) -> Iterator[Row]:
+    x = torch.randn(ROWS, COLS, device="cuda", dtype=torch.bfloat16)
+    plane = mx.quantize(x, mx.SQUARE).planes["square"]
+    data, scales = plane.data.view(torch.uint8), plane.scales.view(torch.uint8)
+    yield from unpacking(data, scales, bandwidth)
+    yield from shifts(data, scales, bandwidth)
+    yield from activations(x, bandwidth)
+    yield from ragged(bandwidth)

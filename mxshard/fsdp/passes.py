@@ -1,0 +1,133 @@
+"""When seam scales are exchanged: once in a pass, and again whenever the masters may have changed.
+
+Every rule here depends only on events that all ranks see, since a collective that one rank alone starts would hang.
+A change that no rule foresees is caught by the cast itself, which says so in the status byte of its packet.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from mxshard.fsdp.private.groups import watch_passes
+from mxshard.fsdp.seams import GroupCast, exchange_seams
+from mxshard.fsdp.statuses import LateStatuses
+from mxshard.sharded.exchange import BAD_MASTER, STALE_SEAMS
+
+# Reading a status makes the host wait for the gather. On a GPU, only the first passes do so.
+_PASSES_THAT_WAIT = 2
+_WAITING_DEVICES = {"cpu"}
+
+_CHANGED = "Masters were changed inside a forward or backward pass, after their seam scales had been exchanged"
+
+
+class Passes:
+    def __init__(self) -> None:
+        self._casts: list[GroupCast] = []
+        self._scope: list[GroupCast] = []  # those under the outermost module of the latest forward pass
+        self._scopes: dict[tuple[nn.Module, ...], list[GroupCast]] = {}
+        self._begun, self._backward_seen = 0, False
+        self._late = LateStatuses()
+        self._fault: Exception | None = None  # what was wrong with this rank's masters
+
+    def attach(self, model: nn.Module, casts: Iterable[GroupCast]) -> None:
+        self._casts = list(casts)
+        self._stop_watching = watch_passes(model, self._begin_forward)
+        before_step = weakref.WeakMethod(self._before_step)
+        hook = register_optimizer_step_pre_hook(lambda optimizer, *_: (method := before_step()) and method(optimizer))
+        self._remove_hook = weakref.finalize(self, hook.remove)
+
+    def detach(self) -> None:
+        self._stop_watching()
+        self._remove_hook()
+
+    def exchange_at_every_gather(self) -> None:
+        for cast in self._casts:
+            cast.exchanges_at_every_gather = True
+
+    def cast(self, cast: GroupCast, packet: Tensor) -> None:
+        """Fills the packet. With unsound masters this rank still sends it, so that all ranks come to raise."""
+        if len(cast.agreed):
+            if cast.exchanges_at_every_gather or not cast.group.is_in_a_pass:
+                exchange_seams([cast])
+            elif not cast.has_current_seams:
+                exchange_seams(self._due_with(cast))
+        try:
+            cast.cast(packet)
+        except (TypeError, ValueError) as fault:
+            if cast.comm.size == 1:
+                raise
+            self._fault = fault
+
+    def accepts(self, cast: GroupCast, packets: Tensor) -> bool:
+        """False if the gather must be made again."""
+        if cast.comm.size == 1:
+            return True
+        statuses = packets[:, 0]
+        waits = packets.device.type in _WAITING_DEVICES or self._begun <= _PASSES_THAT_WAIT
+        if not waits or (packets.is_cuda and torch.cuda.is_current_stream_capturing()):
+            self._late.add(statuses)
+            return True
+        if not self._has_stale_seams(statuses.tolist()):
+            return True
+        for other in self._casts:
+            other.exchanges_at_every_gather |= other.comm.group is cast.comm.group
+        warnings.warn(f"{_CHANGED}. From now on they are exchanged at every gather, which is slower.", stacklevel=1)
+        return False
+
+    def end_backward(self, casts: Iterable[GroupCast]) -> None:
+        """An optimizer may step on a group as soon as its gradients are reduced."""
+        for cast in casts:
+            cast.has_current_seams = False
+        if not self._backward_seen:
+            self._backward_seen = True
+            self._late.fetch()
+
+    def _due_with(self, cast: GroupCast) -> list[GroupCast]:
+        return [
+            other
+            for other in (self._scope if cast in self._scope else [cast])
+            if len(other.agreed)
+            and not (other.has_current_seams or other.exchanges_at_every_gather)
+            and other.comm.group is cast.comm.group
+            and other.recipe == cast.recipe
+        ]
+
+    def _begin_forward(self, outermost: tuple[nn.Module, ...]) -> None:
+        self._check_late_statuses()
+        self._late.fetch()
+        self._begun, self._backward_seen = self._begun + 1, False
+        if outermost not in self._scopes:
+            inside = {module for root in outermost for module in root.modules()}
+            self._scopes[outermost] = [cast for cast in self._casts if cast.group.modules[0] in inside]
+        self._scope = self._scopes[outermost]
+        for cast in self._scope:
+            cast.has_current_seams = False
+
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        current = [cast for cast in self._casts if cast.has_current_seams]
+        stepped = {id(param) for group in optimizer.param_groups for param in group["params"]} if current else set()
+        for cast in current:
+            cast.has_current_seams = stepped.isdisjoint(id(param.sharded) for param in cast.params.values())
+        self._check_late_statuses()
+
+    def _check_late_statuses(self) -> None:
+        for statuses in self._late.read():
+            if self._has_stale_seams(statuses):
+                raise RuntimeError(
+                    f"{_CHANGED}, so some weights were NaN in that pass. Change them between steps, or call "
+                    "exchange_at_every_gather() on the handle of enable_fsdp, on every rank."
+                )
+
+    def _has_stale_seams(self, statuses: Sequence[int]) -> bool:
+        """Raises if a rank could not cast."""
+        if failed := [rank for rank, status in enumerate(statuses) if status & BAD_MASTER]:
+            fault, self._fault = self._fault, None
+            cause = fault or "see the error there"
+            raise ValueError(f"ranks {failed} of the shard group could not cast their masters: {cause}") from fault
+        return any(status & STALE_SEAMS for status in statuses)

@@ -1,0 +1,68 @@
+"""The cast of one group, whose seam scales are exchanged together with those of other groups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mxshard.formats.recipe import Recipe
+from mxshard.fsdp.private.groups import Group, Param
+from mxshard.runtime.comm import Comm
+from mxshard.runtime.profiling import profiled
+from mxshard.sharded.masters import MasterLayout
+from mxshard.sharded.packet import EvenPacking
+from mxshard.sharded.pipeline import Pipeline
+
+
+class GroupCast:
+    """Casts one plane of a group's masters, anew for every gather: nothing tells reliably whether they have changed."""
+
+    def __init__(
+        self, group: Group, params: dict[str, Param], packing: EvenPacking, recipe: Recipe, comm: Comm
+    ) -> None:
+        self.group, self.params, self.recipe, self.comm = group, params, recipe, comm
+        self._held, layouts = [], []
+        for (name, param), (chunks, *_) in zip(params.items(), packing.places, strict=True):
+            start, stop = chunks.bounds(comm.rank)[comm.rank :][:2].tolist()
+            if stop > start:
+                self._held.append(param)
+                layouts.append(MasterLayout(name, chunks.parts * (stop - start), chunks.parts))
+        offloaded = any(param.offloaded for param in params.values())
+        with torch.inference_mode(False):
+            self._pipeline = Pipeline(*packing.own(comm.rank), recipe, "seams", comm, group.device, layouts, offloaded)
+            self.agreed = torch.zeros_like(self._pipeline.exchange.buffer)
+        self.scales_end = packing.scales_end
+        self.has_current_seams = False
+        # An exchange for the whole model would copy offloaded masters to the device once more.
+        self.exchanges_at_every_gather = offloaded
+        self._exchanged: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None
+
+    def cast(self, packet: Tensor) -> None:
+        if self._exchanged is not None:
+            stream, event = self._exchanged
+            if torch.cuda.current_stream(packet.device) != stream:
+                event.wait(torch.cuda.current_stream(packet.device))
+        self._pipeline.cast_with_seams(self._masters(), packet, self.agreed)
+
+    def _masters(self) -> list[Tensor]:
+        return [param.master() for param in self._held]
+
+
+def exchange_seams(casts: Sequence[GroupCast]) -> None:
+    """One all-reduce for groups of the same ranks."""
+    device = casts[0].group.device
+    with profiled("exchange"):
+        scratch = torch.empty(max(cast.scales_end for cast in casts), dtype=torch.uint8, device=device)
+        for cast in casts:
+            cast._pipeline.measure_seams(cast._masters(), scratch)
+        scales = torch.cat([cast._pipeline.exchange.buffer for cast in casts])
+        casts[0].comm.max(scales)
+        torch._foreach_copy_([cast.agreed for cast in casts], scales.split([len(cast.agreed) for cast in casts]))
+    exchanged = None
+    if device.type == "cuda":
+        stream = torch.cuda.current_stream(device)
+        exchanged = stream, stream.record_event()
+    for cast in casts:
+        cast.has_current_seams, cast._exchanged = True, exchanged

@@ -1,0 +1,109 @@
+"""A linear layer on FP8 tensor cores, with its derivative."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from mxshard.training.products import BlockProducts, Casts, Operand, PerTensorProducts, Products, WeightBytes
+
+if TYPE_CHECKING:
+    from mxshard.training.plane_weight import PlaneWeight
+
+
+class _LatestInput:
+    """Lets layers that read one input in turn, as q, k and v do, share its cast. It is dropped with the input."""
+
+    def __init__(self) -> None:
+        self._entry: tuple[weakref.ref[Tensor], tuple[Any, ...], set[int], Casts] | None = None
+
+    def cast(self, x: Tensor, weight: WeightBytes, products: Products, over_tokens: bool) -> Casts:
+        if type(x) is not Tensor or x.is_inference() or x.is_meta:  # these have no version, or no address
+            return products.cast(_as_matrix(x), False, True, over_tokens)
+        base, entry, reader = x if x._base is None else x._base, self._entry, id(weight.data)
+        stream = torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else None
+        key = x._version, x.data_ptr(), x.shape, x.stride(), x.dtype, stream, products, over_tokens
+        # A weight that comes again starts a new pass, whose input may have been refilled with no change of version.
+        if entry is not None and entry[0]() is base and entry[1] == key and reader not in entry[2]:
+            entry[2].add(reader)
+            return entry[3]
+        self._entry = entry = None
+        casts = products.cast(_as_matrix(x), False, True, over_tokens)
+        self._entry = weakref.ref(base, self._drop), key, {reader}, casts
+        return casts
+
+    def _drop(self, _: object) -> None:
+        self._entry = None
+
+
+_latest_input = _LatestInput()
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return x.detach().reshape(-1, x.shape[-1]).contiguous()
+
+
+def _products(weight: PlaneWeight) -> Products:
+    return BlockProducts if weight.native else PerTensorProducts
+
+
+class _Linear(torch.autograd.Function):
+    """Of the input, only its FP8 cast is kept for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: PlaneWeight,
+        bias: Tensor | None,
+        data: Tensor,
+        scales: Tensor,
+        data_over_tokens: Tensor,
+        scales_over_tokens: Tensor,
+        in_dim: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        ctx.save_for_backward(data_over_tokens, scales_over_tokens, *weight.bytes())
+        ctx.in_dim, ctx.native, ctx.is_transposed = in_dim, weight.native, weight.is_transposed
+        ctx.x_shape, ctx.dtypes = x.shape, (x.dtype, weight.dtype)
+        return _products(weight).forward(Operand(data, scales), weight.bytes(), in_dim, bias, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise RuntimeError('an FP8 layer has no second derivative; for create_graph=True, use compute="decoded"')
+        data, scales, *weight_bytes = ctx.saved_tensors
+        weight, products = WeightBytes(*weight_bytes), BlockProducts if ctx.native else PerTensorProducts
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        grad_x = grad_weight = None
+        if wants_x or wants_weight:
+            casts = products.cast(grad.contiguous(), True, wants_x, wants_weight)
+        if wants_x:
+            grad_x = products.input_gradient(casts.over_features, weight, ctx.in_dim, ctx.dtypes[0]).view(ctx.x_shape)
+        if wants_weight:
+            x = Operand(data, scales)
+            grad_weight = products.weight_gradient(casts.over_tokens, x, weight, ctx.in_dim, ctx.dtypes[1])
+            grad_weight = grad_weight.t() if ctx.is_transposed else grad_weight
+        return grad_x, grad_weight, grad.sum(0) if wants_bias else None, None, None, None, None, None, None
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    autocasts = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if autocasts else x.dtype
+
+
+def linear(x: Tensor, weight: PlaneWeight, bias: Tensor | None, summed_dim: int) -> Tensor:
+    """`x` times `weight`, summed over the weight's dimension `summed_dim`. The caller has checked the arguments."""
+    dtype, products = result_dtype(x), _products(weight)
+    over_tokens = weight.requires_grad and torch.is_grad_enabled()
+    if torch.compiler.is_compiling():  # the compiler merges equal casts itself
+        casts = products.cast(_as_matrix(x), False, True, over_tokens)
+    else:
+        casts = _latest_input.cast(x, weight.bytes(), products, over_tokens)
+    in_dim = 1 - summed_dim if weight.is_transposed else summed_dim  # of the plane as it is stored
+    bias = None if bias is None else bias.to(dtype)
+    y = _Linear.apply(x, weight, bias, *casts.over_features, *casts.over_tokens, in_dim, dtype)
+    return y.view(*x.shape[:-1], y.shape[1])

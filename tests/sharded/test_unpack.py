@@ -1,0 +1,86 @@
+"""Seeded random weights, chunked along any dimension: cast under one seam exchange, and unpacked. Ranks take turns."""
+
+import random
+
+import numpy as np
+import oracle
+import pytest
+import samples
+import torch
+from turns import Turn
+
+import mxshard as mx
+from mxshard.formats.chunks import Chunks
+from mxshard.sharded.exchange import STALE_SEAMS
+from mxshard.sharded.masters import MasterLayout
+from mxshard.sharded.packet import pack_evenly
+from mxshard.sharded.pipeline import Pipeline
+from mxshard.sharded.unpack import Unpacker
+
+
+class Rank:
+    def __init__(self, rank, weights, packing, recipe, device):
+        self.masters, layouts, ranks = [], [], packing.places[0].chunks.ranks
+        for weight, (chunks, *_) in zip(weights, packing.places, strict=True):
+            if rank < len(pieces := weight.chunk(ranks, chunks.dim)):
+                self.masters.append(pieces[rank].contiguous().to(device, copy=True))
+                layouts.append(MasterLayout("", pieces[rank].numel(), chunks.parts))
+        comm = Turn(rank, {"declared": range(ranks)})
+        self.pipeline = Pipeline(*packing.own(rank), recipe, "seams", comm, device, layouts)
+        scratch = torch.empty(packing.scales_end, dtype=torch.uint8, device=device)
+        self.pipeline.measure_seams(self.masters, scratch)
+
+
+def packets_of(ranks, packing):
+    agreed = torch.stack([rank.pipeline.exchange.buffer for rank in ranks]).amax(0)
+    packets = agreed.new_full((len(ranks), packing.size + 128), 0xFF)
+    for rank, packet in zip(ranks, packets, strict=True):
+        rank.pipeline.cast_with_seams(rank.masters, packet, agreed)
+    return packets
+
+
+def random_chunks(rng, world):
+    shape = samples.random_shape(rng)
+    dim = rng.randrange(len(shape))
+    if dim == len(shape) - 1:
+        shape = (*shape[:-1], 32 * rng.randint(1, 2) * world - rng.choice([0, rng.randrange(world)]))
+    return Chunks.of(shape, dim, world)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_chunks(seed, device):
+    rng = random.Random(seed)
+    plane, world = ("rowwise", "colwise", "square", "square")[seed % 4], rng.randint(1, 5)
+    recipe = mx.Recipe((plane,), samples.ELEMENTS[seed == 3])
+    chunks = [random_chunks(rng, world) for _ in range(3)]
+    weights = [samples.weight(each.shape, seed=seed, wild=rng.random() < 0.3) for each in chunks]
+    packing = pack_evenly(chunks, recipe.planes)
+    packets = packets_of([Rank(rank, weights, packing, recipe, device) for rank in range(world)], packing)
+    assert not packets[:, 0].any()
+
+    for dtype in [samples.DTYPES[seed % 3]] + [torch.uint8] * (plane == "square"):
+        unpacker = Unpacker(packing.places, dtype)
+        out = torch.full((unpacker.size,), 255, dtype=dtype, device=device)
+        unpacker(packets, recipe, out)
+        for weight, slot in zip(weights, unpacker.slots, strict=True):
+            elements = out[slot.elements :][: weight.numel()].view(weight.shape)
+            if dtype != torch.uint8:
+                oracle.assert_same_bits(elements, oracle.round_trip(weight, plane, recipe, dtype))
+                continue
+            data, scales = oracle.quantize(weight, plane, recipe)
+            np.testing.assert_array_equal(oracle.raw(elements), data)
+            np.testing.assert_array_equal(oracle.raw(out[slot.scales :][: scales.size]), scales.ravel())
+            assert out.view(torch.int32)[slot.largest_scale] == scales.max()
+
+
+def test_a_seam_scale_that_moved_after_the_exchange_gives_nan_and_sets_the_status(device):
+    weight, packing = samples.weight((40, 64)), pack_evenly([Chunks((40, 64), 0, 2)], ["square"])
+    ranks = [Rank(rank, [weight], packing, mx.SQUARE, device) for rank in range(2)]
+    ranks[1].masters[0][0, 40] = 1e6  # row 20, in a block that both ranks share
+    ranks[1].masters[0][15, 0] = weight[35, 0] = 1e6  # in a block of its own
+    packets, unpacker = packets_of(ranks, packing), Unpacker(packing.places, torch.float32)
+    assert packets[:, 0].tolist() == [0, STALE_SEAMS]
+    unpacker(packets, mx.SQUARE, out := torch.empty(unpacker.size, device=device))
+    decoded, expected = out[: 40 * 64].view(40, 64).cpu(), oracle.round_trip(weight, "square", mx.SQUARE, torch.float32)
+    assert decoded[20:32, 32:].isnan().all()
+    assert torch.equal(decoded[32:], expected[32:]) and torch.equal(decoded[:, :32], expected[:, :32])
