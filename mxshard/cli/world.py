@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from mxshard.runtime.agreement import Facts, agree
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.shutdown import wait_for_gloo_at_exit
 
 T = TypeVar("T")
 
@@ -127,6 +128,7 @@ def _join(kind: str, timeout: int) -> World:
         # apart, so on several of them TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 does this job.
         store = dist.PrefixStore(f"restart{_setting('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     dist.init_process_group("nccl" if kind == "cuda" else "gloo", None, limit, size, rank, store)
+    wait_for_gloo_at_exit()
     world = World(Comm(None), device, neighbours)
     if kind == "cuda" and neighbours > 1:
         world.say(f"Ranks outnumber GPUs, so {neighbours} share one. Their link is a local socket, which is slow.")

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.shutdown import wait_for_gloo_at_exit
 
 Result = TypeVar("Result")
 Facts = Mapping[str, object]  # what must be the same on every rank, by a name that fits "ranks disagree on ..."
@@ -55,6 +56,7 @@ def agree(
     comms = [comm for comm in ([comms] if isinstance(comms, Comm) else comms) if comm.size > 1]
     if not comms:
         return action()
+    wait_for_gloo_at_exit()
     result, cause, fault = None, None, None
     described: dict[str, str] = {}
     try:
@@ -100,6 +102,7 @@ def agree_through_store(comm: Comm, describe: Callable[[], str]) -> None:
         describe()
         return
     assert comm.group is not None
+    wait_for_gloo_at_exit()
     store = comm.group.get_group_store()
     round_number = next(_rounds.setdefault(comm.group, itertools.count()))
     first_key, fault_key, arrived_key, verdict_key = _keys(round_number)
