@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import fnmatch
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
-from mxshard.formats.blocks import BAND
-from mxshard.formats.recipe import INPUTS
 from mxshard.runtime.checks import check_dtype, check_shape
+from mxshard.training.default_rule import DefaultRule
+from mxshard.training.patterns import excluded_names, plain_name
 
 Select = Callable[[str, nn.Parameter], bool]
-
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
-_HEADS = {"lm_head", "head", "output", "classifier", "score", "embed_out", "unembed", "lm_out", "logits"}
 
 
 class Use(NamedTuple):
@@ -32,10 +27,9 @@ class Weight(NamedTuple):
     param: nn.Parameter
     uses: list[Use]
 
-
-def plain_name(name: str) -> str:
-    """A dotted name without the parts that `torch.compile` and checkpoint wrappers add."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    @property
+    def names(self) -> list[str]:
+        return [".".join(use.path) for use in self.uses]
 
 
 def check_model(model: object) -> None:
@@ -43,8 +37,12 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
 
 
+def _modules_of(model: nn.Module) -> dict[str, nn.Module]:
+    return {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+
+
 def weights_of(model: nn.Module) -> list[Weight]:
-    modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+    modules = _modules_of(model)
     found: dict[int, Weight] = {}
     for prefix, module in modules.items():
         parent = modules[prefix.rpartition(".")[0]] if prefix else None
@@ -55,74 +53,32 @@ def weights_of(model: nn.Module) -> list[Weight]:
     return list(found.values())
 
 
-def _is_router(use: Use) -> bool:
-    kind, names = type(use.module).__name__, use.path[-2:]
-    if "Router" in kind or kind.endswith("Gate") or any("router" in part for part in use.path):
-        return True
-    # "gate" also names one half of a gated MLP. A router has experts beside it.
-    holder = use.module if names[-1] == "gate" else use.parent
-    beside = [] if holder is None else [*holder._modules, *holder._parameters]
-    return bool({"gate", "wg"} & set(names)) and any("expert" in name for name in beside)
-
-
-def _role(use: Use, head: nn.Module | None) -> str | None:
-    *modules, leaf = use.path
-    # A head may be a Sequential, but it lies inside no numbered layer.
-    outer = itertools.takewhile(lambda part: not part.isdigit(), modules)
-    if use.module is head or not _HEADS.isdisjoint(outer):
-        return "output head"
-    if isinstance(use.module, (nn.Embedding, nn.EmbeddingBag)) or any("embed" in name for name in use.path[-2:]):
-        return "embedding"
-    if "Norm" in type(use.module).__name__:
-        return "norm"
-    if "bias" in leaf:
-        return "bias"
-    return "router gate" if _is_router(use) else None
-
-
-def _default_reason(weight: Weight, head: nn.Module | None) -> str | None:
-    if roles := [role for use in weight.uses if (role := _role(use, head))]:
-        return roles[0]
-    if weight.param.dim() < 2:
-        return "not a matrix"
-    if weight.param.dtype not in INPUTS:
-        return f"dtype {weight.param.dtype}"
-    return (
-        f"tiny matrices: a side is under {BAND}"
-        if min(weight.param.shape[-2:]) < BAND or not weight.param.numel()
-        else None
-    )
-
-
-def _excluded(weights: list[Weight], exclude: Sequence[str]) -> Iterator[str]:
-    """The weights that a glob matches, by any of their names or by that of a module around them."""
-    for pattern in exclude:
-        matched = [
-            weight.name
-            for weight in weights
-            if any(
-                fnmatch.fnmatchcase(".".join(use.path[:length]), pattern)
-                for use in weight.uses
-                for length in range(1, len(use.path) + 1)
-            )
-        ]
-        if not matched:
-            raise ValueError(f"exclude has {pattern!r}, which matches no parameter or module; correct or remove it")
-        yield from matched
-
-
 def choose(
     model: nn.Module, weights: list[Weight], select: Select | None, exclude: Sequence[str] = ()
 ) -> dict[str, str]:
-    """The reason for each weight that is left as it is. All others are cast."""
-    if select is None:
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-        skipped = {weight.name: reason for weight in weights if (reason := _default_reason(weight, head))}
-    elif callable(select):
-        skipped = {weight.name: "not selected" for weight in weights if not select(weight.name, weight.param)}
-    else:
+    """The reason for each weight that is left as it is. All others are cast.
+
+    `weights` may be only some of the model's. The globs of `exclude` are matched against all of them.
+    """
+    if select is not None and not callable(select):
         raise TypeError(f"select must be a function of (name, param), or None; got {select!r}")
-    skipped |= dict.fromkeys(_excluded(weights, exclude), "excluded")
+    all_names = [name for weight in weights_of(model) for name in weight.names]
+    excluded = excluded_names("exclude", all_names, exclude)
+    rule = DefaultRule(all_names, _modules_of(model))
+    skipped = {}
+    for weight in weights:
+        if not excluded.isdisjoint(weight.names):
+            skipped[weight.name] = "excluded"
+        elif select is not None:
+            if not select(weight.name, weight.param):
+                skipped[weight.name] = "not selected"
+        elif reason := rule.reason(weight.names, weight.param.shape, weight.param.dtype):
+            skipped[weight.name] = reason
+    _check_choice(weights, skipped)
+    return skipped
+
+
+def _check_choice(weights: list[Weight], skipped: dict[str, str]) -> None:
     for name, param, _ in weights:
         if name not in skipped:
             if param.dim() < 2:
@@ -131,7 +87,5 @@ def choose(
             check_dtype(name, param.dtype)
     if len(skipped) == len(weights):
         examples = ", ".join(f"{name} ({reason})" for name, reason in list(skipped.items())[:6])
-        raise ValueError(
-            f"no weight is selected, so nothing would be cast: {examples}. Pass a select that matches one."
-        )
-    return skipped
+        fix = "Exclude less." if "excluded" in skipped.values() else "Pass a select that matches one."
+        raise ValueError(f"no weight is selected, so nothing would be cast: {examples}. {fix}")
