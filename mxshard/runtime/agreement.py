@@ -5,13 +5,17 @@
 
 from __future__ import annotations
 
+import datetime
 import hashlib
 import itertools
+import time
+import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+import torch.distributed as dist
 
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.shutdown import wait_for_gloo_at_exit
@@ -21,7 +25,8 @@ Facts = Mapping[str, object]  # what must be the same on every rank, by a name t
 
 _SHARED_ERRORS = TypeError, ValueError, OSError  # any other is raised as a RuntimeError
 
-_rounds: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+# For each group, the prefix of its keys in the store, and the numbers of its rounds.
+_rounds: weakref.WeakKeyDictionary[Any, tuple[str, Iterator[int]]] = weakref.WeakKeyDictionary()
 
 
 class _Fault(NamedTuple):
@@ -104,8 +109,12 @@ def agree_through_store(comm: Comm, describe: Callable[[], str]) -> None:
     assert comm.group is not None
     wait_for_gloo_at_exit()
     store = comm.group.get_group_store()
-    round_number = next(_rounds.setdefault(comm.group, itertools.count()))
-    first_key, fault_key, arrived_key, verdict_key = _keys(round_number)
+    timeout = comm.group._get_backend(torch.device(comm.devices()[0])).options._timeout
+    if comm.group not in _rounds:
+        _rounds[comm.group] = _fresh_prefix(comm, store, timeout), itertools.count()
+    prefix, round_numbers = _rounds[comm.group]
+    round_number = next(round_numbers)
+    first_key, fault_key, arrived_key, verdict_key = _keys(prefix, round_number)
     cause = None
     try:
         mine = describe()
@@ -117,10 +126,9 @@ def agree_through_store(comm: Comm, describe: Callable[[], str]) -> None:
         store.set(fault_key, " ".join(_Fault.of(error, comm.rank)))
     if store.add(arrived_key, 1) == comm.size:
         # Every rank has read the previous round's verdict by now.
-        for key in _keys(round_number - 1):
+        for key in _keys(prefix, round_number - 1):
             store.delete_key(key)
         store.set(verdict_key, store.get(fault_key).decode() if store.check([fault_key]) else "")
-    timeout = comm.group._get_backend(torch.device(comm.devices()[0])).options._timeout
     store.wait([verdict_key], timeout)
     if verdict := store.get(verdict_key).decode():
         raise _Fault(*verdict.split(" ", 1)).error() from cause
@@ -128,5 +136,30 @@ def agree_through_store(comm: Comm, describe: Callable[[], str]) -> None:
         raise cause
 
 
-def _keys(round_number: int) -> list[str]:
-    return [f"mxshard/{round_number}/{key}" for key in ("first", "fault", "arrived", "verdict")]
+def _fresh_prefix(comm: Comm, store: dist.Store, timeout: datetime.timedelta) -> str:
+    """A prefix that no earlier run has used, the same on every rank.
+
+    torchrun keeps its store when it restarts the ranks, so any key that is already there may be a dead rank's. Each
+    rank therefore draws a new ticket, and trusts only rank 0's answer to that ticket.
+    """
+    if comm.rank:
+        answer_key = f"mxshard/answer/{store.add('mxshard/tickets', 1)}"
+        store.wait([answer_key], timeout)
+        prefix = store.get(answer_key).decode()
+        store.add(f"{prefix}/joined", 1)
+        return prefix
+    prefix, answered = f"mxshard/{uuid.uuid4().hex}", 0
+    deadline = time.monotonic() + timeout.total_seconds()
+    while store.add(f"{prefix}/joined", 0) < comm.size - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"some ranks did not make this call within {timeout}; make it on every rank")
+        drawn = store.add("mxshard/tickets", 0)
+        for ticket in range(answered + 1, drawn + 1):
+            store.set(f"mxshard/answer/{ticket}", prefix)
+        answered = drawn
+        time.sleep(0.002)
+    return prefix
+
+
+def _keys(prefix: str, round_number: int) -> list[str]:
+    return [f"{prefix}/{round_number}/{key}" for key in ("first", "fault", "arrived", "verdict")]

@@ -10,7 +10,8 @@ from torch.distributed.fsdp import fully_shard
 from traffic import Traffic
 
 import mxshard as mx
-from mxshard.runtime.agreement import agree
+from mxshard.runtime import agreement
+from mxshard.runtime.agreement import agree, agree_through_store
 from mxshard.runtime.comm import Comm
 
 
@@ -38,6 +39,26 @@ def outcomes_reach_the_whole_mesh():
 
 def test_outcomes_reach_the_whole_mesh_and_equal_facts_are_not_sent():
     run_ranks(4, outcomes_reach_the_whole_mesh)
+
+
+def restart_on_the_same_store():
+    """A restart loses all that a process knew, while the store keeps the keys of rounds in any state."""
+    comm, store = Comm(None), dist.group.WORLD.get_group_store()
+    for attempt in range(3):
+        agreement._rounds.clear()
+        with Traffic() as traffic:
+            agree_through_store(comm, lambda attempt=attempt: f"the shapes of attempt {attempt}")
+            with pytest.raises(ValueError, match="ranks disagree"):
+                agree_through_store(comm, lambda: f"the shapes of rank {comm.rank}")
+        assert not traffic.calls
+        dist.barrier()
+        if comm.rank == 1:
+            store.add("mxshard/tickets", 1)  # as a rank does that dies before it is answered
+        dist.barrier()
+
+
+def test_checks_through_the_store_hold_after_a_restart():
+    run_ranks(3, restart_on_the_same_store)
 
 
 def profile_a_step(parallel):
