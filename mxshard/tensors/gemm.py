@@ -38,6 +38,11 @@ def _has_mxfp8_gemm(device: torch.device) -> bool:
     return device.type == "meta"
 
 
+def _row_major(matrix: Tensor) -> Tensor:
+    """`contiguous` alone leaves a single row with any stride, and the GEMM reads the layout from the strides."""
+    return matrix.contiguous().view(-1).view(matrix.shape)
+
+
 def matmul_path(
     a: Plane, b: Plane, *, transpose_a: bool = False, transpose_b: bool = False
 ) -> Literal["native", "decode"]:
@@ -73,8 +78,8 @@ def matmul(
             return torch.mm(x.T if transpose_a else x, y.T if transpose_b else y).to(dtype)
     left, right = _orientations(transpose_a, transpose_b)
     return scaled_mm(
-        a.data.T.contiguous() if transpose_a else a.data,
-        (b.data if transpose_b else b.data.T.contiguous()).T,
+        _row_major(a.data.T if transpose_a else a.data),
+        _row_major(b.data if transpose_b else b.data.T).T,
         a.swizzled_scales(left),
         ScalingType.BlockWise1x32,
         b.swizzled_scales(right),

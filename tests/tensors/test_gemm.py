@@ -93,7 +93,7 @@ class ScaledGemm(TorchDispatchMode):
         if not native or args[0].is_meta:
             return func(*args, **(kwargs or {}))
         a, b, (a_scales,), _, _, (b_scales,) = args[:6]
-        assert a.is_contiguous() and b.T.is_contiguous()
+        assert a.stride() == (a.shape[1], 1) and b.stride() == (1, b.shape[0])
         return self.decode(a, a_scales) @ self.decode(b.T, b_scales).T
 
     @staticmethod
@@ -102,17 +102,18 @@ class ScaledGemm(TorchDispatchMode):
         return oracle.dequantize(oracle.raw(data), oracle.raw(scales)[places], "rowwise", data.dtype, torch.float32)
 
 
+@pytest.mark.parametrize("rows", [130, 1])
 @pytest.mark.parametrize("square", [False, True])
 @pytest.mark.parametrize("product", PRODUCTS)
-def test_the_native_call(product, square, monkeypatch):
-    a, b, options, exact = operands(product, square, "meta", 130, 160, 272)
+def test_the_native_call(product, square, rows, monkeypatch):
+    a, b, options, exact = operands(product, square, "meta", rows, 160, 272)
     assert matmul_path(a, b, **options) == "native"
     with ScaledGemm() as gemm:
         out = matmul(a, b, **options)
     assert (gemm.calls, out.shape, out.dtype) == (1, exact.shape, torch.bfloat16)
 
     monkeypatch.setitem(matmul.__globals__, "_has_mxfp8_gemm", lambda device: True)
-    a, b, options, exact = operands(product, square, "cpu", 130, 160, 272)
+    a, b, options, exact = operands(product, square, "cpu", rows, 160, 272)
     with ScaledGemm() as gemm:
         out = matmul(a, b, torch.float32, **options)
     assert gemm.calls == 1
