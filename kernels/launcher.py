@@ -14,6 +14,9 @@ from mxshard.formats.recipe import Recipe
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
+# The direct call relies on how these releases specialise and pass arguments. Others take Triton's own launch.
+_DIRECT_RELEASES = "3.6.", "3.7.", "3.8.", "3.9."
+
 _variants: dict[tuple[Any, ...], Any] = {}
 
 
@@ -93,7 +96,7 @@ def launch(
     assert list(constants) == kernel.arg_names[len(args) :]
     # Triton's default for fusing multiplies and adds differs between releases.
     variant = kernel[grid](*args, **constants, num_warps=warps, enable_fp_fusion=True)
-    if device.type == "cuda" and torch.version.hip is None:
+    if device.type == "cuda" and torch.version.hip is None and triton.__version__.startswith(_DIRECT_RELEASES):
         _variants[key] = variant
     return _variants.get(key)
 
