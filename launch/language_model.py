@@ -11,7 +11,8 @@ from corpus import Encoder
 from llama import Llama, LlamaConfig
 from torch import Tensor, nn
 
-from mxshard.checkpoints.source import fetch, open_source
+from mxshard.checkpoints.source import open_source
+from mxshard.checkpoints.source_files import fetch
 
 _HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model"]
 
@@ -23,6 +24,7 @@ class LanguageModel:
     blocks: list[nn.Module]  # the units that FSDP2 gathers one at a time
     logits: Callable[[Tensor], Tensor]
     encode: Encoder
+    folder: Path | None = None  # where it was read from
 
 
 def built_in() -> LanguageModel:
@@ -42,13 +44,20 @@ def pretrained(name: str, seq_len: int, quiet: bool) -> LanguageModel:
     folder = fetch(name, _HUB_FILES)
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"--model {name} has no config.json; pass a folder written by save_pretrained")
-    open_source(str(folder))  # unlike transformers, it names a file that is truncated
+    open_source(str(folder))  # unlike transformers, it names a file that is truncated, and refuses quantized weights
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        module = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+        module, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
     except (OSError, RuntimeError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"--model {name} does not load as a causal language model and tokenizer: {cause}") from error
+    if missing := sorted(loading["missing_keys"]):
+        raise ValueError(
+            f"--model {name} lacks {len(missing)} of its weights, such as {missing[0]}, which would start from random "
+            "values; get a whole copy"
+        )
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ValueError(
             f"--model {name} has no tokenizer files; write them there with the tokenizer's save_pretrained"
@@ -57,8 +66,9 @@ def pretrained(name: str, seq_len: int, quiet: bool) -> LanguageModel:
         raise ValueError(f"--seq-len is {seq_len}, but {name} has {most} positions; lower it")
     return LanguageModel(
         str(folder.resolve()) if Path(name).exists() else name,
-        module,
+        module.train(),
         [child for child in module.modules() if type(child).__name__ in (module._no_split_modules or ())],
         lambda tokens: module(input_ids=tokens, use_cache=False).logits,
         lambda text: tokenizer.encode(text, add_special_tokens=False, verbose=False),
+        folder,
     )

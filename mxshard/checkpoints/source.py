@@ -1,18 +1,20 @@
-"""The checkpoint to cast: a safetensors file, a folder of them, a model on the Hugging Face hub, or a built-in one."""
+"""The tensors of the checkpoint to cast: from files, or those of a built-in model."""
 
 from __future__ import annotations
 
-import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
-import huggingface_hub
 import torch
 from torch import Tensor
 
-from mxshard.checkpoints.storage import KEY, open_safetensors
+from mxshard.checkpoints.source_files import INDEX_SUFFIX, SourceFiles, fetch, find_files
+from mxshard.checkpoints.storage import KEY, open_safetensors, read_tensor
 
-_INDEX = "*.safetensors.index.json"
+_PACKED_DTYPES = {torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32}
+_PACKED_NAME = re.compile(r"weight|_blocks$|^W_q$")
+_QUANTIZER_STATE = re.compile(r"(^|\.)(qzeros|weight_scale_inv|weight\.absmax|weight\.quant_state\..*)$")
 
 
 class Source(NamedTuple):
@@ -20,69 +22,69 @@ class Source(NamedTuple):
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
-    files: list[Path]
+    files: list[Path]  # all that were read, the index too
+    folder: Path | None = None  # unless the source is a single file
 
 
 def open_source(name: str | None) -> Source:
+    """Refuses a checkpoint that is incomplete or already quantized."""
     if name is None:
         return Source(_built_in(), {}, [])
-    path = fetch(name, ["*.safetensors", _INDEX])
-    if not path.is_dir():
-        return _read_index(path) if path.suffix == ".json" else _read([path])
-    indexes, files = (sorted(p for p in path.glob(kind) if p.name[0] != ".") for kind in (_INDEX, "*.safetensors"))
-    if len(indexes) > 1:
-        raise ValueError(f"{name} holds several indexes ({', '.join(p.name for p in indexes)}); pass one of them")
-    if not indexes and not files:
-        raise FileNotFoundError(f"{name} holds no .safetensors file; save the checkpoint in that format")
-    return _read_index(indexes[0]) if indexes else _read(files)
+    path = fetch(name, ["*.safetensors", f"*.safetensors{INDEX_SUFFIX}", "config.json"])
+    found = find_files(path)
+    tensors, metadata = _read(found)
+    _check_not_quantized(name, tensors)
+    _restore_ties(tensors, metadata)
+    if found.index_file:
+        return Source(tensors, metadata, [*found.files, found.index_file], found.index_file.parent)
+    return Source(tensors, metadata, found.files, path if path.is_dir() else None)
 
 
-def fetch(name: str, patterns: list[str]) -> Path:
-    """A local path; or else a hub model's folder, with its top-level files that match `patterns` downloaded."""
-    path = Path(name)
-    if name and path.exists():
-        return path
-    if name.startswith((".", "/")) or name.count("/") > 1 or path.suffix in (".safetensors", ".json"):
-        raise FileNotFoundError(f"{name} is missing; check the path")
-    try:
-        # Some models hold their weights twice, the second time as consolidated.safetensors.
-        folder = huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consol*"])
-    except Exception as error:  # the hub's client passes on the errors of its HTTP library
-        cause = str(error).strip().partition("\n")[0]
-        raise OSError(f"{name} is no local path, and the Hugging Face hub did not supply it ({cause})") from error
-    return Path(folder)
-
-
-def _read_index(index: Path) -> Source:
-    try:
-        places = {name: index.parent / file for name, file in json.loads(index.read_bytes())["weight_map"].items()}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{index} is truncated, or is not an index with a weight_map ({error})") from error
-    return _read(sorted(set(places.values())), places)
-
-
-def _read(files: list[Path], places: dict[str, Path] | None = None) -> Source:
-    """`places`, from an index, says which file each tensor is to come from."""
-    source = Source({}, {}, files)
-    for path in files:
+def _read(found: SourceFiles) -> tuple[dict[str, Tensor], dict[str, str]]:
+    tensors: dict[str, Tensor] = {}
+    metadata: dict[str, str] = {}
+    places = found.places or {}
+    for path in found.files:
         file = open_safetensors(path)
-        source.metadata.update(file.metadata() or {})
-        if KEY in source.metadata:
+        metadata.update(file.metadata() or {})
+        if KEY in metadata:
             raise ValueError(f"{path} is already cast; pass the checkpoint that it was cast from")
         for name in file.offset_keys():
-            if places and places.get(name, path) != path:
+            if places.get(name, path) != path:
                 continue
-            if name in source.tensors:
+            if name in tensors:
                 raise ValueError(f"{name} is in {path} and in another file beside it; pass one file, or an index")
-            source.tensors[name] = file.get_tensor(name)
-    for name, path in (places or {}).items():
-        if name not in source.tensors:
+            tensors[name] = read_tensor(file, path, name)
+    for name, path in places.items():
+        if name not in tensors:
             raise ValueError(f"{path} lacks {name}, which the index places there; get a whole copy")
-    # safetensors stores tied tensors once, and its save_model notes the names that it dropped in the metadata.
-    tied = {name: owner for name, owner in source.metadata.items() if owner in source.tensors}
-    for name in sorted(tied.keys() - source.tensors.keys()):
-        source.tensors[name] = source.tensors[tied[name]]
-    return source
+    return tensors, metadata
+
+
+def _check_not_quantized(source_name: str, tensors: dict[str, Tensor]) -> None:
+    """Casting a quantized checkpoint would leave its weights alone, and round the scales that give them meaning."""
+    for name, tensor in tensors.items():
+        leaf = name.rpartition(".")[2]
+        has_scales = any(name.removesuffix(leaf) + scales in tensors for scales in ("scales", f"{leaf}_scale"))
+        packed = tensor.dtype in _PACKED_DTYPES and tensor.dim() > 1 and (has_scales or _PACKED_NAME.search(leaf))
+        if packed or (tensor.is_floating_point() and tensor.itemsize == 1) or _QUANTIZER_STATE.search(name):
+            raise ValueError(
+                f"{source_name} is already quantized: it holds {name}, of dtype {tensor.dtype}; pass the FP32, BF16 or "
+                "FP16 checkpoint that it was made from"
+            )
+
+
+def _restore_ties(tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """safetensors' `save_model` stores tied tensors once, and maps each dropped name to the kept one in the metadata.
+
+    Other metadata may have a tensor's name as its value too, so the key must end as a parameter's name does.
+    """
+    stored = set(tensors)
+    leaves = {"weight", "bias"} | {name.rpartition(".")[2] for name in stored}
+    for name, owner in sorted(metadata.items()):
+        module, _, leaf = name.rpartition(".")
+        if owner in stored and name not in stored and module and leaf in leaves:
+            tensors[name] = tensors[owner]
 
 
 def _built_in() -> dict[str, Tensor]:

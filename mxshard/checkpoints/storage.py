@@ -10,6 +10,7 @@ plain tensor is the entry `NAME`. The metadata key "mxshard" holds JSON with
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import tempfile
@@ -19,7 +20,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor
 
 from mxshard.tensors.planes import MXTensor, Plane
@@ -35,9 +36,31 @@ def open_safetensors(path: Path) -> Any:
     try:
         return safe_open(path, "pt")
     except SafetensorError as error:
-        raise ValueError(f"{path} is truncated, or is not a safetensors file ({error}); get a whole copy") from error
+        raise ValueError(
+            f"{path} is truncated, or is not a file that this release of safetensors reads ({error}); get a whole "
+            "copy, or upgrade safetensors if it does not know a dtype"
+        ) from error
     except (OSError, RuntimeError, MemoryError) as error:
         raise OSError(f"{path} cannot be mapped into memory ({error})") from error
+
+
+def read_tensor(file: Any, path: Path, name: str) -> Tensor:
+    """One tensor of `file`, which `open_safetensors(path)` returned."""
+    try:
+        return file.get_tensor(name)
+    except (SafetensorError, AttributeError, RuntimeError) as error:
+        raise ValueError(
+            f"{path} holds {name} as {file.get_slice(name).get_dtype()}, which torch cannot read ({error}); pass a "
+            "checkpoint in FP32, BF16 or FP16"
+        ) from error
+
+
+def is_cast(path: Path) -> bool:
+    """Whether `save_quantized` wrote this file."""
+    try:
+        return KEY in (open_safetensors(path).metadata() or {})
+    except (OSError, ValueError):
+        return False
 
 
 def sync(path: Path) -> None:
@@ -79,6 +102,35 @@ def _entries(name: str, tensor: MXTensor | Tensor) -> dict[str, Tensor]:
     return entries
 
 
+def _check_storable(name: str, tensor: Tensor) -> None:
+    if tensor.layout is not torch.strided or tensor.is_meta:
+        kind = "on the meta device" if tensor.is_meta else f"of layout {tensor.layout}"
+        raise TypeError(f"tensors[{name!r}] is {kind}; pass a dense tensor that holds its values")
+    if not _is_storable(tensor.dtype):
+        raise TypeError(f"tensors[{name!r}] has dtype {tensor.dtype}, which safetensors cannot store; convert it")
+
+
+@functools.cache
+def _is_storable(dtype: torch.dtype) -> bool:
+    try:
+        save({"sample": torch.empty(2, dtype=dtype)})
+    except (KeyError, RuntimeError, SafetensorError, ValueError):
+        return False
+    return True
+
+
+def _without_overlaps(entries: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors whose memory overlaps, such as a fused weight and its parts. Those are copied."""
+    separate = dict(entries)
+    ends: dict[torch.device, int] = {}
+    for key, tensor in sorted(entries.items(), key=lambda entry: entry[1].data_ptr()):
+        if tensor.data_ptr() < ends.get(tensor.device, 0):
+            separate[key] = tensor.clone()
+        else:
+            ends[tensor.device] = tensor.data_ptr() + tensor.nbytes
+    return separate
+
+
 def save_quantized(
     path: str | os.PathLike[str], tensors: Mapping[str, MXTensor | Tensor], metadata: Mapping[str, str] | None = None
 ) -> None:
@@ -88,11 +140,17 @@ def save_quantized(
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must be a dict of names and tensors; got {type(tensors).__name__}")
+    if metadata is not None and not (
+        isinstance(metadata, Mapping) and all(isinstance(text, str) for pair in metadata.items() for text in pair)
+    ):
+        raise TypeError(f"metadata must be a dict whose keys and values are strings; got {metadata!r}")
     path, quantized, tied = Path(path), {}, {}
     entries: dict[str, Tensor] = {}
     owners: dict[Any, str] = {}
     for name, tensor in tensors.items():
         own = _entries(name, tensor)
+        for entry in own.values():
+            _check_storable(name, entry)
         memory = tuple((x.device, x.data_ptr(), x.dtype, x.shape, x.stride()) for x in own.values())
         if (owner := owners.setdefault(memory, name)) != name:
             tied[name] = owner
@@ -108,7 +166,7 @@ def save_quantized(
         draft.touch()
         mode = draft.stat().st_mode  # as the umask has it; safetensors leaves a file private
         try:
-            save_file(entries, draft, {**(metadata or {}), KEY: contents})
+            save_file(_without_overlaps(entries), draft, {**(metadata or {}), KEY: contents})
         except SafetensorError as error:
             raise OSError(f"cannot write {path} ({error})") from error
         draft.chmod(mode)
@@ -122,7 +180,7 @@ def load_quantized(path: str | os.PathLike[str], device: torch.device | str = "c
     file = open_safetensors(Path(path))
     if KEY not in (file.metadata() or {}):
         raise ValueError(f"{path} was not written by mxshard; read it with safetensors.torch.load_file")
-    entries = {key: file.get_tensor(key).to(device) for key in file.offset_keys()}
+    entries = {key: read_tensor(file, Path(path), key).to(device) for key in file.offset_keys()}
     try:
         contents = json.loads(file.metadata()[KEY])
         if (version := contents["version"]) == VERSION:

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import fnmatch
 import math
 import shutil
 import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
 import huggingface_hub.utils
 import torch
 
+from mxshard.checkpoints.selection import choose_tensors
 from mxshard.checkpoints.source import Source, open_source
-from mxshard.checkpoints.storage import load_quantized, save_quantized, scratch_beside
+from mxshard.checkpoints.source_files import WHOLE_FILE, visible_files
+from mxshard.checkpoints.storage import is_cast, load_quantized, save_quantized, scratch_beside
 from mxshard.cli import weight_batches
 from mxshard.cli.weight_batches import Batch, Outcome
 from mxshard.cli.world import Parser, World, positive, run
-from mxshard.formats.recipe import BLOCKS, DEFAULT, INPUTS, Recipe
+from mxshard.formats.recipe import BLOCKS, DEFAULT, Recipe
 from mxshard.tensors.planes import MXTensor
 
 _ELEMENTS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _THROUGH = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_KEEP = "*embed*,*wte.*,*wpe.*,shared.*,*lm_head*,*router*,*.gate.weight,*bias"
 
 
 def _parser() -> Parser:
@@ -38,25 +39,26 @@ def _parser() -> Parser:
     add("--element", choices=_ELEMENTS, default="e4m3", help="default: %(default)s")
     add("--rounding", choices=["up", "floor"], default="up", help="of the scales (default: %(default)s)")
     add("--round-through", choices=_THROUGH, help="round each weight to this dtype first")
-    add("--keep", default=_KEEP, metavar="PATTERNS", help="names to leave uncast; '' for none (default: %(default)s)")
+    add("--exclude", action="append", metavar="GLOBS", help="weights or modules to leave uncast, beside the usual ones")
+    add("--keep", metavar="GLOBS", help="weights or modules to leave uncast, instead of the usual ones; '' for none")
     add("--batch-elements", type=positive, default=1 << 27, metavar="N", help="cast at a time (default: %(default)s)")
     return parser
 
 
-def _choose(source: Source, patterns: str) -> Batch:
-    """The weights to cast. Tied ones count once, and are kept if any of their names is."""
-    kept = {name for pattern in patterns.split(",") for name in fnmatch.filter(source.tensors, pattern.strip())}
-    seen, weights = {id(source.tensors[name]) for name in kept}, {}
-    for name, tensor in source.tensors.items():
-        if id(tensor) not in seen and tensor.dtype in INPUTS and tensor.dim() > 1 and tensor.numel():
-            weights[name] = tensor
-            seen.add(id(tensor))
-    if not weights:
-        raise ValueError(
-            f"nothing to cast: no FP32, BF16 or FP16 matrix among the {len(source.tensors)} tensors is outside "
-            f"--keep '{patterns}'"
-        )
-    return weights
+def _globs(text: str) -> list[str]:
+    return [pattern.strip() for pattern in text.split(",") if pattern.strip()]
+
+
+def _check_output(output: Path, source: Source) -> None:
+    """Of the files in the source's folder, only an earlier cast may be replaced."""
+    if output.exists() and any(map(output.samefile, source.files)):
+        raise ValueError(f"--output {output} is a file of the source; name another")
+    if source.folder is None or not output.parent.is_dir() or not output.parent.samefile(source.folder):
+        return
+    if output.is_file() and not is_cast(output):
+        raise ValueError(f"--output {output} is a file of the source; name another")
+    if output.name == WHOLE_FILE:
+        raise ValueError(f"--output {output} would be loaded in place of the source beside it; name another")
 
 
 class Job:
@@ -67,12 +69,14 @@ class Job:
         planes = tuple(plane.strip() for plane in args.planes.split(","))
         self.recipe = Recipe(planes, _ELEMENTS[args.element], args.rounding, _THROUGH.get(args.round_through))
         self.source = open_source(args.source)
-        self.weights = _choose(self.source, args.keep)
+        keep = None if args.keep is None else _globs(args.keep)
+        exclude = _globs(",".join(getattr(args, "exclude", None) or ()))
+        self.choice = choose_tensors(self.source.tensors, keep, exclude)
+        self.weights = self.choice.cast
         self.batches = weight_batches.split(self.weights, args.batch_elements)
         for batch in self.batches:
             weight_batches.check_memory(batch, self.recipe, world)
-        cast = set(map(id, self.weights.values()))
-        self.kept = {name: tensor for name, tensor in self.source.tensors.items() if id(tensor) not in cast}
+        self.kept = {name: self.source.tensors[name] for name in self.choice.kept}
         self._width = max(map(len, ["weight", *self.weights]))
         self._scratch: Path | None = None
 
@@ -83,6 +87,8 @@ class Job:
             if args.output:
                 world.on_first(lambda: self._prepare_output(cleanup))
             world.say(f"Casting {args.source or 'the built-in model'} with {world}, exchanging {args.exchange}")
+            for warning in self._warnings():
+                world.say(f"warning   {warning}")
             world.say(self._row("weight", "shape", [f"{plane} error" for plane in self.recipe.planes]))
             with world.progress(total=weight_batches.elements(self.weights), unit=" elements", unit_scale=True) as bar:
                 outcomes = []
@@ -92,6 +98,13 @@ class Job:
             self._summarise(outcomes)
             if args.output:
                 world.on_first(self._write_output)
+
+    def _warnings(self) -> list[str]:
+        files = visible_files(self.source.folder, "*.safetensors") if self.source.folder else []
+        unread = [path.name for path in files if path not in self.source.files and not is_cast(path)]
+        if not unread:
+            return self.choice.warnings
+        return [f"not read, since the checkpoint beside them is whole: {', '.join(unread)}", *self.choice.warnings]
 
     def _cast(self, index: int, batch: Batch) -> Outcome:
         """The batch's figures. Its tensors go to a file of their own, so that memory holds one batch at a time."""
@@ -117,13 +130,19 @@ class Job:
         exchanged, gathered, casting, gathering = map(sum, zip(*(outcome[2:] for outcome in outcomes), strict=True))
         size = weight_batches.quantized_bytes(self.weights, self.recipe)
         say(f"cast      {len(self.weights)} weights, {count:,} elements, to {size:,} bytes; batches: {len(outcomes)}")
-        say(f"kept      {len(self.kept)} tensors as they are")
+        if size > (source_size := sum(weight.nbytes for weight in self.weights.values())):
+            say(f"note      they had {source_size:,} bytes; one plane, such as --planes square, is smaller than that")
+        reasons = "".join(f"; {number} {reason}" for reason, number in Counter(self.choice.kept.values()).items())
+        say(f"kept      {len(self.kept)} tensors as they are{reasons}")
         if finite:
             say(f"error     mean {sum(finite) / len(finite):.2%}, largest {max(finite):.2%}")
         if len(finite) < len(errors):
             say(f"warning   NaN or Inf in {len(errors) - len(finite)} of the weights; those blocks decode to NaN")
         say(f"exchange  {exchanged:,} bytes all-reduced; casting took {casting:.3f} s")
-        say(f"gather    {gathered:,} bytes, {gathered / (2 * count):.3f} of BF16; gathering took {gathering:.3f} s")
+        if self.world.size == 1:
+            say("gather    none: one rank holds everything")
+        else:
+            say(f"gather    {gathered:,} bytes, {gathered / (2 * count):.3f} of BF16; gathering took {gathering:.3f} s")
         if self.args.verify:
             say("verified  on every rank, each weight equals its uncut cast byte for byte")
 
@@ -133,8 +152,7 @@ class Job:
 
     def _prepare_output(self, cleanup: contextlib.ExitStack) -> None:
         output = self.args.output
-        if output.exists() and any(map(output.samefile, self.source.files)):
-            raise ValueError(f"--output {output} is a file of the source; name another")
+        _check_output(output, self.source)
         self._scratch = Path(cleanup.enter_context(scratch_beside(output)))
         needed = 2 * weight_batches.quantized_bytes(self.weights, self.recipe) + sum(
             x.nbytes for x in self.kept.values()

@@ -68,7 +68,7 @@ def check_memory(batch: Batch, recipe: Recipe, world: World) -> None:
     else:
         present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > present // world.neighbours:
-        fix = "lower --batch-elements" if len(batch) > 1 else "run fewer ranks on each device, or --keep that weight"
+        fix = "lower --batch-elements" if len(batch) > 1 else "run fewer ranks on each device, or --exclude it"
         raise ValueError(
             f"the batch with {name} needs {needed / 1e9:.1f} GB on each rank, which has "
             f"{present / world.neighbours / 1e9:.1f} GB; {fix}"

@@ -43,6 +43,9 @@ def test_round_trip(tmp_path):
         ([torch.ones(1)], TypeError, "tensors must be a dict"),
         ({1: torch.ones(1)}, TypeError, "must be strings"),
         ({"x": 3}, TypeError, r"tensors\['x'\] must be"),
+        ({"x": torch.ones(2, device="meta")}, TypeError, "on the meta device"),
+        ({"x": torch.eye(2).to_sparse()}, TypeError, "pass a dense tensor"),
+        ({"x": torch.ones(2, dtype=torch.complex128)}, TypeError, "safetensors cannot store"),
         ({"x": mx.MXTensor()}, TypeError, "with a plane"),
         ({"x": mx.quantize(torch.ones(2, 2)), "x:rowwise.data": torch.ones(1)}, ValueError, "rename one"),
     ],
@@ -79,3 +82,15 @@ def test_bad_files_are_named(tmp_path, fault, message):
         truncate(path)
     with pytest.raises((OSError, ValueError), match=f"bad.safetensors {message}"):
         load_quantized(path)
+
+
+def test_views_that_overlap_are_saved(tmp_path):
+    fused = weight((96, 32))
+    tensors = {"fused": fused, "first": fused[:32], "middle": fused[16:48], "last": fused[64:], "flat": fused.view(-1)}
+    save_quantized(tmp_path / "out", tensors)
+    torch.testing.assert_close(load_quantized(tmp_path / "out"), tensors, rtol=0, atol=0)
+
+
+def test_metadata_must_be_text(tmp_path):
+    with pytest.raises(TypeError, match="metadata must be a dict whose keys and values are strings"):
+        save_quantized(tmp_path / "out", {"x": torch.ones(1)}, {"step": 3})

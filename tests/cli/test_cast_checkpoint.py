@@ -21,7 +21,7 @@ WEIGHTS = {
     "b.weight": weight((64, 64), torch.bfloat16, 1),
     "experts": weight((3, 40, 33), torch.float16, 2),
     "diverged": weight((33, 65), seed=3, wild=True),
-    "row": weight((1, 2), seed=4),
+    "block": weight((32, 32), seed=4),
 }
 KEPT = {
     "embed.weight": weight((50, 32), torch.bfloat16),
@@ -31,6 +31,7 @@ KEPT = {
     "mask": torch.ones(4, 4, dtype=torch.bool),
     "double": weight((4, 4), torch.float64),
     "empty": torch.zeros(0, 8),
+    "row": weight((1, 2)),
 }
 TIED = {"output.weight": "embed.weight", "b_again.weight": "b.weight"}
 
@@ -76,7 +77,8 @@ def test_recipe_options(folder, tmp_path, world, exchange, index):
     else:
         (folder / "model.safetensors.index.json").unlink()
     options = "--planes square,colwise --element e5m2 --rounding floor --round-through bf16 --batch-elements 1"
-    forked(world, CAST, folder, "--exchange", exchange, "--output", tmp_path / "out", *options.split()).ok()
+    out = forked(world, CAST, folder, "--exchange", exchange, "--output", tmp_path / "out", *options.split()).ok()
+    assert ("is whole: not in the index.safetensors" in out) == index
     check_output(tmp_path / "out", mx.Recipe(("square", "colwise"), torch.float8_e5m2, "floor", torch.bfloat16))
 
 
@@ -84,6 +86,27 @@ def test_one_file_with_nothing_kept(tmp_path):
     save_file({"embed.weight": KEPT["embed.weight"]}, tmp_path / "in.safetensors")
     forked(2, CAST, tmp_path / "in.safetensors", "--keep", "", "--output", tmp_path / "out").ok()
     assert_exact(load_quantized(tmp_path / "out")["embed.weight"], KEPT["embed.weight"], mx.Recipe())
+
+
+def cast_names(path):
+    return {name for name, tensor in load_quantized(path).items() if isinstance(tensor, mx.MXTensor)}
+
+
+def test_keep_replaces_the_default_choice_and_reports_what_it_misses(folder, tmp_path):
+    out = forked(2, CAST, folder, "--keep", "a, *wte.*,exp*", "--output", tmp_path / "out").ok()
+    assert cast_names(tmp_path / "out") == (WEIGHTS.keys() | TIED.keys() | {"embed.weight", "row"}) - {
+        "a.weight",
+        "experts",
+    }
+    assert "--keep has '*wte.*', which matches no weight" in out and "pass --exclude instead" in out
+
+
+def test_exclude_adds_to_the_default_choice_and_an_earlier_cast_is_replaced(folder):
+    output = folder / "mxfp8.safetensors"
+    storage.save_quantized(output, KEPT)
+    out = forked(1, CAST, folder, "--exclude", "b_again,block", "--exclude", "a", "--output", output).ok()
+    assert cast_names(output) == {"experts", "diverged"} and "warning   --" not in out and "not read" not in out
+    assert "gather    none" in out and "of BF16" not in out
 
 
 def test_a_truncated_file_gets_one_line_under_torchrun(folder):
@@ -98,7 +121,12 @@ def test_a_truncated_file_gets_one_line_under_torchrun(folder):
         (lambda folder: (folder / "part 0.safetensors").write_bytes(b""), "part 0.safetensors is truncated"),
         (lambda folder: truncate(folder / "model.safetensors.index.json"), "index.json is truncated"),
         (lambda folder: save_file({}, folder / "part 0.safetensors"), "part 0.safetensors lacks a.weight"),
-        (lambda folder: (folder / "b.safetensors.index.json").touch(), "several indexes"),
+        (
+            lambda folder: save_file(
+                {"scales": torch.ones(2), "qweight": torch.ones(2, 2).int()}, folder / "model.safetensors"
+            ),
+            "already quantized",
+        ),
         (lambda folder: [path.unlink() for path in folder.iterdir()], "holds no .safetensors file"),
         (lambda folder: folder.rename(folder.with_name("gone")), "my model is missing"),
         (lambda folder: storage.save_quantized(folder / "part 0.safetensors", KEPT), "is already cast"),
@@ -118,9 +146,14 @@ def test_bad_checkpoints_are_refused(folder, damage, message):
         (["--output", "{}"], "is a folder"),
         (["--output", "{}/no/out"], "no is missing"),
         (["--output", "{}/part 0.safetensors"], "is a file of the source"),
+        (["--output", "{}/model.safetensors.index.json"], "is a file of the source"),
+        (["--output", "{}/config.json"], "is a file of the source"),
+        (["--output", "{}/model.safetensors"], "would be loaded in place of the source"),
+        (["--exclude", "a,c"], "--exclude has 'c', which matches no weight"),
     ],
 )
 def test_bad_options_are_refused(folder, args, message):
+    (folder / "config.json").write_text("{}")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert message in forked(2, CAST, folder, *(arg.format(folder) for arg in args)).refusal()
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
@@ -139,7 +172,7 @@ def test_size_limits(tmp_path, shape, message):
     header = json.dumps({"huge": {"dtype": "BF16", "shape": shape, "data_offsets": [0, size]}}).encode().ljust(128)
     path.write_bytes(len(header).to_bytes(8, "little") + header)
     os.truncate(path, 8 + len(header) + size)
-    line = forked(2, CAST, path, before=small_machine).refusal()
+    line = forked(2, CAST, path, "--keep", "", before=small_machine).refusal()
     assert message in line and "huge" in line
 
 
