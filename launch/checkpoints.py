@@ -6,21 +6,48 @@ A checkpoint is written as `step-N.partial` and renamed once it is whole. Only t
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import manifest
 import torch.distributed.checkpoint as dcp
+from manifest import START_AFRESH, Manifest
 
 from mxshard.checkpoints.storage import sync
 from mxshard.cli.world import Refusal, World
 
-VERSION = 1
-_MANIFEST = "run.json"
 _IDENTITY = ("model", "shapes", "parallel", "precision")
+_STEP = re.compile(r"step-([1-9]\d*)")
+_PARTIAL = re.compile(r"step-\d+\.partial")
+
+
+def _steps_in(folder: Path) -> list[int]:
+    return [int(match[1]) for path in folder.glob("step-*") if (match := _STEP.fullmatch(path.name))]
+
+
+def check_folder(folder: Path) -> None:
+    """Refuses a path that names one checkpoint, from which a run would start afresh without a word."""
+    if (folder.exists() or folder.is_symlink()) and not folder.is_dir():
+        raise ValueError(f"--checkpoint {folder} is not a folder; pass the folder that holds, or will hold, step-N")
+    holds_files = any(folder.glob("*.distcp"))
+    named_as_a_step = _STEP.fullmatch(folder.name) or _PARTIAL.fullmatch(folder.name)
+    if named_as_a_step and (holds_files or (not folder.exists() and _steps_in(folder.parent))):
+        raise ValueError(f"--checkpoint {folder} names one step of a run; pass --checkpoint {folder.parent}")
+    if holds_files:
+        raise ValueError(
+            f"--checkpoint {folder} is one step of a run; pass a folder that holds it, or a link to it, as step-N"
+        )
+
+
+def would_remove(folder: Path, path: Path) -> bool:
+    """Whether `path` lies in one of the checkpoints of `folder`, which saving replaces."""
+    return any(
+        place.parent == folder.resolve() and (_STEP.fullmatch(place.name) or _PARTIAL.fullmatch(place.name))
+        for place in (path.resolve(), *path.resolve().parents)
+    )
 
 
 class Checkpoints:
@@ -30,67 +57,75 @@ class Checkpoints:
         self._folder, self._run, self._world = folder, run, world
         world.on_first(lambda: folder.mkdir(parents=True, exist_ok=True))
 
-    def resume(self, state: dict[str, Any]) -> int:
-        """Loads the newest checkpoint into `state`, and returns its step: 0 if there is none."""
-        step = max(self._world.together(self._steps), default=0)
-        self._world.check_same(f"the newest checkpoint in {self._folder}", step)
-        if step:
-            saved = self._world.together(lambda: self._check(self._path(step)))
-            with _refusing(f"{self._path(step)} does not load"):
-                dcp.load(state, checkpoint_id=self._path(step))
-            self._world.say(f"Resumed from {self._path(step)}")
-            for key, value in self._run.items():
-                if saved.get(key) != value:
-                    self._world.say(f"Note: {key} was {saved.get(key)} and is now {value}")
+    def resume(self, state_to_load: Callable[[Collection[str]], dict[str, Any]]) -> int:
+        """Loads the newest checkpoint into the state that is made for its keys. Returns its step, or else 0."""
+        world = self._world
+        step = max(world.together(lambda: _steps_in(self._folder)), default=0)
+        world.check_same(f"the newest checkpoint in {self._folder}", step)
+        if not step:
+            return 0
+        path = self._path(step)
+        saved = world.together(lambda: self._read_manifest(step))
+        world.together(lambda: saved.check_contents(path, self._share_of(saved.sizes)))
+        keys = world.together(lambda: manifest.read_metadata(path).state_dict_metadata.keys())
+        with _refusing(f"{path} does not load"):
+            dcp.load(state_to_load(keys), checkpoint_id=path)
+        world.say(f"Resumed from {path}")
+        for key, value in self._run.items():
+            if saved.run.get(key) != value:
+                world.say(f"Note: {key} was {saved.run.get(key)} and is now {value}")
         return step
 
     def save(self, state: dict[str, Any], step: int) -> None:
-        draft = self._path(step).with_suffix(".partial")
-        self._world.on_first(self._remove_partial)
+        world, draft = self._world, self._path(step).with_suffix(".partial")
+        world.on_first(self._remove_partial)
         with _refusing(f"{draft} could not be written"):
             dcp.save(state, checkpoint_id=draft)
-        self._world.on_first(lambda: self._publish(draft, step))
+        # Rank 0 lists the files for all, since another node's view of a shared folder may lag.
+        listed = world.together(lambda: [] if world.rank else [path.name for path in draft.iterdir()])
+        names = world.comm.share(listed, world.device)[0]
+        own = world.together(lambda: {name: manifest.checksum(draft / name) for name in self._share_of(names)})
+        checksums = {name: value for share in world.comm.share(own, world.device) for name, value in share.items()}
+        world.on_first(lambda: self._publish(draft, step, checksums))
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
-    def _steps(self) -> list[int]:
-        return [int(path.name[5:]) for path in self._folder.iterdir() if re.fullmatch(r"step-[1-9]\d*", path.name)]
+    def _share_of(self, names: Collection[str]) -> list[str]:
+        """The files whose bytes this rank reads for their checksums."""
+        return sorted(names)[self._world.rank :: self._world.size]
 
-    def _check(self, path: Path) -> dict[str, Any]:
-        """The description of the run that saved `path`, if this run may continue it."""
-        advice = "pass another --checkpoint folder to start afresh"
-        try:
-            manifest = json.loads((path / _MANIFEST).read_bytes())
-            if (version := manifest["version"]) == VERSION:
-                run, files = dict(manifest["run"]), dict(manifest["files"])
-        except (KeyError, OSError, TypeError, ValueError) as error:
-            raise ValueError(f"{path / _MANIFEST} is missing or damaged ({error}); {advice}") from error
-        if version != VERSION:
-            raise ValueError(f"{path} has format version {version}, and this program reads version {VERSION}; upgrade")
+    def _read_manifest(self, step: int) -> Manifest:
+        """Raises unless this run may continue the one that saved the step."""
+        path = self._path(step)
+        saved = Manifest.read(path)
+        if saved.step not in (None, step):
+            raise ValueError(f"{path} holds step {saved.step}; name it step-{saved.step}")
         for key in _IDENTITY:
-            if run.get(key) != self._run[key]:
-                raise ValueError(f"{path} is of a run with {key} {run.get(key)}, not {self._run[key]}; {advice}")
-        for name, size in files.items():
-            if not (path / name).is_file() or (path / name).stat().st_size != size:
-                raise ValueError(f"{path / name} is missing or truncated; restore it, or {advice}")
-        return run
+            if (theirs := saved.run.get(key)) != self._run[key]:
+                raise ValueError(f"{path} is of a run with {key} {theirs}, not {self._run[key]}; {START_AFRESH}")
+        saved.check_sizes(path)
+        return saved
 
-    def _publish(self, draft: Path, step: int) -> None:
-        files = {path.name: path.stat().st_size for path in sorted(draft.iterdir())}
-        (draft / _MANIFEST).write_text(json.dumps({"version": VERSION, "run": self._run, "files": files}, indent=2))
-        sync(draft / _MANIFEST)
+    def _publish(self, draft: Path, step: int, checksums: dict[str, str]) -> None:
+        sizes = {name: (draft / name).stat().st_size for name in sorted(checksums)}
+        Manifest(self._run, sizes, step, checksums).write(draft)
         sync(draft)
         draft.rename(self._path(step))
         sync(self._folder)
-        for older in map(self._path, set(self._steps()) - {step}):
-            if (older / _MANIFEST).exists():
+        for older in map(self._path, set(_steps_in(self._folder)) - {step}):
+            if (older / manifest.NAME).exists():
                 older.rename(older.with_suffix(".partial"))
         self._remove_partial()
 
     def _remove_partial(self) -> None:
-        for path in self._folder.glob("step-[0-9]*.partial"):
-            shutil.rmtree(path)
+        """Of a link, only the link goes: what it leads to is not this run's."""
+        for path in list(self._folder.iterdir()):
+            if _PARTIAL.fullmatch(path.name):
+                if path.is_symlink():
+                    path.unlink()
+                else:
+                    shutil.rmtree(path)
 
 
 @contextlib.contextmanager

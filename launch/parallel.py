@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ class FSDP:
         if mxfp8:
             world.say(str(mx.enable_fsdp(model.module).report()))
         self.optimizer = torch.optim.AdamW(_groups(model.module), betas=(0.9, 0.95))
+        self._saved_keys: Collection[str] | None = None  # of the checkpoint that is being loaded
 
     def clip(self, max_norm: float) -> Tensor:
         norm = nn.utils.clip_grad_norm_(self._module.parameters(), max_norm)
@@ -44,12 +46,27 @@ class FSDP:
         """What a checkpoint holds."""
         return {"training": self}
 
+    def state_to_load(self, saved_keys: Collection[str]) -> dict[str, Any]:
+        """What to load from a checkpoint that has these keys."""
+        self._saved_keys = saved_keys
+        return self.state()
+
     def state_dict(self) -> dict[str, Any]:
-        return dict(zip(("model", "optimizer"), get_state_dict(self._module, self.optimizer), strict=True))
+        model, optimizer = get_state_dict(self._module, self.optimizer)
+        if self._saved_keys is not None:
+            # torch makes state for every parameter to load into, but one that has had no gradient has saved none.
+            states: Any = optimizer["state"]
+            for name in states:
+                if f"training.optimizer.state.{name}.step" not in self._saved_keys:
+                    states[name] = {}
+        return {"model": model, "optimizer": optimizer}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         model, optimizer = state["model"], state["optimizer"]
         set_state_dict(self._module, self.optimizer, model_state_dict=model, optim_state_dict=optimizer)
+        for parameter in [parameter for parameter, entries in self.optimizer.state.items() if not entries]:
+            del self.optimizer.state[parameter]
+        self._saved_keys = None
 
 
 class Zero:
@@ -69,3 +86,7 @@ class Zero:
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds."""
         return {"optimizer": self.optimizer}
+
+    def state_to_load(self, saved_keys: Collection[str]) -> dict[str, Any]:
+        """What to load from a checkpoint that has these keys."""
+        return self.state()

@@ -13,7 +13,7 @@ import language_model
 import loss_log
 import torch
 import torch.nn.functional as F
-from checkpoints import Checkpoints
+from checkpoints import Checkpoints, check_folder, would_remove
 from corpus import Corpus, read_text
 from language_model import LanguageModel
 from parallel import FSDP, Zero
@@ -57,7 +57,25 @@ def prepare(args: argparse.Namespace, world: World) -> tuple[LanguageModel, Corp
         model = language_model.built_in()
     else:
         model = language_model.pretrained(args.model, args.seq_len, quiet=bool(world.rank))
+    if not world.rank:
+        check_outputs(args, model)
     return model, Corpus(text, model.encode, args.seq_len, args.seed)
+
+
+def check_outputs(args: argparse.Namespace, model: LanguageModel) -> None:
+    """Refuses a log or a checkpoint folder that would replace or remove another of the run's files."""
+    if args.checkpoint:
+        check_folder(args.checkpoint)
+        for option, path in {"--text": args.text, "--model": model.folder, "--log-file": args.log_file}.items():
+            if path and would_remove(args.checkpoint, path):
+                raise ValueError(f"{option} {path} is inside a checkpoint, which a later save removes; move it out")
+    if args.log_file is None:
+        return
+    if args.text and args.log_file.exists() and args.log_file.samefile(args.text):
+        raise ValueError(f"--log-file {args.log_file} is the --text; name another file")
+    if args.checkpoint and args.log_file.resolve() == args.checkpoint.resolve():
+        raise ValueError(f"--log-file {args.log_file} is the --checkpoint folder; name a file")
+    loss_log.read_steps(args.log_file)
 
 
 def describe(args: argparse.Namespace, model: LanguageModel, corpus: Corpus) -> dict[str, Any]:
@@ -104,7 +122,7 @@ def train(args: argparse.Namespace, world: World) -> None:
 
     parallel = (FSDP if args.parallel == "fsdp" else Zero)(model, args.precision == "mxfp8", world)
     checkpoints = Checkpoints(args.checkpoint, description, world) if args.checkpoint else None
-    done = checkpoints.resume(parallel.state()) if checkpoints else 0
+    done = checkpoints.resume(parallel.state_to_load) if checkpoints else 0
     if done >= args.steps:
         world.say(f"Step {done} is done already; raise --steps to train further")
         return

@@ -1,11 +1,14 @@
 import json
 import os
+import re
 import shutil
 import socket
+import sys
 
 import pytest
 import torch
-from programs import ROOT, command, forked, torchrun, truncate
+from programs import ROOT, command, forked, torchrun, truncate, zero_a_part
+from safetensors.torch import load_file, save_file
 
 TRAIN = ROOT / "launch/train.py"
 SMALL = "--batch", 3, "--seq-len", 16
@@ -80,7 +83,7 @@ def saved(tmp_path_factory):
 
 def edit_manifest(step, **changes):
     manifest = json.loads((step / "run.json").read_text())
-    manifest["version"] = changes.pop("version", 1)
+    manifest["version"] = changes.pop("version", manifest["version"])
     manifest["run"] |= changes
     (step / "run.json").write_text(json.dumps(manifest))
 
@@ -91,9 +94,11 @@ def edit_manifest(step, **changes):
         (["--precision", "bf16"], None, "precision mxfp8, not bf16"),
         (["--parallel", "zero"], None, "parallel fsdp, not zero"),
         ([], lambda step: edit_manifest(step, model="another"), "model another, not LlamaConfig"),
-        ([], lambda step: edit_manifest(step, version=2), "format version 2"),
+        ([], lambda step: edit_manifest(step, version=3), "format version 3"),
         ([], lambda step: truncate(step / "run.json"), "run.json is missing or damaged"),
         ([], lambda step: truncate(step / "__0_0.distcp"), "__0_0.distcp is missing or truncated"),
+        ([], lambda step: zero_a_part(step / "__0_0.distcp"), "__0_0.distcp is damaged"),
+        ([], lambda step: zero_a_part(step / ".metadata", 4), ".metadata is damaged"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(saved, tmp_path, args, damage, message):
@@ -102,6 +107,74 @@ def test_a_checkpoint_that_does_not_fit_is_refused(saved, tmp_path, args, damage
         damage(folder / "step-1")
     assert message in forked(2, TRAIN, *SMALL, "--checkpoint", folder, *args).refusal()
     assert os.listdir(folder) == ["step-1"]
+
+
+def test_a_checkpoint_under_another_number_is_refused(saved, tmp_path):
+    shutil.copytree(saved / "step-1", tmp_path / "step-7")
+    assert "holds step 1; name it step-1" in forked(1, TRAIN, *SMALL, "--checkpoint", tmp_path).refusal()
+
+
+def contents_of(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("--checkpoint run/step-1", "names one step of a run; pass --checkpoint {}/run"),
+        ("--checkpoint run/step-4", "names one step of a run; pass --checkpoint {}/run"),
+        ("--checkpoint best", "pass a folder that holds it, or a link to it, as step-N"),
+        ("--checkpoint config.json", "is not a folder"),
+        ("--checkpoint new --log-file config.json", "holds something other than a log"),
+        ("--log-file metrics.jsonl", "holds something other than a log"),
+        ("--log-file link --text log", "is the --text"),
+        ("--checkpoint run --log-file run/step-1/log", "--log-file {}/run/step-1/log is inside a checkpoint"),
+        ("--checkpoint run --text run/step-1/run.json", "--text {}/run/step-1/run.json is inside a checkpoint"),
+    ],
+)
+def test_paths_that_would_lose_work_are_refused(saved, tmp_path, args, message):
+    shutil.copytree(saved, tmp_path / "run")
+    shutil.copy(saved.with_name("log"), tmp_path)
+    (tmp_path / "best").symlink_to("run/step-1")
+    (tmp_path / "link").symlink_to("log")
+    (tmp_path / "config.json").write_text('{"hidden_size": 64}')
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "accuracy": 0.5}\n')
+    before, words = contents_of(tmp_path), [word if word[0] == "-" else tmp_path / word for word in args.split()]
+    assert message.format(tmp_path) in forked(2, TRAIN, *SMALL, *words).refusal()
+    assert contents_of(tmp_path) == before
+
+
+def test_a_linked_step_resumes_and_its_target_stays(saved, tmp_path):
+    before = contents_of(saved)
+    (tmp_path / "step-1").symlink_to(saved / "step-1")
+    (tmp_path / "log").write_text(saved.with_name("log").read_text() + '{"step": 2, "loss": 5.')
+    assert list(train(1, tmp_path / "log", "--steps", 2, "--checkpoint", tmp_path)) == [1, 2]
+    assert sorted(os.listdir(tmp_path)) == ["log", "step-2"] and contents_of(saved) == before
+
+
+def add_an_unused_tower():
+    sys.path.insert(0, str(TRAIN.parent))
+    import llama
+
+    build = llama.Llama.__init__
+
+    def build_with_a_tower(self, config):
+        build(self, config)
+        self.vision_tower = torch.nn.Linear(64, 64)
+
+    llama.Llama.__init__ = build_with_a_tower
+
+
+@pytest.mark.parametrize("parallel", ["fsdp", "zero"])
+def test_a_parameter_that_gets_no_gradient_resumes_exactly(parallel, tmp_path):
+    def run(log, steps, *args):
+        options = *SMALL, "--parallel", parallel, "--steps", steps, "--log", tmp_path / log, *args
+        forked(2, TRAIN, *options, before=add_an_unused_tower).ok()
+        return losses(tmp_path / log)
+
+    for steps in (1, 2, 4):
+        resumed = run("resumed", steps, "--checkpoint", tmp_path / "run")
+    assert resumed == run("uninterrupted", 4)
 
 
 def test_changed_settings_are_noted_and_a_finished_run_is_left_alone(saved):
@@ -133,7 +206,7 @@ def test_text_as_windows_saves_it(tmp_path):
         (TEXT.encode(), ["--batch", 1], "each of the 2 ranks needs a sequence"),
         (TEXT.encode(), ["--lr", "nan"], "--lr must be"),
         (TEXT.encode(), ["--lr", 1e30], "diverged at step"),
-        (TEXT.encode(), ["--log", "{}"], "holds something other than a log"),
+        (TEXT.encode(), ["--log", "{}"], "is the --text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -184,13 +257,33 @@ def test_a_truncated_hugging_face_model_is_named(gpt2, tmp_path):
     assert f"{folder}/model.safetensors is truncated" in forked(1, TRAIN, "--model", folder).refusal()
 
 
+def test_a_hugging_face_model_that_lacks_a_weight_is_refused(gpt2, tmp_path):
+    folder = shutil.copytree(gpt2[1], tmp_path / "model")
+    tensors = load_file(gpt2[1] / "model.safetensors")
+    del tensors["transformer.h.1.mlp.c_fc.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert "such as transformer.h.1.mlp.c_fc.weight" in forked(1, TRAIN, *SMALL, "--model", folder).refusal()
+
+
+@pytest.mark.parametrize("page", ["launch/train.slurm", "docs/programs.md"])
+def test_the_slurm_example_has_a_sequence_for_each_rank(page):
+    example = re.search(r"sbatch --nodes (\d+) --gpus-per-node (\d+) .* --batch (\d+)", (ROOT / page).read_text())
+    nodes, gpus, batch = map(int, example.groups())
+    assert batch >= nodes * gpus
+
+
 def test_the_slurm_wrapper_with_stand_ins_for_slurm(saved, tmp_path):
-    for name, body in {"scontrol": "echo localhost", "srun": 'shift; exec "$@"'}.items():
+    for name, body in {
+        "scontrol": "echo localhost",
+        "srun": 'echo "$TRITON_CACHE_DIR" >cache; shift; exec "$@"',
+    }.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     job = {"SLURM_SUBMIT_DIR": ROOT, "SLURM_JOB_ID": 1, "SLURM_JOB_NUM_NODES": 1, "SLURM_JOB_NODELIST": "localhost"}
+    job |= {"SLURM_TMPDIR": tmp_path, "TRITON_CACHE_DIR": ""}
     args = shutil.copy(ROOT / "launch/train.slurm", tmp_path), *SMALL, "--steps", 1, "--log", "log"
     command("bash", *args, cwd=tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}", NPROC=1, PORT=port, **job).ok()
     assert losses(tmp_path / "log") == losses(saved.with_name("log"))
+    assert (tmp_path / "cache").read_text().startswith(f"{tmp_path}/mxshard-triton-")

@@ -10,7 +10,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from programs import ROOT, command, forked
+from programs import ROOT, command, forked, zero_a_part
 from ranks import run_ranks
 from torch import nn
 
@@ -82,3 +82,11 @@ def test_a_training_checkpoint_resumes_to_the_same_losses(parallel, tmp_path):
     )
     # BF16 products differ a little from one CPU to another. Losing the optimizer's state would change far more.
     assert ours == pytest.approx(released[2:], rel=2e-4)
+
+
+@pytest.mark.parametrize(("name", "length"), [("__1_0.distcp", 32 * 1024), ("__0_0.distcp", 2048), (".metadata", 64)])
+def test_a_damaged_training_checkpoint_is_refused(name, length, tmp_path):
+    shutil.copytree(DATA / "train-fsdp", tmp_path / "run")
+    zero_a_part(tmp_path / "run/step-2" / name, length)
+    result = forked(2, ROOT / "launch/train.py", "--checkpoint", tmp_path / "run", before=shrink_the_built_in_model)
+    assert f"{name} is damaged" in result.refusal()

@@ -102,3 +102,10 @@ def examples_of(page):
 
 def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
+
+
+def zero_a_part(path, length=32 * 1024):
+    """Damages the middle of a file, and keeps its size."""
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(length))
