@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Trains on several nodes, with one rank for each GPU. Submit it from the root of a checkout that all nodes share:
+# Trains on several nodes, with one rank for each GPU. From the root of a checkout that all nodes share:
 #
-#   sbatch --nodes 4 --gpus-per-node 8 launch/train.slurm --model NAME --text FILE --checkpoint FOLDER
+#   bash launch/setup.sh    # once, on a node that can reach the package index
+#   sbatch --nodes 4 --gpus-per-node 8 launch/train.slurm --model NAME --text FILE --batch 256 --checkpoint FOLDER
 #
 # Arguments go to train.py; settings are in setup.sh. A job that is restarted or requeued resumes from --checkpoint.
 #SBATCH --job-name mxshard
@@ -9,14 +10,18 @@
 #SBATCH --ntasks-per-node 1
 #SBATCH --gpus-per-node 8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 # Slurm runs a copy of this file, so its own path says nothing about the checkout's.
 source "${SLURM_SUBMIT_DIR:?submit this file with sbatch}/launch/setup.sh"
 
-set_up hf
+require hf
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+# Triton's default cache is in the home folder, where the ranks of all nodes would write the same files at once.
+export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-${SLURM_TMPDIR:-/tmp}/mxshard-triton-$UID-$SLURM_JOB_ID}
 # Each restart gets a fresh store, without the addresses of the dead ranks.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 exec srun --kill-on-bad-exit "$python" -m torch.distributed.run \

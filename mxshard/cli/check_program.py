@@ -6,7 +6,9 @@ Under torchrun, the checks span its ranks.
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import platform
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -47,6 +49,17 @@ def _describe(world: World) -> None:
     world.say("\nPaths\n" + "\n".join(f"  {name:48}{path}" for name, path in paths.items()))
 
 
+def _check_one_triton() -> None:
+    """Packages such as triton and triton-rocm write the same files, so the later one damages the earlier."""
+    installed = {distribution.name for distribution in importlib.metadata.distributions()}
+    builds = sorted(name for name in installed if name and re.fullmatch(r"(pytorch.)?triton(.rocm|.xpu)?", name))
+    if len(builds) > 1:
+        raise ValueError(
+            f"{' and '.join(builds)} are installed over each other; uninstall them, and then install the one that "
+            "your build of torch requires"
+        )
+
+
 def _passes(world: World, name: str, check: Callable[[], None]) -> bool:
     try:
         world.together(check)
@@ -58,6 +71,7 @@ def _passes(world: World, name: str, check: Callable[[], None]) -> bool:
 
 
 def _program(_: argparse.Namespace, world: World) -> None:
+    world.together(_check_one_triton)
     _describe(world)
     world.say("\nChecks")
     device, kernels = world.device, "kernels against the torch path"

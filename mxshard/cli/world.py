@@ -135,7 +135,23 @@ def _join(kind: str, timeout: int) -> World:
     return world
 
 
+def _check_driver() -> None:
+    """torch counts the GPUs without starting CUDA, so it also counts those whose driver is too old for it."""
+    if torch.cuda.is_available() or not torch.cuda.device_count():
+        return
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        raise Refusal(
+            f"this machine has a GPU, but torch {torch.__version__} cannot use its driver ({cause}); update the "
+            "driver, install a build of torch that fits it, or pass --device cpu"
+        ) from error
+
+
 def _device_type(choice: str | None) -> str:
+    if choice != "cpu":
+        _check_driver()
     kind = choice or ("cuda" if torch.cuda.is_available() else "cpu")
     if kind == "cuda":
         gpus, local_size = torch.cuda.device_count(), _setting("LOCAL_WORLD_SIZE", 1)

@@ -1,6 +1,8 @@
 import os
 import re
+import site
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -55,3 +57,23 @@ def test_the_kernel_check_sees_a_difference(kernel_device, monkeypatch):
     monkeypatch.setattr(selfcheck, "quantize", lambda x, recipe: mx.quantize(x * next(factors), recipe))
     with pytest.raises(ValueError, match="differ from the torch path"):
         selfcheck.kernels_against_torch(kernel_device)
+
+
+def have_an_old_driver():
+    def start_cuda():
+        raise RuntimeError("the driver is too old\n(found version 11040)")
+
+    torch.cuda.is_available, torch.cuda.device_count, torch.cuda.init = lambda: False, lambda: 8, start_cuda
+    del sys.argv[1:3]  # --device cpu
+
+
+def test_a_driver_that_is_too_old_is_named():
+    line = forked(2, "mxshard", before=have_an_old_driver).refusal()
+    assert "cannot use its driver (the driver is too old (found version 11040))" in line and "--device cpu" in line
+
+
+def test_two_builds_of_triton_are_refused(tmp_path):
+    (tmp_path / "triton_rocm-3.6.0.dist-info").mkdir()
+    (tmp_path / "triton_rocm-3.6.0.dist-info/METADATA").write_text("Name: triton-rocm\nVersion: 3.6.0\n")
+    result = forked(1, "mxshard", before=partial(site.addsitedir, str(tmp_path)))
+    assert "triton and triton-rocm are installed over each other" in result.refusal()

@@ -1,5 +1,6 @@
 import importlib.metadata
 import os
+import runpy
 import shutil
 import sys
 import zipfile
@@ -34,7 +35,7 @@ def checkout(tmp_path):
     copy = tmp_path / "a checkout"
     for name in ("mxshard", "kernels", "launch"):
         shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -50,6 +51,23 @@ def test_the_wheel_has_every_module(checkout):
     expected = {path.relative_to(checkout).as_posix() for path in sources}
     assert "mxshard/kernels/cast.py" in expected
     assert {name for name in zipfile.ZipFile(wheel_of(checkout)).namelist() if name.endswith(".py")} == expected
+
+
+@pytest.mark.parametrize("installed", ["triton", "triton-rocm", "pytorch-triton-rocm", None])
+def test_triton_is_required_unless_torch_brought_another_build(installed, tmp_path, monkeypatch):
+    """The package is where pip's isolated build has it: in the environment, but not on sys.path."""
+    if installed:
+        record = tmp_path / f"{installed.replace('-', '_')}-3.6.0.dist-info"
+        record.mkdir()
+        (record / "METADATA").write_text(f"Name: {installed}\nVersion: 3.6.0\n")
+    declared = {}
+    monkeypatch.setattr("setuptools.setup", declared.update)
+    monkeypatch.setattr("site.getsitepackages", lambda: [str(tmp_path)])
+    monkeypatch.setattr("site.ENABLE_USER_SITE", False)
+    monkeypatch.setattr("sys.path", [path for path in sys.path if "-packages" not in path])
+    runpy.run_path(str(ROOT / "setup.py"))
+    assert ("triton>=3.6" in declared["install_requires"]) == (installed in ("triton", None))
+    assert all(">=" in requirement for requirement in declared["install_requires"])
 
 
 def git_url_of(checkout):
@@ -105,3 +123,10 @@ def test_the_wrappers_install_once_for_each_release_of_torch(checkout, tmp_path)
     with (checkout / "pyproject.toml").open("a") as file:
         file.write("\n")
     assert calls_of() == [install]
+
+    calls.write_text("")
+    settings = {"MXSHARD_PYTHON": "", "TORCH": "", "SLURM_SUBMIT_DIR": checkout}
+    job = command("bash", checkout / "launch/train.slurm", **settings)
+    assert job.status == 1 and "run 'bash launch/setup.sh' first" in job.err and not calls.read_text()
+    command("bash", checkout / "launch/setup.sh", **settings).ok()
+    assert calls.read_text() == "-m pip install --editable .[hf]\n"
