@@ -18,12 +18,15 @@ def read_steps(path: Path) -> list[tuple[int, int]]:
         raise ValueError(f"--log-file {path} is not a regular file; name one")
     try:
         with path.open("rb") as file:
-            return [(_step_of(line), len(line)) for line in file if not _was_cut_short(line)]
+            steps = [(_step_of(line), line) for line in file if not _was_cut_short(line)]
     except ValueError as error:
         raise ValueError(f"--log-file {path} holds something other than a log; name another file") from error
+    return [(step, len(line)) for step, line in steps if line.endswith(b"\n")]
 
 
 def _step_of(line: bytes) -> int:
+    if line.isspace():
+        return 0
     entry = json.loads(line)
     if not isinstance(entry, dict) or entry.keys() != {"step", "loss"} or not isinstance(entry["step"], int):
         raise ValueError("not a line of a log")

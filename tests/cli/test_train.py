@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import socket
 import sys
@@ -150,6 +151,16 @@ def test_a_linked_step_resumes_and_its_target_stays(saved, tmp_path):
     (tmp_path / "log").write_text(saved.with_name("log").read_text() + '{"step": 2, "loss": 5.')
     assert list(train(1, tmp_path / "log", "--steps", 2, "--checkpoint", tmp_path)) == [1, 2]
     assert sorted(os.listdir(tmp_path)) == ["log", "step-2"] and contents_of(saved) == before
+
+
+@pytest.mark.parametrize("ending", ["\r\n", "\n\n  \n", '\n{"st', '\n{"loss": 1.5, "step": 2}'])
+def test_a_log_that_was_edited_or_cut_short_is_continued(tmp_path, ending):
+    loss_log, path = runpy.run_path(str(ROOT / "launch/loss_log.py")), tmp_path / "log"
+    path.write_text('{"step": 1, "loss": 2.5e-05}' + ending)
+    loss_log["rewind"](path, 1)
+    loss_log["append"](path, 2, 0.5)
+    lines = [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
+    assert lines == [{"step": 1, "loss": 2.5e-05}, {"step": 2, "loss": 0.5}]
 
 
 def add_an_unused_tower():
