@@ -152,7 +152,7 @@ def _fresh_prefix(comm: Comm, store: dist.Store, timeout: datetime.timedelta) ->
     deadline = time.monotonic() + timeout.total_seconds()
     while store.add(f"{prefix}/joined", 0) < comm.size - 1:
         if time.monotonic() > deadline:
-            raise dist.DistStoreError(f"some ranks did not make this call within {timeout}; make it on every rank")
+            raise dist.DistStoreError(f"timeout after {timeout}: some ranks did not make this call; make it on all")
         drawn = store.add("mxshard/tickets", 0)
         for ticket in range(answered + 1, drawn + 1):
             store.set(f"mxshard/answer/{ticket}", prefix)
