@@ -2,11 +2,10 @@
 
 from programs import ROOT, torchrun
 
-# The last collective's worker runs only when nothing else can, and then finds the global lock taken until the exit.
-# Without the wait at exit, nearly every run of this aborts.
+# A callback keeps the last collective's worker in need of the global lock after the script has ended. Rank 1 joins
+# that collective only once the callback is attached, so that it runs on the worker.
 LATE_WORKER = """
-import atexit, os, sys, time
-from pathlib import Path
+import threading, time
 import torch, torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 import mxshard as mx
@@ -15,26 +14,26 @@ dist.init_process_group("gloo")
 model = fully_shard(torch.nn.Linear(64, 64), mesh=dist.init_device_mesh("cpu", (2,)))
 mx.enable_fsdp(model)
 model(torch.ones(64)).sum().backward()
+store, started = dist.group.WORLD.get_group_store(), threading.Event()
 
-threads = {int(path.name): (path / "comm").read_text().strip() for path in Path("/proc/self/task").iterdir()}
-assert "pt_gloo_runloop" in threads.values()
-for thread, name in threads.items():
-    os.sched_setaffinity(thread, {min(os.sched_getaffinity(0))})
-    if name == "pt_gloo_runloop":
-        os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
-sys.setswitchinterval(1000)
-dist.all_reduce(torch.ones(4))
-dist.destroy_process_group()
-
-@atexit.register
-def hold_the_global_lock():
-    end = time.monotonic() + 0.5
+def linger(future):
+    started.set()
+    end = time.monotonic() + 2
     while time.monotonic() < end:
         pass
+    print("the worker finished", flush=True)
+
+if dist.get_rank() == 0:
+    dist.all_reduce(torch.ones(4), async_op=True).get_future().add_done_callback(linger)
+    store.set("attached", "")
+    started.wait()
+else:
+    store.wait(["attached"])
+    dist.all_reduce(torch.ones(4))
+dist.destroy_process_group()
 """
 
 
 def test_a_late_gloo_worker_does_not_abort_the_process(tmp_path):
     (tmp_path / "script.py").write_text(LATE_WORKER)
-    result = torchrun(2, "script.py", cwd=tmp_path, PYTHONPATH=ROOT)
-    assert result.status == 0 and "terminate called" not in result.err, result.err
+    assert "the worker finished" in torchrun(2, "script.py", cwd=tmp_path, PYTHONPATH=ROOT).ok()
