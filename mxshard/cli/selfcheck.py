@@ -104,8 +104,12 @@ class Trained(NamedTuple):
 
 
 def _layer(device: torch.device) -> nn.Linear:
+    """A wrong scale shows only in elements far below their block's largest, so each block gets one large row."""
     torch.manual_seed(0)
-    return nn.Linear(96, 200, bias=False, device=device)
+    layer = nn.Linear(96, 200, bias=False, device=device)
+    with torch.no_grad():
+        layer.weight[::32] *= 2**16
+    return layer
 
 
 def _step_and_read(layer: nn.Linear, optimizer: torch.optim.Optimizer, device: torch.device) -> Tensor:
