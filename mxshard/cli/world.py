@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from mxshard.runtime.agreement import Facts, agree
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.shutdown import wait_for_gloo_at_exit
 
 T = TypeVar("T")
 
@@ -127,13 +128,30 @@ def _join(kind: str, timeout: int) -> World:
         # apart, so on several of them TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 does this job.
         store = dist.PrefixStore(f"restart{_setting('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     dist.init_process_group("nccl" if kind == "cuda" else "gloo", None, limit, size, rank, store)
+    wait_for_gloo_at_exit()
     world = World(Comm(None), device, neighbours)
     if kind == "cuda" and neighbours > 1:
         world.say(f"Ranks outnumber GPUs, so {neighbours} share one. Their link is a local socket, which is slow.")
     return world
 
 
+def _check_driver() -> None:
+    """torch counts the GPUs without starting CUDA, so it also counts those whose driver is too old for it."""
+    if torch.cuda.is_available() or not torch.cuda.device_count():
+        return
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        raise Refusal(
+            f"this machine has a GPU, but torch {torch.__version__} cannot use its driver ({cause}); update the "
+            "driver, install a build of torch that fits it, or pass --device cpu"
+        ) from error
+
+
 def _device_type(choice: str | None) -> str:
+    if choice != "cpu":
+        _check_driver()
     kind = choice or ("cuda" if torch.cuda.is_available() else "cpu")
     if kind == "cuda":
         gpus, local_size = torch.cuda.device_count(), _setting("LOCAL_WORLD_SIZE", 1)

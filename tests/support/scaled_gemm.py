@@ -17,7 +17,7 @@ class ScaledGemm(TorchDispatchMode):
         if not native or args[0].is_meta:
             return func(*args, **(kwargs or {}))
         a, b, (a_scales,), _, _, (b_scales,) = args[:6]
-        assert a.is_contiguous() and b.T.is_contiguous()
+        assert a.stride() == (a.shape[1], 1) and b.stride() == (1, b.shape[0])
         return self.decode(a, a_scales) @ self.decode(b.T, b_scales).T
 
     @staticmethod

@@ -82,17 +82,18 @@ def test_a_float16_result_of_operands_beyond_its_range():
     assert matmul(a, b, torch.float16, transpose_b=True).tolist() == [[5.0] * 3] * 3
 
 
+@pytest.mark.parametrize("rows", [130, 1])
 @pytest.mark.parametrize("square", [False, True])
 @pytest.mark.parametrize("product", PRODUCTS)
-def test_the_native_call(product, square, monkeypatch):
-    a, b, options, exact = operands(product, square, "meta", 130, 160, 272)
+def test_the_native_call(product, square, rows, monkeypatch):
+    a, b, options, exact = operands(product, square, "meta", rows, 160, 272)
     assert matmul_path(a, b, **options) == "native"
     with ScaledGemm() as gemm:
         out = matmul(a, b, **options)
     assert (gemm.calls, out.shape, out.dtype) == (1, exact.shape, torch.bfloat16)
 
     monkeypatch.setitem(matmul.__globals__, "has_mxfp8_gemm", lambda device: True)
-    a, b, options, exact = operands(product, square, "cpu", 130, 160, 272)
+    a, b, options, exact = operands(product, square, "cpu", rows, 160, 272)
     with ScaledGemm() as gemm:
         out = matmul(a, b, torch.float32, **options)
     assert gemm.calls == 1
