@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import uuid
+import weakref
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 T = TypeVar("T")
 
@@ -81,3 +84,72 @@ class Comm:
             with torch.cuda.device(device) if device and device.type == "cuda" else contextlib.nullcontext():
                 dist.all_gather_object(values, value, group=self.group)
         return values
+
+
+class PrivateComm(Comm):
+    """The ranks of `parent`, on a new communicator. Building it is collective over those ranks alone.
+
+    Only torch holds the new group, so `destroy_process_group()` ends its threads even if this object lives on.
+    """
+
+    def __init__(self, parent: Comm, device: torch.device) -> None:
+        assert parent.group is not None
+        self.rank, self.size = parent.rank, parent.size
+        # A random name is fresh in a store that has outlived a restart.
+        name = parent.share(f"mxshard-{uuid.uuid4().hex}", device)[0]
+        # MPI makes a communicator only with the help of every process.
+        is_mpi = dist.get_backend(parent.group) == "mpi"
+        self._group = weakref.ref(parent.group if is_mpi else _duplicate(parent.group, name, device))
+
+    @property
+    def group(self) -> dist.ProcessGroup:  # type: ignore[override]
+        if (group := self._group()) is None:
+            raise RuntimeError("the process group was destroyed; make this call before destroy_process_group()")
+        return group
+
+
+def _duplicate(group: dist.ProcessGroup, name: Any, device: torch.device) -> dist.ProcessGroup:
+    """`dist.new_group` needs every rank of the job, or else ranks that have all made equally many groups."""
+    world, ranks = c10d._get_default_group(), dist.get_process_group_ranks(group)
+    backend, store = dist.get_backend(group), c10d._get_default_store()
+    options = getattr(group._get_backend(device), "options", None)
+    timeout = c10d.default_pg_timeout if options is None else options._timeout
+    # With a device bound to it, the world's NCCL communicator would be split, which also needs every rank.
+    bound_device, world.bound_device_id = world.bound_device_id, None
+    try:
+        duplicate: Any = c10d._new_process_group_helper(
+            group.size(), group.rank(), ranks, backend, store, name, timeout=timeout, group_desc="mxshard"
+        )[0]
+    finally:
+        world.bound_device_id = bound_device
+    c10d._world.pg_group_ranks[duplicate] = {rank: place for place, rank in enumerate(ranks)}
+    return duplicate
+
+
+class OtherCollectives:
+    """Counts what this rank starts on the other groups that join it to a rank of `comm`, on the same backend."""
+
+    def __init__(self, comm: Comm, device: torch.device) -> None:
+        self._comm, self._device = comm, device
+        self._is_relevant: dict[str, bool] = {}
+
+    def count(self) -> int:
+        total = 0
+        for group, name in list(c10d._world.pg_names.items()):
+            if name not in self._is_relevant:
+                self._is_relevant[name] = self._can_block_ours(group)
+            if self._is_relevant[name]:
+                total += group._get_backend(self._device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        return total
+
+    def _can_block_ours(self, group: dist.ProcessGroup) -> bool:
+        ours = self._comm.group
+        assert ours is not None
+        backend = self._backend_name(group)
+        if group is ours or backend not in ("gloo", "nccl") or backend != self._backend_name(ours):
+            return False
+        return len(set(dist.get_process_group_ranks(group)) & set(dist.get_process_group_ranks(ours))) > 1
+
+    def _backend_name(self, group: dist.ProcessGroup) -> str | None:
+        pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+        return next((backend for device, _, backend in pairs if device == self._device.type), None)

@@ -13,6 +13,7 @@ from mxshard.formats.recipe import Recipe
 from mxshard.runtime.checks import check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.training.selection import Select, Weight, choose
+from mxshard.zero.buckets import Role
 from mxshard.zero.checkpoint import options_of
 
 _NEEDS_MORE = {
@@ -40,22 +41,58 @@ def check_optimizer_class(kind: Any) -> None:
 
 
 def uncast_weights(
-    model: nn.Module, weights: list[Weight], recipe: Recipe | None, select: Select | None
+    model: nn.Module,
+    weights: list[Weight],
+    roles: dict[str, Role],
+    recipe: Recipe | None,
+    select: Select | None,
+    exclude: Sequence[str],
 ) -> dict[str, str]:
+    """The reason for each weight that travels in its own dtype."""
     if recipe is None:
         return {weight.name: "recipe is None" for weight in weights}
     check_recipe(recipe)
-    return choose(model, weights, select)
+    left_out = {name: "trainable, but not in params" for name, role in roles.items() if role is Role.LEFT_OUT}
+    return left_out | choose(model, weights, select, exclude)
+
+
+def roles_of(weights: Sequence[Weight], groups: Sequence[dict[str, Any]]) -> dict[str, Role]:
+    listed = {id(param) for group in groups for param in group["params"]}
+    return {
+        name: (Role.TRAINED if id(param) in listed else Role.LEFT_OUT) if param.requires_grad else Role.FROZEN
+        for name, param, _ in weights
+    }
 
 
 def check_weights(model: nn.Module, weights: Sequence[Weight], skipped: dict[str, str], comm: Comm) -> None:
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        raise ValueError("model is wrapped in DistributedDataParallel; pass the plain model: ZeroOptimizer averages")
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel) or type(module).__name__ == "DeepSpeedEngine":
+            raise ValueError(
+                f"model is wrapped in {type(module).__name__}; pass the plain model: ZeroOptimizer averages"
+            )
     for name, param, _ in weights:
         if type(param) is not nn.Parameter:
             raise TypeError(f"{name} is a {type(param).__name__}; pass an unsharded model, or use mxshard.enable_fsdp")
         check_tensor(name, param, device=weights[0].param.device, contiguous=name not in skipped)
         comm.check_device(name, param.device)
+    _check_no_shared_memory(weights)
+
+
+def _check_no_shared_memory(weights: Sequence[Weight]) -> None:
+    """Each parameter gets a master of its own, so two that share memory would overwrite each other."""
+    earlier, earlier_end = None, 0
+    for weight in sorted(weights, key=lambda weight: weight.param.data_ptr()):
+        param = weight.param
+        if earlier and param.data_ptr() < earlier_end and (param.requires_grad or earlier.param.requires_grad):
+            raise ValueError(
+                f"{earlier.name} and {weight.name} are two parameters in the same memory. Tie them by assigning the "
+                "parameter itself (b.weight = a.weight) and not its .data, or give one a clone."
+            )
+        reach = 1 + sum((side - 1) * stride for side, stride in zip(param.shape, param.stride(), strict=True))
+        # The gaps of a strided view may belong to another parameter.
+        end = param.data_ptr() + (param.nbytes if reach == param.numel() else param.itemsize)
+        if end > earlier_end:
+            earlier, earlier_end = weight, end
 
 
 def parameter_groups(model: nn.Module, params: Any, weights: Sequence[Weight]) -> list[dict[str, Any]]:
@@ -76,7 +113,8 @@ def describe(
     """All about the model that decides the sizes and the order of collectives."""
     numbers = {id(p): number for number, group in enumerate(groups) for p in group["params"] if p.requires_grad}
     facts = {
-        name: f"{tuple(param.shape)} {param.dtype} cast={name not in skipped} group={numbers.get(id(param))}"
+        name: f"{tuple(param.shape)} {param.dtype} cast={name not in skipped} group={numbers.get(id(param))} "
+        f"requires_grad={param.requires_grad}"
         for name, param, _ in weights
     }
     return facts | {name: str(tuple(buffer.shape)) for name, buffer in model.named_buffers()}

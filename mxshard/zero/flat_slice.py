@@ -48,9 +48,19 @@ class FlatSlice(Tensor):
         aten, piece = torch.ops.aten, args[0]
         if func in (aten.detach.default, aten.clone.default, aten._to_copy.default):
             return FlatSlice(func(piece.flat, *args[1:], **(kwargs or {})), piece.shape, piece.start)
+        if func in (aten.zeros_like.default, aten.empty_like.default):  # how a storage writer's staging starts its copy
+            return FlatSlice(func(piece.flat, **(kwargs or {})), piece.shape, piece.start)
+        if func is aten.copy_.default and isinstance(piece, FlatSlice) and piece.holds_the_same_range(args[1]):
+            func(piece.flat, args[1].flat, *args[2:], **(kwargs or {}))
+            return piece
         if func is aten.new_empty.default and tuple(args[1]) == piece.shape:  # how `async_save` starts its copy
             return FlatSlice(func(piece.flat, [0], **(kwargs or {})), piece.shape, piece.start)
         raise TypeError(f"{func} on one rank's piece of a tensor; use ZeroOptimizer.full_state_dict() for whole ones")
+
+    def holds_the_same_range(self, other: Any) -> bool:
+        if not isinstance(other, FlatSlice):
+            return False
+        return (self.shape, self.start, len(self.flat)) == (other.shape, other.start, len(other.flat))
 
     def _chunks(self) -> dict[tuple[int, ...], Tensor]:
         found = list(boxes(self.shape, self.start, self.start + len(self.flat)))

@@ -6,8 +6,8 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -24,21 +24,25 @@ from mxshard.training.adamw import FusedAdamW
 from mxshard.training.report import Report
 from mxshard.training.selection import Select, check_model, weights_of
 from mxshard.zero import arguments
-from mxshard.zero.buckets import Slot, make_buckets
+from mxshard.zero.backward import end_failed_passes
+from mxshard.zero.buckets import Role, make_buckets
+from mxshard.zero.channel import Channel
 from mxshard.zero.checkpoint import CheckpointState, options_of
 from mxshard.zero.gradients import Gradients, Totals
+from mxshard.zero.model_state import ModelState
+from mxshard.zero.model_watch import CARRY_OVER, ModelWatch
 from mxshard.zero.publisher import WeightPublisher
+from mxshard.zero.stand_in import NO_GRAD_SCALER
 
 _MANY_PLANES = "Gathering more than one plane saves nothing against BF16, and the model holds only the first."
-_CARRY_OVER = "To keep full precision, pass the old one's full_state_dict() to the new one's load_full_state_dict()."
 
 
 class ZeroOptimizer(Optimizer):
     """Shards an elementwise optimizer over the ranks, and sends the updated weights as MXFP8.
 
     It takes the place of DistributedDataParallel too: it starts from rank 0's weights and averages the gradients.
-    Those move out of `param.grad` during the backward pass, so clip with `clip_grad_norm_` here. From construction
-    on, the model holds the decoded weights. Every method but `no_sync`, `report` and `state_dict` is collective.
+    Those are sharded, and `param.grad` holds a stand-in that torch can clip and clear. From construction on, the
+    model holds the decoded weights. Every method but `no_sync`, `report` and `state_dict` is collective.
 
     Args:
         model: A plain module, whole on every rank.
@@ -47,8 +51,10 @@ class ZeroOptimizer(Optimizer):
         recipe: What to cast to. None sends every weight in its own dtype.
         select: `select(name, param)` says whether to cast a weight, as in `enable_fsdp`.
         group: The data-parallel ranks.
-        params: Parameters or parameter groups, as for any optimizer. By default, all of the model's.
-        param_dtype: Converts the model's parameters to this, after the masters have been taken from them.
+        params: Parameters or parameter groups, as for any optimizer. By default, all of the model's. Trainable
+            ones that are left out are not cast, and their gradients are averaged for another optimizer.
+        exclude: Globs of parameter or module names, taken out of the selection.
+        param_dtype: Converts the model to this, after the masters have been taken from it.
         reduce_dtype: The dtype in which gradients are summed across ranks.
         bucket_size: Elements in each gradient collective, roughly.
         skip_nonfinite: Skips a step on all ranks if a gradient is NaN or Inf, and counts it in `skipped_steps`.
@@ -67,6 +73,7 @@ class ZeroOptimizer(Optimizer):
         group: dist.ProcessGroup | None = None,
         *,
         params: ParamsT | None = None,
+        exclude: Sequence[str] = (),
         param_dtype: torch.dtype | None = None,
         reduce_dtype: torch.dtype = torch.float32,
         bucket_size: int = 1 << 25,
@@ -75,7 +82,7 @@ class ZeroOptimizer(Optimizer):
         **defaults: Any,
     ) -> None:
         check_model(model)
-        self._comm = comm = Comm(group)
+        comm = Comm(group)
         weights = [w for w in weights_of(model) if w.param.is_floating_point() and w.param.numel()]
         self._device = weights[0].param.device if weights else torch.device("cpu")
         trial_step = functools.partial(arguments.trial_step, optimizer_class, defaults=defaults, device=self._device)
@@ -86,7 +93,8 @@ class ZeroOptimizer(Optimizer):
             check_dtype("reduce_dtype", reduce_dtype)
             check_dtype("param_dtype", param_dtype or torch.float32)
             groups = arguments.parameter_groups(model, params, weights)
-            self._skipped = arguments.uncast_weights(model, weights, recipe, select)
+            roles = arguments.roles_of(weights, groups)
+            self._skipped = arguments.uncast_weights(model, weights, roles, recipe, select, exclude)
             arguments.check_weights(model, weights, self._skipped, comm)
             Optimizer.__init__(self, groups, trial_step(groups).defaults)
             options = recipe, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
@@ -96,28 +104,28 @@ class ZeroOptimizer(Optimizer):
         agree(comm, check, lambda facts: facts, self._device)
         self.skip_nonfinite, self.skipped_steps = skip_nonfinite, 0
 
+        end_failed_passes()
+        channel = Channel.of(comm, self._device)
+        self._comm = comm = channel.comm
         for tensor in (*model.parameters(), *model.buffers()):
             comm.broadcast(tensor.data, self._device)
-        listed = {id(param) for group in self.param_groups for param in group["params"]}
-        trained = {name for name, param, _ in weights if param.requires_grad and id(param) in listed}
-        self._frozen_params = [(name, p) for name, p, _ in weights if id(p) in listed and name not in trained]
-        self._buckets = make_buckets(weights, self._skipped, trained, bucket_size, comm)
-        for _, param, _ in weights:
-            param.grad, param.data = None, param.data.to(param_dtype or param.dtype)
-        stepping = [bucket for bucket in self._buckets if bucket.trained]
-        self._gradients = Gradients(stepping, reduce_dtype, comm)
-        self._trained = WeightPublisher(stepping, recipe, keep_planes, comm)
-        self._frozen = WeightPublisher(
-            [bucket for bucket in self._buckets if not bucket.trained], recipe, keep_planes, comm
-        )
+        roles = arguments.roles_of(weights, self.param_groups)
+        self._buckets = make_buckets(weights, self._skipped, roles, bucket_size, comm)
+        _convert(model, param_dtype)
+        self._gradients = Gradients(self._buckets, reduce_dtype, channel)
+        self._publishers = {
+            role: WeightPublisher([each for each in self._buckets if each.role is role], recipe, keep_planes, comm)
+            for role in Role
+        }
+        self._trained, self._frozen = self._publishers[Role.TRAINED], self._publishers[Role.FROZEN]
         self._inner = self._make_inner(optimizer_class, defaults)
-        self._checkpoint = CheckpointState(
-            model, [slot for bucket in self._buckets for slot in bucket.slots], self._inner, trial_step
-        )
+        self._watch = ModelWatch(model, weights, self.param_groups)
+        self._model_state = ModelState(model, self._buckets, comm)
+        self._checkpoint = CheckpointState(self._model_state, self._inner, trial_step, comm, self._device)
         self._publish()
         if self._gradients.inherited and recipe is not None:
             warnings.warn(
-                f"This model holds the decoded weights of an earlier ZeroOptimizer. {_CARRY_OVER}", stacklevel=2
+                f"This model holds the decoded weights of an earlier ZeroOptimizer. {CARRY_OVER}", stacklevel=2
             )
         for note in self.report().notes:
             warnings.warn(note, stacklevel=2)
@@ -130,15 +138,18 @@ class ZeroOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Updates the masters, casts and gathers them, and fills the model's parameters. It uses up the gradients."""
         if hasattr(self, "found_inf"):
-            raise ValueError("GradScaler cannot reach ZeroOptimizer's gradients; train in BF16, which needs no scaler")
+            for left_by_the_scaler in ("found_inf", "grad_scale"):
+                vars(self).pop(left_by_the_scaler, None)
+            raise ValueError(NO_GRAD_SCALER)
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        totals = self._finish()
+        totals = self._finish("step()")
         if self.skip_nonfinite and not math.isfinite(totals.norm):
             self.skipped_steps += 1
             warnings.warn(f"ZeroOptimizer skipped a step: the gradient norm is {totals.norm}", stacklevel=1)
         else:
-            for slot, piece, used in zip(self._gradients.slots, self._gradients.pieces, totals.used, strict=True):
+            shares = self._gradients.shares
+            for slot, piece, used in zip(shares.slots, shares.pieces, totals.used, strict=True):
                 slot.master.grad = piece if used else None
             for inner, outer in zip(self._inner.param_groups, self.param_groups, strict=True):
                 inner.update(options_of(outer))
@@ -147,41 +158,46 @@ class ZeroOptimizer(Optimizer):
                 outer.update(options_of(inner))  # some optimizers count their steps there
             self._trained.publish(cast=not self.fused)
             self._expose_state()
-        self._gradients.clear()
+        self._gradients.local.begin_step(totals.used)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients, averaged or not. If any rank has begun to average them, all must have."""
-        self._gradients.clear()
+        """Drops the gradients, averaged or not. Without `set_to_none` they become zero, and are still stepped."""
+        if self._gradients.attached:
+            self._gradients.local.clear(set_to_none=set_to_none)
+        else:
+            super().zero_grad(set_to_none)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """For all but the last backward pass of a step, so that only the last one communicates."""
-        before, self._gradients.overlap = self._gradients.overlap, False
+        local = self._gradients.local
+        before, local.overlap = local.overlap, False
         try:
             yield
         finally:
-            self._gradients.overlap = before
+            local.overlap = before
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Scales the averaged gradients down to a global 2-norm of `max_norm`. Returns the norm before that."""
         if not max_norm > 0:
             raise ValueError(f"max_norm must be positive; got {max_norm}")
-        norm = self._finish().norm
+        norm = self._finish("clip_grad_norm_()").norm
         if math.isfinite(norm) and (factor := max_norm / (norm + 1e-6)) < 1:
-            torch._foreach_mul_(self._gradients.shares, factor)
+            self._gradients.scale(factor)
         return torch.tensor(norm)
 
     def planes(self) -> dict[str, MXTensor]:
         """The MXFP8 form of each cast weight, by name. Without `keep_planes` this gathers them again."""
+        end_failed_passes()
         return self._trained.planes() | self._frozen.planes()
 
     def report(self) -> Report:
         """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
-        cast = {slot.name: tuple(slot.param.shape) for b in self._buckets[::-1] if b.cast for slot in b.slots[::-1]}
+        cast = {slot.name: tuple(slot.shape) for b in self._buckets[::-1] if b.cast for slot in b.slots[::-1]}
         if (caster := self._trained.caster) is None:
             return Report(cast, dict(self._skipped), 0, 0, 0)
-        bf16 = 2 * sum(bucket.size for bucket in self._buckets if bucket.cast and bucket.trained)
+        bf16 = 2 * sum(bucket.size for bucket in self._buckets if bucket.cast and bucket.role is Role.TRAINED)
         notes = (_MANY_PLANES,) * (len(caster.recipe.planes) > 1)
         return Report(cast, dict(self._skipped), caster.gather_bytes, bf16, caster.exchange_bytes, notes)
 
@@ -191,29 +207,20 @@ class ZeroOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the masters and state, and from them the model."""
-        agree(self._comm, lambda: self._checkpoint.check(state_dict, self.param_groups), device=self._device)
+        self._check_model_is_intact()
         self._checkpoint.load(state_dict, self.param_groups)
         self._publish()
 
     def full_state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
         """The model's state dict with the FP32 masters as its parameters, on the CPU; empty on ranks left out."""
-        keep, masters = self._comm.rank == 0 or not rank0_only, {}
-        for bucket in self._buckets:
-            for slot, master in zip(bucket.slots, bucket.gather(torch.float32, self._comm), strict=True):
-                masters[slot.name] = master.to("cpu", copy=True) if keep else None
-
-        def whole(entry: Any) -> Any:
-            if isinstance(entry, Slot):
-                return masters[entry.name]
-            return entry.detach().to("cpu", copy=True) if isinstance(entry, Tensor) else entry
-
-        return {key: whole(entry) for key, entry in self._checkpoint.entries().items()} if keep else {}
+        end_failed_passes()
+        return self._model_state.gather(keep=self._comm.rank == 0 or not rank0_only)
 
     def load_full_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Sets the masters and the model from a plain state dict, which every rank passes. The state is kept."""
-        values = self._checkpoint.with_ties(state_dict)
-        agree(self._comm, lambda: self._checkpoint.check_model(values), device=self._device)
-        self._checkpoint.load_model(values)
+        self._check_model_is_intact()
+        values = agree(self._comm, lambda: self._model_state.read_full(state_dict), device=self._device)
+        self._model_state.load(values)
         self._publish()
 
     def remove(self) -> None:
@@ -225,8 +232,13 @@ class ZeroOptimizer(Optimizer):
             raise ValueError("ZeroOptimizer's buckets are fixed; pass every group as params when you build it")
         super().add_param_group(param_group)
 
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "a ZeroOptimizer is tied to its model and ranks, and cannot be copied or pickled; use state_dict()"
+        )
+
     def _make_inner(self, kind: type[Optimizer], defaults: dict[str, Any]) -> Optimizer:
-        masters = {id(slot.param): slot.master for slot in self._gradients.slots if len(slot.master)}
+        masters = {id(slot.param): slot.master for slot in self._gradients.shares.slots if len(slot.master)}
         groups = [
             options_of(group) | {"params": [masters[id(param)] for param in group["params"] if id(param) in masters]}
             for group in self.param_groups
@@ -239,23 +251,47 @@ class ZeroOptimizer(Optimizer):
             return FusedAdamW(groups, self._trained.caster)
         return kind(groups, **defaults)
 
-    def _finish(self) -> Totals:
+    def _finish(self, call: str) -> Totals:
+        """Completes the averaged gradients, or raises on all ranks if the model has changed under the optimizer."""
         if not self._gradients.attached:
             raise ValueError("this ZeroOptimizer was removed, or replaced by a newer one on the same model; use that")
-        if thawed := [name for name, param in self._frozen_params if param.requires_grad]:
-            raise ValueError(f"{thawed[0]} was frozen when the optimizer was built; build a new one. {_CARRY_OVER}")
-        totals = self._gradients.finish(alarm=bool(self._trained.written() or self._frozen.written()))
+        fault = self._watch.fault(self.param_groups)
+        totals = self._gradients.finish(call, alarm=bool(fault or self._trained.written() or self._frozen.written()))
         if totals.alarm:
+            self._raise_together(fault)
             self._trained.check_unchanged()
             self._frozen.check_unchanged()
         return totals
 
+    def _check_model_is_intact(self) -> None:
+        end_failed_passes()
+        self._raise_together(self._watch.model_fault())
+
+    def _raise_together(self, fault: str | None) -> None:
+        def check() -> None:
+            if fault is not None:
+                raise ValueError(fault)
+
+        agree(self._comm, check, device=self._device)
+
     def _publish(self) -> None:
-        self._trained.publish(cast=True)
-        self._frozen.publish(cast=True)
+        for publisher in self._publishers.values():
+            publisher.publish(cast=True)
         self._expose_state()
 
     def _expose_state(self) -> None:
         """`state[param]` is the state of this rank's piece of it."""
         self.state.clear()
-        self.state.update((s.param, state) for s in self._gradients.slots if (state := self._inner.state.get(s.master)))
+        slots = self._gradients.shares.slots
+        self.state.update((slot.param, state) for slot in slots if (state := self._inner.state.get(slot.master)))
+
+
+def _convert(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Drops the gradients, and does what `model.to(dtype)` does, while every parameter stays the same object."""
+    for param in model.parameters():
+        if param.is_floating_point():
+            param.grad, param.data = None, param.data.to(dtype or param.dtype)
+    for name, buffer in model.named_buffers():
+        # Rotary frequencies are multiplied by large positions, and only ever used in FP32.
+        if dtype is not None and buffer.is_floating_point() and not name.endswith("inv_freq"):
+            buffer.data = buffer.data.to(dtype)

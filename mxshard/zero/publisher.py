@@ -27,7 +27,7 @@ class WeightPublisher:
         shards = [Shard(slot.master, slot.param.shape, slot.start) for slot in self._cast]
         self.caster = ShardCaster(shards, recipe, comm) if shards and recipe else None
         self._kept: dict[str, MXTensor] = {}
-        self._versions: list[int] = []
+        self._marks: list[tuple[int, int]] = []
 
     def planes(self) -> dict[str, MXTensor]:
         if self._kept or self.caster is None:
@@ -51,14 +51,19 @@ class WeightPublisher:
         for bucket in self._uncast:
             params: list[torch.Tensor] = [slot.param for slot in bucket.slots]
             torch._foreach_copy_(params, bucket.gather(params[0].dtype, self._comm))
-        torch.autograd.graph.increment_version(list(self._params.values()))
-        self._versions = [param._version for param in self._params.values()]
+        if self._params:
+            torch.autograd.graph.increment_version(list(self._params.values()))
+        self._marks = self._read_marks()
+
+    def _read_marks(self) -> list[tuple[int, int]]:
+        """A write in place changes the version, and an assignment to `.data` changes the address."""
+        return [(param._version, param.data_ptr()) for param in self._params.values()]
 
     def written(self) -> list[str]:
         """The parameters that something else has written to since they were filled."""
-        return [
-            name for (name, p), seen in zip(self._params.items(), self._versions, strict=True) if p._version != seen
-        ]
+        if (marks := self._read_marks()) == self._marks:
+            return []
+        return [name for name, now, before in zip(self._params, marks, self._marks, strict=True) if now != before]
 
     @torch.no_grad()
     def check_unchanged(self) -> None:
@@ -76,4 +81,5 @@ class WeightPublisher:
                     "before building the optimizer, or with optimizer.load_full_state_dict."
                 )
 
-        agree(self._comm, check)
+        if self._params:
+            agree(self._comm, check, device=next(iter(self._params.values())).device)

@@ -1,0 +1,84 @@
+"""Notices that the model, or the optimizer's groups, no longer hold the parameters that the masters came from."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from mxshard.training.selection import Weight, weights_of
+
+CARRY_OVER = "To keep full precision, pass the old one's full_state_dict() to the new one's load_full_state_dict()."
+_REBUILD = "Change the model before building ZeroOptimizer, or build a new one."
+_FORM = operator.attrgetter("shape", "dtype", "device")
+
+
+class ModelWatch:
+    def __init__(self, model: nn.Module, weights: Sequence[Weight], groups: Sequence[dict[str, Any]]) -> None:
+        self._model, self._weights = model, weights
+        self._params = [weight.param for weight in weights]
+        self._forms = list(map(_FORM, self._params))
+        self._known = set(map(id, self._params))
+        self._listed = _listed(groups)
+        listed = set(map(id, self._listed))
+        self._frozen = [each for each in weights if id(each.param) in listed and not each.param.requires_grad]
+        self._remember_the_tree()
+
+    def fault(self, groups: Sequence[dict[str, Any]]) -> str | None:
+        """Why the optimizer cannot step, if it cannot. It is asked at every step, so the loops are left to `map`."""
+        if not _same_objects(_listed(groups), self._listed):
+            return (
+                "the parameters in optimizer.param_groups were replaced, as deepspeed.initialize does. ZeroOptimizer "
+                "shards the optimizer itself: use it without that wrapper, or give the wrapper a plain optimizer."
+            )
+        for name, param, _ in self._frozen:
+            if param.requires_grad:
+                return f"{name} was frozen when the optimizer was built; build a new one. {CARRY_OVER}"
+        return self.model_fault()
+
+    def model_fault(self) -> str | None:
+        if not _same_objects(self._children(), self._tree):
+            if fault := self._find_a_replaced_parameter():
+                return fault
+            self._remember_the_tree()  # a wrapper, such as that of activation checkpointing, changes no parameter
+        if (forms := list(map(_FORM, self._params))) != self._forms:
+            for weight, now, before in zip(self._weights, forms, self._forms, strict=True):
+                if now != before:
+                    return f"{weight.name} was {_describe(*before)} and is now {_describe(*now)}. {_REBUILD}"
+        return None
+
+    def _remember_the_tree(self) -> None:
+        self._tables = [table for module in self._model.modules() for table in (module._modules, module._parameters)]
+        self._tree = self._children()
+
+    def _children(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), self._tables)))
+
+    def _find_a_replaced_parameter(self) -> str | None:
+        current = weights_of(self._model)
+        present = {id(weight.param) for weight in current}
+        for name, param, _ in self._weights:
+            if id(param) not in present:
+                return (
+                    f"{name} was replaced or removed, as by load_state_dict(assign=True) or a new head, so its master "
+                    f"trains nothing. {_REBUILD}"
+                )
+        for name, param, _ in current:
+            if id(param) not in self._known and param.requires_grad and param.numel() and param.is_floating_point():
+                return f"{name} was added to the model, and its gradient would not be averaged. {_REBUILD}"
+        return None
+
+
+def _listed(groups: Sequence[dict[str, Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))
+
+
+def _same_objects(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _describe(shape: Sequence[int], dtype: Any, device: Any) -> str:
+    return f"{tuple(shape)} {dtype} on {device}"

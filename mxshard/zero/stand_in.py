@@ -1,0 +1,184 @@
+"""What `param.grad` holds while the gradient itself is spread over the ranks.
+
+A stand-in has no memory. It passes on to its owner what torch's clipping and clearing do to a gradient, and refuses
+the operations that need the elements.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils import _foreach_utils
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+
+NO_GRAD_SCALER = "GradScaler cannot reach ZeroOptimizer's gradients; train in BF16, which needs no scaler"
+_NO_WRAPPER = (
+    "ZeroOptimizer averages the gradients itself, so use the plain model, without DistributedDataParallel (which "
+    "Trainer, Accelerate and Lightning add) and without deepspeed.initialize."
+)
+_EDITS = {"mul_", "div_", "clamp_min_", "clamp_max_"}
+
+
+class Owner(Protocol):
+    """Keeps the gradients of some parameters, by their numbers."""
+
+    def name_of(self, index: int) -> str: ...
+    def is_sharded(self, index: int) -> bool: ...
+    def is_used_up(self, index: int) -> bool: ...
+    def accumulate(self, index: int, gradient: Tensor) -> Tensor: ...
+    def zero(self, index: int) -> None: ...
+    def whole(self, index: int) -> Tensor: ...
+    def norms(self, order: float) -> Tensor: ...
+    def edit(self, operation: str, indices: Sequence[int], value: Tensor | float) -> None: ...
+
+
+class GradientStandIn(Tensor):
+    """Has the shape, dtype and device of `like`."""
+
+    owner: weakref.ref[Owner]
+    number: int
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: Tensor, owner: weakref.ref[Owner], number: int, **changes: Any) -> GradientStandIn:
+        dtype, device = changes.get("dtype") or like.dtype, changes.get("device") or like.device
+        stand_in = Tensor._make_wrapper_subclass(cls, like.shape, strides=like.stride(), dtype=dtype, device=device)
+        stand_in.owner, stand_in.number = owner, number
+        return stand_in
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"GradientStandIn({tuple(self.shape)}, {self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if isinstance(args[0], cls) and (result := _without_other_ranks(func, args, kwargs)) is not None:
+            return result
+        if func is aten._foreach_zero_.default:
+            for tensor in args[0]:
+                tensor.zero_()
+            return None
+        if func.overloadpacket is aten._amp_foreach_non_finite_check_and_unscale_:
+            raise ValueError(NO_GRAD_SCALER)
+        if torch._C._current_graph_task_id() != -1:
+            raise ValueError(f"param.grad was used during the backward pass, by a wrapper or a hook. {_NO_WRAPPER}")
+        return _with_other_ranks(func, args, kwargs)
+
+
+# torch's clipping then makes one call for all gradients, and not one for each.
+_foreach_utils._foreach_supported_types.append(GradientStandIn)
+
+
+def _owner(stand_in: GradientStandIn) -> Owner:
+    if (owner := stand_in.owner()) is None:
+        raise ValueError("this gradient belonged to a ZeroOptimizer that no longer exists; run a new backward pass")
+    return owner
+
+
+def _is_sharded(tensor: Any) -> bool:
+    return isinstance(tensor, GradientStandIn) and _owner(tensor).is_sharded(tensor.number)
+
+
+def _without_other_ranks(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of an operation that this rank can do alone; None for any other."""
+    stand_in = args[0]
+    owner, index = _owner(stand_in), stand_in.number
+    if func in (aten.detach.default, aten.alias.default):
+        return GradientStandIn(stand_in, stand_in.owner, index)
+    if func is aten.zero_.default:
+        owner.zero(index)
+        return stand_in
+    if func is aten._to_copy.default and owner.is_used_up(index):  # `model.to(...)` after training
+        return GradientStandIn(stand_in, stand_in.owner, index, **kwargs)
+    if func in (aten.add_.Tensor, aten.add.Tensor):
+        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        if node is not None and node.name().endswith("AccumulateGrad"):
+            total = owner.accumulate(index, args[1])
+            return stand_in if func is aten.add_.Tensor else total
+    return None
+
+
+def _with_other_ranks(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = func.overloadpacket.__name__
+    is_list = name.startswith("_foreach_")
+    tensors, operation = (args[0] if is_list else [args[0]]), name.removeprefix("_foreach_")
+    if any(map(_is_sharded, tensors)):
+        if operation in ("norm", "linalg_vector_norm") and _reduces_all(tensors[0], args, is_list):
+            norms = _norms(tensors, float(args[1]) if len(args) > 1 else 2.0, kwargs.get("dtype"))
+            return norms if is_list else norms[0]
+        if edits := _as_edits(operation, args[1:], kwargs):
+            for edit, value in edits:
+                _edit(tensors, edit, value)
+            return None if is_list else args[0]
+    for tensor in filter(_is_sharded, tree_leaves((args, kwargs))):
+        raise ValueError(
+            f"{func} needs the elements of the gradient of {_owner(tensor).name_of(tensor.number)}, which are spread "
+            f"over the ranks. Use its norm, or scale, clamp or zero it in place. {_NO_WRAPPER}"
+        )
+    args, kwargs = tree_map_only(GradientStandIn, _plain, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return _owner(tensor).whole(tensor.number) if isinstance(tensor, GradientStandIn) else tensor
+
+
+def _reduces_all(tensor: Tensor, args: Any, is_list: bool) -> bool:
+    if is_list or len(args) < 3:
+        return True
+    return (args[2] is None or len(args[2]) == tensor.dim()) and not any(args[3:])
+
+
+def _norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
+    if not order > 0:
+        raise ValueError(f"norm_type must be positive, or inf, for ZeroOptimizer's gradients; got {order}")
+    by_owner: dict[Owner, Any] = {}
+    norms: dict[int, Tensor] = {}
+    for place, tensor in enumerate(tensors):
+        if isinstance(tensor, GradientStandIn) and (owner := _owner(tensor)).is_sharded(tensor.number):
+            if owner not in by_owner:
+                by_owner[owner] = owner.norms(order).to(dtype or torch.float32, copy=True)
+                if len(tensors) > 1:
+                    by_owner[owner] = by_owner[owner].unbind()
+            norms[place] = by_owner[owner][tensor.number]
+    return [
+        norms[place] if place in norms else torch.linalg.vector_norm(_plain(tensor), order, dtype=dtype)
+        for place, tensor in enumerate(tensors)
+    ]
+
+
+def _as_edits(operation: str, operands: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The operation as in-place edits by one number each; empty if it is something else."""
+    if operation == "clamp_":
+        bounds = zip(("clamp_min_", "clamp_max_"), operands, strict=False)
+        edits = [(edit, bound) for edit, bound in bounds if bound is not None]
+    else:
+        edits = [(operation, operands[0])] if operation in _EDITS and not kwargs else []
+    return edits if all(_is_one_number(value) for _, value in edits) else []
+
+
+def _is_one_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) or (type(value) is Tensor and value.numel() == 1)
+
+
+def _edit(tensors: Sequence[Tensor], operation: str, value: Tensor | float) -> None:
+    indices: dict[Owner, list[int]] = {}
+    others = []
+    for tensor in tensors:
+        if isinstance(tensor, GradientStandIn) and (owner := _owner(tensor)).is_sharded(tensor.number):
+            indices.setdefault(owner, []).append(tensor.number)
+        else:
+            others.append(tensor)
+    for owner, numbers in indices.items():
+        owner.edit(operation, numbers, value)
+    for tensor in others:
+        getattr(_plain(tensor), operation)(value)
