@@ -85,6 +85,7 @@ class LocalGradients:
         self.left_out_are_waiting = False
         self.has_changed = True  # since the ranks last met
         self._pass_end: weakref.ref[_PassEnd] | None = None
+        self._first_gradient: Callable[[], Tensor | None] = lambda: None  # of the latest pass
         self._missing: list[set[int]] = []  # in a first round, for each bucket: the gradients that it waits for
         self._complete = self._started = 0  # buckets of that round
         self.begin_step([False] * self.sharded)
@@ -112,7 +113,7 @@ class LocalGradients:
         self.cleared_at = [self._shares.sent] * self.sharded
         self.edits: list[Edit] = []
         self.may_open_a_round = self.has_changed = True
-        self.pass_failed = self.is_unsynchronized = self.is_used_up = False
+        self.ran_a_pass = self.pass_failed = self.is_unsynchronized = self.is_used_up = False
 
     def clear(self, *, set_to_none: bool) -> None:
         """`zero_grad` of the sharded parameters."""
@@ -124,7 +125,7 @@ class LocalGradients:
                 param.grad = None
         else:
             self.notice_changes()
-            used = list(map(operator.or_, self.used, self._had_gradient))
+            used = [self._has_gradient(index) for index in range(self.sharded)]
             self._forget_all()
             self.used = used
             self.show_stand_ins(range(self.sharded))
@@ -133,11 +134,15 @@ class LocalGradients:
         """`param.grad.zero_()`: the parameter is still stepped, if it had a gradient."""
         self._end_a_failed_pass()
         if index < self.sharded:
-            used = self.used[index] or self._had_gradient[index]
+            used = self._has_gradient(index)
             self._forget([index])
             self.used[index] = used
         elif (gradient := self.whole(index)) is not None:
             gradient.zero_()
+
+    def _has_gradient(self, index: int) -> bool:
+        is_unsent = self.held[index] is not None or self._set_aside[index] is not None
+        return is_unsent or self.used[index] or self._had_gradient[index]
 
     def _forget(self, indices: Sequence[int]) -> None:
         self._shares.drop(indices)
@@ -145,15 +150,18 @@ class LocalGradients:
             self.held[index] = self._set_aside[index] = None
             self.used[index] = self._had_gradient[index] = False
             self.cleared_at[index] = self._shares.sent
-        self.has_changed, self.is_used_up = True, False
+        self.has_changed, self.is_used_up, self.ran_a_pass = True, False, False
 
     def whole(self, index: int) -> Tensor | None:
         """The plain gradient of a parameter that was left out."""
         gradient = self.params[index].grad
         return self.held[index] if isinstance(gradient, GradientStandIn) else gradient
 
-    def notice_changes(self) -> bool:
-        """Follows the caller's assignments to `param.grad`. Returns whether any stand-in was still in place."""
+    def notice_changes(self, arriving: int | None = None) -> bool:
+        """Follows the caller's assignments to `param.grad`. Returns whether any stand-in was still in place.
+
+        `arriving` is the parameter whose gradient a new backward pass has just written.
+        """
         self._end_a_failed_pass()
         gradients = list(map(_GRAD, self.params))
         if all(map(operator.is_, gradients, self._stand_ins)):
@@ -163,7 +171,13 @@ class LocalGradients:
         ]
         sharded = [index for index in changed if index < self.sharded]
         if len(sharded) == self.sharded:
+            # A pass that failed leaves no stand-ins either, but it does leave gradients.
+            has_remains = self.pass_failed and any(
+                gradient is not None and (index != arriving or gradient is self._first_gradient())
+                for index, gradient in enumerate(gradients[: self.sharded])
+            )
             self._forget_all()
+            self.pass_failed = has_remains
         elif sharded:
             self._forget(sharded)
         for index in changed:
@@ -216,7 +230,7 @@ class LocalGradients:
         if self._pass_end is None or self._pass_end() is None:
             if not self._parameters_are_intact():
                 return
-            self._begin_pass()
+            self._begin_pass(index)
         if self._missing and index < self.sharded:
             bucket = self._shares.bucket_of[index]
             missing = self._missing[bucket]
@@ -227,16 +241,19 @@ class LocalGradients:
                 if self._vote.has_passed():
                     self._start_complete_buckets()
 
-    def _begin_pass(self) -> None:
-        if self.notice_changes():
+    def _begin_pass(self, arriving: int) -> None:
+        if self.notice_changes(arriving):
             for param, held in zip(self.params, self.held, strict=True):
                 param.grad = held
         else:
             for index in range(self.sharded, len(self.params)):
                 self.params[index].grad = self.held[index]
         self.held = [None] * len(self.params)
+        if (first := self.params[arriving].grad) is not None:
+            self._first_gradient = weakref.ref(first)
         self._pass_end = weakref.ref(_PassEnd(self._end_pass))
-        self.has_changed, self.is_used_up, self.is_unsynchronized = True, False, not self.overlap
+        self.has_changed = self.ran_a_pass = True
+        self.is_used_up, self.is_unsynchronized = False, not self.overlap
         if self.overlap and self.may_open_a_round:
             self.may_open_a_round, self._complete, self._started = False, 0, 0
             self._missing = [{i for i in members if self.params[i].requires_grad} for members in self._shares.members]

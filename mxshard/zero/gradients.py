@@ -50,7 +50,7 @@ class _Account(NamedTuple):
     request: _Request
     cleared_at: list[int]
     edits: list[Edit]
-    is_behind: bool  # it served a reader while it had no stand-ins, so it may have missed edits
+    is_behind: bool  # it served a reader without having run a backward pass, so it may have missed edits
 
 
 class _Flags(NamedTuple):
@@ -173,7 +173,7 @@ class Gradients:
     def _meet(self, request: _Request, alarm: bool) -> Totals | None:
         """One meeting of all ranks. Returns None if it served another rank's read, and not `request`."""
         local = self.local
-        had_stand_ins = local.notice_changes()
+        local.notice_changes()
         account = _Account(request, local.cleared_at, self._describe_edits(), self._is_behind)
         summary, served = self._summarize(account, alarm), request
         flags = summary.flags
@@ -204,7 +204,7 @@ class Gradients:
         local.has_changed = False
         if served == request or request == _Request(_READ):
             return Totals(summary.norm, used, flags.alarm)
-        self._is_behind |= not had_stand_ins
+        self._is_behind |= not local.ran_a_pass
         return None
 
     def _describe_edits(self) -> list[Edit]:

@@ -42,6 +42,7 @@ class LeftOutAverager:
         entries = zip(gradients, used, strict=True)
         for bucket in self._buckets:
             members = [(slot, *next(entries)) for slot in bucket.slots]
+            members = [each for each in members if each[0].param.shape == each[0].shape]  # the step refuses a resize
             flat = bucket.masters.new_zeros(bucket.size, dtype=self._dtype)
             for slot, gradient, _ in members:
                 if gradient is not None:

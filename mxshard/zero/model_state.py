@@ -61,7 +61,7 @@ class ModelState:
         return state if self.slots.keys() <= set(map(id, state.values())) else None
 
     def _places(self) -> dict[str, _Place]:
-        places = {}
+        places: dict[str, _Place] = {}
         for prefix, module in self._model.named_modules(remove_duplicate=False):
             found = [
                 _Place(module, table, leaf)  # type: ignore[arg-type]

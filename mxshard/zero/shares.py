@@ -74,7 +74,8 @@ class GradientShares:
         whole = self.flats[bucket].new_zeros(self._buckets[bucket].size, dtype=self._dtype)
         targets, sources = [], []
         for index, gradient in zip(self.members[bucket], gradients, strict=True):
-            if gradient is not None:
+            # The gradient of a resized parameter is left out: the step refuses that on all ranks.
+            if gradient is not None and gradient.shape == self.slots[index].shape:
                 targets.append(whole.as_strided(*self._places[index]))
                 sources.append(gradient.to_dense() if gradient.is_sparse else gradient)
         if targets:

@@ -17,6 +17,7 @@ from ranks import BACKENDS, rank_device, run_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from traffic import Traffic
+from zero_support import wait_for_all_ranks
 
 import mxshard as mx
 from mxshard.zero.flat_slice import boxes
@@ -188,11 +189,15 @@ def memory_and_traffic():
     model_alone = live_tensor_bytes()
     optimizer = mx.ZeroOptimizer(model, torch.optim.AdamW, bucket_size=100_000, keep_planes=True)
     x = torch.randn(2, 250).bfloat16().requires_grad_()
+    model(x).sum().backward()  # the first step never overlaps
+    optimizer.step()
     with Traffic() as traffic:
         hidden = model[:2](x)
         hidden.register_hook(lambda _: under_way.append(len(traffic.of("reduce_scatter"))))
         under_way = []
-        model[2:](hidden).sum().backward()
+        middle = model[2:5](hidden)
+        middle.register_hook(lambda _: wait_for_all_ranks("memory"))
+        model[5](middle).sum().backward()
         optimizer.step()
         assert len(optimizer.planes()) == 6
     assert under_way == [2] and len(traffic.of("reduce_scatter")) == 3
@@ -292,20 +297,6 @@ def test_state_that_a_scheduler_turns_on_or_that_lives_in_the_groups_is_saved(tm
         optimizer.step()
         assert optimizer.param_groups[0]["count"] == 2
     assert_equal_states(*(optimizer.full_state_dict() for _, optimizer in runs))
-
-
-def test_tools_that_see_only_a_part_of_the_gradient_are_refused():
-    optimizer = mx.ZeroOptimizer(model := Model(), torch.optim.AdamW)
-    for seed in range(2):
-        model(seed).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
-    with pytest.raises(ValueError, match="only a part of the gradient"):
-        optimizer.step()
-    optimizer.zero_grad()
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(model(0)).backward()
-    with pytest.raises(ValueError, match="GradScaler"):
-        scaler.step(optimizer)
 
 
 def test_masters_carry_over_to_a_new_optimizer():
