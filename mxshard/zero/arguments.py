@@ -75,13 +75,14 @@ def check_weights(model: nn.Module, weights: Sequence[Weight], skipped: dict[str
             raise TypeError(f"{name} is a {type(param).__name__}; pass an unsharded model, or use mxshard.enable_fsdp")
         check_tensor(name, param, device=weights[0].param.device, contiguous=name not in skipped)
         comm.check_device(name, param.device)
-    _check_no_shared_memory(weights)
+    check_no_shared_memory(weights)
 
 
-def _check_no_shared_memory(weights: Sequence[Weight]) -> None:
+def check_no_shared_memory(weights: Sequence[Weight]) -> None:
     """Each parameter gets a master of its own, so two that share memory would overwrite each other."""
     earlier, earlier_end = None, 0
-    for weight in sorted(weights, key=lambda weight: weight.param.data_ptr()):
+    with_memory = [weight for weight in weights if weight.param.data_ptr()]
+    for weight in sorted(with_memory, key=lambda weight: weight.param.data_ptr()):
         param = weight.param
         if earlier and param.data_ptr() < earlier_end and (param.requires_grad or earlier.param.requires_grad):
             raise ValueError(

@@ -18,7 +18,7 @@ _FORM = operator.attrgetter("shape", "dtype", "device")
 
 class ModelWatch:
     def __init__(self, model: nn.Module, weights: Sequence[Weight], groups: Sequence[dict[str, Any]]) -> None:
-        self._model, self._weights = model, weights
+        self._model, self.weights = model, weights
         self._params = [weight.param for weight in weights]
         self._forms = list(map(_FORM, self._params))
         self._known = set(map(id, self._params))
@@ -45,7 +45,7 @@ class ModelWatch:
                 return fault
             self._remember_the_tree()  # a wrapper, such as that of activation checkpointing, changes no parameter
         if (forms := list(map(_FORM, self._params))) != self._forms:
-            for weight, now, before in zip(self._weights, forms, self._forms, strict=True):
+            for weight, now, before in zip(self.weights, forms, self._forms, strict=True):
                 if now != before:
                     return f"{weight.name} was {_describe(*before)} and is now {_describe(*now)}. {_REBUILD}"
         return None
@@ -60,7 +60,7 @@ class ModelWatch:
     def _find_a_replaced_parameter(self) -> str | None:
         current = weights_of(self._model)
         present = {id(weight.param) for weight in current}
-        for name, param, _ in self._weights:
+        for name, param, _ in self.weights:
             if id(param) not in present:
                 return (
                     f"{name} was replaced or removed, as by load_state_dict(assign=True) or a new head, so its master "

@@ -259,6 +259,7 @@ class ZeroOptimizer(Optimizer):
         totals = self._gradients.finish(call, alarm=bool(fault or self._trained.written() or self._frozen.written()))
         if totals.alarm:
             self._raise_together(fault)
+            agree(self._comm, lambda: arguments.check_no_shared_memory(self._watch.weights), device=self._device)
             self._trained.check_unchanged()
             self._frozen.check_unchanged()
         return totals

@@ -178,7 +178,8 @@ def changed_parameters_are_refused_by_name():
         (lambda model: model.append(layers(1)[0]), "3.weight was added"),
         (resize, r"2.weight was \(64, 64\) .* is now \(128, 64\)"),
         (lambda model: model.bfloat16(), "0.weight was .*float32.* is now .*bfloat16"),
-        (lambda model: setattr(model[1].weight, "data", model[0].weight.data), "1.weight was changed outside"),
+        (lambda model: setattr(model[1].weight, "data", model[0].weight.data), "in the same memory"),
+        (lambda model: setattr(model[1].weight, "data", model[1].weight.data * 2), "1.weight was changed outside"),
     ]:
         model, optimizer = build()
         if dist.get_rank():
@@ -212,8 +213,9 @@ def wrappers_are_named():
     with pytest.raises(ValueError, match=r"deepspeed\.initialize"):
         optimizer.step()
     model, optimizer = build()
+    wrapped = nn.parallel.DistributedDataParallel(model)
     with pytest.raises(ValueError, match="without DistributedDataParallel"):
-        nn.parallel.DistributedDataParallel(model)(batch(0)).sum().backward()
+        wrapped(batch(0)).sum().backward()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
