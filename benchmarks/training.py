@@ -3,17 +3,13 @@
     torchrun --nproc-per-node 2 -m benchmarks.training
 
 One rank trains two models of about 1B parameters on 8,192 tokens a step. Several ranks train a few layers on 256
-tokens each, so that the link bounds the step. The two precisions take turns, so that drift falls on both.
+tokens each, so that the link bounds the step.
 """
 
 from __future__ import annotations
 
 import argparse
 import gc
-import itertools
-import json
-import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,11 +22,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mxshard as mx
 from benchmarks.peers import check_bytes
-from benchmarks.timing import Row, environment
+from benchmarks.steps import ROUNDS, StepTimes, save
+from benchmarks.timing import Row
 from launch.llama import Llama, LlamaConfig
 from mxshard.cli.world import Parser, Refusal, World, run
 
-ROUNDS, STEPS = 3, 4
 LLAMA_3_2_1B = LlamaConfig(128256, 2048, 16, 32, 8, 8192)
 TINYLLAMA = LlamaConfig(32000, 2048, 22, 32, 4, 5632)
 FOUR_LAYERS = LlamaConfig(256, 2048, 4, 32, 4, 5632)
@@ -46,18 +42,26 @@ class GatherCount(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _fsdp(model: Llama, cast: bool, world: World) -> tuple[torch.optim.Optimizer, mx.Report | None]:
+def _fsdp(model: Llama, compute: str | None, world: World) -> tuple[torch.optim.Optimizer, mx.Report | None]:
     mesh, policy = init_device_mesh("cuda", (world.size,)), MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
-    report = mx.enable_fsdp(model).report() if cast else None
+    report = mx.enable_fsdp(model, compute=compute).report() if compute else None
     return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), report
 
 
-def _zero(model: Llama, cast: bool, world: World) -> tuple[torch.optim.Optimizer, mx.Report | None]:
+def _zero(model: Llama, compute: str | None, world: World) -> tuple[torch.optim.Optimizer, mx.Report | None]:
     dtypes: dict[str, Any] = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.bfloat16}
-    optimizer = mx.ZeroOptimizer(model, torch.optim.AdamW, mx.SQUARE if cast else None, **dtypes, lr=1e-4, fused=True)
-    return optimizer, optimizer.report() if cast else None
+    optimizer = mx.ZeroOptimizer(
+        model,
+        torch.optim.AdamW,
+        mx.SQUARE if compute else None,
+        compute=compute or "decoded",
+        **dtypes,
+        lr=1e-4,
+        fused=True,
+    )
+    return optimizer, optimizer.report() if compute else None
 
 
 def _check_weights(model: Llama, masters: dict[str, Tensor], step: Callable[[], None]) -> None:
@@ -78,7 +82,7 @@ def _check_weights(model: Llama, masters: dict[str, Tensor], step: Callable[[], 
 class Trainer:
     """One model in one precision."""
 
-    def __init__(self, config: LlamaConfig, set_up: Callable[..., Any], cast: bool, world: World) -> None:
+    def __init__(self, config: LlamaConfig, set_up: Callable[..., Any], compute: str | None, world: World) -> None:
         others = torch.cuda.memory_allocated()
         torch.manual_seed(0)
         with world.device:
@@ -87,17 +91,13 @@ class Trainer:
         if config is LLAMA_3_2_1B:
             self._model.lm_head.weight = self._model.embed.weight
         masters = {name: param.detach().clone() for name, param in self._model.named_parameters()}
-        self._optimizer, self.report = set_up(self._model, cast, world)
-        _check_weights(self._model, masters, self.step) if cast else self.step()
+        self._optimizer, self.report = set_up(self._model, compute, world)
+        _check_weights(self._model, masters, self.step) if compute else self.step()
         del masters
         with GatherCount() as count:
             self.step()
-        gc.collect()
-        torch.cuda.reset_peak_memory_stats()
-        self.step()
-        self.gathered, self.peak = count.delivered, torch.cuda.max_memory_allocated() - others
-        self.times: list[float] = []
-        self.host_times: list[float] = []
+        self.gathered, self.times = count.delivered, StepTimes()
+        self.times.measure_memory(self.step, others)
 
     def step(self) -> None:
         logits = self._model(self._tokens[:, :-1])
@@ -105,40 +105,24 @@ class Trainer:
         self._optimizer.step()
         self._optimizer.zero_grad()
 
-    def time_round(self) -> None:
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(STEPS + 1)]
-        for mark in marks:
-            began = time.perf_counter()
-            self.step()
-            mark.record()
-            if mark is marks[0]:  # later steps may wait for room in the GPU's queue
-                self.host_times.append(1e3 * (time.perf_counter() - began))
-        torch.cuda.synchronize()
-        self.times += [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
-
-    def summary(self) -> Row:
-        return {
-            "step_ms": round(statistics.median(self.times), 1),
-            "spread_ms": [round(min(self.times), 1), round(max(self.times), 1)],
-            "host_ms": round(statistics.median(self.host_times), 1),
-            "gathered_bytes": self.gathered,
-            "peak_bytes": self.peak,
-        }
-
 
 def _compare(config: LlamaConfig, set_up: Callable[..., Any], world: World) -> Row:
     gc.collect()
     torch.cuda.empty_cache()
-    bf16, mxfp8 = (Trainer(config, set_up, cast, world) for cast in (False, True))
-    for trainer in (bf16, mxfp8) * ROUNDS:
-        trainer.time_round()
-    ratios = {
-        "speed_up": statistics.median(bf16.times) / statistics.median(mxfp8.times),
-        "peak_memory": mxfp8.peak / bf16.peak,
-    }
-    if world.size > 1:  # the weights that are not cast travel alike in both
-        ratios["cast_weights_bytes"] = 1 - (bf16.gathered - mxfp8.gathered) / mxfp8.report.bf16_bytes
-    return {"bf16": bf16.summary(), "mxfp8": mxfp8.summary(), "ratios": {k: round(v, 4) for k, v in ratios.items()}}
+    computes = [None, "decoded"] + ["fp8"] * (world.size > 1)  # fp8_steps.py has one rank with FP8
+    trainers = {compute or "bf16": Trainer(config, set_up, compute, world) for compute in computes}
+    for trainer in list(trainers.values()) * ROUNDS:
+        trainer.times.time_round(trainer.step)
+    bf16, rows = trainers["bf16"], {}
+    for name, trainer in trainers.items():
+        ratios = {
+            "speed_up": bf16.times.median / trainer.times.median,
+            "peak_memory": trainer.times.peak / bf16.times.peak,
+        }
+        if world.size > 1 and trainer.report:  # the weights that are not cast travel alike in both
+            ratios["cast_weights_bytes"] = 1 - (bf16.gathered - trainer.gathered) / trainer.report.bf16_bytes
+        rows[name] = trainer.times.summary() | {key: round(ratio, 4) for key, ratio in ratios.items()}
+    return rows
 
 
 def main(args: argparse.Namespace, world: World) -> None:
@@ -151,13 +135,12 @@ def main(args: argparse.Namespace, world: World) -> None:
     }
     if world.size == 1:
         cases = {"FSDP2, Llama-3.2-1B": (LLAMA_3_2_1B, _fsdp), "FSDP2, TinyLlama-1.1B": (TINYLLAMA, _fsdp)}
-    results = {"version": 1, "environment": environment(), "ranks": world.size, "ranks_on_a_gpu": world.neighbours}
+    results: Row = {"ranks": world.size, "ranks_on_a_gpu": world.neighbours}
     for name, case in cases.items():
         results[name] = _compare(*case, world)
         world.say(f"{name}, {world}: {results[name]}")
     if not world.rank:
-        args.output.mkdir(parents=True, exist_ok=True)
-        (args.output / f"training-{world.size}.json").write_text(json.dumps(results, indent=1) + "\n")
+        save(args.output / f"training-{world.size}.json", results)
 
 
 if __name__ == "__main__":

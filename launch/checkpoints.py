@@ -71,9 +71,10 @@ class Checkpoints:
         with _refusing(f"{path} does not load"):
             dcp.load(state_to_load(keys), checkpoint_id=path)
         world.say(f"Resumed from {path}")
+        before = {"compute": "decoded"} | saved.run  # release 0.1.0 did not record it
         for key, value in self._run.items():
-            if saved.run.get(key) != value:
-                world.say(f"Note: {key} was {saved.run.get(key)} and is now {value}")
+            if before.get(key) != value:
+                world.say(f"Note: {key} was {before.get(key)} and is now {value}")
         return step
 
     def save(self, state: dict[str, Any], step: int) -> None:

@@ -27,14 +27,14 @@ def _groups(module: nn.Module) -> list[dict[str, Any]]:
 class FSDP:
     """Weights are sharded, and each block's are gathered as it runs."""
 
-    def __init__(self, model: LanguageModel, mxfp8: bool, world: World) -> None:
+    def __init__(self, model: LanguageModel, mxfp8: bool, world: World, compute: str = "decoded") -> None:
         assert world.comm.group is not None
         self._module, mesh = model.module, DeviceMesh.from_group(world.comm.group, world.device.type)
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
         for unit in [*reversed(model.blocks), model.module]:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         if mxfp8:
-            world.say(str(mx.enable_fsdp(model.module).report()))
+            world.say(str(mx.enable_fsdp(model.module, compute=compute).report()))
         self.optimizer = torch.optim.AdamW(_groups(model.module), betas=(0.9, 0.95))
         self._saved_keys: Collection[str] | None = None  # of the checkpoint that is being loaded
 
@@ -72,10 +72,16 @@ class FSDP:
 class Zero:
     """Every rank holds the whole BF16 model. Masters and optimizer state are sharded, and gathered after each step."""
 
-    def __init__(self, model: LanguageModel, mxfp8: bool, world: World) -> None:
+    def __init__(self, model: LanguageModel, mxfp8: bool, world: World, compute: str = "decoded") -> None:
         module, recipe = model.module.to(world.device), mx.SQUARE if mxfp8 else None
         self.optimizer = mx.ZeroOptimizer(
-            module, torch.optim.AdamW, recipe, params=_groups(module), param_dtype=torch.bfloat16, betas=(0.9, 0.95)
+            module,
+            torch.optim.AdamW,
+            recipe,
+            params=_groups(module),
+            compute=compute,
+            param_dtype=torch.bfloat16,
+            betas=(0.9, 0.95),
         )
         if mxfp8:
             world.say(str(self.optimizer.report()))

@@ -19,6 +19,8 @@ from language_model import LanguageModel
 from parallel import FSDP, Zero
 
 from mxshard.cli.world import Parser, Refusal, World, positive, run
+from mxshard.formats.recipe import SQUARE
+from mxshard.training.compute import check_compute
 
 WARMUP_STEPS = 20
 MAX_GRAD_NORM = 1.0
@@ -29,6 +31,7 @@ def make_parser() -> Parser:
     add, default = parser.add_argument, "(default: %(default)s)"
     add("--parallel", choices=["fsdp", "zero"], default="fsdp", help=f"FSDP2 or ZeroOptimizer {default}")
     add("--precision", choices=["mxfp8", "bf16"], default="mxfp8", help=f"of the gathered weights {default}")
+    add("--compute", choices=["decoded", "fp8"], default="decoded", help=f"of large linear layers {default}")
     add("--model", metavar="NAME", help="a Hugging Face name or folder (default: a small built-in Llama)")
     add("--text", type=Path, metavar="FILE", help="default: Python's language reference")
     add("--encoding", default="utf-8", help=f"of --text {default}")
@@ -47,6 +50,9 @@ def prepare(args: argparse.Namespace, world: World) -> tuple[LanguageModel, Corp
     """Checks the arguments and reads what they name, on this rank alone."""
     if args.batch < world.size:
         raise ValueError(f"--batch is {args.batch}, but each of the {world.size} ranks needs a sequence; raise it")
+    if args.compute == "fp8" and args.precision != "mxfp8":
+        raise ValueError("--compute fp8 multiplies MXFP8 weights; pass --precision mxfp8, or leave --compute out")
+    check_compute(args.compute, SQUARE, [world.device])
     if not 0 < args.lr < math.inf:
         raise ValueError(f"--lr must be a positive number; got {args.lr}")
     if not 0 <= args.seed < 2**32:
@@ -81,7 +87,9 @@ def check_outputs(args: argparse.Namespace, model: LanguageModel) -> None:
 def describe(args: argparse.Namespace, model: LanguageModel, corpus: Corpus) -> dict[str, Any]:
     """Everything but the world size that decides the loss at a step."""
     shapes = repr([(name, tuple(parameter.shape)) for name, parameter in model.module.named_parameters()])
-    settings = {key: getattr(args, key) for key in ("parallel", "precision", "batch", "seq_len", "lr", "seed")}
+    settings = {
+        key: getattr(args, key) for key in ("parallel", "precision", "compute", "batch", "seq_len", "lr", "seed")
+    }
     digests = {"shapes": hashlib.sha256(shapes.encode()).hexdigest()[:16], "text": corpus.digest}
     return {"model": model.name, **digests, **settings}
 
@@ -118,9 +126,9 @@ def train(args: argparse.Namespace, world: World) -> None:
     world.check_same("the model or the text", description)
     size = sum(parameter.numel() for parameter in model.module.parameters())
     world.say(f"Training {args.model or 'the built-in Llama'} ({size:,} parameters) on {len(corpus.tokens):,} tokens")
-    world.say(f"{args.parallel}, {args.precision}, {world}")
+    world.say(f"{args.parallel}, {args.precision}{', FP8 GEMMs' * (args.compute == 'fp8')}, {world}")
 
-    parallel = (FSDP if args.parallel == "fsdp" else Zero)(model, args.precision == "mxfp8", world)
+    parallel = (FSDP if args.parallel == "fsdp" else Zero)(model, args.precision == "mxfp8", world, args.compute)
     checkpoints = Checkpoints(args.checkpoint, description, world) if args.checkpoint else None
     done = checkpoints.resume(parallel.state_to_load) if checkpoints else 0
     if done >= args.steps:

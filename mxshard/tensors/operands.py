@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import ScalingType, pad, scaled_mm
+from torch.nn.functional import pad
 
 from mxshard.formats.ranges import round_up
 from mxshard.formats.recipe import DEFAULT
@@ -87,10 +87,8 @@ def _multiply(
     """`a @ b.T + bias` of FP8 matrices. `fast` lets the tensor cores keep their own, shorter, running sums."""
     if a.is_cuda:
         fused_bias = bias if dtype != torch.float32 else None  # cuBLAS has none for an FP32 result
-        whole = ScalingType.TensorWise
-        product = scaled_mm(
-            a, b.T, a_scale, whole, b_scale, whole, bias=fused_bias, output_dtype=dtype, use_fast_accum=fast
-        )
+        # `F.scaled_mm` ends in the same GEMM, and adds host time.
+        product = torch._scaled_mm(a, b.t(), a_scale, b_scale, fused_bias, out_dtype=dtype, use_fast_accum=fast)
         return product if bias is fused_bias else product.add_(bias)  # type: ignore[arg-type]
     with torch.autocast("cpu", enabled=False):
         product = torch.mm(a.float(), b.float().T).mul_(a_scale).mul_(b_scale)
@@ -137,7 +135,7 @@ def multiply_by_plane(
     cols = data.shape[1 - summed_dim]
     if bias is not None:
         bias = pad(bias, (0, -cols % 16)) if cols % 16 else bias.contiguous()
-    return unpadded(_multiply(a.view(element), a_scale, shifted.view(E4M3), scale, bias, dtype, fast), len(a), cols)
+    return unpadded(_multiply(a.view(element), a_scale, shifted.view(E4M3), scale, bias, dtype, fast), a.shape[0], cols)
 
 
 def _empty_product(a: Tensor, *others: Any) -> Tensor:

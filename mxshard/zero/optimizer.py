@@ -21,9 +21,10 @@ from mxshard.runtime.checks import check_dtype, check_int
 from mxshard.runtime.comm import Comm
 from mxshard.tensors.planes import MXTensor
 from mxshard.training.adamw import FusedAdamW
+from mxshard.training.compute import check_compute, choose_compute
 from mxshard.training.report import Report
 from mxshard.training.selection import Select, check_model, weights_of
-from mxshard.zero import arguments
+from mxshard.zero import arguments, plane_parameters
 from mxshard.zero.backward import end_failed_passes
 from mxshard.zero.buckets import Role, make_buckets
 from mxshard.zero.channel import Channel
@@ -54,6 +55,7 @@ class ZeroOptimizer(Optimizer):
         params: Parameters or parameter groups, as for any optimizer. By default, all of the model's. Trainable
             ones that are left out are not cast, and their gradients are averaged for another optimizer.
         exclude: Globs of parameter or module names, taken out of the selection.
+        compute: With "fp8", large linear layers hold only their MXFP8 bytes, and multiply them on FP8 tensor cores.
         param_dtype: Converts the model to this, after the masters have been taken from it.
         reduce_dtype: The dtype in which gradients are summed across ranks.
         bucket_size: Elements in each gradient collective, roughly.
@@ -74,6 +76,7 @@ class ZeroOptimizer(Optimizer):
         *,
         params: ParamsT | None = None,
         exclude: Sequence[str] = (),
+        compute: str = "decoded",
         param_dtype: torch.dtype | None = None,
         reduce_dtype: torch.dtype = torch.float32,
         bucket_size: int = 1 << 25,
@@ -95,9 +98,10 @@ class ZeroOptimizer(Optimizer):
             groups = arguments.parameter_groups(model, params, weights)
             roles = arguments.roles_of(weights, groups)
             self._skipped = arguments.uncast_weights(model, weights, roles, recipe, select, exclude)
+            check_compute(compute, recipe, [self._device])
             arguments.check_weights(model, weights, self._skipped, comm)
             Optimizer.__init__(self, groups, trial_step(groups).defaults)
-            options = recipe, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
+            options = recipe, compute, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
             facts = {"the optimizer": optimizer_class.__name__, "the options": options}
             return facts | arguments.describe(model, weights, self._skipped, groups)
 
@@ -107,11 +111,14 @@ class ZeroOptimizer(Optimizer):
         end_failed_passes()
         channel = Channel.of(comm, self._device)
         self._comm = comm = channel.comm
+        plane_parameters.make_plain(model.parameters())
         for tensor in (*model.parameters(), *model.buffers()):
             comm.broadcast(tensor.data, self._device)
         roles = arguments.roles_of(weights, self.param_groups)
         self._buckets = make_buckets(weights, self._skipped, roles, bucket_size, comm)
         _convert(model, param_dtype)
+        self._compute = choose_compute(compute, [weight for weight in weights if weight.name not in self._skipped])
+        plane_parameters.back_by_planes(weight for weight in weights if weight.name in self._compute.fp8)
         self._gradients = Gradients(self._buckets, reduce_dtype, channel)
         self._publishers = {
             role: WeightPublisher([each for each in self._buckets if each.role is role], recipe, keep_planes, comm)
@@ -195,11 +202,13 @@ class ZeroOptimizer(Optimizer):
     def report(self) -> Report:
         """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
         cast = {slot.name: tuple(slot.shape) for b in self._buckets[::-1] if b.cast for slot in b.slots[::-1]}
-        if (caster := self._trained.caster) is None:
-            return Report(cast, dict(self._skipped), 0, 0, 0)
-        bf16 = 2 * sum(bucket.size for bucket in self._buckets if bucket.cast and bucket.role is Role.TRAINED)
-        notes = (_MANY_PLANES,) * (len(caster.recipe.planes) > 1)
-        return Report(cast, dict(self._skipped), caster.gather_bytes, bf16, caster.exchange_bytes, notes)
+        caster, sent, notes = self._trained.caster, (0, 0, 0), self._compute.notes()
+        if caster is not None and self._comm.size > 1:
+            bf16 = 2 * sum(bucket.size for bucket in self._buckets if bucket.cast and bucket.role is Role.TRAINED)
+            sent = caster.gather_bytes, bf16, caster.exchange_bytes
+        if caster is not None and len(caster.recipe.planes) > 1:
+            notes.append(_MANY_PLANES)
+        return Report(cast, dict(self._skipped), *sent, tuple(notes), self._compute.fp8, dict(self._compute.decoded))
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters and state, with the model's buffers, for `torch.distributed.checkpoint`."""
@@ -225,7 +234,10 @@ class ZeroOptimizer(Optimizer):
 
     def remove(self) -> None:
         """Leaves the model's gradients alone from now on. The optimizer can still be saved, but not stepped."""
+        was_attached = self._gradients.attached
         self._gradients.detach()
+        if was_attached:
+            plane_parameters.make_plain(weight.param for weight in self._watch.weights)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_inner"):

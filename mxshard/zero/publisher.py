@@ -13,6 +13,8 @@ from mxshard.sharded.caster import ShardCaster
 from mxshard.sharded.shards import Shard
 from mxshard.tensors.ops import decode_into
 from mxshard.tensors.planes import MXTensor
+from mxshard.training.plane_weight import PlaneWeight
+from mxshard.zero import plane_parameters
 from mxshard.zero.buckets import Bucket
 
 
@@ -45,8 +47,11 @@ class WeightPublisher:
         gathered = self.planes()
         for name, tensor in gathered.items():
             plane, param = next(iter(tensor.planes.values())), self._params[name]
-            data, scales = plane.data.view(torch.uint8), plane.scales.view(torch.uint8)
-            decode_into(data, scales, param.data, plane.kind, plane.data.dtype)
+            if isinstance(param, PlaneWeight):
+                plane_parameters.fill(param, plane)
+            else:
+                data, scales = plane.data.view(torch.uint8), plane.scales.view(torch.uint8)
+                decode_into(data, scales, param.data, plane.kind, plane.data.dtype)
         self._kept = gathered if self._keep_planes else {}
         for bucket in self._uncast:
             params: list[torch.Tensor] = [slot.param for slot in bucket.slots]
@@ -70,9 +75,12 @@ class WeightPublisher:
         """Raises on all ranks if such a write changed a value, which the next step would silently undo."""
         theirs = {name: self._params[name].clone() for name in self.written()}
         self.publish(cast=False)
-        changed = [name for name, value in theirs.items() if not torch.equal(value, self._params[name])]
-        for name in changed:
-            self._params[name].copy_(theirs[name])
+        # A write to a part of a plane-backed weight went to a decoded copy, so its values cannot be compared.
+        changed = [name for name in theirs if isinstance(self._params[name], PlaneWeight)]
+        for name, value in theirs.items():
+            if name not in changed and not torch.equal(value, self._params[name]):
+                changed.append(name)
+                self._params[name].copy_(value)
 
         def check() -> None:
             if changed:

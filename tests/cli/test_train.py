@@ -11,6 +11,8 @@ import torch
 from programs import ROOT, command, forked, torchrun, truncate, zero_a_part
 from safetensors.torch import load_file, save_file
 
+from mxshard.training import compute
+
 TRAIN = ROOT / "launch/train.py"
 SMALL = "--batch", 3, "--seq-len", 16
 TEXT = "The café by the river opens at dawn.\nIts owner bakes the bread herself, and sells it warm.\n" * 4
@@ -298,3 +300,17 @@ def test_the_slurm_wrapper_with_stand_ins_for_slurm(saved, tmp_path):
     command("bash", *args, cwd=tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}", NPROC=1, PORT=port, **job).ok()
     assert losses(tmp_path / "log") == losses(saved.with_name("log"))
     assert (tmp_path / "cache").read_text().startswith(f"{tmp_path}/mxshard-triton-")
+
+
+def count_small_layers_as_large():
+    compute.SHORTEST_SIDE = 32
+
+
+def test_fp8_compute_learns_like_decoded_weights(uninterrupted, tmp_path):
+    (args, decoded), log = uninterrupted, tmp_path / "log"
+    out = forked(2, TRAIN, *SMALL, *args, "--log", log, "--compute", "fp8", before=count_small_layers_as_large).ok()
+    assert "128×128  FP8 GEMMs" in out and losses(log) != decoded and losses(log) == pytest.approx(decoded, rel=0.01)
+
+
+def test_fp8_compute_needs_mxfp8_weights():
+    assert "pass --precision mxfp8" in forked(1, TRAIN, "--compute", "fp8", "--precision", "bf16").refusal()
