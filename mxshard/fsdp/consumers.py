@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mxshard.formats.blocks import scale_shape
 from mxshard.formats.recipe import BLOCKS, Recipe
-from mxshard.fsdp.private.groups import Param
+from mxshard.fsdp.private.params import Param
 from mxshard.sharded.packet import ChunkPlace
 from mxshard.sharded.unpack import Slot, Unpacker
 from mxshard.training.plane_weight import PlaneWeight

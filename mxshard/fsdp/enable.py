@@ -11,7 +11,8 @@ from torch import nn
 from mxshard.formats.recipe import BLOCKS, SQUARE, Recipe
 from mxshard.fsdp.gather import GroupGather
 from mxshard.fsdp.passes import Passes
-from mxshard.fsdp.private.groups import Group, Param, groups_of
+from mxshard.fsdp.private.groups import Group, groups_of
+from mxshard.fsdp.private.params import Param
 from mxshard.fsdp.two_planes import COMPILED_CHECKPOINT, TwoPlaneGather
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.checks import check_dtype, check_recipe
@@ -46,7 +47,7 @@ class FSDPHandle:
     def remove(self) -> None:
         """Restores FSDP2's own all-gather. Call it on every rank, between steps."""
         if self._attached:
-            _check_between_steps([param for gather in self._gathers for param in gather.params.values()])
+            _check_between_steps([param for gather in self._gathers for param in gather.group.params])
             for gather in self._gathers:
                 gather.detach()
             self._passes.detach()
@@ -147,7 +148,7 @@ def _check_group(group: Group, params: dict[str, Param], recipe: Recipe) -> None
         raise ValueError(f"{group.name} has an integer reshard_after_forward, which MXFP8 cannot follow; use a bool")
     if len(recipe.planes) > 1 and group.compiles_a_checkpoint():
         raise ValueError(COMPILED_CHECKPOINT)
-    _check_between_steps(list(params.values()))
+    _check_between_steps(group.params)
     for name, param in params.items():
         check_dtype(f"the gathered {name}", param.compute_dtype)
         for plane in recipe.planes:

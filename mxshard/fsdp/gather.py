@@ -13,7 +13,8 @@ from mxshard.formats.chunks import Chunks
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.consumers import Consumer, Decoder, PlaneKeeper
 from mxshard.fsdp.passes import Passes
-from mxshard.fsdp.private.groups import Group, Param
+from mxshard.fsdp.private.groups import Group
+from mxshard.fsdp.private.params import Param
 from mxshard.fsdp.seams import GroupCast
 from mxshard.fsdp.tensor_parallel import restore_forward, use_local_products
 from mxshard.runtime.comm import Comm
@@ -52,7 +53,7 @@ class GroupGather:
             use_local_products(module)
 
     def detach(self) -> None:
-        self.group.hand_back(self.params.values())
+        self.group.hand_back()
         for module in self._tensor_parallel_layers():
             restore_forward(module)
 
@@ -63,9 +64,9 @@ class GroupGather:
     def plane_needed(self) -> str:
         return self.recipe.planes[0]
 
-    def pack(self, packet: Tensor) -> None:
+    def pack(self, row: Tensor) -> None:
         self._plane_in_flight = self.plane_needed()
-        self._passes.cast(self.casts[self._plane_in_flight], packet)
+        self._passes.cast(self.casts[self._plane_in_flight], row)
 
     def unpack(self, packets: Tensor) -> None:
         plane = self._plane_in_flight

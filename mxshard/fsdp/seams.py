@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.recipe import Recipe
-from mxshard.fsdp.private.groups import Group, Param
+from mxshard.fsdp.private.groups import Group
+from mxshard.fsdp.private.params import Param
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.masters import MasterLayout

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 # The kernel tests add "cpu", to run the kernels under Triton's interpreter.
@@ -20,6 +21,11 @@ never_traced = torch._disable_dynamo
 
 def uses_triton(device: torch.device) -> bool:
     return device.type in TRITON_DEVICES
+
+
+def is_traced(x: torch.Tensor) -> bool:
+    """Some releases of torch trace a tensor subclass's methods only after Dynamo, when `is_compiling()` is false."""
+    return torch.compiler.is_compiling() or (type(x) is not torch.Tensor and is_fake(x))
 
 
 def operator(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:

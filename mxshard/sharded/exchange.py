@@ -28,9 +28,8 @@ def copier(runs: Runs, device: torch.device) -> Callable[[Tensor, Tensor], None]
     """A function that copies `runs` from one buffer to another."""
 
     def copy(source: Tensor, target: Tensor) -> None:
-        from_bytes, to_bytes = source.numpy(), target.numpy()
         for start, place, length in zip(*(field.tolist() for field in runs), strict=True):
-            to_bytes[place : place + length] = from_bytes[start : start + length]
+            target[place : place + length] = source[start : start + length]
 
     return prepare_copy(runs, device) if uses_triton(device) else copy
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mxshard.formats.recipe import INPUTS
 from mxshard.runtime.checks import check_tensor
+from mxshard.runtime.dispatch import is_traced
 from mxshard.tensors import ops
 from mxshard.tensors.gemm import has_mxfp8_gemm
 from mxshard.training.linear import linear, result_dtype
@@ -114,6 +115,10 @@ class PlaneWeight(Tensor):
         return memo.setdefault(id(self), self._plain_copy())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if is_traced(self.codes):  # the compiler is making a cache key, which would not cover this class's code
+            from torch._inductor.codecache import BypassFxGraphCache
+
+            raise BypassFxGraphCache("a PlaneWeight is among the inputs")
         return self._plain_copy().__reduce_ex__(protocol)
 
     def _plain_copy(self) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mxshard.formats.recipe import Recipe
+from mxshard.runtime.dispatch import is_traced
 from mxshard.tensors import operands
 from mxshard.tensors.gemm import matmul
 from mxshard.tensors.per_tensor import tensor_amax
@@ -45,7 +46,7 @@ class PerTensorProducts:
     @classmethod
     def cast(cls, x: Tensor, is_gradient: bool, over_features: bool, over_tokens: bool) -> Casts:
         # The compiler fuses torch's own reduction into the kernel that makes `x`, which saves a pass over it.
-        amax = x.abs().amax().float() if torch.compiler.is_compiling() else tensor_amax(x)
+        amax = x.abs().amax().float() if is_traced(x) else tensor_amax(x)
         element = cls.GRADIENT if is_gradient else cls.ACTIVATION
         plain, transposed, scale = operands.cast_operand(x, amax, element, over_features, over_tokens)
         return Casts(Operand(plain, scale), Operand(transposed, scale))

@@ -42,4 +42,6 @@ def assert_is_product(actual, a, b, bias=0):
     sums = 2.0 ** (-10 if actual.is_cuda else -20)  # Hopper's tensor cores keep 14 bits
     exact = a @ b + bias
     allowed = sums * (a.abs() @ b.abs() + abs(bias)) + torch.finfo(actual.dtype).eps * exact.abs()
-    assert actual.shape == exact.shape and ((actual.detach().cpu().double() - exact).abs() <= allowed).all()
+    assert actual.shape == exact.shape
+    excess = ((actual.detach().cpu().double() - exact).abs() / allowed.clamp(min=1e-300)).max().item()
+    assert excess <= 1

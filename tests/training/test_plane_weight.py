@@ -10,9 +10,11 @@ import pytest
 import samples
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from oracle_products import assert_is_product
 from scaled_gemm import ScaledGemm
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import mxshard as mx
@@ -214,3 +216,21 @@ def test_compiled_with_no_graph_break_and_any_token_count(name):
         assert_fp8_products(
             (y, grad_x, grad_weight.T if stores_transpose else grad_weight, grad_bias), x, master, bias, grad
         )
+
+
+def test_compiled_layers_share_a_cast_and_keep_only_fp8():
+    graphs = []
+
+    def record(graph, _):
+        graphs.append(graph)
+        return make_boxed_func(graph.forward)
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=record, bw_compiler=record, partition_fn=min_cut_rematerialization_partition)
+    x, master, _, _ = random_layer((32,), 64, 48)
+    both = torch.compile(lambda x, a, b: F.linear(x, a) + F.linear(x, b), backend=backend, fullgraph=True)
+    both(x.requires_grad_(), plane_weight(master, "cpu"), plane_weight(master, "cpu")).sum().backward()
+    *nodes, output = graphs[0].graph.nodes
+    ours = [str(node.target).split(".")[1] for node in nodes if str(node.target).startswith("mxshard")]
+    assert ours == ["cast_operand", "multiply_by_plane", "multiply_by_plane"]
+    assert {saved.meta["val"].dtype for saved in output.args[0][1:] if saved.meta["val"].dim()} == {torch.uint8}

@@ -1,6 +1,6 @@
 """Every use of torch's private FSDP2 and compiler API. `groups_of` checks that it is as expected.
 
 mxshard replaces a group's `unshard` and `wait_for_unshard`, so that it works for each group and not for each parameter.
-FSDP2 keeps its streams, its prefetching, its all-gather collective, and its copies of the parameters that are not
-cast. Sharded parameters stay plain DTensors: optimizers and checkpoints see no change.
+FSDP2 keeps its streams, its prefetching, and its all-gather collective.
+Sharded parameters stay plain DTensors: optimizers and checkpoints see no change.
 """

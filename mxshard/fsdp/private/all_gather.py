@@ -11,9 +11,9 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import AllGatherState
 
-from mxshard.formats.ranges import round_up
+from mxshard.fsdp.private.params import Param
+from mxshard.fsdp.private.uncast import OtherShards, PlainShards
 from mxshard.runtime.profiling import profiled
-from mxshard.sharded.packet import LINE
 
 
 class Gather(Protocol):
@@ -21,8 +21,8 @@ class Gather(Protocol):
 
     packet_size: int
 
-    def pack(self, packet: Tensor) -> None:
-        """Fills this rank's packet, on the copy-in stream."""
+    def pack(self, row: Tensor) -> None:
+        """Fills this rank's packet, at the start of its row, on the copy-in stream."""
 
     def unpack(self, packets: Tensor) -> None:
         """Sets the unsharded parameters, on the compute stream. Each row of `packets` starts with a rank's packet."""
@@ -37,11 +37,13 @@ class Gather(Protocol):
 class AllGather:
     """One group's all-gather. A rank sends its packet, followed by its shards of the parameters that are not cast."""
 
-    def __init__(self, group: Any, gather: Gather, others: list[Any]) -> None:
-        self._group, self._gather, self._others = group, gather, others
+    def __init__(self, group: Any, gather: Gather, uncast: list[Param]) -> None:
+        self._group, self._gather, self._uncast = group, gather, uncast
         self._process_group = group.mesh_info.shard_process_group
         self._rank, self._ranks = self._process_group.rank(), self._process_group.size()
-        self._others_dtype = torch.uint8
+        self._copies: list[PlainShards | OtherShards] = []
+        self._others: OtherShards | None = None
+        self._end = 0  # of the plain shards in a rank's row
 
     def start(self, async_op: bool = False) -> None:
         group = self._group
@@ -52,7 +54,7 @@ class AllGather:
         copy_in_stream, gather_stream = group.comm_ctx.get_all_gather_streams(async_op, group._training_state)
         with torch.no_grad(), torch._C._DisableFuncTorch():
             with group.device_handle.stream(copy_in_stream):
-                packets, description = self._copy_in()
+                packets = self._copy_in()
             gather_stream.wait_stream(copy_in_stream)
             with group.device_handle.stream(gather_stream), profiled("gather"):
                 work = None
@@ -60,32 +62,32 @@ class AllGather:
                     tensors = {"output_tensor": packets.view(-1), "input_tensor": packets[self._rank]}
                     work = group._all_gather_comm(**tensors, group=self._process_group, async_op=async_op)
                 event = gather_stream.record_event()
-        group._all_gather_result = collectives.AllGatherResult(packets, event, work, *description)
+        group._all_gather_result = collectives.AllGatherResult(packets, event, work, [], [], [])
 
-    def _copy_in(self) -> tuple[Tensor, tuple[list[Any], list[Any], list[int]]]:
-        """The collective's output, with this rank's row filled; and the last three fields of FSDP2's result."""
-        dtypes, numels, shards = [], [], []
-        if self._others:
-            inputs = collectives._get_param_all_gather_inputs(self._others)
-            dtypes, numels, self._others_dtype = collectives._get_all_gather_input_metadatas(inputs)
-            shards = [shard for each in inputs for shard in each]
-            if self._others_dtype == torch.uint8:
-                shards = [shard.view(torch.uint8) for shard in shards]
-        sizes = [shard.numel() for shard in shards]
-        row = round_up(self._gather.packet_size + sum(sizes) * self._others_dtype.itemsize, LINE)
+    def _copy_in(self) -> Tensor:
+        """The collective's output, [ranks, bytes], with this rank's row filled."""
+        if not self._end:
+            self._arrange_the_uncast()
+        length = self._end if self._others is None else self._others.prepare()
         memory = self._group._all_gather_comm.allocate(
-            (self._ranks * row,), dtype=torch.uint8, device=self._group.device
+            (self._ranks * length,), dtype=torch.uint8, device=self._group.device
         )
-        packets = memory.view(self._ranks, row)
-        own = packets[self._rank]
-        self._gather.pack(own[: self._gather.packet_size])
-        if shards:
-            torch._foreach_copy_(self._others_in(own, sizes).split(sizes), shards)
-        return packets, (dtypes, numels, sizes)
+        rows = memory.view(self._ranks, length)
+        self._gather.pack(own := rows[self._rank])
+        for shards in self._copies:
+            shards.copy_in(own)
+        return rows
 
-    def _others_in(self, rows: Tensor, sizes: list[int]) -> Tensor:
-        length = sum(sizes) * self._others_dtype.itemsize
-        return rows.narrow(-1, self._gather.packet_size, length).view(self._others_dtype)
+    def _arrange_the_uncast(self) -> None:
+        """At the first gather, since the model may be converted to another dtype until then."""
+        plain, self._end = [param for param in self._uncast if param.is_plain], self._gather.packet_size
+        for dtype in dict.fromkeys(param.compute_dtype for param in plain):
+            shards = PlainShards([param for param in plain if param.compute_dtype == dtype], self._end, self._ranks)
+            self._copies.append(shards)
+            self._end = shards.end
+        if others := [param for param in self._uncast if param not in plain]:
+            self._others = OtherShards(others, self._end, self._process_group)
+            self._copies.append(self._others)
 
     def finish(self) -> None:
         if self._group._all_gather_result is not None:
@@ -105,12 +107,8 @@ class AllGather:
         if isinstance(result.all_gather_work, dist.Work):
             result.all_gather_work.wait()
         self._gather.unpack(result.all_gather_output)
-        if self._others:
-            others = self._others_in(result.all_gather_output, result.all_gather_input_split_sizes)
-            arrived = collectives.AllGatherResult(others, None, None, *result[3:])
-            collectives.foreach_all_gather_copy_out(arrived, self._others, self._process_group)
-            for param in self._others:
-                param.init_unsharded_param()
+        for shards in self._copies:
+            shards.copy_out(result.all_gather_output)
         group._to_unsharded()
         copied = group.device_handle.Event()
         copied.record()
