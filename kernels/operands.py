@@ -40,6 +40,16 @@ def _store(out: tl.tensor, code: tl.tensor, top: tl.tensor, left: tl.tensor, row
     tl.store(out + row.to(tl.int64) * pitch + col, code, (row < rows) & (col < pitch))
 
 
+@triton.jit
+def _opaque(code: tl.tensor, positive: tl.tensor) -> tl.tensor:
+    """The same bytes, after an operation that ptxas cannot see through.
+
+    If converted FP8 pairs are both joined into words and split into bytes, ptxas 12.8 reads some before they are made.
+    """
+    zero = tl.broadcast_to((positive >> 31).to(tl.uint8), code.shape)
+    return tl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r", [code, zero], tl.uint8, is_pure=True, pack=4)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def cast_operand_kernel(
     source: tl.tensor,
@@ -59,6 +69,8 @@ def cast_operand_kernel(
     x = formats.widen(tl.load(source + row.to(tl.int64) * cols + col, (row < rows) & (col < cols), other=0.0))
     scale = scale_for(tl.load(amax), FORMAT)
     code = formats.encode(x * scale, FORMAT)
+    if FORMAT.native and plain is not None and transposed is not None:
+        code = _opaque(code, rows)
     if plain is not None:
         _store(plain, code, top, left, rows, cols)
     if transposed is not None:
