@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from benchmarks import host, matrix, models, plots, quantizers, step_kernels, timing
+from benchmarks import host, layers, matrix, models, plots, quantizers, step_kernels, timing
 from benchmarks.peers import Peers
 
 ON_GPU = {
     "matrix": matrix.run,
     "quantizers": quantizers.run,
     "step_kernels": step_kernels.run,
+    "layers": layers.run,
     "models": models.run,
     "scaling": models.scaling,
 }

@@ -59,7 +59,9 @@ class GroupGather:
 
     def _tensor_parallel_layers(self) -> list[nn.Module]:
         chosen = [self.params[name] for name in self._fp8]
-        return [module for param in chosen if param.is_tensor_parallel for module in param.holders]
+        return [
+            module for param in chosen if param.is_tensor_parallel and len(param.shape) == 2 for module in param.holders
+        ]
 
     def plane_needed(self) -> str:
         return self.recipe.planes[0]
