@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mxshard.formats.blocks import scale_shape
 from mxshard.formats.recipe import BLOCKS, Recipe
-from mxshard.fsdp.private.params import Param
+from mxshard.fsdp.private.params import Param, alias
 from mxshard.sharded.packet import ChunkPlace
 from mxshard.sharded.unpack import Slot, Unpacker
 from mxshard.training.plane_weight import PlaneWeight
@@ -36,16 +36,12 @@ class Consumer:
     def _weight(self, param: Param, slot: Slot) -> Tensor:
         raise NotImplementedError
 
-    def _alias(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Part of the buffer. Unlike a view it has its own version, so autograd does not see the buffer refilled."""
-        return self._memory.new_empty(0, dtype=dtype).set_(self._memory.untyped_storage(), offset, shape)
-
 
 class Decoder(Consumer):
     """Gives modules plain tensors of `dtype`."""
 
     def _weight(self, param: Param, slot: Slot) -> Tensor:
-        return self._alias(slot.elements, param.shape, self._memory.dtype)
+        return alias(self._memory, slot.elements, param.shape, self._memory.dtype)
 
 
 class PlaneKeeper(Consumer):
@@ -53,8 +49,8 @@ class PlaneKeeper(Consumer):
 
     def _weight(self, param: Param, slot: Slot) -> Tensor:
         return PlaneWeight(
-            self._alias(slot.elements, param.shape, torch.uint8),
-            self._alias(slot.scales, scale_shape(param.shape, BLOCKS["square"]), torch.uint8),
-            self._alias(slot.largest_scale, (), torch.int32),
+            alias(self._memory, slot.elements, param.shape, torch.uint8),
+            alias(self._memory, slot.scales, scale_shape(param.shape, BLOCKS["square"]), torch.uint8),
+            alias(self._memory, slot.largest_scale, (), torch.int32),
             param.compute_dtype,
         )

@@ -138,7 +138,7 @@ def _choose(
         skipped[name] = "not gathered by FSDP2"
     parallel = {name for params in chosen.values() for name, param in params.items() if param.is_tensor_parallel}
     cast = [weight for weight in weights if weight.name in gathered]
-    return _Choice(chosen, skipped, choose_compute(compute, cast, groups[0].device, parallel))
+    return _Choice(chosen, skipped, choose_compute(compute, cast, parallel))
 
 
 def _check_group(group: Group, params: dict[str, Param], recipe: Recipe) -> None:

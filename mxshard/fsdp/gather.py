@@ -59,9 +59,7 @@ class GroupGather:
 
     def _tensor_parallel_layers(self) -> list[nn.Module]:
         chosen = [self.params[name] for name in self._fp8]
-        return [
-            module for param in chosen if param.is_tensor_parallel and len(param.shape) == 2 for module in param.holders
-        ]
+        return [module for param in chosen if param.is_tensor_parallel for module in param.holders]
 
     def plane_needed(self) -> str:
         return self.recipe.planes[0]
@@ -103,7 +101,7 @@ class GroupGather:
         params, places = list(self.params.values()), self._packing.places
         for index, (name, param) in enumerate(self.params.items()):
             members.setdefault(torch.uint8 if name in self._fp8 else param.compute_dtype, []).append(index)
-        consumers = []
+        consumers: list[Consumer] = []
         for dtype, indices in members.items():
             kind = PlaneKeeper if dtype == torch.uint8 else Decoder
             consumers.append(kind([params[i] for i in indices], [places[i] for i in indices], dtype, self.group.device))

@@ -9,11 +9,9 @@ import torch
 from torch import nn
 
 from mxshard.formats.recipe import Recipe
-from mxshard.tensors.grouped import has_grouped_gemm
 from mxshard.training.selection import Weight
 
-SHORTEST_SIDE = 1024  # below it, casting the activations costs more than the faster product saves
-SHORTEST_EXPERT_SIDE = 2048  # below it, the grouped FP8 GEMM is no faster than BF16's
+SHORTEST_SIDE = 1024  # below it, casting the activations costs far more than the faster product saves
 
 
 class Compute(NamedTuple):
@@ -44,20 +42,18 @@ def check_compute(compute: object, recipe: Recipe | None, devices: Iterable[torc
             )
 
 
-def choose_compute(
-    compute: str, cast: Iterable[Weight], device: torch.device, tensor_parallel: Collection[str] = ()
-) -> Compute:
+def choose_compute(compute: str, cast: Iterable[Weight], tensor_parallel: Collection[str] = ()) -> Compute:
     if compute == "decoded":
         return Compute()
-    reasons = {weight.name: _reason_to_decode(weight, device, weight.name in tensor_parallel) for weight in cast}
+    reasons = {weight.name: _reason_to_decode(weight, weight.name in tensor_parallel) for weight in cast}
     fp8 = tuple(name for name, reason in reasons.items() if reason is None)
     return Compute(fp8, {name: reason for name, reason in reasons.items() if reason is not None})
 
 
-def _reason_to_decode(weight: Weight, device: torch.device, is_tensor_parallel: bool) -> str | None:
+def _reason_to_decode(weight: Weight, is_tensor_parallel: bool) -> str | None:
     modules = [use.module for use in weight.uses]
     if weight.param.dim() > 2:
-        return _reason_to_decode_a_stack(weight.param.shape, device)
+        return "a stack of matrices, for which a grouped FP8 GEMM does not repay its casts"
     if min(weight.param.shape) < SHORTEST_SIDE:
         return f"too small to gain: a side is under {SHORTEST_SIDE}"
     if all(isinstance(module, (nn.Embedding, nn.EmbeddingBag)) for module in modules):
@@ -70,16 +66,6 @@ def _reason_to_decode(weight: Weight, device: torch.device, is_tensor_parallel: 
     if is_tensor_parallel and not all(map(_has_plain_linear_forward, modules)):
         return "tensor-parallel, and not in a plain nn.Linear"
     return None
-
-
-def _reason_to_decode_a_stack(shape: torch.Size, device: torch.device) -> str | None:
-    if len(shape) > 3:
-        return "more than three dimensions"
-    if min(shape[1:]) < SHORTEST_EXPERT_SIDE:
-        return f"a stack too small for a grouped FP8 GEMM to gain: a side is under {SHORTEST_EXPERT_SIDE}"
-    if shape[1] % 32 or shape[2] % 32:
-        return "a stack whose sides are not multiples of 32"
-    return None if has_grouped_gemm(device) else "a stack, and only Hopper has the grouped FP8 GEMM"
 
 
 def _has_plain_linear_forward(module: nn.Module) -> bool:

@@ -23,7 +23,7 @@ class _LatestInput:
     def cast(self, x: Tensor, weight: WeightBytes, products: Products, over_tokens: bool) -> Casts:
         if type(x) is not Tensor or x.is_inference() or x.is_meta:  # these have no version, or no address
             return products.cast(_as_matrix(x), False, True, over_tokens)
-        base, entry, reader = x if x._base is None else x._base, self._entry, weight.data.data_ptr()
+        base, entry, reader = x if x._base is None else x._base, self._entry, id(weight.data)
         stream = torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else None
         key = x._version, x.data_ptr(), x.shape, x.stride(), x.dtype, stream, products, over_tokens
         # A weight that comes again starts a new pass, whose input may have been refilled with no change of version.
@@ -50,11 +50,6 @@ def _products(weight: PlaneWeight) -> Products:
     return BlockProducts if weight.native else PerTensorProducts
 
 
-def check_first_derivative() -> None:
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise RuntimeError('an FP8 layer has no second derivative; for create_graph=True, use compute="decoded"')
-
-
 class _Linear(torch.autograd.Function):
     """Of the input, only its FP8 cast is kept for the backward pass."""
 
@@ -78,7 +73,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        check_first_derivative()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise RuntimeError('an FP8 layer has no second derivative; for create_graph=True, use compute="decoded"')
         data, scales, *weight_bytes = ctx.saved_tensors
         weight, products = WeightBytes(*weight_bytes), BlockProducts if ctx.native else PerTensorProducts
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]

@@ -15,15 +15,12 @@ from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.dispatch import is_traced
 from mxshard.tensors import ops
 from mxshard.tensors.gemm import has_mxfp8_gemm
-from mxshard.training.experts import experts
 from mxshard.training.linear import linear, result_dtype
 from mxshard.training.products import WeightBytes
 
 aten = torch.ops.aten
 
 _MATMULS = torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
-_GROUPED_MATMULS = torch._grouped_mm, aten._grouped_mm, aten._grouped_mm.default
-_BATCHED_MATMULS = torch.bmm, Tensor.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__
 _READ_NO_VALUES = {
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
     *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full),
@@ -31,14 +28,12 @@ _READ_NO_VALUES = {
 
 
 class PlaneWeight(Tensor):
-    """Stands for the decoded weight, in `dtype`, and takes a byte for each element. Its gradient is a plain tensor.
-
-    It is a matrix, or a stack of matrices whose sides are multiples of 32.
+    """Stands for the decoded matrix, in `dtype`, and takes a byte for each element. Its gradient is a plain tensor.
 
     Attributes:
         codes, scales: The E4M3 and E8M0 bytes of the plane.
         largest: The largest of `scales`, as one int32.
-        is_transposed: Whether it stands for the transpose of each matrix.
+        is_transposed: Whether it stands for the plane's transpose.
         native: Whether its device has the MXFP8 GEMM.
     """
 
@@ -57,9 +52,8 @@ class PlaneWeight(Tensor):
         is_transposed: bool = False,
         native: bool | None = None,
     ) -> PlaneWeight:
-        *stack, rows, cols = codes.shape
+        rows, cols = codes.shape
         shape, strides = ((cols, rows), (1, cols)) if is_transposed else ((rows, cols), (cols, 1))
-        shape, strides = (*stack, *shape), (*(rows * cols for _ in stack), *strides)  # type: ignore[assignment]
         weight = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=codes.device)
         weight.codes, weight.scales, weight.largest, weight.is_transposed = codes, scales, largest, is_transposed
         weight.native = has_mxfp8_gemm(codes.device) if native is None else native
@@ -76,7 +70,10 @@ class PlaneWeight(Tensor):
         if type(self.codes) is Tensor:  # and not a tracer's
             check_tensor("the weight", self.codes, (torch.uint8,), meta=True)
         values = ops.dequantize(self.codes, self.scales, "square", torch.float8_e4m3fn, self.dtype)
-        return values.transpose(-2, -1) if self.is_transposed else values
+        return values.t() if self.is_transposed else values
+
+    def _alias(self, transpose: bool = False) -> PlaneWeight:
+        return PlaneWeight(*self.bytes(), self.dtype, self.is_transposed != transpose, self.native)
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -88,16 +85,14 @@ class PlaneWeight(Tensor):
             operands = _as_linear(func, args, kwargs or {})
             if operands is not None and _fit(*operands):
                 return linear(*operands)
-            if (product := _stack_product(func, args, kwargs or {})) is not None:
-                return product
             return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, PlaneWeight):
-            if (view := _view(func, first, args[1:])) is not None:
-                return view
+            if (transposes := _transposes(func, first, args[1:])) is not None:
+                return first._alias(transposes)
             if func.overloadpacket in _READ_NO_VALUES:  # these work on a resharded weight too
                 return func(first.codes.new_empty(first.shape, dtype=first.dtype), *args[1:], **kwargs)
         if func._schema.is_mutable:
@@ -146,7 +141,7 @@ def _fit(x: Any, weight: Any, bias: Any, summed_dim: int) -> bool:
     """False for what torch refuses, which it then does in its own words, and for an input with no tokens."""
     if not isinstance(weight, PlaneWeight) or not isinstance(x, Tensor) or isinstance(x, PlaneWeight):
         return False
-    if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[summed_dim] or x.numel() == 0:
+    if x.dim() == 0 or x.shape[-1] != weight.shape[summed_dim] or x.numel() == 0:
         return False
     if bias is not None and bias.shape != (weight.shape[1 - summed_dim],):
         return False
@@ -155,56 +150,20 @@ def _fit(x: Any, weight: Any, bias: Any, summed_dim: int) -> bool:
     return all(t.device == weight.device and t.dtype in INPUTS and result_dtype(t) == dtype for t in others)
 
 
-def _stack_product(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The result of a grouped or batched product of tokens and a stack of experts; None for any other call."""
-    is_grouped = func in _GROUPED_MATMULS
-    if not (is_grouped or func in _BATCHED_MATMULS) or len(args) < 2:
-        return None
-    given = dict(zip(("offs", "bias", "out_dtype"), args[2:], strict=False)) | kwargs
-    x, weight, ends = args[0], args[1], given.pop("offs", None)
-    if not isinstance(weight, PlaneWeight) or isinstance(x, PlaneWeight) or weight.dim() != 3 or not x.numel():
-        return None
-    if any(value is not None and value is not x.dtype for value in given.values()) or x.shape[-1:] != weight.shape[1:2]:
-        return None
-    if x.device != weight.device or result_dtype(x) != result_dtype(weight):
-        return None
-    x, count = x.to(result_dtype(x)), weight.shape[0]
-    if is_grouped and x.dim() == 2 and ends is not None and (ends.shape, ends.dtype) == ((count,), torch.int32):
-        return experts(x, weight, ends)
-    if ends is None and x.dim() == 3 and x.shape[0] == count:
-        ends = torch.arange(1, count + 1, dtype=torch.int32, device=x.device) * x.shape[1]
-        return experts(x.flatten(0, 1), weight, ends).unflatten(0, x.shape[:2])
-    return None
-
-
-def _view(func: Any, weight: PlaneWeight, args: Any) -> PlaneWeight | None:
-    """The result of an operator that views whole matrices of the weight; None for any other."""
-    dims, (codes, scales, largest) = list(range(weight.dim())), weight.bytes()
-    order = None
+def _transposes(func: Any, weight: PlaneWeight, args: Any) -> bool | None:
+    """For an operator that only views the whole weight: whether it transposes it. None for any other."""
     if func in (aten.detach.default, aten.alias.default):
-        order = dims
-    elif func is aten.t.default and len(dims) == 2:
-        order = [1, 0]
-    elif func is aten.permute.default:
-        order = [dims[dim] for dim in args[0]]
-    elif func is aten.transpose.int:
-        order = list(dims)
-        order[args[0]], order[args[1]] = order[args[1]], order[args[0]]
-    elif func is aten.as_strided.default:
-        order = (
-            dims if (tuple(args[0]), tuple(args[1])) == (weight.shape, weight.stride()) and not any(args[2:]) else None
-        )
-    elif func is aten.view.default:
-        shape = codes.new_empty(weight.shape, device="meta").view(args[0]).shape
-        if shape == weight.shape:
-            order = dims
-        elif not weight.is_transposed and len(shape) == 2 and shape[1] == weight.shape[-1]:
-            return PlaneWeight(codes.view(shape), scales.flatten(0, 1), largest, weight.dtype, False, weight.native)
-    elif func is aten.select.int and len(dims) == 3 and dims[args[0]] == 0:
-        return PlaneWeight(codes[args[1]], scales[args[1]], largest, weight.dtype, weight.is_transposed, weight.native)
-    if order is None or order[:-2] != dims[:-2]:
-        return None
-    return PlaneWeight(codes, scales, largest, weight.dtype, weight.is_transposed != (order != dims), weight.native)
+        return False
+    if func is aten.t.default:
+        return True
+    if func is aten.transpose.int:
+        return args[0] % 2 != args[1] % 2
+    if func is aten.permute.default:
+        return args[0][0] % 2 == 1
+    same_shape = func in (aten.view.default, aten.as_strided.default) and tuple(args[0]) == weight.shape
+    if same_shape and (func is aten.view.default or (tuple(args[1]) == weight.stride() and not any(args[2:]))):
+        return False
+    return None
 
 
 def _check_not_written(func: Any, args: Any, kwargs: dict[str, Any]) -> None:

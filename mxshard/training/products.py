@@ -38,11 +38,6 @@ class WeightBytes(NamedTuple):
     largest: Tensor  # the largest of `scales`, as one int32
 
 
-def amax_of(x: Tensor) -> Tensor:
-    # The compiler fuses torch's own reduction into the kernel that makes `x`, which saves a pass over it.
-    return x.abs().amax().float() if is_traced(x) else tensor_amax(x)
-
-
 class PerTensorProducts:
     """Hopper, Ada and the CPU: one scale for each operand."""
 
@@ -50,8 +45,10 @@ class PerTensorProducts:
 
     @classmethod
     def cast(cls, x: Tensor, is_gradient: bool, over_features: bool, over_tokens: bool) -> Casts:
+        # The compiler fuses torch's own reduction into the kernel that makes `x`, which saves a pass over it.
+        amax = x.abs().amax().float() if is_traced(x) else tensor_amax(x)
         element = cls.GRADIENT if is_gradient else cls.ACTIVATION
-        plain, transposed, scale = operands.cast_operand(x, amax_of(x), element, over_features, over_tokens)
+        plain, transposed, scale = operands.cast_operand(x, amax, element, over_features, over_tokens)
         return Casts(Operand(plain, scale), Operand(transposed, scale))
 
     @classmethod

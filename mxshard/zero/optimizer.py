@@ -117,9 +117,7 @@ class ZeroOptimizer(Optimizer):
         roles = arguments.roles_of(weights, self.param_groups)
         self._buckets = make_buckets(weights, self._skipped, roles, bucket_size, comm)
         _convert(model, param_dtype)
-        self._compute = choose_compute(
-            compute, [weight for weight in weights if weight.name not in self._skipped], self._device
-        )
+        self._compute = choose_compute(compute, [weight for weight in weights if weight.name not in self._skipped])
         plane_parameters.back_by_planes(weight for weight in weights if weight.name in self._compute.fp8)
         self._gradients = Gradients(self._buckets, reduce_dtype, channel)
         self._publishers = {

@@ -17,6 +17,8 @@ from mxshard.training.plane_weight import PlaneWeight
 from mxshard.zero import plane_parameters
 from mxshard.zero.buckets import Bucket
 
+_INTEGERS = {2: torch.int16, 4: torch.int32}
+
 
 class WeightPublisher:
     """The parameters of some buckets. All that are cast share one caster, and so one all-gather."""
@@ -30,6 +32,8 @@ class WeightPublisher:
         self.caster = ShardCaster(shards, recipe, comm) if shards and recipe else None
         self._kept: dict[str, MXTensor] = {}
         self._marks: list[tuple[int, int]] = []
+        self._checksums: dict[str, int] = {}
+        self._fills = 0
 
     def planes(self) -> dict[str, MXTensor]:
         if self._kept or self.caster is None:
@@ -59,6 +63,15 @@ class WeightPublisher:
         if self._params:
             torch.autograd.graph.increment_version(list(self._params.values()))
         self._marks = self._read_marks()
+        # Only the values show a write in place through `.data`. They are read after fills 1, 2, 4, 8 and so on.
+        self._fills += 1
+        self._checksums = self._read_checksums() if self._fills.bit_count() == 1 else {}
+
+    def _read_checksums(self) -> dict[str, int]:
+        plain = {name: param for name, param in self._params.items() if not isinstance(param, PlaneWeight)}
+        bits = [param.detach().view(_INTEGERS[param.itemsize]) for param in plain.values()]
+        sums = [each.sum(dtype=each.dtype).long() for each in bits]
+        return dict(zip(plain, torch.stack(sums).tolist(), strict=True)) if sums else {}
 
     def _read_marks(self) -> list[tuple[int, int]]:
         """A write in place changes the version, and an assignment to `.data` changes the address."""
@@ -66,9 +79,11 @@ class WeightPublisher:
 
     def written(self) -> list[str]:
         """The parameters that something else has written to since they were filled."""
-        if (marks := self._read_marks()) == self._marks:
+        if (marks := self._read_marks()) != self._marks:
+            return [name for name, now, before in zip(self._params, marks, self._marks, strict=True) if now != before]
+        if not self._checksums:
             return []
-        return [name for name, now, before in zip(self._params, marks, self._marks, strict=True) if now != before]
+        return [name for name, now in self._read_checksums().items() if now != self._checksums.get(name, now)]
 
     @torch.no_grad()
     def check_unchanged(self) -> None:

@@ -120,3 +120,8 @@ class Param:
         local = getattr(param._unsharded_param, "_local_tensor", param._unsharded_param)
         if not is_traceable_wrapper_subclass(weight):  # FSDP2 has viewed its storage from offset 0
             local.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
+
+
+def alias(memory: Tensor, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Part of a buffer. Unlike a view it has its own version, so autograd does not see the buffer refilled."""
+    return memory.new_empty(0, dtype=dtype).set_(memory.untyped_storage(), offset, shape)  # type: ignore[call-overload]

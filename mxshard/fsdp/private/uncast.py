@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 
 from mxshard.formats.ranges import Runs, offsets_of, round_up
-from mxshard.fsdp.private.params import Param
+from mxshard.fsdp.private.params import Param, alias
 from mxshard.sharded.exchange import copier
 from mxshard.sharded.packet import LINE
 
@@ -48,8 +48,7 @@ class PlainShards:
         self._copy = copier(Runs.of(sources, offsets_of(rooms) + ranks * sizes, sizes), rows.device)
         memory = torch.empty(int(rooms.sum()), dtype=torch.uint8, device=rows.device)
         for param, offset in zip(self._params, (offsets_of(rooms) // self._dtype.itemsize).tolist(), strict=True):
-            weight = memory.new_empty(0, dtype=self._dtype).set_(memory.untyped_storage(), offset, param.shape)
-            param.set_unsharded(weight, memory)
+            param.set_unsharded(alias(memory, offset, param.shape, self._dtype), memory)
         return memory
 
 
