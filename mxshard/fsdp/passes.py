@@ -19,7 +19,8 @@ from mxshard.fsdp.seams import GroupCast, exchange_seams
 from mxshard.fsdp.statuses import LateStatuses
 from mxshard.sharded.exchange import BAD_MASTER, STALE_SEAMS
 
-# Reading a status makes the host wait for the gather. On a GPU, only the first passes do so.
+# Reading a status makes the host wait for the gather. On a GPU, only the first passes do so. They also
+# notice changes that move no scale yet, so a model that makes them in every pass is found out in time.
 _PASSES_THAT_WAIT = 2
 _WAITING_DEVICES = {"cpu"}
 
@@ -56,7 +57,7 @@ class Passes:
             if cast.exchanges_at_every_gather or not cast.group.is_in_a_pass:
                 exchange_seams([cast])
             elif not cast.has_current_seams:
-                exchange_seams(self._due_with(cast))
+                exchange_seams(self._due_with(cast), notice_any_change=self._begun <= _PASSES_THAT_WAIT)
         try:
             cast.cast(packet)
         except (TypeError, ValueError) as fault:
@@ -114,6 +115,8 @@ class Passes:
         stepped = {id(param) for group in optimizer.param_groups for param in group["params"]} if current else set()
         for cast in current:
             cast.has_current_seams = stepped.isdisjoint(id(param.sharded) for param in cast.params.values())
+        if any(len(cast.agreed) and not cast.exchanges_at_every_gather for cast in self._casts):
+            self._late.fetch()  # the host then waits for the last gather, so that no NaN reaches the masters
         self._check_late_statuses()
 
     def _check_late_statuses(self) -> None:

@@ -12,6 +12,7 @@ from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
+from mxshard.sharded.exchange import STALE_SEAMS
 from mxshard.sharded.masters import MasterLayout
 from mxshard.sharded.packet import EvenPacking
 from mxshard.sharded.pipeline import Pipeline
@@ -38,6 +39,7 @@ class GroupCast:
         self.has_current_seams = False
         # An exchange for the whole model would copy offloaded masters to the device once more.
         self.exchanges_at_every_gather = offloaded
+        self._checksums: Tensor | None = None  # of the masters at the exchange
         self._exchanged: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None
 
     def cast(self, packet: Tensor) -> None:
@@ -46,18 +48,26 @@ class GroupCast:
             if torch.cuda.current_stream(packet.device) != stream:
                 event.wait(torch.cuda.current_stream(packet.device))
         self._pipeline.cast_with_seams(self._masters(), packet, self.agreed)
+        if self._checksums is not None:
+            changed = (self._read_checksums() != self._checksums).any()
+            packet[:1].bitwise_or_(changed.to(torch.uint8) * STALE_SEAMS)
+
+    def _read_checksums(self) -> Tensor:
+        bits = [master.detach().view(torch.int16) for master in self._masters()]
+        return torch.stack([each.sum(dtype=each.dtype) for each in bits])
 
     def _masters(self) -> list[Tensor]:
         return [param.master() for param in self._held]
 
 
-def exchange_seams(casts: Sequence[GroupCast]) -> None:
+def exchange_seams(casts: Sequence[GroupCast], *, notice_any_change: bool = False) -> None:
     """One all-reduce for groups of the same ranks."""
     device = casts[0].group.device
     with profiled("exchange"):
         scratch = torch.empty(max(cast.scales_end for cast in casts), dtype=torch.uint8, device=device)
         for cast in casts:
-            cast._pipeline.measure_seams(cast._masters(), scratch)
+            are_sound = cast._pipeline.measure_seams(cast._masters(), scratch)
+            cast._checksums = cast._read_checksums() if notice_any_change and are_sound and cast._held else None
         scales = torch.cat([cast._pipeline.exchange.buffer for cast in casts])
         casts[0].comm.max(scales)
         torch._foreach_copy_([cast.agreed for cast in casts], scales.split([len(cast.agreed) for cast in casts]))

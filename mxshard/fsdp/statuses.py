@@ -2,31 +2,51 @@
 
 from __future__ import annotations
 
+import functools
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+
+class _Copy(NamedTuple):
+    source: Tensor  # kept alive until it has been copied
+    on_host: Tensor
+    done: torch.cuda.Event | None
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 class LateStatuses:
     def __init__(self) -> None:
         self._collected: dict[int, Tensor] = {}  # by the size of the shard group
-        self._fetched: list[tuple[Tensor, torch.cuda.Event | None]] = []
+        self._added: torch.cuda.Event | None = None
+        self._fetched: list[_Copy] = []
 
     def add(self, statuses: Tensor) -> None:
         if (collected := self._collected.get(len(statuses))) is not None:
             collected.bitwise_or_(statuses)
-            return
-        with torch.inference_mode(False):
-            self._collected[len(statuses)] = statuses.clone()
+        else:
+            with torch.inference_mode(False):
+                self._collected[len(statuses)] = statuses.clone()
+        if statuses.is_cuda and not self._is_capturing():
+            self._added = self._added or torch.cuda.Event()
+            self._added.record()
 
     def fetch(self) -> None:
-        """Starts to copy what has been added to the host."""
+        """Starts to copy what has been added to the host. The copy does not wait for work queued since."""
         if self._is_capturing():
             return
         for statuses in self._collected.values():
-            copy = statuses.to("cpu", non_blocking=True)
-            self._fetched.append(
-                (copy, torch.cuda.current_stream(statuses.device).record_event() if statuses.is_cuda else None)
-            )
+            if self._added is None:
+                self._fetched.append(_Copy(statuses, statuses, None))
+                continue
+            with torch.cuda.stream(stream := _copy_stream(statuses.device)):
+                stream.wait_event(self._added)
+                self._fetched.append(_Copy(statuses, statuses.to("cpu", non_blocking=True), stream.record_event()))
         self._collected = {}
 
     def read(self) -> list[list[int]]:
@@ -34,10 +54,10 @@ class LateStatuses:
         if self._is_capturing():
             return []
         fetched, self._fetched = self._fetched, []
-        for _, event in fetched:
-            if event is not None:
-                event.synchronize()
-        return [statuses.tolist() for statuses, _ in fetched]
+        for copy in fetched:
+            if copy.done is not None:
+                copy.done.synchronize()
+        return [copy.on_host.tolist() for copy in fetched]
 
     @staticmethod
     def _is_capturing() -> bool:

@@ -113,17 +113,19 @@ class Pipeline:
                 raise
             self._run(packet, first_stages or self._stages)
 
-    def measure_seams(self, masters: Sequence[Tensor], scratch: Tensor) -> None:
+    def measure_seams(self, masters: Sequence[Tensor], scratch: Tensor) -> bool:
         """The first half of a cast whose exchange the caller makes: leaves this rank's offer in `exchange.buffer`.
 
-        `scratch` stands in for the packet, and needs to reach only to the end of its scales.
+        `scratch` stands in for the packet, and needs to reach only to the end of its scales. Returns whether the
+        masters are sound.
         """
         try:
             masters = self.bind(masters)
         except (TypeError, ValueError):
-            return  # the second half meets the same fault, and tells the other ranks
+            return False  # the second half meets the same fault, and tells the other ranks
         self._stages.run(Stage.MEASURE, scratch, scratch)
         self.exchange.send(scratch)
+        return True
 
     def cast_with_seams(self, masters: Sequence[Tensor], packet: Tensor, agreed: Tensor) -> None:
         """The second half, given the maximum of all ranks' offers. It may be repeated, and makes no collective.

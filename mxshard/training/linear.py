@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from mxshard.training.products import BlockProducts, Casts, Operand, PerTensorProducts, Products, WeightBytes
 
@@ -21,12 +22,15 @@ class _LatestInput:
         self._entry: tuple[weakref.ref[Tensor], tuple[Any, ...], set[int], Casts] | None = None
 
     def cast(self, x: Tensor, weight: WeightBytes, products: Products, over_tokens: bool) -> Casts:
-        if type(x) is not Tensor or x.is_inference() or x.is_meta:  # these have no version, or no address
+        base = x if x._base is None else x._base
+        # Only an activation is shared: any other tensor may be a buffer that is refilled with no change of version.
+        # Under a dispatch mode, as in selective checkpointing, a recomputation must run the same operators.
+        if type(x) is not Tensor or base.grad_fn is None or x.is_meta or is_in_torch_dispatch_mode():
             return products.cast(_as_matrix(x), False, True, over_tokens)
-        base, entry, reader = x if x._base is None else x._base, self._entry, id(weight.data)
+        entry, reader = self._entry, id(weight.data)
         stream = torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else None
         key = x._version, x.data_ptr(), x.shape, x.stride(), x.dtype, stream, products, over_tokens
-        # A weight that comes again starts a new pass, whose input may have been refilled with no change of version.
+        # A weight that comes again starts a new pass, such as the capture of a CUDA graph, which needs its own cast.
         if entry is not None and entry[0]() is base and entry[1] == key and reader not in entry[2]:
             entry[2].add(reader)
             return entry[3]
@@ -106,4 +110,5 @@ def linear(x: Tensor, weight: PlaneWeight, bias: Tensor | None, summed_dim: int)
     in_dim = 1 - summed_dim if weight.is_transposed else summed_dim  # of the plane as it is stored
     bias = None if bias is None else bias.to(dtype)
     y = _Linear.apply(x, weight, bias, *casts.over_features, *casts.over_tokens, in_dim, dtype)
-    return y.view(*x.shape[:-1], y.shape[1])
+    # As in torch's own linear, the result is not a view: a write in place would drop the hooks of one.
+    return y if x.dim() == 2 else torch.ops.aten._unsafe_view(y, (*x.shape[:-1], y.shape[1]))

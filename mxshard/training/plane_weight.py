@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -107,6 +107,17 @@ class PlaneWeight(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], options: Any, *_: Any) -> PlaneWeight:
         return PlaneWeight(inner["codes"], inner["scales"], inner["largest"], *options)
 
+    def __setitem__(self, *_: Any) -> NoReturn:
+        _refuse_write("an assignment to elements")
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        _refuse_write("an assignment to .data")
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PlaneWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
 
@@ -171,7 +182,11 @@ def _check_not_written(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
     written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
     if any(isinstance(leaf, PlaneWeight) for leaf in tree_leaves(written)):
-        raise RuntimeError(
-            f'{func} writes to a weight that compute="fp8" holds as MXFP8 bytes. Change its master: the sharded '
-            "parameter under FSDP2, or through load_full_state_dict of a ZeroOptimizer."
-        )
+        _refuse_write(str(func))
+
+
+def _refuse_write(what: str) -> NoReturn:
+    raise RuntimeError(
+        f'{what} writes to a weight that compute="fp8" holds as MXFP8 bytes. Change its master: the sharded '
+        "parameter under FSDP2, or through load_full_state_dict of a ZeroOptimizer."
+    )

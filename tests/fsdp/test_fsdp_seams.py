@@ -110,6 +110,15 @@ def unforeseen_changes():
         assert_saw_the_masters(model)
         change_inside_a_pass(model, tokens)
 
+    # A change that is too small to move a scale is noticed too, before it has grown.
+    model, _, tokens = enabled()
+    loss = model(tokens)
+    model.blocks[1].down.weight.data.to_local().mul_(1 + 2**-20)
+    if loss.is_cuda:
+        torch.cuda.synchronize()
+    with pytest.warns(UserWarning, match="exchanged at every gather"):
+        loss.backward()
+
     # After its first passes, a GPU's host no longer waits to learn of such a change.
     passes._WAITING_DEVICES.clear()
     model, handle, tokens = enabled()
@@ -117,6 +126,13 @@ def unforeseen_changes():
     for _ in range(2):
         model(tokens).backward()
     assert change_inside_a_pass(model, tokens).isnan()
+    with pytest.raises(RuntimeError, match="call exchange_at_every_gather"):
+        optimizer.step()
+    loss = model(tokens)
+    grow(model.blocks[0])  # the last that the backward pass gathers
+    if loss.is_cuda:
+        torch.cuda.synchronize()
+    loss.backward()
     with pytest.raises(RuntimeError, match="call exchange_at_every_gather"):
         optimizer.step()
     probes.SEEN.clear()

@@ -1,6 +1,7 @@
 """A weight that is backed by its plane: the three products of a linear layer, and every other use."""
 
 import copy
+import functools
 import io
 import math
 
@@ -15,7 +16,7 @@ from oracle_products import assert_is_product
 from scaled_gemm import ScaledGemm
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import mxshard as mx
 from mxshard.tensors import gemm, operands
@@ -152,15 +153,42 @@ def test_only_fp8_is_saved_and_layers_that_share_an_input_share_its_cast(monkeyp
     cast = operands.cast_operand
     monkeypatch.setattr(operands, "cast_operand", lambda *args: casts.append(args[3:]) or cast(*args))
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        first, *_ = (F.linear(x.requires_grad_(), weight) for weight in weights)
+        activation = x.requires_grad_().clone()
+        first, *_ = (F.linear(activation, weight) for weight in weights)
     assert casts == [(True, True)] and {tensor.dtype for tensor in saved if tensor.numel() > 1} == {torch.uint8}
+    F.linear(activation, weights[0])
+    assert torch.equal(F.linear(activation.mul_(2), weights[1]), 2 * first) and len(casts) == 3
 
     with torch.no_grad():
         F.linear(x, weights[0])
-        assert torch.equal(F.linear(x.mul_(2), weights[1]), 2 * first)
         x.data.mul_(2)  # as when a static input is refilled
-        assert torch.equal(F.linear(x, weights[1]), 4 * first)
-    assert casts[1:] == [(True, False)] * 3
+        assert torch.equal(F.linear(x, weights[1]), 2 * first)
+    assert casts[3:] == [(True, False)] * 2
+
+
+def test_selective_checkpointing_beside_a_layer_with_the_same_input():
+    x, master, _, _ = random_layer((16,), 64, 48)
+    outside, inside = (plane_weight(master, "cpu") for _ in range(2))
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+    def gradient(region):
+        activation = x.requires_grad_().clone()
+        return torch.autograd.grad((F.linear(activation, outside) * region(activation)).sum(), x)[0]
+
+    def plain(activation):
+        return F.linear(activation, inside).tanh()
+
+    assert torch.equal(
+        gradient(lambda a: checkpoint(plain, a, use_reentrant=False, context_fn=contexts)), gradient(plain)
+    )
+
+
+@pytest.mark.parametrize("tokens", [(5,), (2, 5)])
+def test_the_hooks_of_an_output_survive_a_write_in_place(tokens):
+    (x, master, _, _), seen = random_layer(tokens, 64, 48), []
+    (y := F.linear(x, plane_weight(master, "cpu"))).register_hook(seen.append)
+    y.relu_().sum().backward()
+    assert len(seen) == 1
 
 
 def test_any_other_use_decodes(device):
@@ -188,8 +216,13 @@ def test_any_other_use_decodes(device):
 
 def test_what_cannot_work_is_refused():
     weight, x = plane_weight(samples.weight((40, 64)), "cpu"), torch.ones(2, 64, requires_grad=True)
-    with pytest.raises(RuntimeError, match="Change its master"), torch.no_grad():
-        weight.mul_(2)
+    for write in (
+        lambda: weight.mul_(2),
+        lambda: weight.__setitem__(0, 1),
+        lambda: setattr(weight, "data", weight * 2),
+    ):
+        with pytest.raises(RuntimeError, match="Change its master"), torch.no_grad():
+            write()
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(F.linear(x, weight).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
