@@ -14,7 +14,7 @@ from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import format_of, launch
 from mxshard.kernels.tiles import COLWISE, ROWWISE, SQUARE, Extent, Tile
-from mxshard.kernels.tiling import extent, is_aligned, tile_ranges, tiling
+from mxshard.kernels.tiling import Rows, extent, is_aligned, tile_ranges, tiling
 
 
 @triton.jit
@@ -84,6 +84,7 @@ def cast(
     stop = start + shard.numel()
     loads, stores = is_aligned(shard, start), all(is_aligned(target.data, start) for target in targets)
     for first, count, rows in tile_ranges(stack, start, stop, "cast"):
+        rows = Rows.ANY if rows is Rows.RAGGED and not measure else rows
         tile_options = tiling("cast", rows, loads, stores)
         arguments = shard, *planes, first, *extent(stack, start, stop)
         number_format = format_of(recipe, shard.device)

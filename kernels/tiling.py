@@ -18,7 +18,9 @@ class Rows(enum.Enum):
     """What a launch may assume of the rows of its tiles."""
 
     REGULAR = enum.auto()  # their length, and any cut inside a tile, are multiples of 16
-    RAGGED = enum.auto()  # any length, but no cut lies inside a row of a tile
+    # Any length, but no cut lies inside a row of a tile. A cast under given scales must use ANY instead: its layout
+    # would both join and split FP8 pairs, which ptxas 12.8 miscompiles.
+    RAGGED = enum.auto()
     ANY = enum.auto()
 
     @classmethod

@@ -168,6 +168,8 @@ class TritonStages:
         spans = [stack.span(start[owned], stop[owned], block) for start, stop in stage.ranges(self._plan)]
         weight, tile = np.hstack([expand_ranges(*span) for span in spans])
         access = self._access(weight, tile, aligned)
+        if stage is not Stage.FUSED:  # see `Rows.RAGGED`
+            access[access == _Access.RAGGED] = _Access.IRREGULAR
         if 0 < len(access) < _FEW_TILES and access.min() != access.max():
             access[:] = _Access.UNALIGNED_INPUT if access.max() == _Access.UNALIGNED_INPUT else _Access.IRREGULAR
         band, across = divmod(tile, stack.grid(block)[1][weight])

@@ -25,6 +25,7 @@ def test_every_kernel_compiles_and_every_aligned_variant_moves_vectors(target):
     assert {kernel["name"] for kernel in compiled if kernel["bytes"]} == set(re.findall(r"def (\w+_kernel)\(", sources))
     if target.startswith("hip"):
         return
+    assert not [kernel for kernel in compiled if kernel["joins_and_splits_fp8_pairs"]]
     # A variant that lost its vector accesses would be exact, and half as fast.
     for kernel in compiled:
         tiling = kernel["tiling"]

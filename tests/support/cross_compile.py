@@ -73,7 +73,11 @@ def launch_everything():
     caster.gather()
     mx.ShardCaster([mx.Shard(x.view(-1)[1:1025], (32, 32))], exchange="grids").cast()
 
-    mx.quantize(torch.ones(64, 259))
+    ragged = torch.ones(64, 259)
+    mx.quantize(ragged)
+    scales = mx.amax_grids(64, 259)[0].to(torch.uint8)
+    mx.partial_cast(ragged.view(-1), torch.empty(64 * 259, dtype=torch.uint8), None, scales, None, 64, 259, 0)
+    operands.cast_operand(x.float(), torch.ones(()), torch.float8_e4m3fn, True, True)
     packing = pack_evenly([Chunks((48, 256), 0, 2)], ["square"])
     packets = torch.zeros(2, packing.size, dtype=torch.uint8)
     for dtype in (torch.bfloat16, torch.uint8):
@@ -99,6 +103,15 @@ def cast_a_model(sides):
         tensor.dequantize(torch.bfloat16)
 
 
+def joins_and_splits_fp8_pairs(ptx):
+    """Whether a converted pair is both joined into a word and used in another way. ptxas 12.8 then loses bytes."""
+    pairs, joined, used_otherwise = set(), set(), set()
+    for line in ptx.splitlines():
+        is_conversion, is_join = re.search(r"satfinite\.e\dm\dx2", line), re.search(r"mov\.b32\s+%r\d+, \{", line)
+        (pairs if is_conversion else joined if is_join else used_otherwise).update(re.findall(r"%rs\d+", line))
+    return bool(pairs & joined & used_otherwise)
+
+
 def describe(kernel, options):
     tiling, ptx = options.get("TILING"), kernel.asm.get("ptx", "")
     return {
@@ -106,6 +119,7 @@ def describe(kernel, options):
         "bytes": len(kernel.asm.get("cubin") or kernel.asm["hsaco"]),
         "tiling": tiling and vars(tiling),
         "writes_elements": kernel.name != "amax_kernel" and options.get("WRITE", True),
+        "joins_and_splits_fp8_pairs": joins_and_splits_fp8_pairs(ptx),
         "vector_loads": bool(re.search(r"ld\.global\S*\.v[24]", ptx)),
         "vector_stores": bool(re.search(r"st\.global\S*\.v[24]", ptx)),
     }
