@@ -8,9 +8,8 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.runtime import driver
 
-from mxshard.formats.recipe import Recipe
+from mxshard.formats.recipe import ELEMENTS, Recipe
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
@@ -18,6 +17,10 @@ DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 _DIRECT_RELEASES = "3.6.", "3.7.", "3.8.", "3.9."
 
 _variants: dict[tuple[Any, ...], Any] = {}
+
+# A CPU build of torch has neither, and never calls a kernel directly.
+_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 class KernelConstant(str):
@@ -62,24 +65,42 @@ def format_of(recipe: Recipe, device: torch.device) -> Format:
     )
 
 
-def _is_current(device: torch.device) -> bool:
-    return device.type != "cuda" or device.index == torch.cuda.current_device()
+def _can_call_directly(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and triton.__version__.startswith(_DIRECT_RELEASES)
+
+
+def _is_watched() -> bool:
+    """Whether a profiler has hooked Triton's launches, which a direct call would not tell."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
+def _run(variant: Any, grid: tuple[int, ...], index: int, words: list[Any]) -> None:
+    x, y, z, *_ = *grid, 1, 1
+    variant.run(x, y, z, _current_stream(index), variant.function, variant.packed_metadata, None, None, None, *words)
 
 
 def launch(
-    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int = 4, **constants: Any
+    kernel: Any,
+    grid: tuple[int, ...],
+    device: torch.device,
+    *args: Any,
+    warps: int = 4,
+    fuses: bool = True,
+    **constants: Any,
 ) -> Any | None:
     """Runs `kernel` on the current stream of `device`. `constants` are its last parameters, in their order.
 
     Triton's own dispatch costs more host time than a small cast takes, so a variant that has run once is called
     directly, and returned. `traits` holds everything that Triton's CUDA backend compiles a new variant for.
+    `fuses` says whether a multiply and an add may be rounded as one.
     """
     if 0 in grid:
         return None
-    if not _is_current(device):
+    if device.type == "cuda" and device.index != _current_device():
         with torch.cuda.device(device):
-            return launch(kernel, grid, device, *args, warps=warps, **constants)
-    traits, words = [id(kernel), device, warps, *constants.values()], []
+            return launch(kernel, grid, device, *args, warps=warps, fuses=fuses, **constants)
+    traits, words = [id(kernel), device, warps, fuses, *constants.values()], []
     for arg in args:
         if type(arg) is int:
             traits.append((arg == 1, arg % 16 == 0, arg >= 2**31))
@@ -90,34 +111,39 @@ def launch(
             traits.append(type(arg))
         words.append(arg)
     key = tuple(traits)
-    if (variant := _variants.get(key)) is not None:
-        variant[(*grid, 1, 1)](*words, *constants.values(), stream=driver.active.get_current_stream(device.index))
+    if (variant := _variants.get(key)) is not None and not _is_watched():
+        _run(variant, grid, device.index, [*words, *constants.values()])
         return variant
     assert list(constants) == kernel.arg_names[len(args) :]
     # Triton's default for fusing multiplies and adds differs between releases.
-    variant = kernel[grid](*args, **constants, num_warps=warps, enable_fp_fusion=True)
-    if device.type == "cuda" and torch.version.hip is None and triton.__version__.startswith(_DIRECT_RELEASES):
+    variant = kernel[grid](*args, **constants, num_warps=warps, enable_fp_fusion=fuses)
+    if _can_call_directly(device):
         _variants[key] = variant
     return _variants.get(key)
 
 
 class Prepared:
-    """A launch made again and again on new buffers, its first arguments, which keep their dtype and alignment."""
+    """A launch made again and again on new buffers, its first arguments, which keep their dtype and alignment.
+
+    The kernel sees a buffer of FP8 as bytes.
+    """
 
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], device: torch.device, *fixed: Any, warps: int = 4, **constants: Any
     ) -> None:
-        self._grid, self._device = grid, device
+        self._grid, self._index = grid, device.index
         self._launch = lambda *buffers: launch(kernel, grid, device, *buffers, *fixed, warps=warps, **constants)
-        self._words = (
-            *(arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in fixed),
-            *constants.values(),
-        )
-        self._direct: Any = None
+        self._words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in fixed]
+        self._words += constants.values()
+        self._variant: Any = None
 
-    def __call__(self, *buffers: torch.Tensor) -> None:
-        if self._direct is not None and _is_current(self._device):
-            stream = driver.active.get_current_stream(self._device.index)
-            self._direct(*map(torch.Tensor.data_ptr, buffers), *self._words, stream=stream)
-        elif (variant := self._launch(*buffers)) is not None:
-            self._direct = variant[(*self._grid, 1, 1)]
+    def __call__(self, *buffers: torch.Tensor | None) -> None:
+        if self._variant is None or self._index != _current_device() or _is_watched():
+            self._variant = self._launch(*map(_as_bytes_if_fp8, buffers))
+        else:
+            addresses = [buffer if buffer is None else buffer.data_ptr() for buffer in buffers]
+            _run(self._variant, self._grid, self._index, addresses + self._words)
+
+
+def _as_bytes_if_fp8(buffer: torch.Tensor | None) -> torch.Tensor | None:
+    return buffer.view(torch.uint8) if buffer is not None and buffer.dtype in ELEMENTS else buffer

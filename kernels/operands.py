@@ -5,6 +5,8 @@ Each kernel writes a matrix as it is, transposed, or both. Sides are padded with
 
 from __future__ import annotations
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +14,7 @@ import triton.language as tl
 from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.kernels import formats
-from mxshard.kernels.launcher import format_of, launch
+from mxshard.kernels.launcher import Prepared, format_of
 from mxshard.kernels.per_tensor import scale_for
 
 # (height, width, warps) of a tile, tuned on Hopper
@@ -22,6 +24,7 @@ SHAPES = {
     "shift": (32, 256, 4),
     "shift and transpose": (128, 128, 4),
 }
+_MEASURING_PROGRAMS, _MEASURED_AT_ONCE, _MEASURING_WARPS = 256, 16384, 16
 
 
 @triton.jit
@@ -50,15 +53,32 @@ def _opaque(code: tl.tensor, positive: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r", [code, zero], tl.uint8, is_pure=True, pack=4)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["count"])
+def measure_operand_kernel(source: tl.tensor, maxima: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr) -> None:
+    """The loop takes whole groups of 16, so that it loads vectors whatever the length."""
+    place = tl.arange(0, CHUNK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    largest = tl.zeros((CHUNK // 8,), tl.int32)
+    first = tl.program_id(0).to(tl.int64) * CHUNK
+    while first < count:
+        inside = place < tl.minimum(count - first, CHUNK).to(tl.int32) // 16 * 16
+        x = formats.widen(tl.load(source + tl.multiple_of(first, CHUNK) + place, inside, other=0.0))
+        largest = tl.maximum(largest, tl.max(formats.magnitude(x), 1))
+        first += tl.num_programs(0) * CHUNK
+    tail = count // 16 * 16 + tl.arange(0, 16)
+    left = formats.magnitude(formats.widen(tl.load(source + tail, tail < count, other=0.0)))
+    tl.store(maxima + tl.program_id(0), formats.as_float(tl.maximum(tl.max(largest), tl.max(left))))
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["maxima"])
 def cast_operand_kernel(
     source: tl.tensor,
-    amax: tl.tensor,
+    maxima: tl.tensor,
     scale_inv: tl.tensor,
     plain: tl.tensor,
     transposed: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
+    COUNT_OF_MAXIMA: tl.constexpr,
     FORMAT: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -67,7 +87,8 @@ def cast_operand_kernel(
     top, left = _corner(number, cols, HEIGHT, WIDTH)
     row, col = top + tl.arange(0, HEIGHT)[:, None], left + tl.arange(0, WIDTH)[None, :]
     x = formats.widen(tl.load(source + row.to(tl.int64) * cols + col, (row < rows) & (col < cols), other=0.0))
-    scale = scale_for(tl.load(amax), FORMAT)
+    largest = tl.max(formats.magnitude(tl.load(maxima + tl.arange(0, COUNT_OF_MAXIMA))))
+    scale = scale_for(formats.as_float(largest), FORMAT)
     code = formats.encode(x * scale, FORMAT)
     if FORMAT.native and plain is not None and transposed is not None:
         code = _opaque(code, rows)
@@ -79,7 +100,7 @@ def cast_operand_kernel(
         tl.store(scale_inv, tl.div_rn(1.0, scale))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["grid", "largest"])
 def shift_plane_kernel(
     data: tl.tensor,
     grid: tl.tensor,
@@ -112,31 +133,46 @@ def shift_plane_kernel(
         tl.store(scale, formats.scale_value(largest_byte))
 
 
-def _launch(kernel: object, job: str, x: torch.Tensor, *tensors: torch.Tensor | None, **constants: object) -> None:
-    (height, width, warps), (rows, cols) = SHAPES[job], x.shape
+def _tiled(kernel: object, job: str, rows: int, cols: int, device: torch.device, **constants: object) -> Prepared:
+    height, width, warps = SHAPES[job]
     grid = (ceil_div(rows, height) * ceil_div(cols, width),)
-    launch(kernel, grid, x.device, x, *tensors, rows, cols, **constants, HEIGHT=height, WIDTH=width, warps=warps)
+    return Prepared(kernel, grid, device, rows, cols, **constants, HEIGHT=height, WIDTH=width, warps=warps)
 
 
+# A layer makes these launches at every step, and looking one up costs the host far less than building it.
+# `source` only tells launches apart: it is what `kind_of` says of the matrix that they read.
+_remembered = functools.lru_cache(1024)
+Source = tuple[torch.device, torch.dtype, int]
+
+
+def kind_of(x: torch.Tensor) -> Source:
+    return x.device, x.dtype, x.data_ptr() % 16
+
+
+def count_of_maxima(count: int) -> int:
+    """Each program that measures keeps a maximum of its own, so that nothing has to be zeroed first."""
+    return _MEASURING_PROGRAMS if count > 16 * _MEASURED_AT_ONCE else 1
+
+
+@_remembered
+def measure(source: Source, count: int) -> Prepared:
+    """Takes (x, maxima)."""
+    chunk, warps = _MEASURED_AT_ONCE, _MEASURING_WARPS
+    return Prepared(measure_operand_kernel, (count_of_maxima(count),), source[0], count, CHUNK=chunk, warps=warps)
+
+
+@_remembered
 def cast(
-    x: torch.Tensor,
-    amax: torch.Tensor,
-    scale_inv: torch.Tensor,
-    plain: torch.Tensor | None,
-    transposed: torch.Tensor | None,
-    recipe: Recipe,
-) -> None:
-    job = "cast" if transposed is None else "cast and transpose"
-    _launch(cast_operand_kernel, job, x, amax, scale_inv, plain, transposed, FORMAT=format_of(recipe, x.device))
+    source: Source, rows: int, cols: int, maxima: int, element: torch.dtype, plain: bool, transposed: bool
+) -> Prepared:
+    """Takes (x, maxima, scale_inv, plain or None, transposed or None)."""
+    job, device = "cast and transpose" if transposed else "cast", source[0]
+    number_format = format_of(Recipe(element=element), device)
+    return _tiled(cast_operand_kernel, job, rows, cols, device, COUNT_OF_MAXIMA=maxima, FORMAT=number_format)
 
 
-def shift(
-    data: torch.Tensor,
-    grid: torch.Tensor,
-    largest: torch.Tensor,
-    scale: torch.Tensor,
-    out: torch.Tensor,
-    transpose: bool,
-) -> None:
-    job, number_format = "shift and transpose" if transpose else "shift", format_of(SQUARE, data.device)
-    _launch(shift_plane_kernel, job, data, grid, largest, scale, out, TRANSPOSE=transpose, FORMAT=number_format)
+@_remembered
+def shift(source: Source, rows: int, cols: int, transpose: bool) -> Prepared:
+    """Takes (data, scales, largest, scale, out)."""
+    job, device = "shift and transpose" if transpose else "shift", source[0]
+    return _tiled(shift_plane_kernel, job, rows, cols, device, TRANSPOSE=transpose, FORMAT=format_of(SQUARE, device))

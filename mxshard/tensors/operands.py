@@ -1,97 +1,101 @@
 """FP8 GEMMs with one scale for each operand, as Hopper and Ada have them. On the CPU, the same numbers in torch.
 
-An operand is FP8 bytes, [outer, summed], with a float32 scale. The GEMM needs the summed side padded to a multiple of
-16, and the outer side too on the right. Each function is an operator, which the compiler leaves whole.
+An operand is an FP8 matrix, [outer, summed], with a float32 scale. The GEMM needs the summed side padded to a multiple
+of 16, and the outer side too on the right. The compiler leaves the operators here whole.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from mxshard.formats.ranges import round_up
-from mxshard.formats.recipe import DEFAULT
 from mxshard.kernels import operands as operands_kernel
 from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.dispatch import operator, uses_triton
 from mxshard.tensors import reference
-from mxshard.tensors.ops import recipe_of
-from mxshard.tensors.per_tensor import scale_for
+from mxshard.tensors.per_tensor import scale_for, tensor_amax
 
 E4M3 = torch.float8_e4m3fn
 
 
 def _empty_operands(
-    x: Tensor, amax: Tensor, element: torch.dtype, plain: bool, transposed: bool
+    x: Tensor, amax: Tensor | None, element: torch.dtype, plain: bool, transposed: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rows, cols = x.shape
+    cols = x.shape[-1]
+    rows, padded_cols = x.numel() // cols, round_up(cols, 16)
     return (
-        x.new_empty((rows, round_up(cols, 16)) if plain else (0,), dtype=torch.uint8),
-        x.new_empty((round_up(cols, 16), round_up(rows, 16)) if transposed else (0,), dtype=torch.uint8),
+        x.new_empty((rows, padded_cols) if plain else (0,), dtype=element),
+        x.new_empty((padded_cols, round_up(rows, 16)) if transposed else (0,), dtype=element),
         x.new_empty((), dtype=torch.float32),
     )
 
 
-def _padded(x: Tensor) -> Tensor:
-    return pad(x, (0, -x.shape[1] % 16, 0, -x.shape[0] % 16))
+def padded(x: Tensor, multiple: int) -> Tensor:
+    """A matrix with zeros added to both sides."""
+    short = (0, -x.shape[1] % multiple, 0, -x.shape[0] % multiple)
+    return pad(x, short) if any(short) else x
 
 
 @operator(_empty_operands)
 def cast_operand(
-    x: Tensor, amax: Tensor, element: torch.dtype, plain: bool, transposed: bool
+    x: Tensor, amax: Tensor | None, element: torch.dtype, plain: bool, transposed: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A contiguous matrix, cast as by `quantize_per_tensor`: as it is, transposed, and the scale that decodes both.
+    """The rows of a contiguous tensor, cast as by `quantize_per_tensor`: as they are, transposed, and their scale.
 
-    An orientation that is not asked for comes back empty.
+    `amax` is measured here if it is None. An orientation that is not asked for comes back empty.
     """
     as_is, turned, scale_inv = _empty_operands(x, amax, element, plain, transposed)
-    if uses_triton(x.device):
-        outputs = as_is if plain else None, turned if transposed else None
-        operands_kernel.cast(x, amax, scale_inv, *outputs, recipe_of(DEFAULT.planes, element))
+    count, cols, source = x.numel(), x.shape[-1], operands_kernel.kind_of(x)
+    if uses_triton(source[0]):
+        if amax is None:
+            amax = scale_inv.new_empty(operands_kernel.count_of_maxima(count))
+            operands_kernel.measure(source, count)(x, amax)
+        cast = operands_kernel.cast(source, count // cols, cols, amax.numel(), element, plain, transposed)
+        cast(x, amax, scale_inv, as_is if plain else None, turned if transposed else None)
         return as_is, turned, scale_inv
-    scale = scale_for(amax, element)
-    codes = reference.encode(_padded(x).float() * scale, element)
+    scale = scale_for(tensor_amax(x) if amax is None else amax, element)
+    codes = reference.encode(padded(x.view(-1, cols), 16).float() * scale, element)
     if plain:
-        as_is.copy_(codes[: len(x)])
+        as_is.view(torch.uint8).copy_(codes[: len(as_is)])
     if transposed:
-        turned.copy_(codes.T)
+        turned.view(torch.uint8).copy_(codes.T)
     return as_is, turned, scale.reciprocal()
 
 
-def shift_plane(data: Tensor, scales: Tensor, largest: Tensor, transpose: bool) -> tuple[Tensor, Tensor]:
-    """The bytes of a square E4M3 plane as an operand, all under its `largest` scale.
+def shift_plane(data: Tensor, scales: Tensor, largest: Tensor, summed_dim: int) -> tuple[Tensor, Tensor]:
+    """A square E4M3 plane under its `largest` scale, as the right side of a GEMM: [summed, outer], column by column.
 
     Scales are powers of two, so an element keeps its value unless it falls below E4M3's normal range.
     """
-    check_tensor("the weight", data, (torch.uint8,))
-    if uses_triton(data.device):
-        rows, cols = round_up(data.shape[0], 16), round_up(data.shape[1], 16)
-        out, scale = (
-            data.new_empty((cols, rows) if transpose else (rows, cols)),
-            data.new_empty((), dtype=torch.float32),
-        )
-        operands_kernel.shift(data, scales, largest, scale, out, transpose)
+    if not data.untyped_storage().nbytes():
+        check_tensor("the weight", data, (torch.uint8,))
+    shape, source = data.shape, operands_kernel.kind_of(data)
+    if uses_triton(source[0]):
+        summed, outer = round_up(shape[summed_dim], 16), round_up(shape[1 - summed_dim], 16)
+        out = data.new_empty_strided((summed, outer), (1, summed), dtype=E4M3)
+        scale = data.new_empty((), dtype=torch.float32)
+        operands_kernel.shift(source, *shape, summed_dim == 0)(data, scales, largest, scale, out)
         return out, scale
     factors = torch.exp2((scales.int() - largest).float())
-    factors = factors.repeat_interleave(32, 0).repeat_interleave(32, 1)[: data.shape[0], : data.shape[1]]
-    codes = reference.encode(_padded(data.view(E4M3).float() * factors), E4M3)
-    return codes.T.contiguous() if transpose else codes, reference.powers_of_two(largest.to(torch.uint8))
+    factors = factors.repeat_interleave(32, 0).repeat_interleave(32, 1)[: shape[0], : shape[1]]
+    codes = reference.encode(padded(data.view(E4M3).float() * factors, 16), E4M3)
+    by_outer = codes.T.contiguous() if summed_dim == 0 else codes
+    return by_outer.view(E4M3).T, reference.powers_of_two(largest.to(torch.uint8))
 
 
 def _multiply(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
 ) -> Tensor:
-    """`a @ b.T + bias` of FP8 matrices. `fast` lets the tensor cores keep their own, shorter, running sums."""
+    """`a @ b + bias` of FP8 matrices. `fast` lets the tensor cores keep their own, shorter, running sums."""
     if a.is_cuda:
         fused_bias = bias if dtype != torch.float32 else None  # cuBLAS has none for an FP32 result
         # `F.scaled_mm` ends in the same GEMM, and adds host time.
-        product = torch._scaled_mm(a, b.t(), a_scale, b_scale, fused_bias, out_dtype=dtype, use_fast_accum=fast)
+        product = torch._scaled_mm(a, b, a_scale, b_scale, fused_bias, None, dtype, fast)
         return product if bias is fused_bias else product.add_(bias)  # type: ignore[arg-type]
     with torch.autocast("cpu", enabled=False):
-        product = torch.mm(a.float(), b.float().T).mul_(a_scale).mul_(b_scale)
+        product = torch.mm(a.float(), b.float()).mul_(a_scale).mul_(b_scale)
     return (product if bias is None else product.add_(bias)).to(dtype)
 
 
@@ -104,7 +108,6 @@ def unpadded(product: Tensor, rows: int, cols: int) -> Tensor:
 def _empty_weight_product(
     a: Tensor,
     a_scale: Tensor,
-    element: torch.dtype,
     data: Tensor,
     scales: Tensor,
     largest: Tensor,
@@ -121,7 +124,6 @@ def _empty_weight_product(
 def multiply_by_plane(
     a: Tensor,
     a_scale: Tensor,
-    element: torch.dtype,
     data: Tensor,
     scales: Tensor,
     largest: Tensor,
@@ -131,28 +133,16 @@ def multiply_by_plane(
     fast: bool,
 ) -> Tensor:
     """An operand times a square plane, summed over the plane's dimension `summed_dim`."""
-    shifted, scale = shift_plane(data, scales, largest, transpose=summed_dim == 0)
+    shifted, scale = shift_plane(data, scales, largest, summed_dim)
     cols = data.shape[1 - summed_dim]
     if bias is not None:
         bias = pad(bias, (0, -cols % 16)) if cols % 16 else bias.contiguous()
-    return unpadded(_multiply(a.view(element), a_scale, shifted.view(E4M3), scale, bias, dtype, fast), a.shape[0], cols)
+    return unpadded(_multiply(a, a_scale, shifted, scale, bias, dtype, fast), a.shape[0], cols)
 
 
-def _empty_product(a: Tensor, *others: Any) -> Tensor:
-    *_, shape, dtype = others
-    return a.new_empty(shape, dtype=dtype)
-
-
-@operator(_empty_product)
+@operator(lambda a, a_scale, b, b_scale, rows, cols, dtype: a.new_empty((rows, cols), dtype=dtype))
 def multiply_operands(
-    a: Tensor,
-    a_scale: Tensor,
-    a_element: torch.dtype,
-    b: Tensor,
-    b_scale: Tensor,
-    b_element: torch.dtype,
-    shape: list[int],
-    dtype: torch.dtype,
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, rows: int, cols: int, dtype: torch.dtype
 ) -> Tensor:
-    """`a @ b.T`, which has `shape` without its padding."""
-    return unpadded(_multiply(a.view(a_element), a_scale, b.view(b_element), b_scale, None, dtype, False), *shape)
+    """`a @ b.T`, which is `rows` by `cols` without its padding."""
+    return unpadded(_multiply(a, a_scale, b.t(), b_scale, None, dtype, False), rows, cols)

@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from mxshard.formats.recipe import Recipe
 from mxshard.runtime.dispatch import is_traced
 from mxshard.tensors import operands
 from mxshard.tensors.gemm import matmul
-from mxshard.tensors.per_tensor import tensor_amax
 from mxshard.tensors.planes import Plane, quantize
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -46,24 +44,23 @@ class PerTensorProducts:
     @classmethod
     def cast(cls, x: Tensor, is_gradient: bool, over_features: bool, over_tokens: bool) -> Casts:
         # The compiler fuses torch's own reduction into the kernel that makes `x`, which saves a pass over it.
-        amax = x.abs().amax().float() if is_traced(x) else tensor_amax(x)
+        amax = x.detach().abs().amax().float() if is_traced(x) else None
         element = cls.GRADIENT if is_gradient else cls.ACTIVATION
         plain, transposed, scale = operands.cast_operand(x, amax, element, over_features, over_tokens)
         return Casts(Operand(plain, scale), Operand(transposed, scale))
 
     @classmethod
     def forward(cls, x: Operand, weight: WeightBytes, in_dim: int, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return operands.multiply_by_plane(*x, cls.ACTIVATION, *weight, in_dim, bias, dtype, True)
+        return operands.multiply_by_plane(*x, *weight, in_dim, bias, dtype, True)
 
     @classmethod
     def input_gradient(cls, grad: Operand, weight: WeightBytes, in_dim: int, dtype: torch.dtype) -> Tensor:
-        return operands.multiply_by_plane(*grad, cls.GRADIENT, *weight, 1 - in_dim, None, dtype, False)
+        return operands.multiply_by_plane(*grad, *weight, 1 - in_dim, None, dtype, False)
 
     @classmethod
     def weight_gradient(cls, grad: Operand, x: Operand, weight: WeightBytes, in_dim: int, dtype: torch.dtype) -> Tensor:
-        outputs, inputs = (*grad, cls.GRADIENT), (*x, cls.ACTIVATION)
-        factors = (*outputs, *inputs) if in_dim == 1 else (*inputs, *outputs)
-        return operands.multiply_operands(*factors, list(weight.data.shape), dtype)
+        left, right = (grad, x) if in_dim == 1 else (x, grad)
+        return operands.multiply_operands(*left, *right, *weight.data.shape, dtype)
 
 
 _ROWWISE, _COLWISE, _BOTH = Recipe(("rowwise",)), Recipe(("colwise",)), Recipe()
@@ -75,7 +72,8 @@ class BlockProducts:
     @classmethod
     def cast(cls, x: Tensor, is_gradient: bool, over_features: bool, over_tokens: bool) -> Casts:
         recipe = _BOTH if over_features and over_tokens else _ROWWISE if over_features else _COLWISE
-        planes = quantize(_whole_blocks(x), recipe)
+        x = x.detach().view(-1, x.shape[-1])
+        planes = quantize(operands.padded(x, 32), recipe)
         return Casts(_operand(planes.rowwise, x, len(x)), _operand(planes.colwise, x, None))
 
     @classmethod
@@ -95,7 +93,7 @@ class BlockProducts:
 
     @staticmethod
     def _times_weight(a: Operand, weight: WeightBytes, summed_dim: int, dtype: torch.dtype) -> Tensor:
-        plane = _plane(_whole_blocks(weight.data), weight.scales, "square")
+        plane = _plane(operands.padded(weight.data, 32), weight.scales, "square")
         product = matmul(_plane(*a, "rowwise"), plane, dtype, transpose_b=summed_dim == 1)
         return operands.unpadded(product, len(a.data), weight.data.shape[1 - summed_dim])
 
@@ -103,9 +101,8 @@ class BlockProducts:
 Products = type[PerTensorProducts] | type[BlockProducts]
 
 
-def _whole_blocks(x: Tensor) -> Tensor:
-    short = (0, -x.shape[1] % 32, 0, -x.shape[0] % 32)
-    return pad(x, short) if any(short) else x
+def products_for(has_mxfp8_gemm: bool) -> Products:
+    return BlockProducts if has_mxfp8_gemm else PerTensorProducts
 
 
 def _operand(plane: Plane | None, like: Tensor, rows: int | None) -> Operand:

@@ -1,6 +1,5 @@
 """Which releases of Triton have their kernels called directly. The kernel and the GPU are recorders."""
 
-from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +15,7 @@ class Kernel:
     def __getitem__(self, grid):
         def through_triton(*args, **options):
             self.launches.append("triton")
-            return defaultdict(lambda: lambda *words, stream: self.launches.append("direct"))
+            return SimpleNamespace(function=0, packed_metadata=(), run=lambda *words: self.launches.append("direct"))
 
         return through_triton
 
@@ -28,8 +27,8 @@ class Kernel:
 def test_only_known_releases_are_called_directly(release, later, monkeypatch):
     monkeypatch.setattr(launcher.triton, "__version__", release)
     monkeypatch.setattr(launcher, "_variants", {})
-    monkeypatch.setattr(launcher, "driver", SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda index: 0)))
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(launcher, "_current_stream", lambda index: 0)
+    monkeypatch.setattr(launcher, "_current_device", lambda: 0)
     monkeypatch.setattr(torch.version, "hip", None)
     kernel, buffer, device = Kernel(), torch.ones(4), torch.device("cuda", 0)
     prepared = launcher.Prepared(kernel, (1,), device, 4)

@@ -11,6 +11,7 @@ import samples
 import torch
 
 import mxshard as mx
+from mxshard.kernels import operands as operands_kernel
 from mxshard.tensors.operands import cast_operand, shift_plane
 from mxshard.tensors.per_tensor import tensor_amax
 
@@ -27,7 +28,8 @@ def test_an_activation_in_both_orientations(device, seed):
     x, element = random_matrix(seed, ragged=seed // 6 == 1), samples.ELEMENTS[seed % 2]
     wants_plain, wants_transposed = (True, True) if seed < 12 else (seed < 15, seed >= 15)
     on_device = x.to(device)
-    plain, transposed, scale = cast_operand(on_device, tensor_amax(on_device), element, wants_plain, wants_transposed)
+    amax = tensor_amax(on_device) if seed % 5 == 0 else None
+    plain, transposed, scale = cast_operand(on_device, amax, element, wants_plain, wants_transposed)
     data, expected_scale = oracle_products.per_tensor(x, element)
     assert scale.item() == expected_scale
     if wants_plain:
@@ -43,8 +45,22 @@ def test_a_plane_under_one_scale(device, seed):
     data, scales = (
         torch.from_numpy(part).contiguous().to(device) for part in oracle.quantize(weight, "square", mx.SQUARE)
     )
-    shifted, scale = shift_plane(data, scales, scales.max().int(), transpose)
+    shifted, scale = shift_plane(data, scales, scales.max().int(), int(not transpose))
     expected, expected_scale = oracle_products.shifted(weight)
     assert scale.item() == expected_scale
     expected = oracle_layouts.padded(expected.T if transpose else expected, (16, 16))
-    np.testing.assert_array_equal(oracle.raw(shifted), expected, strict=True)
+    np.testing.assert_array_equal(oracle.raw(shifted.T), expected, strict=True)
+
+
+@pytest.mark.parametrize("count", [40_005, pytest.param(9_000_005, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_the_largest_element_is_found_wherever_it_lies(kernel_device, count, offset):
+    """The measuring programs take several turns, and leave a tail."""
+    x = torch.ones(offset + count, dtype=torch.bfloat16, device=kernel_device)[offset:]
+    for largest, place in enumerate((0, count // 2, count - 6, count - 1), 2):
+        x[place] = -largest
+        scale = cast_operand(x.view(-1, 5), None, torch.float8_e4m3fn, True, False)[2] if x.is_cuda else None
+        maxima = x.new_empty(operands_kernel.count_of_maxima(count), dtype=torch.float32)
+        operands_kernel.measure(operands_kernel.kind_of(x), count)(x, maxima)
+        assert maxima.max() == largest
+        assert scale is None or scale.item() == oracle_products.per_tensor(x[place].view(1, 1), torch.float8_e4m3fn)[1]

@@ -30,6 +30,7 @@ LAYERS = {
     "transposed": (lambda x, w, b: x @ w.T + b, False),
     "linear of a transpose": (lambda x, w, b: F.linear(x, w.t(), b), True),
 }
+BYTES = {torch.uint8, torch.float8_e4m3fn}
 
 
 def plane_weight(master, device, dtype=torch.float32):
@@ -155,7 +156,7 @@ def test_only_fp8_is_saved_and_layers_that_share_an_input_share_its_cast(monkeyp
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         activation = x.requires_grad_().clone()
         first, *_ = (F.linear(activation, weight) for weight in weights)
-    assert casts == [(True, True)] and {tensor.dtype for tensor in saved if tensor.numel() > 1} == {torch.uint8}
+    assert casts == [(True, True)] and {tensor.dtype for tensor in saved if tensor.numel() > 1} == BYTES
     F.linear(activation, weights[0])
     assert torch.equal(F.linear(activation.mul_(2), weights[1]), 2 * first) and len(casts) == 3
 
@@ -266,4 +267,4 @@ def test_compiled_layers_share_a_cast_and_keep_only_fp8():
     *nodes, output = graphs[0].graph.nodes
     ours = [str(node.target).split(".")[1] for node in nodes if str(node.target).startswith("mxshard")]
     assert ours == ["cast_operand", "multiply_by_plane", "multiply_by_plane"]
-    assert {saved.meta["val"].dtype for saved in output.args[0][1:] if saved.meta["val"].dim()} == {torch.uint8}
+    assert {saved.meta["val"].dtype for saved in output.args[0][1:] if saved.meta["val"].dim()} == BYTES
