@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mxshard.formats.blocks import scale_shape
 from mxshard.formats.recipe import BLOCKS, Recipe
-from mxshard.fsdp.private.params import Param, alias
+from mxshard.fsdp.private.params import Param, alias, reallocate
 from mxshard.sharded.packet import ChunkPlace
 from mxshard.sharded.unpack import Slot, Unpacker
 from mxshard.training.plane_weight import PlaneWeight
@@ -26,11 +26,9 @@ class Consumer:
             self._memory = torch.empty(self._unpacker.size, dtype=dtype, device=device)
             for param, slot in zip(params, self._unpacker.slots, strict=True):
                 param.set_unsharded(self._weight(param, slot), self._memory)
-        self._storage, self._bytes = self._memory.untyped_storage(), self._memory.nbytes
 
     def consume(self, packets: Tensor, recipe: Recipe) -> None:
-        if self._storage.nbytes() != self._bytes:
-            self._storage.resize_(self._bytes)
+        reallocate(self._memory)
         self._unpacker(packets, recipe, self._memory)
 
     def _weight(self, param: Param, slot: Slot) -> Tensor:

@@ -7,17 +7,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from mxshard.formats.recipe import BLOCKS, SQUARE, Recipe
+from mxshard.fsdp.frozen_loading import guard_loading
 from mxshard.fsdp.gather import GroupGather
 from mxshard.fsdp.passes import Passes
 from mxshard.fsdp.private.groups import Group, groups_of
 from mxshard.fsdp.private.params import Param
 from mxshard.fsdp.two_planes import COMPILED_CHECKPOINT, TwoPlaneGather
 from mxshard.runtime.agreement import agree
-from mxshard.runtime.checks import check_dtype, check_recipe
+from mxshard.runtime.checks import check_dtype, check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.training.compute import Compute, check_compute, choose_compute
+from mxshard.training.frozen import check_frozen, choose_frozen, frozen_notes
 from mxshard.training.report import Report
 from mxshard.training.selection import Select, check_model, choose, weights_of
 
@@ -26,31 +29,39 @@ class _Choice(NamedTuple):
     cast: dict[Group, dict[str, Param]]  # in FSDP2's order
     skipped: dict[str, str]
     compute: Compute
+    frozen: tuple[str, ...]  # the weights that are held as bytes
+    notes: list[str]
 
 
 class FSDPHandle:
     """What `enable_fsdp` did to a model. `print(handle)` shows the report."""
 
-    def __init__(self, gathers: list[GroupGather], passes: Passes, choice: _Choice) -> None:
+    def __init__(
+        self, gathers: list[GroupGather], passes: Passes, choice: _Choice, guard: RemovableHandle | None
+    ) -> None:
         self._gathers, self._passes, self._choice, self._attached = gathers, passes, choice, True
+        self._guard = guard
 
     def report(self) -> Report:
         """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
         cast = {name: param.shape for gather in self._gathers for name, param in gather.params.items()}
         mxfp8, bf16, exchanged = map(sum, zip(*(gather.step_bytes() for gather in self._gathers), strict=True))
         notes = dict.fromkeys(filter(None, (gather.note() for gather in self._gathers)))
-        skipped, compute = dict(self._choice.skipped), self._choice.compute
-        return Report(
-            cast, skipped, mxfp8, bf16, exchanged, (*notes, *compute.notes()), compute.fp8, dict(compute.decoded)
-        )
+        _, skipped, (fp8, decoded), frozen, more_notes = self._choice
+        return Report(cast, dict(skipped), mxfp8, bf16, exchanged, (*notes, *more_notes), fp8, dict(decoded), frozen)
 
     def remove(self) -> None:
-        """Restores FSDP2's own all-gather. Call it on every rank, between steps."""
+        """Restores FSDP2's own all-gather. Call it on every rank, between steps.
+
+        Weights that were held as bytes become plain shards of their decoded values.
+        """
         if self._attached:
             _check_between_steps([param for gather in self._gathers for param in gather.group.params])
             for gather in self._gathers:
                 gather.detach()
             self._passes.detach()
+            if self._guard is not None:
+                self._guard.remove()
             self._attached = False
 
     def exchange_at_every_gather(self) -> None:
@@ -67,36 +78,43 @@ def enable_fsdp(
     select: Select | None = None,
     exclude: Sequence[str] = (),
     compute: str = "decoded",
+    *,
+    frozen: str = "masters",
 ) -> FSDPHandle:
     """Makes FSDP2 gather `model`'s weights as MXFP8. Call it on every rank, after `fully_shard`, between steps.
 
     Modules compute with the cast weights, and gradients pass straight through to the masters.
 
     Args:
-        model: The root of the sharded model. It may still be on the meta device.
+        model: The root of the sharded model. It may still be on the meta device, unless `frozen` is "mxfp8".
         recipe: One plane for both passes, or rowwise for the forward pass and colwise for the backward pass.
         select: `select(name, param)` says whether to cast a weight. By default all matrices are cast except
             embeddings, the output head, router gates, norms, biases and tiny weights.
         exclude: Globs of parameter or module names, which are taken out of that selection.
         compute: "decoded" gives modules plain tensors. With "fp8", large linear layers multiply the gathered bytes on
             FP8 tensor cores.
+        frozen: With "mxfp8", cast weights that need no gradient are cast now, and only their bytes are kept.
     """
     check_model(model)
     groups = groups_of(model)
     if not groups:
         raise ValueError("model has no parameters under FSDP2; call fully_shard on it first")
     process_groups = {id(pg): pg for group in groups for param in group.params for pg in param.process_groups()}
+    comms = [Comm(process_group) for process_group in process_groups.values()]
     choice = agree(
-        [Comm(process_group) for process_group in process_groups.values()],
-        lambda: _choose(model, groups, recipe, select, exclude, compute),
-        lambda choice: {"the recipe": recipe, "compute": compute} | _describe(choice),
+        comms,
+        lambda: _choose(model, groups, recipe, select, exclude, compute, frozen=frozen),
+        lambda choice: {"the recipe": recipe, "compute": compute, "frozen": frozen} | _describe(choice),
     )
     kind, passes = GroupGather if len(recipe.planes) == 1 else TwoPlaneGather, Passes()
-    gathers = [kind(group, params, recipe, passes, choice.compute.fp8) for group, params in choice.cast.items()]
+    gathers = [
+        kind(group, params, recipe, passes, choice.compute.fp8, choice.frozen) for group, params in choice.cast.items()
+    ]
     for gather in gathers:
         gather.attach()
     passes.attach(model, (cast for gather in gathers for cast in gather.casts.values()))
-    handle = FSDPHandle(gathers, passes, choice)
+    held = {name: param for gather in gathers for name, param in gather.frozen_params.items()}
+    handle = FSDPHandle(gathers, passes, choice, guard_loading(model, held, comms) if held else None)
     for note in handle.report().notes:
         warnings.warn(note, stacklevel=2)
     return handle
@@ -108,14 +126,23 @@ def _check_between_steps(params: list[Param]) -> None:
 
 
 def _describe(choice: _Choice) -> dict[str, str]:
-    return {name: "it cast" for params in choice.cast.values() for name in params}
+    cast = {name: "it cast" for params in choice.cast.values() for name in params}
+    return cast | dict.fromkeys(choice.frozen, "it frozen")
 
 
 def _choose(
-    model: nn.Module, groups: list[Group], recipe: Recipe, select: Select | None, exclude: Sequence[str], compute: str
+    model: nn.Module,
+    groups: list[Group],
+    recipe: Recipe,
+    select: Select | None,
+    exclude: Sequence[str],
+    compute: str,
+    *,
+    frozen: str,
 ) -> _Choice:
     check_recipe(recipe)
     check_compute(compute, recipe, {group.device for group in groups})
+    check_frozen(frozen, recipe)
     if len(recipe.planes) > 1 and "square" in recipe.planes:
         raise ValueError(f"recipe.planes is {recipe.planes}; FSDP2 takes one plane, or rowwise with colwise")
     if any(group.is_taken_over for group in groups):
@@ -138,7 +165,20 @@ def _choose(
         skipped[name] = "not gathered by FSDP2"
     parallel = {name for params in chosen.values() for name, param in params.items() if param.is_tensor_parallel}
     cast = [weight for weight in weights if weight.name in gathered]
-    return _Choice(chosen, skipped, choose_compute(compute, cast, parallel))
+    held = choose_frozen(frozen, cast)
+    _check_masters({name: param for params in chosen.values() for name, param in params.items() if name in held})
+    products = choose_compute(compute, cast, parallel)
+    return _Choice(chosen, skipped, products, held, products.notes() + frozen_notes(frozen, held))
+
+
+def _check_masters(frozen: dict[str, Param]) -> None:
+    for name, param in frozen.items():
+        if param.master().is_meta:
+            raise ValueError(
+                f'{name} is on the meta device, and frozen="mxfp8" casts it now; call enable_fsdp after the weights '
+                "are loaded"
+            )
+        check_tensor(name, param.master())
 
 
 def _check_group(group: Group, params: dict[str, Param], recipe: Recipe) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.consumers import Consumer, Decoder, PlaneKeeper
+from mxshard.fsdp.frozen_shards import FrozenShards
 from mxshard.fsdp.passes import Passes
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param
@@ -19,7 +20,7 @@ from mxshard.fsdp.seams import GroupCast
 from mxshard.fsdp.tensor_parallel import restore_forward, use_local_products
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
-from mxshard.sharded.packet import pack_evenly
+from mxshard.sharded.packet import ChunkPlace, EvenPacking, pack_evenly
 
 
 class StepBytes(NamedTuple):
@@ -29,31 +30,56 @@ class StepBytes(NamedTuple):
 
 
 class GroupGather:
-    """Sends one plane for both passes."""
+    """Sends one plane for both passes. Its packet is that of the masters, followed by that of the `frozen` weights."""
 
     def __init__(
-        self, group: Group, params: dict[str, Param], recipe: Recipe, passes: Passes, fp8: Collection[str]
+        self,
+        group: Group,
+        params: dict[str, Param],
+        recipe: Recipe,
+        passes: Passes,
+        fp8: Collection[str],
+        frozen: Collection[str],
     ) -> None:
         self._fp8 = {name for name in params if name in fp8}
         self.group, self.params, self.recipe = group, params, recipe
         self._comm, self._passes = Comm(group.process_group), passes
-        chunks = [Chunks.of(param.shape, param.shard_dim, self._comm.size) for param in params.values()]
-        self._packing = pack_evenly(chunks, recipe.planes)
-        self.packet_size = self._packing.size
-        self.casts = {
-            plane: GroupCast(group, params, self._packing, dataclasses.replace(recipe, planes=(plane,)), self._comm)
-            for plane in recipe.planes
-        }
+        self._recipes = {plane: dataclasses.replace(recipe, planes=(plane,)) for plane in recipe.planes}
+        self._places: dict[str, ChunkPlace] = {}
+        self.packet_size = 0
+        self.casts: dict[str, GroupCast] = {}
+        if with_masters := {name: param for name, param in params.items() if name not in frozen}:
+            packing = self._add_to_packet(with_masters)
+            for plane, of_plane in self._recipes.items():
+                self.casts[plane] = GroupCast(group, with_masters, packing, of_plane, self._comm)
+        self._frozen_start = self.packet_size
+        self.frozen_params = {name: param for name, param in params.items() if name in frozen}
+        self._frozen: FrozenShards | None = None
         self._consumers: list[Consumer] = []
         self._plane_in_flight = self.plane_held = recipe.planes[0]
 
+    def _add_to_packet(self, params: dict[str, Param]) -> EvenPacking:
+        chunks = [Chunks.of(param.shape, param.shard_dim, self._comm.size) for param in params.values()]
+        packing, start = pack_evenly(chunks, self.recipe.planes), self.packet_size
+        for name, place in zip(params, packing.places, strict=True):
+            self._places[name] = place._replace(data=start + place.data, scales=start + place.scales)
+        self.packet_size += packing.size
+        return packing
+
     def attach(self) -> None:
+        """Collective if there are frozen weights."""
         self.group.take_over(self, self.params.values())
+        if self.frozen_params:
+            packing = self._add_to_packet(self.frozen_params)
+            self._frozen = FrozenShards(self.group, self.frozen_params, packing, self.recipe, self._comm)
         for module in self._tensor_parallel_layers():
             use_local_products(module)
 
     def detach(self) -> None:
         self.group.hand_back()
+        if self._frozen is not None:
+            self._frozen.restore_masters()
+            self._frozen = None
         for module in self._tensor_parallel_layers():
             restore_forward(module)
 
@@ -66,11 +92,19 @@ class GroupGather:
 
     def pack(self, row: Tensor) -> None:
         self._plane_in_flight = self.plane_needed()
-        self._passes.cast(self.casts[self._plane_in_flight], row)
+        self._fill(row, self._plane_in_flight)
+
+    def _fill(self, packet: Tensor, plane: str) -> None:
+        if self.casts:
+            self._passes.cast(self.casts[plane], packet)
+        if self._frozen is not None:
+            self._frozen.copy_into(packet[self._frozen_start : self.packet_size])
+            if fault := self._frozen.fault():
+                self._passes.report_frozen(fault, self._comm, packet)
 
     def unpack(self, packets: Tensor) -> None:
         plane = self._plane_in_flight
-        if not self._passes.accepts(self.casts[plane], packets):
+        if not self._passes.accepts(self._comm, packets):
             packets = self.gather_now(plane)
         self.consume(packets, plane)
 
@@ -83,22 +117,22 @@ class GroupGather:
     def gather_now(self, plane: str) -> Tensor:
         """Every rank's packet, gathered on the current stream."""
         packet = torch.empty(self.packet_size, dtype=torch.uint8, device=self.group.device)
-        self._passes.cast(self.casts[plane], packet)
+        self._fill(packet, plane)
         with profiled("gather"):
             packets = self._comm.gather(packet).view(self._comm.size, -1)
-        return packets if self._passes.accepts(self.casts[plane], packets) else self.gather_now(plane)
+        return packets if self._passes.accepts(self._comm, packets) else self.gather_now(plane)
 
     def consume(self, packets: Tensor, plane: str) -> None:
         if not self._consumers:
             self._consumers = self._make_consumers()
         for consumer in self._consumers:
-            consumer.consume(packets, self.casts[plane].recipe)
+            consumer.consume(packets, self._recipes[plane])
         self.plane_held = plane
 
     def _make_consumers(self) -> list[Consumer]:
         """At the first gather, since the model may be converted to another dtype until then."""
         members: dict[torch.dtype, list[int]] = {}
-        params, places = list(self.params.values()), self._packing.places
+        params, places = list(self.params.values()), [self._places[name] for name in self.params]
         for index, (name, param) in enumerate(self.params.items()):
             members.setdefault(torch.uint8 if name in self._fp8 else param.compute_dtype, []).append(index)
         consumers: list[Consumer] = []
@@ -115,7 +149,7 @@ class GroupGather:
         ranks, sent = self._comm.size, self.planes_sent()
         if ranks == 1:
             return StepBytes(0, 0, 0)
-        elements = ranks * sum(place.chunks.parts * place.chunks.elements for place in self._packing.places)
+        elements = ranks * sum(place.chunks.parts * place.chunks.elements for place in self._places.values())
         exchanged = sum(
             len(cast.agreed) * (sent.count(plane) if cast.exchanges_at_every_gather else 1)
             for plane, cast in self.casts.items()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -17,7 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from mxshard.fsdp.private.groups import watch_passes
 from mxshard.fsdp.seams import GroupCast, exchange_seams
 from mxshard.fsdp.statuses import LateStatuses
-from mxshard.sharded.exchange import BAD_MASTER, STALE_SEAMS
+from mxshard.runtime.comm import Comm
+from mxshard.sharded.exchange import BAD_FROZEN_WEIGHT, BAD_MASTER, STALE_SEAMS
 
 # Reading a status makes the host wait for the gather. On a GPU, only the first passes do so. They also
 # notice changes that move no scale yet, so a model that makes them in every pass is found out in time.
@@ -25,6 +27,7 @@ _PASSES_THAT_WAIT = 2
 _WAITING_DEVICES = {"cpu"}
 
 _CHANGED = "Masters were changed inside a forward or backward pass, after their seam scales had been exchanged"
+_FAULTS = {BAD_MASTER: "could not cast their masters", BAD_FROZEN_WEIGHT: "unfroze or replaced a frozen weight"}
 
 
 class Passes:
@@ -32,7 +35,8 @@ class Passes:
         self._casts: list[GroupCast] = []
         self._scope: list[GroupCast] = []  # those under the outermost module of the latest forward pass
         self._scopes: dict[tuple[nn.Module, ...], list[GroupCast]] = {}
-        self._begun, self._backward_seen = 0, False
+        self._begun: Counter[tuple[nn.Module, ...]] = Counter()  # blocks that are their own roots each have passes
+        self._is_early, self._backward_seen = True, False
         self._late = LateStatuses()
         self._fault: Exception | None = None  # what was wrong with this rank's masters
 
@@ -57,7 +61,7 @@ class Passes:
             if cast.exchanges_at_every_gather or not cast.group.is_in_a_pass:
                 exchange_seams([cast])
             elif not cast.has_current_seams:
-                exchange_seams(self._due_with(cast), notice_any_change=self._begun <= _PASSES_THAT_WAIT)
+                exchange_seams(self._due_with(cast), notice_any_change=self._is_early)
         try:
             cast.cast(packet)
         except (TypeError, ValueError) as fault:
@@ -65,19 +69,26 @@ class Passes:
                 raise
             self._fault = fault
 
-    def accepts(self, cast: GroupCast, packets: Tensor) -> bool:
+    def report_frozen(self, fault: Exception, comm: Comm, packet: Tensor) -> None:
+        """Marks a filled packet, so that all ranks come to raise."""
+        if comm.size == 1:
+            raise fault
+        self._fault = fault
+        packet[:1].bitwise_or_(BAD_FROZEN_WEIGHT)
+
+    def accepts(self, comm: Comm, packets: Tensor) -> bool:
         """False if the gather must be made again."""
-        if cast.comm.size == 1:
+        if comm.size == 1:
             return True
         statuses = packets[:, 0]
-        waits = packets.device.type in _WAITING_DEVICES or self._begun <= _PASSES_THAT_WAIT
+        waits = packets.device.type in _WAITING_DEVICES or self._is_early
         if not waits or (packets.is_cuda and torch.cuda.is_current_stream_capturing()):
             self._late.add(statuses)
             return True
         if not self._has_stale_seams(statuses.tolist()):
             return True
         for other in self._casts:
-            other.exchanges_at_every_gather |= other.comm.group is cast.comm.group
+            other.exchanges_at_every_gather |= other.comm.group is comm.group
         warnings.warn(f"{_CHANGED}. From now on they are exchanged at every gather, which is slower.", stacklevel=1)
         return False
 
@@ -102,7 +113,8 @@ class Passes:
     def _begin_forward(self, outermost: tuple[nn.Module, ...]) -> None:
         self._check_late_statuses()
         self._late.fetch()
-        self._begun, self._backward_seen = self._begun + 1, False
+        self._begun[outermost] += 1
+        self._is_early, self._backward_seen = self._begun[outermost] <= _PASSES_THAT_WAIT, False
         if outermost not in self._scopes:
             inside = {module for root in outermost for module in root.modules()}
             self._scopes[outermost] = [cast for cast in self._casts if cast.group.modules[0] in inside]
@@ -129,8 +141,10 @@ class Passes:
 
     def _has_stale_seams(self, statuses: Sequence[int]) -> bool:
         """Raises if a rank could not cast."""
-        if failed := [rank for rank, status in enumerate(statuses) if status & BAD_MASTER]:
-            fault, self._fault = self._fault, None
-            cause = fault or "see the error there"
-            raise ValueError(f"ranks {failed} of the shard group could not cast their masters: {cause}") from fault
+        for flag, what in _FAULTS.items():
+            if failed := [rank for rank, status in enumerate(statuses) if status & flag]:
+                fault, self._fault = self._fault, None
+                raise ValueError(
+                    f"ranks {failed} of the shard group {what}: {fault or 'see the error there'}"
+                ) from fault
         return any(status & STALE_SEAMS for status in statuses)

@@ -16,6 +16,7 @@ from mxshard.sharded.exchange import STALE_SEAMS
 from mxshard.sharded.masters import MasterLayout
 from mxshard.sharded.packet import EvenPacking
 from mxshard.sharded.pipeline import Pipeline
+from mxshard.training.checksums import checksums
 
 
 class GroupCast:
@@ -49,12 +50,8 @@ class GroupCast:
                 event.wait(torch.cuda.current_stream(packet.device))
         self._pipeline.cast_with_seams(self._masters(), packet, self.agreed)
         if self._checksums is not None:
-            changed = (self._read_checksums() != self._checksums).any()
+            changed = (checksums(self._masters()) != self._checksums).any()
             packet[:1].bitwise_or_(changed.to(torch.uint8) * STALE_SEAMS)
-
-    def _read_checksums(self) -> Tensor:
-        bits = [master.detach().view(torch.int16) for master in self._masters()]
-        return torch.stack([each.sum(dtype=each.dtype) for each in bits])
 
     def _masters(self) -> list[Tensor]:
         return [param.master() for param in self._held]
@@ -67,7 +64,7 @@ def exchange_seams(casts: Sequence[GroupCast], *, notice_any_change: bool = Fals
         scratch = torch.empty(max(cast.scales_end for cast in casts), dtype=torch.uint8, device=device)
         for cast in casts:
             are_sound = cast._pipeline.measure_seams(cast._masters(), scratch)
-            cast._checksums = cast._read_checksums() if notice_any_change and are_sound and cast._held else None
+            cast._checksums = checksums(cast._masters()) if notice_any_change and are_sound and cast._held else None
         scales = torch.cat([cast._pipeline.exchange.buffer for cast in casts])
         casts[0].comm.max(scales)
         torch._foreach_copy_([cast.agreed for cast in casts], scales.split([len(cast.agreed) for cast in casts]))

@@ -21,7 +21,7 @@ from mxshard.runtime.dispatch import uses_triton
 from mxshard.sharded.plan import Plan
 
 # Bits of the status in a packet's first byte, under `Pipeline.cast_with_seams`.
-STALE_SEAMS, BAD_MASTER = 1, 2
+STALE_SEAMS, BAD_MASTER, BAD_FROZEN_WEIGHT = 1, 2, 4
 
 
 def copier(runs: Runs, device: torch.device) -> Callable[[Tensor, Tensor], None]:

@@ -7,27 +7,23 @@ from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from mxshard.formats.recipe import INPUTS
 from mxshard.runtime.checks import check_tensor
-from mxshard.runtime.dispatch import is_traced
 from mxshard.tensors import ops
 from mxshard.tensors.gemm import has_mxfp8_gemm
+from mxshard.training.byte_backed import READ_NO_VALUES, ByteBacked
 from mxshard.training.linear import linear, result_dtype
 from mxshard.training.products import WeightBytes
 
 aten = torch.ops.aten
 
 _MATMULS = torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
-_READ_NO_VALUES = {
-    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
-    *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full),
-}
 
 
-class PlaneWeight(Tensor):
+class PlaneWeight(ByteBacked):
     """Stands for the decoded matrix, in `dtype`, and takes a byte for each element. Its gradient is a plain tensor.
 
     Attributes:
@@ -37,8 +33,6 @@ class PlaneWeight(Tensor):
         native: Whether its device has the MXFP8 GEMM.
     """
 
-    codes: Tensor
-    scales: Tensor
     largest: Tensor
     is_transposed: bool
     native: bool
@@ -59,14 +53,10 @@ class PlaneWeight(Tensor):
         weight.native = has_mxfp8_gemm(codes.device) if native is None else native
         return weight
 
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
     def bytes(self) -> WeightBytes:
         return WeightBytes(self.codes, self.scales, self.largest)
 
     def decoded(self) -> Tensor:
-        """A plain copy, with no gradient."""
         if type(self.codes) is Tensor:  # and not a tracer's
             check_tensor("the weight", self.codes, (torch.uint8,), meta=True)
         values = ops.dequantize(self.codes, self.scales, "square", torch.float8_e4m3fn, self.dtype)
@@ -93,10 +83,10 @@ class PlaneWeight(Tensor):
         if isinstance(first, PlaneWeight):
             if (transposes := _transposes(func, first, args[1:])) is not None:
                 return first._alias(transposes)
-            if func.overloadpacket in _READ_NO_VALUES:  # these work on a resharded weight too
+            if func.overloadpacket in READ_NO_VALUES:  # these work on a resharded weight too
                 return func(first.codes.new_empty(first.shape, dtype=first.dtype), *args[1:], **kwargs)
         if func._schema.is_mutable:
-            _check_not_written(func, args, kwargs)
+            cls.check_not_written(func, args, kwargs)
         args, kwargs = tree_map_only(PlaneWeight, PlaneWeight.decoded, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -107,33 +97,13 @@ class PlaneWeight(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], options: Any, *_: Any) -> PlaneWeight:
         return PlaneWeight(inner["codes"], inner["scales"], inner["largest"], *options)
 
-    def __setitem__(self, *_: Any) -> NoReturn:
-        _refuse_write("an assignment to elements")
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, _: Tensor) -> None:
-        _refuse_write("an assignment to .data")
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"PlaneWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
-
-    # Copies and pickles are plain, so that they can be written to, and loaded without mxshard.
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return memo.setdefault(id(self), self._plain_copy())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if is_traced(self.codes):  # the compiler is making a cache key, which would not cover this class's code
-            from torch._inductor.codecache import BypassFxGraphCache
-
-            raise BypassFxGraphCache("a PlaneWeight is among the inputs")
-        return self._plain_copy().__reduce_ex__(protocol)
-
-    def _plain_copy(self) -> Tensor:
-        return nn.Parameter(self.decoded(), self.requires_grad) if isinstance(self, nn.Parameter) else self.decoded()
+    @staticmethod
+    def refuse_write(what: str) -> NoReturn:
+        raise RuntimeError(
+            f'{what} writes to a weight that compute="fp8" holds as MXFP8 bytes. Change its master: the sharded '
+            "parameter under FSDP2, or through load_full_state_dict of a ZeroOptimizer. To merge an adapter, first "
+            "call remove() on the handle of enable_fsdp or on the ZeroOptimizer."
+        )
 
 
 def _as_linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any, int] | None:
@@ -175,18 +145,3 @@ def _transposes(func: Any, weight: PlaneWeight, args: Any) -> bool | None:
     if same_shape and (func is aten.view.default or (tuple(args[1]) == weight.stride() and not any(args[2:]))):
         return False
     return None
-
-
-def _check_not_written(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    parameters = func._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-    written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
-    if any(isinstance(leaf, PlaneWeight) for leaf in tree_leaves(written)):
-        _refuse_write(str(func))
-
-
-def _refuse_write(what: str) -> NoReturn:
-    raise RuntimeError(
-        f'{what} writes to a weight that compute="fp8" holds as MXFP8 bytes. Change its master: the sharded '
-        "parameter under FSDP2, or through load_full_state_dict of a ZeroOptimizer."
-    )

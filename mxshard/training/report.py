@@ -20,6 +20,7 @@ class Report:
         notes: Anything in the set-up that cancels the saving.
         fp8: Under `compute="fp8"`, the cast weights that linear layers multiply on FP8 tensor cores.
         decoded: Under `compute="fp8"`, the reason for each cast weight that is decoded all the same.
+        frozen: Under `frozen="mxfp8"`, the cast weights of which only the bytes are kept.
     """
 
     cast: dict[str, tuple[int, ...]]
@@ -30,12 +31,14 @@ class Report:
     notes: tuple[str, ...] = ()
     fp8: tuple[str, ...] = ()
     decoded: dict[str, str] = field(default_factory=dict)
+    frozen: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"Cast to MXFP8: {len(self.cast)}"]
         uses = dict.fromkeys(self.fp8, "  FP8 GEMMs") | {
             name: f"  decoded: {why}" for name, why in self.decoded.items()
         }
+        uses |= {name: "  held as bytes" + uses.get(name, "") for name in self.frozen}
         lines += _rows({name: "×".join(map(str, shape)) + uses.get(name, "") for name, shape in self.cast.items()})
         lines += [f"Left as they are: {len(self.skipped)}", *_rows(self.skipped)]
         if self.bf16_bytes:

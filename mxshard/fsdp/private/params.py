@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ from mxshard.formats.ranges import ceil_div
 _PARAM_FIELDS = (
     *("sharded_param", "fsdp_placement", "mp_policy", "is_dtensor", "offload_to_cpu", "init_unsharded_param"),
     *("all_gather_outputs", "_orig_size", "_module_info", "_unsharded_inner_tensors", "_sharded_param_data"),
+    "reset_sharded_param",
 )
 
 
@@ -70,6 +74,23 @@ class Param:
     def master(self) -> Tensor:
         return self._param.sharded_param._local_tensor
 
+    def replace_master(self, stand_in: Tensor) -> None:
+        """Frees the master. The sharded parameter stays the same object, with `stand_in` as its local tensor."""
+        param = self._param
+        param.sharded_param._local_tensor, param._sharded_param_data = stand_in, stand_in.new_empty(0)
+
+        def follow_the_module() -> None:
+            param.sharded_param = getattr(*self.place)
+
+        # FSDP2's own method, which runs after every load and conversion, would pad a short shard into a plain tensor.
+        param.reset_sharded_param = follow_the_module
+
+    def restore_master(self, master: Tensor) -> None:
+        """Undoes `replace_master`. The group must be sharded."""
+        del self._param.reset_sharded_param
+        self._param.sharded_param._local_tensor = master
+        self._param.reset_sharded_param()
+
     def holds_gradient(self) -> bool:
         """Whether a gradient that is not yet reduced sits on the unsharded parameter."""
         return getattr(getattr(self._param, "_unsharded_param", None), "grad", None) is not None
@@ -120,6 +141,17 @@ class Param:
         local = getattr(param._unsharded_param, "_local_tensor", param._unsharded_param)
         if not is_traceable_wrapper_subclass(weight):  # FSDP2 has viewed its storage from offset 0
             local.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
+
+
+def read_sharded(params: Iterable[Param], attribute: str) -> Callable[[], Iterator[Any]]:
+    """A function that reads an attribute of each current sharded parameter, with no loop in Python."""
+    return functools.partial(map, operator.attrgetter(f"sharded_param.{attribute}"), [each._param for each in params])
+
+
+def reallocate(memory: Tensor) -> None:
+    """Gives a flat buffer new storage, if FSDP2 has freed it."""
+    if (storage := memory.untyped_storage()).nbytes() == 0:
+        storage.resize_(memory.nbytes)
 
 
 def alias(memory: Tensor, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 
 from mxshard.formats.ranges import Runs, offsets_of, round_up
-from mxshard.fsdp.private.params import Param, alias
+from mxshard.fsdp.private.params import Param, alias, reallocate
 from mxshard.sharded.exchange import copier
 from mxshard.sharded.packet import LINE
 
@@ -34,9 +34,7 @@ class PlainShards:
     def copy_out(self, rows: Tensor) -> None:
         if self._memory is None:
             self._memory = self._make_unsharded(rows)
-        storage = self._memory.untyped_storage()
-        if storage.nbytes() == 0:
-            storage.resize_(self._memory.numel())
+        reallocate(self._memory)
         self._copy(rows.view(-1), self._memory)
 
     @torch.inference_mode(False)

@@ -1,0 +1,87 @@
+"""The frozen weights of one FSDP2 group under `frozen="mxfp8"`: one packet, cast once, in place of their masters."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import torch
+from torch import Tensor
+
+from mxshard.formats.blocks import scale_shape
+from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.fsdp.private.groups import Group
+from mxshard.fsdp.private.params import Param, read_sharded
+from mxshard.fsdp.seams import GroupCast, exchange_seams
+from mxshard.runtime.comm import Comm
+from mxshard.sharded.packet import ChunkPlace, EvenPacking
+from mxshard.training.frozen import unfrozen
+from mxshard.training.frozen_weight import THAW, Encoding, FrozenWeight
+
+
+class FrozenShards:
+    """Construction is collective. It frees the masters, and the sharded parameters then stand for the packet."""
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def __init__(
+        self, group: Group, params: dict[str, Param], packing: EvenPacking, recipe: Recipe, comm: Comm
+    ) -> None:
+        self.params = params
+        cast = GroupCast(group, params, packing, recipe, comm)
+        if len(cast.agreed):
+            exchange_seams([cast])
+        cast.cast(packet := torch.zeros(packing.size, dtype=torch.uint8, device=group.device))
+        if any(param.offloaded for param in params.values()):
+            packet = torch.empty_like(packet, device="cpu", pin_memory=packet.is_cuda).copy_(packet)
+        self._packet = packet
+        shards = [
+            _shard_in(packet, place, comm.rank, recipe, param.master())
+            for param, place in zip(params.values(), packing.places, strict=True)
+        ]
+        for param, shard in zip(params.values(), shards, strict=True):
+            param.replace_master(shard)
+        self._codes = [shard.codes for shard in shards]
+        self._read_trainable = read_sharded(params.values(), "requires_grad")
+        self._read_codes = read_sharded(params.values(), "_local_tensor.codes")
+
+    def copy_into(self, packet: Tensor) -> None:
+        packet.copy_(self._packet, non_blocking=True)
+
+    def fault(self) -> ValueError | None:
+        """What was done to these weights that may not be. It is asked at every gather."""
+        try:
+            if not any(self._read_trainable()) and all(map(operator.is_, self._read_codes(), self._codes)):
+                return None
+        except AttributeError:  # a plain tensor has no codes
+            pass
+        trainable = [name for name, param in self.params.items() if param.sharded.requires_grad]
+        for name in trainable:  # a gradient on some ranks only would make the reduction hang, before they all raise
+            self.params[name].sharded.requires_grad_(False)
+        if trainable:
+            return ValueError(unfrozen(trainable[0]))
+        pairs = zip(self.params.items(), self._codes, strict=True)
+        name = next(name for (name, param), codes in pairs if getattr(param.master(), "codes", None) is not codes)
+        return ValueError(f'{name} was moved, converted or replaced while frozen="mxfp8" held it as bytes. {THAW}')
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def restore_masters(self) -> None:
+        """The new masters are the decoded values."""
+        for param in self.params.values():
+            shard = param.master()
+            param.restore_master(shard.decoded() if isinstance(shard, FrozenWeight) else shard)
+
+
+def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, master: Tensor) -> FrozenWeight:
+    (plane,), chunks, shape = recipe.planes, place.chunks, tuple(master.shape)
+    is_cut_by_rows = chunks.dim == len(shape) - 2 and master.numel() > 0
+    rows_above = rank * chunks.length % BLOCKS[plane][0] if is_cut_by_rows else 0
+
+    def view(start: int, room: int, shape: tuple[int, ...]) -> Tensor:
+        parts = packet[start : start + chunks.parts * room].view(chunks.parts, room)
+        return parts[:, : math.prod(shape) // chunks.parts].view(shape)
+
+    grid = scale_shape((*shape[:-2], rows_above + shape[-2], shape[-1]), BLOCKS[plane])
+    codes, scales = view(place.data, chunks.elements, shape), view(place.scales, place.scales_in_part, grid)
+    return FrozenWeight(codes, scales, Encoding(plane, recipe.element, rows_above), master.dtype)
