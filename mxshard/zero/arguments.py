@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from mxshard.formats.recipe import Recipe
 from mxshard.runtime.checks import check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
-from mxshard.training.plane_weight import PlaneWeight
+from mxshard.training.byte_backed import ByteBacked
 from mxshard.training.selection import Select, Weight, choose
 from mxshard.zero.buckets import Role
 from mxshard.zero.checkpoint import options_of
@@ -72,7 +72,7 @@ def check_weights(model: nn.Module, weights: Sequence[Weight], skipped: dict[str
                 f"model is wrapped in {type(module).__name__}; pass the plain model: ZeroOptimizer averages"
             )
     for name, param, _ in weights:
-        if isinstance(param, PlaneWeight):  # an earlier ZeroOptimizer's
+        if isinstance(param, ByteBacked):  # an earlier ZeroOptimizer's
             continue
         if type(param) is not nn.Parameter:
             raise TypeError(f"{name} is a {type(param).__name__}; pass an unsharded model, or use mxshard.enable_fsdp")

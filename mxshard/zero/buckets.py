@@ -1,4 +1,7 @@
-"""Parameters laid end to end in flat buckets, of which each rank keeps an equal share in FP32."""
+"""Parameters laid end to end in flat buckets, of which each rank keeps an equal share: its masters.
+
+Masters are FP32. Those of frozen weights, which no step changes, keep the dtype that the weights came in.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ class Slot(NamedTuple):
     whole: slice  # of the bucket
     own: slice  # of this rank's share; may be empty
     start: int  # where `master` starts in the flattened parameter
-    master: Tensor
+    master: Tensor  # on the meta device if the weight is held as bytes
 
     def piece_of(self, value: Tensor) -> Tensor:
         """This rank's piece of a tensor in the parameter's shape."""
@@ -44,15 +47,25 @@ class Slot(NamedTuple):
         self.master.copy_(torch.where(self.master.to(piece.dtype) == piece, self.master, piece))
 
 
-class Bucket:
-    """Parameters that agree in dtype, in whether they are cast, and in who updates them."""
+class Kind(NamedTuple):
+    """What the parameters of a bucket agree in."""
 
-    def __init__(self, weights: Sequence[Weight], cast: bool, role: Role, comm: Comm) -> None:
-        self.cast, self.role = cast, role
+    cast: bool
+    role: Role
+    dtype: torch.dtype
+    is_held_as_bytes: bool
+
+
+class Bucket:
+    def __init__(self, weights: Sequence[Weight], kind: Kind, comm: Comm) -> None:
+        self.cast, self.role, self.is_held_as_bytes = kind.cast, kind.role, kind.is_held_as_bytes
         rooms = [round_up(weight.param.numel(), _ALIGNMENT) for weight in weights]
         self.size = round_up(sum(rooms), _ALIGNMENT * comm.size)
         share = self.size // comm.size
-        self.masters = torch.zeros(share, dtype=torch.float32, device=weights[0].param.device)
+        dtype = kind.dtype if kind.role is Role.FROZEN else torch.float32
+        self.masters = torch.zeros(
+            share, dtype=dtype, device="meta" if kind.is_held_as_bytes else weights[0].param.device
+        )
         self.slots: list[Slot] = []
         at, first = 0, comm.rank * share
         for (name, param, _), room in zip(weights, rooms, strict=True):
@@ -61,23 +74,43 @@ class Bucket:
             start = clip_range(first, first + share, at, param.numel()).start
             slot = Slot(name, param, param.shape, whole, own, start, self.masters[own])
             self.slots.append(slot)
-            slot.master.copy_(slot.piece_of(param))
+            if not kind.is_held_as_bytes:
+                slot.master.copy_(slot.piece_of(param))
             at += room
 
     def gather(self, dtype: torch.dtype, comm: Comm) -> list[Tensor]:
         """The whole masters, in their parameters' shapes."""
-        flat = comm.gather(self.masters.to(dtype))
+        return self.join(self.masters.to(dtype), comm)
+
+    def join(self, share: Tensor, comm: Comm) -> list[Tensor]:
+        """Whole tensors in the parameters' shapes, from a `share` of each rank that is laid out as its masters are."""
+        flat = comm.gather(share)
         return [flat[slot.whole].view(slot.shape) for slot in self.slots]
+
+    def store(self, slot: Slot, piece: Tensor) -> None:
+        """Sets a master. Narrow masters become FP32 if they would round the piece."""
+        if self.masters.dtype not in (torch.float32, piece.dtype) and not torch.equal(
+            piece.to(self.masters.dtype).to(piece.dtype), piece
+        ):
+            self.masters = self.masters.float()
+            for each in self.slots:
+                each.master.data = self.masters[each.own]
+        slot.master.copy_(piece)
 
 
 def make_buckets(
-    weights: Sequence[Weight], skipped: Collection[str], roles: Mapping[str, Role], bucket_size: int, comm: Comm
+    weights: Sequence[Weight],
+    skipped: Collection[str],
+    roles: Mapping[str, Role],
+    held_as_bytes: Collection[str],
+    bucket_size: int,
+    comm: Comm,
 ) -> list[Bucket]:
     """Buckets of about `bucket_size` elements, in the order in which a backward pass is likely to fill them."""
-    members: list[tuple[tuple[bool, Role, torch.dtype], list[Weight]]] = []
-    filling: dict[tuple[bool, Role, torch.dtype], tuple[list[Weight], int]] = {}
+    members: list[tuple[Kind, list[Weight]]] = []
+    filling: dict[Kind, tuple[list[Weight], int]] = {}
     for weight in reversed(weights):
-        kind = weight.name not in skipped, roles[weight.name], weight.param.dtype
+        kind = Kind(weight.name not in skipped, roles[weight.name], weight.param.dtype, weight.name in held_as_bytes)
         chosen, size = filling.pop(kind, ([], 0))
         chosen.append(weight)
         if (size := size + weight.param.numel()) >= bucket_size:
@@ -85,4 +118,4 @@ def make_buckets(
         else:
             filling[kind] = chosen, size
     members += [(kind, chosen) for kind, (chosen, _) in filling.items()]
-    return [Bucket(chosen, cast, role, comm) for (cast, role, _), chosen in members]
+    return [Bucket(chosen, kind, comm) for kind, chosen in members]

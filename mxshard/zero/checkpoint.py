@@ -1,7 +1,8 @@
 """ZeroOptimizer's stored format, version 1. It says nothing of buckets or ranks, so it loads at any world size.
 
     version        1
-    model          the model's state dict, with the FP32 masters in place of the parameters
+    model          the model's state dict, with the FP32 masters in place of the parameters; for a weight that is held
+                   as bytes, its decoded values in FP32
     states         for each trained parameter's name: the optimizer's state, each tensor in the parameter's shape
     started        for each such name: False if the parameter has not had a step, and its state is a placeholder
     param_groups   a tuple of the groups' options, with names in place of the parameters
@@ -68,7 +69,7 @@ class CheckpointState:
             if not isinstance(entry, Slot):
                 model[key] = entry.detach() if isinstance(entry, Tensor) else entry
             elif len(entry.master):
-                model[key] = FlatSlice(entry.master, entry.shape, entry.start)
+                model[key] = FlatSlice(self._model.piece(entry), entry.shape, entry.start)
         # Loading fills the tensors of a new optimizer's state dict, so those must exist before its first step.
         stepped = self._stepped(groups)
         state = {

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from mxshard.runtime.comm import Comm
 from mxshard.training.selection import plain_name
 from mxshard.zero.buckets import Bucket, Role, Slot
 from mxshard.zero.flat_slice import FlatSlice
+from mxshard.zero.frozen_planes import FrozenPlanes
 
 _SAME_MODEL = "pass the state dict of the same model"
 
@@ -40,8 +41,8 @@ class _Place(NamedTuple):
 
 
 class ModelState:
-    def __init__(self, model: nn.Module, buckets: Sequence[Bucket], comm: Comm) -> None:
-        self._model, self._buckets, self._comm = model, buckets, comm
+    def __init__(self, model: nn.Module, buckets: Sequence[Bucket], frozen: FrozenPlanes, comm: Comm) -> None:
+        self._model, self._buckets, self._frozen, self._comm = model, buckets, frozen, comm
         self.slots = {id(slot.param): slot for bucket in buckets for slot in bucket.slots}
 
     def entries(self) -> dict[str, Slot | Any]:
@@ -80,14 +81,24 @@ class ModelState:
             for slot in bucket.slots if bucket.role is Role.LEFT_OUT else ():
                 slot.follow_parameter()
 
+    def piece(self, slot: Slot) -> Tensor:
+        """This rank's piece in FP32: the master itself, or else a copy on the CPU, which spares the device."""
+        if slot.master.is_meta:
+            return slot.piece_of(self._frozen.values(slot.name)).to("cpu", copy=True)
+        return slot.master if slot.master.dtype == torch.float32 else slot.master.cpu().float()
+
     def gather(self, *, keep: bool) -> dict[str, Any]:
         """What `model.state_dict()` would be if the parameters were the masters, on the CPU. Collective."""
         self.follow_left_out()
         masters = {}
         for bucket in self._buckets:
-            for slot, master in zip(bucket.slots, bucket.gather(torch.float32, self._comm), strict=True):
-                if keep:
-                    masters[id(slot.param)] = master.to("cpu", copy=True)
+            wholes: Iterable[Tensor] = (
+                (self._frozen.values(slot.name) for slot in bucket.slots)
+                if bucket.is_held_as_bytes
+                else bucket.gather(torch.float32, self._comm)
+            )
+            for slot, master in zip(bucket.slots, wholes, strict=True) if keep else ():
+                masters[id(slot.param)] = master.to("cpu", copy=True)
         if not keep:
             return {}
         state = {
@@ -174,7 +185,7 @@ class ModelState:
 
     @torch.no_grad()
     def load(self, values: Mapping[str, Any]) -> None:
-        """`values` have passed `check`. The masters come last, since a module may yet refuse its extra state."""
+        """`values` have passed `check`. Collective. Masters come last, since a module may refuse its extra state."""
         entries, listed = self.entries(), self._listed_by_the_model()
         others = {key: values[key] for key, entry in entries.items() if not isinstance(entry, Slot)}
         if listed is None:
@@ -185,10 +196,27 @@ class ModelState:
             self._model.load_state_dict(
                 {key: others[plain_name(key)] for key in listed if plain_name(key) in others}, strict=False
             )
-        for key, entry in entries.items():
-            if isinstance(entry, Slot) and len(entry.master):
-                value = values[key]
-                entry.master.copy_(value.flat if isinstance(value, FlatSlice) else entry.piece_of(value))
+        given = {
+            entry.name: values[key] for key, entry in entries.items() if isinstance(entry, Slot) and len(entry.master)
+        }
+        for bucket in self._buckets:
+            pieces = ((slot, _piece_in(given[slot.name], slot)) for slot in bucket.slots if slot.name in given)
+            if bucket.is_held_as_bytes:
+                self._load_bytes(bucket, pieces)
+            else:
+                for slot, piece in pieces:
+                    bucket.store(slot, piece)
+
+    def _load_bytes(self, bucket: Bucket, pieces: Iterable[tuple[Slot, Tensor]]) -> None:
+        share = torch.zeros_like(bucket.masters, dtype=torch.float32, device=bucket.slots[0].param.device)
+        for slot, piece in pieces:
+            share[slot.own] = piece
+        for slot, whole in zip(bucket.slots, bucket.join(share, self._comm), strict=True):
+            self._frozen.load(slot.name, whole)
+
+
+def _piece_in(value: Tensor, slot: Slot) -> Tensor:
+    return value.flat if isinstance(value, FlatSlice) else slot.piece_of(value)
 
 
 def _on_the_cpu(entry: Any) -> Any:

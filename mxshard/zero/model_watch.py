@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import nn
 
+from mxshard.training.frozen import unfrozen
 from mxshard.training.selection import Weight, weights_of
 
 CARRY_OVER = "To keep full precision, pass the old one's full_state_dict() to the new one's load_full_state_dict()."
 _REBUILD = "Change the model before building ZeroOptimizer, or build a new one."
 _FORM = operator.attrgetter("shape", "dtype", "device")
+_IS_TRAINABLE = operator.attrgetter("requires_grad")
 
 
 class ModelWatch:
-    def __init__(self, model: nn.Module, weights: Sequence[Weight], groups: Sequence[dict[str, Any]]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: Sequence[Weight],
+        groups: Sequence[dict[str, Any]],
+        held_as_bytes: Collection[str],
+    ) -> None:
         self._model, self.weights = model, weights
         self._params = [weight.param for weight in weights]
         self._forms = list(map(_FORM, self._params))
@@ -25,6 +33,7 @@ class ModelWatch:
         self._listed = _listed(groups)
         listed = set(map(id, self._listed))
         self._frozen = [each for each in weights if id(each.param) in listed and not each.param.requires_grad]
+        self._held_as_bytes = {name: param for name, param, _ in weights if name in held_as_bytes}
         self._remember_the_tree()
 
     def fault(self, groups: Sequence[dict[str, Any]]) -> str | None:
@@ -34,6 +43,8 @@ class ModelWatch:
                 "the parameters in optimizer.param_groups were replaced, as deepspeed.initialize does. ZeroOptimizer "
                 "shards the optimizer itself: use it without that wrapper, or give the wrapper a plain optimizer."
             )
+        if any(map(_IS_TRAINABLE, self._held_as_bytes.values())):
+            return unfrozen(next(name for name, param in self._held_as_bytes.items() if param.requires_grad))
         for name, param, _ in self._frozen:
             if param.requires_grad:
                 return f"{name} was frozen when the optimizer was built; build a new one. {CARRY_OVER}"

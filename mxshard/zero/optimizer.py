@@ -21,7 +21,9 @@ from mxshard.runtime.checks import check_dtype, check_int
 from mxshard.runtime.comm import Comm
 from mxshard.tensors.planes import MXTensor
 from mxshard.training.adamw import FusedAdamW
+from mxshard.training.byte_backed import ByteBacked
 from mxshard.training.compute import check_compute, choose_compute
+from mxshard.training.frozen import check_frozen, choose_frozen, frozen_notes
 from mxshard.training.report import Report
 from mxshard.training.selection import Select, check_model, weights_of
 from mxshard.zero import arguments, plane_parameters
@@ -29,6 +31,7 @@ from mxshard.zero.backward import end_failed_passes
 from mxshard.zero.buckets import Role, make_buckets
 from mxshard.zero.channel import Channel
 from mxshard.zero.checkpoint import CheckpointState, options_of
+from mxshard.zero.frozen_planes import FrozenPlanes
 from mxshard.zero.gradients import Gradients, Totals
 from mxshard.zero.model_state import ModelState
 from mxshard.zero.model_watch import CARRY_OVER, ModelWatch
@@ -56,6 +59,7 @@ class ZeroOptimizer(Optimizer):
             ones that are left out are not cast, and their gradients are averaged for another optimizer.
         exclude: Globs of parameter or module names, taken out of the selection.
         compute: With "fp8", large linear layers hold only their MXFP8 bytes, and multiply them on FP8 tensor cores.
+        frozen: With "mxfp8", cast weights that need no gradient have no masters, and the model holds only their bytes.
         param_dtype: Converts the model to this, after the masters have been taken from it.
         reduce_dtype: The dtype in which gradients are summed across ranks.
         bucket_size: Elements in each gradient collective, roughly.
@@ -77,6 +81,7 @@ class ZeroOptimizer(Optimizer):
         params: ParamsT | None = None,
         exclude: Sequence[str] = (),
         compute: str = "decoded",
+        frozen: str = "masters",
         param_dtype: torch.dtype | None = None,
         reduce_dtype: torch.dtype = torch.float32,
         bucket_size: int = 1 << 25,
@@ -99,9 +104,10 @@ class ZeroOptimizer(Optimizer):
             roles = arguments.roles_of(weights, groups)
             self._skipped = arguments.uncast_weights(model, weights, roles, recipe, select, exclude)
             check_compute(compute, recipe, [self._device])
+            check_frozen(frozen, recipe)
             arguments.check_weights(model, weights, self._skipped, comm)
             Optimizer.__init__(self, groups, trial_step(groups).defaults)
-            options = recipe, compute, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
+            options = recipe, compute, frozen, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
             facts = {"the optimizer": optimizer_class.__name__, "the options": options}
             return facts | arguments.describe(model, weights, self._skipped, groups)
 
@@ -115,19 +121,30 @@ class ZeroOptimizer(Optimizer):
         for tensor in (*model.parameters(), *model.buffers()):
             comm.broadcast(tensor.data, self._device)
         roles = arguments.roles_of(weights, self.param_groups)
-        self._buckets = make_buckets(weights, self._skipped, roles, bucket_size, comm)
+        cast = [weight for weight in weights if weight.name not in self._skipped]
+        self._compute, held = choose_compute(compute, cast), choose_frozen(frozen, cast)
+        self._notes = self._compute.notes() + frozen_notes(frozen, held)
+        self._buckets = make_buckets(weights, self._skipped, roles, held, bucket_size, comm)
+        self._held = FrozenPlanes([each for each in cast if each.name in held], recipe, self._compute.fp8, param_dtype)
         _convert(model, param_dtype)
-        self._compute = choose_compute(compute, [weight for weight in weights if weight.name not in self._skipped])
-        plane_parameters.back_by_planes(weight for weight in weights if weight.name in self._compute.fp8)
+        plane_parameters.back_by_planes(
+            weight for weight in cast if weight.name in self._compute.fp8 and weight.name not in held
+        )
         self._gradients = Gradients(self._buckets, reduce_dtype, channel)
         self._publishers = {
-            role: WeightPublisher([each for each in self._buckets if each.role is role], recipe, keep_planes, comm)
+            role: WeightPublisher(
+                [each for each in self._buckets if each.role is role],
+                recipe,
+                keep_planes,
+                comm,
+                self._held.tensors if role is Role.FROZEN else {},
+            )
             for role in Role
         }
         self._trained, self._frozen = self._publishers[Role.TRAINED], self._publishers[Role.FROZEN]
         self._inner = self._make_inner(optimizer_class, defaults)
-        self._watch = ModelWatch(model, weights, self.param_groups)
-        self._model_state = ModelState(model, self._buckets, comm)
+        self._watch = ModelWatch(model, weights, self.param_groups, held)
+        self._model_state = ModelState(model, self._buckets, self._held, comm)
         self._checkpoint = CheckpointState(self._model_state, self._inner, trial_step, comm, self._device)
         self._publish()
         if self._gradients.inherited and recipe is not None:
@@ -197,18 +214,19 @@ class ZeroOptimizer(Optimizer):
     def planes(self) -> dict[str, MXTensor]:
         """The MXFP8 form of each cast weight, by name. Without `keep_planes` this gathers them again."""
         end_failed_passes()
-        return self._trained.planes() | self._frozen.planes()
+        return self._trained.planes() | self._frozen.planes() | self._held.tensors
 
     def report(self) -> Report:
         """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
         cast = {slot.name: tuple(slot.shape) for b in self._buckets[::-1] if b.cast for slot in b.slots[::-1]}
-        caster, sent, notes = self._trained.caster, (0, 0, 0), self._compute.notes()
+        caster, sent, notes = self._trained.caster, (0, 0, 0), list(self._notes)
         if caster is not None and self._comm.size > 1:
             bf16 = 2 * sum(bucket.size for bucket in self._buckets if bucket.cast and bucket.role is Role.TRAINED)
             sent = caster.gather_bytes, bf16, caster.exchange_bytes
         if caster is not None and len(caster.recipe.planes) > 1:
             notes.append(_MANY_PLANES)
-        return Report(cast, dict(self._skipped), *sent, tuple(notes), self._compute.fp8, dict(self._compute.decoded))
+        fp8, decoded = self._compute
+        return Report(cast, dict(self._skipped), *sent, tuple(notes), fp8, dict(decoded), tuple(self._held.tensors))
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters and state, with the model's buffers, for `torch.distributed.checkpoint`."""
@@ -302,7 +320,7 @@ class ZeroOptimizer(Optimizer):
 def _convert(model: nn.Module, dtype: torch.dtype | None) -> None:
     """Drops the gradients, and does what `model.to(dtype)` does, while every parameter stays the same object."""
     for param in model.parameters():
-        if param.is_floating_point():
+        if param.is_floating_point() and not isinstance(param, ByteBacked):
             param.grad, param.data = None, param.data.to(dtype or param.dtype)
     for name, buffer in model.named_buffers():
         # Rotary frequencies are multiplied by large positions, and only ever used in FP32.

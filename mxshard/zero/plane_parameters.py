@@ -1,4 +1,4 @@
-"""Parameters that hold their plane and no decoded copy, for `compute="fp8"`.
+"""Parameters that hold their plane and no decoded copy, for `compute="fp8"` and `frozen="mxfp8"`.
 
 A parameter stays the same Python object throughout, since modules, groups and the caller refer to it.
 """
@@ -13,9 +13,12 @@ from torch import Tensor, nn
 
 from mxshard.formats.blocks import scale_shape
 from mxshard.formats.recipe import BLOCKS
+from mxshard.tensors.ops import decode_into
 from mxshard.tensors.planes import Plane
+from mxshard.training.byte_backed import ByteBacked
+from mxshard.training.frozen_weight import Encoding, FrozenWeight
 from mxshard.training.plane_weight import PlaneWeight
-from mxshard.training.selection import Weight
+from mxshard.training.selection import Use, Weight
 
 
 def back_by_planes(weights: Iterable[Weight]) -> None:
@@ -24,28 +27,48 @@ def back_by_planes(weights: Iterable[Weight]) -> None:
         shapes = param.shape, scale_shape(param.shape, BLOCKS["square"])
         codes, scales = (param.new_empty(shape, dtype=torch.uint8) for shape in shapes)
         _become(param, PlaneWeight(codes, scales, param.new_empty((), dtype=torch.int32), param.dtype))
-        for use in uses:
-            if _decode_entries not in use.module._state_dict_hooks.values():
-                use.module.register_state_dict_post_hook(_decode_entries)
+        _add_state_dict_hook(uses)
+
+
+def freeze(weight: Weight, plane: Plane, dtype: torch.dtype, *, multiplies_bytes: bool) -> None:
+    """The parameter shares the plane's memory, and its own is freed."""
+    codes, scales = plane.data.view(torch.uint8), plane.scales.view(torch.uint8)
+    weight.param.grad = None
+    if multiplies_bytes:
+        _become(weight.param, PlaneWeight(codes, scales, scales.max().int(), dtype))
+    else:
+        _become(weight.param, FrozenWeight(codes, scales, Encoding(plane.kind, plane.data.dtype), dtype))
+    _add_state_dict_hook(weight.uses)
 
 
 def make_plain(params: Iterable[nn.Parameter]) -> None:
     """Decodes those that are backed by planes."""
     for param in params:
-        if isinstance(param, PlaneWeight):
+        if isinstance(param, ByteBacked):
             _become(param, param.decoded())
 
 
-def fill(weight: PlaneWeight, plane: Plane) -> None:
-    weight.codes.copy_(plane.data.view(torch.uint8))
-    weight.scales.copy_(plane.scales.view(torch.uint8))
-    weight.largest.copy_(weight.scales.max())
+def fill(param: Tensor, plane: Plane) -> None:
+    """Gives any kind of parameter the plane's values."""
+    if not isinstance(param, ByteBacked):
+        decode_into(
+            plane.data.view(torch.uint8), plane.scales.view(torch.uint8), param.data, plane.kind, plane.data.dtype
+        )
+        return
+    copy_plane(param.codes, param.scales, plane)
+    if isinstance(param, PlaneWeight):
+        param.largest.copy_(param.scales.max())
+
+
+def copy_plane(codes: Tensor, scales: Tensor, source: Plane) -> None:
+    codes.view(torch.uint8).copy_(source.data.view(torch.uint8))
+    scales.view(torch.uint8).copy_(source.scales.view(torch.uint8))
 
 
 def _become(param: nn.Parameter, value: Tensor) -> None:
     """`torch.utils.swap_tensors`, but keeping the parameter's hooks and attributes, and allowing weak references."""
     other = nn.Parameter(value, param.requires_grad)
-    for name in PlaneWeight.__annotations__:
+    for name in (*ByteBacked.__annotations__, *PlaneWeight.__annotations__, *FrozenWeight.__annotations__):
         vars(param).pop(name, None)
     vars(param).update(vars(other))
     param.__class__, other.__class__ = other.__class__, param.__class__
@@ -55,8 +78,21 @@ def _become(param: nn.Parameter, value: Tensor) -> None:
             setattr(param, name, hooks)  # this attaches them to the new tensor
 
 
+def _add_state_dict_hook(uses: Iterable[Use]) -> None:
+    for use in uses:
+        if _decode_entries not in use.module._state_dict_hooks.values():
+            use.module.register_state_dict_post_hook(_decode_entries)
+
+
 def _decode_entries(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """The model's own state dict holds plain decoded tensors, as it does without `compute="fp8"`."""
-    for key in (prefix + leaf for leaf in module._parameters):
-        if isinstance(state.get(key), PlaneWeight) and not isinstance(state[key], nn.Parameter):
-            state[key] = state[key].decoded()
+    """The model's own state dict holds plain decoded tensors.
+
+    Those of frozen weights are on the CPU: PEFT takes the whole state dict to save an adapter, and the device may
+    have no room for the decoded base.
+    """
+    for leaf, param in module._parameters.items():
+        entry = state.get(prefix + leaf)
+        if isinstance(entry, ByteBacked) and not isinstance(entry, nn.Parameter):
+            state[prefix + leaf] = (
+                entry.decoded() if param is not None and param.requires_grad else entry.decoded().cpu()
+            )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -11,22 +11,31 @@ from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.caster import ShardCaster
 from mxshard.sharded.shards import Shard
-from mxshard.tensors.ops import decode_into
 from mxshard.tensors.planes import MXTensor
+from mxshard.training.byte_backed import ByteBacked
+from mxshard.training.checksums import checksums
 from mxshard.training.plane_weight import PlaneWeight
 from mxshard.zero import plane_parameters
 from mxshard.zero.buckets import Bucket
 
-_INTEGERS = {2: torch.int16, 4: torch.int32}
-
 
 class WeightPublisher:
-    """The parameters of some buckets. All that are cast share one caster, and so one all-gather."""
+    """The parameters of some buckets. All that are cast from masters share one caster, and so one all-gather.
 
-    def __init__(self, buckets: Sequence[Bucket], recipe: Recipe | None, keep_planes: bool, comm: Comm) -> None:
-        self._comm, self._keep_planes = comm, keep_planes
+    `held` has the planes of those that have no masters.
+    """
+
+    def __init__(
+        self,
+        buckets: Sequence[Bucket],
+        recipe: Recipe | None,
+        keep_planes: bool,
+        comm: Comm,
+        held: Mapping[str, MXTensor],
+    ) -> None:
+        self._comm, self._keep_planes, self._held = comm, keep_planes, held
         self._uncast = [bucket for bucket in buckets if not bucket.cast]
-        self._cast = [slot for bucket in buckets if bucket.cast for slot in bucket.slots]
+        self._cast = [slot for bucket in buckets if bucket.cast for slot in bucket.slots if slot.name not in held]
         self._params = {slot.name: slot.param for bucket in buckets for slot in bucket.slots}
         shards = [Shard(slot.master, slot.param.shape, slot.start) for slot in self._cast]
         self.caster = ShardCaster(shards, recipe, comm) if shards and recipe else None
@@ -48,15 +57,7 @@ class WeightPublisher:
         self._kept = {}
         if cast and self.caster:
             self.caster.cast()
-        gathered = self.planes()
-        for name, tensor in gathered.items():
-            plane, param = next(iter(tensor.planes.values())), self._params[name]
-            if isinstance(param, PlaneWeight):
-                plane_parameters.fill(param, plane)
-            else:
-                data, scales = plane.data.view(torch.uint8), plane.scales.view(torch.uint8)
-                decode_into(data, scales, param.data, plane.kind, plane.data.dtype)
-        self._kept = gathered if self._keep_planes else {}
+        self._fill_the_cast()
         for bucket in self._uncast:
             params: list[torch.Tensor] = [slot.param for slot in bucket.slots]
             torch._foreach_copy_(params, bucket.gather(params[0].dtype, self._comm))
@@ -67,11 +68,16 @@ class WeightPublisher:
         self._fills += 1
         self._checksums = self._read_checksums() if self._fills.bit_count() == 1 else {}
 
+    def _fill_the_cast(self) -> None:
+        """Unless they are kept, the gathered planes are freed on return, before anything else needs memory."""
+        gathered = self.planes()
+        for name, tensor in {**gathered, **self._held}.items():
+            plane_parameters.fill(self._params[name], next(iter(tensor.planes.values())))
+        self._kept = gathered if self._keep_planes else {}
+
     def _read_checksums(self) -> dict[str, int]:
-        plain = {name: param for name, param in self._params.items() if not isinstance(param, PlaneWeight)}
-        bits = [param.detach().view(_INTEGERS[param.itemsize]) for param in plain.values()]
-        sums = [each.sum(dtype=each.dtype).long() for each in bits]
-        return dict(zip(plain, torch.stack(sums).tolist(), strict=True)) if sums else {}
+        plain = {name: param for name, param in self._params.items() if not isinstance(param, ByteBacked)}
+        return dict(zip(plain, checksums(plain.values()).tolist(), strict=True)) if plain else {}
 
     def _read_marks(self) -> list[tuple[int, int]]:
         """A write in place changes the version, and an assignment to `.data` changes the address."""
