@@ -58,6 +58,12 @@ class ByteBacked(Tensor):
     def data(self, _: Tensor) -> None:
         self.refuse_write("an assignment to .data")
 
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.decoded().numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self.decoded().tolist()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({tuple(self.shape)}, {self.dtype}, {self.device})"
 

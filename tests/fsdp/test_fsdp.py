@@ -81,10 +81,17 @@ def ways_of_running(recipe):
     train(model, recipe)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=["square", "rowwise", "two planes"])
-@pytest.mark.parametrize(
-    ("world", "backend"), [(1, "gloo"), (3, "gloo"), *(pytest.param(n, "nccl", marks=pytest.mark.gpu) for n in (2, 3))]
-)
+def every_world_and_recipe():
+    """By default, each recipe runs on one number of gloo ranks."""
+    for name, recipe in zip(("square", "rowwise", "two planes"), RECIPES, strict=True):
+        for world in (1, 3):
+            marks = () if (world == 3) == (name == "square") else pytest.mark.slow
+            yield pytest.param(world, "gloo", recipe, marks=marks, id=f"{world}-gloo-{name}")
+        for world in (2, 3):
+            yield pytest.param(world, "nccl", recipe, marks=pytest.mark.gpu, id=f"{world}-nccl-{name}")
+
+
+@pytest.mark.parametrize(("world", "backend", "recipe"), list(every_world_and_recipe()))
 def test_every_pass_sees_the_uncut_cast(world, backend, recipe):
     run_ranks(world, ways_of_running, recipe, backend=backend)
 
@@ -231,7 +238,11 @@ def compiled_blocks(compiler):
 
 
 @pytest.mark.parametrize(
-    ("backend", "compiler"), [("gloo", "aot_eager"), pytest.param("nccl", "inductor", marks=pytest.mark.gpu)]
+    ("backend", "compiler"),
+    [
+        pytest.param("gloo", "aot_eager", marks=pytest.mark.slow),
+        pytest.param("nccl", "inductor", marks=pytest.mark.gpu),
+    ],
 )
 def test_compiled_blocks(backend, compiler):
     run_ranks(2, compiled_blocks, compiler, backend=backend)
@@ -385,5 +396,6 @@ def hugging_face_models():
         assert torch.equal(model(tokens).logits, twin(tokens).logits)
 
 
+@pytest.mark.slow
 def test_hugging_face_models():
     run_ranks(3, hugging_face_models)

@@ -146,7 +146,7 @@ def tensor_parallel():
             assert torch.equal(layer.weight.grad.full_tensor(), plain.weight.grad)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [pytest.param("gloo", marks=pytest.mark.slow), BACKENDS[1]])
 def test_tensor_parallelism(backend):
     run_ranks(4, tensor_parallel, backend=backend)
 

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from ranks import BACKENDS, rank_device, run_ranks
 from sharding import masters_of, shard
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 from traffic import Traffic
 
@@ -119,8 +121,19 @@ def unforeseen_changes():
     with pytest.warns(UserWarning, match="exchanged at every gather"):
         loss.backward()
 
-    # After its first passes, a GPU's host no longer waits to learn of such a change.
+    # Blocks that are their own roots each have their first passes.
     passes._WAITING_DEVICES.clear()
+    mesh = init_device_mesh(rank_device().type, (dist.get_world_size(),))
+    blocks = nn.Sequential(*(fully_shard(nn.Linear(40, 40), mesh=mesh, reshard_after_forward=True) for _ in range(3)))
+    mx.enable_fsdp(blocks)
+    loss = blocks(torch.ones(40, device=rank_device())).sum()
+    grow(blocks[2])
+    if loss.is_cuda:
+        torch.cuda.synchronize()
+    with pytest.warns(UserWarning, match="exchanged at every gather"):
+        loss.backward()
+
+    # After its first passes, a GPU's host no longer waits to learn of such a change.
     model, handle, tokens = enabled()
     optimizer = torch.optim.SGD(model.parameters())
     for _ in range(2):

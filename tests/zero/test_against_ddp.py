@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import BACKENDS, rank_device, run_ranks
+from ranks import rank_device, run_ranks
 from torch import nn
 from zero_support import assert_masters_match, batch
 
@@ -164,8 +164,15 @@ def loops(seeds):
         one_loop(seed)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("world", "seeds"), [(2, range(12)), (3, range(12, 16))])
+@pytest.mark.parametrize(
+    ("world", "seeds", "backend"),
+    [
+        pytest.param(2, range(12), "gloo", marks=pytest.mark.slow),
+        (3, range(12, 16), "gloo"),
+        pytest.param(2, range(12), "nccl", marks=pytest.mark.gpu),
+        pytest.param(3, range(12, 16), "nccl", marks=pytest.mark.gpu),
+    ],
+)
 def test_random_loops_match_ddp(world, seeds, backend):
     # Ranks that share a GPU take milliseconds for each collective.
     run_ranks(world, loops, seeds if backend == "gloo" else seeds[::4], backend=backend, timeout=120)

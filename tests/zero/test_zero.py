@@ -126,7 +126,7 @@ def matches_one_process():
                 assert torch.equal(masters[name], expected), (kind, step, name)
 
 
-@pytest.mark.parametrize("world", [1, 2, 3, 4])
+@pytest.mark.parametrize("world", [1, 3, *(pytest.param(world, marks=pytest.mark.slow) for world in (2, 4))])
 def test_training_matches_one_process(world):
     run_ranks(world, matches_one_process)
 
@@ -208,7 +208,7 @@ def memory_and_traffic():
     assert live_tensor_bytes() - model_alone == pytest.approx(expected, rel=0.03)
 
 
-@pytest.mark.parametrize("world", [2, 4])
+@pytest.mark.parametrize("world", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_memory_falls_with_the_ranks_and_gathers_halve(world):
     run_ranks(world, memory_and_traffic)
 
