@@ -13,6 +13,8 @@ from benchmarks.matrix import COLS, ROWS, SIZE, written
 from benchmarks.peers import Peers, check_bytes, check_whole
 from benchmarks.timing import Row, row
 from mxshard.formats.chunks import Chunks
+from mxshard.kernels import operands as operands_kernel
+from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.unpack import Unpacker
 from mxshard.tensors.operands import cast_operand, shift_plane
@@ -34,10 +36,10 @@ def unpacking(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
 
 def shifts(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
     operands = data, scales, scales.max().int()
-    expected = shift_plane(data[:256].cpu(), scales[:8].cpu(), operands[2].cpu(), False)[0]
+    expected = shift_plane(data[:256].cpu(), scales[:8].cpu(), operands[2].cpu(), 1)[0].T
     for transpose in (False, True):
-        call = functools.partial(shift_plane, *operands, transpose)
-        check_bytes("the shift against the torch path", (call()[0].T if transpose else call()[0])[:256], expected)
+        call = functools.partial(shift_plane, *operands, int(not transpose))
+        check_bytes("the shift against the torch path", (call()[0] if transpose else call()[0].T)[:256], expected)
         yield row(f"shift to one scale{', transposed' * transpose}", call, 2 * SIZE, bandwidth)
 
 
@@ -48,6 +50,38 @@ def activations(x: Tensor, bandwidth: float) -> Iterator[Row]:
         check_bytes("an activation against quantize_per_tensor", call()[1].T if transposed else call()[0], expected)
         name = "cast an activation" + ", both orientations" * transposed
         yield row(name, call, SIZE * (3 + transposed), bandwidth)
+    maxima = amax.new_empty(operands_kernel.count_of_maxima(SIZE))
+    call = functools.partial(operands_kernel.measure(operands_kernel.kind_of(x), SIZE), x, maxima)
+    call()
+    check_bytes("an activation's amax", maxima.max().view(1), amax.view(1))
+    yield row("measure an activation", call, 2 * SIZE, bandwidth)
+
+
+def gradients(bandwidth: float) -> Iterator[Row]:
+    """Rank 1's two ends of a reduce-scatter. Behind a norm of 2 elements, no part is aligned."""
+    for ranks, dtype, norm in (
+        (8, torch.float32, 0),
+        (8, torch.bfloat16, 0),
+        (2, torch.float32, 0),
+        (8, torch.float32, 2),
+    ):
+        length = 4 * SIZE // ranks
+        layout = PartLayout([Piece(norm, False), Piece(length, True)])
+        parts = torch.randn(ranks, 1, layout.length, device="cuda", dtype=dtype)
+        packets, out = cast_parts(parts, 1, layout), parts.new_empty(1, layout.length)
+        add_up = functools.partial(sum_parts, parts, 1, packets, layout, out, 1.0, float(ranks))
+        add_up()
+        few, small, expected = (
+            parts[..., -4096:].cpu(),
+            PartLayout([Piece(4096, True)]),
+            torch.empty(1, 4096, dtype=dtype),
+        )
+        sum_parts(few, 1, cast_parts(few, 1, small), small, expected, 1.0, float(ranks))
+        check_bytes("gradients against the torch path", out[:, -4096:], expected)
+        name = f"{ranks} ranks, {dtype}{', unaligned' * bool(norm)}".replace("torch.", "")
+        cast = functools.partial(cast_parts, parts, 1, layout)
+        yield row(f"cast gradients: {name}", cast, (ranks - 1) * length * dtype.itemsize + packets.nbytes, bandwidth)
+        yield row(f"sum gradients: {name}", add_up, 2 * length * dtype.itemsize + packets.nbytes, bandwidth)
 
 
 def ragged(bandwidth: float) -> Iterator[Row]:
@@ -68,4 +102,5 @@ def run(bandwidth: float, _: Peers) -> Iterator[Row]:
     yield from unpacking(data, scales, bandwidth)
     yield from shifts(data, scales, bandwidth)
     yield from activations(x, bandwidth)
+    yield from gradients(bandwidth)
     yield from ragged(bandwidth)

@@ -1,4 +1,4 @@
-"""Whole training steps in BF16 and MXFP8: time, bytes at the collective, and peak memory.
+"""Whole training steps in BF16 and MXFP8: time, bytes at the collectives, and peak memory.
 
     torchrun --nproc-per-node 2 -m benchmarks.training
 
@@ -12,20 +12,21 @@ import argparse
 import gc
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import mxshard as mx
 from benchmarks.peers import check_bytes
 from benchmarks.steps import ROUNDS, StepTimes, save
 from benchmarks.timing import Row
 from launch.llama import Llama, LlamaConfig
-from mxshard.cli.world import Parser, Refusal, World, run
+from mxshard.cli.world import Parser, Refusal, World, positive, run
 
 LLAMA_3_2_1B = LlamaConfig(128256, 2048, 16, 32, 8, 8192)
 TINYLLAMA = LlamaConfig(32000, 2048, 22, 32, 4, 5632)
@@ -33,35 +34,50 @@ FOUR_LAYERS = LlamaConfig(256, 2048, 4, 32, 4, 5632)
 TWO_8B_LAYERS = LlamaConfig(256, 4096, 2, 32, 8, 14336)
 
 
-class GatherCount(TorchDispatchMode):
-    delivered = 0
+class SetUp(NamedTuple):
+    reduce_dtype: torch.dtype
+    options: dict[str, Any] | None  # of mxshard; None leaves every weight uncast
+
+
+BASELINE = "BF16, FP32 reduction"
+SET_UPS = {
+    BASELINE: SetUp(torch.float32, None),
+    "weights": SetUp(torch.float32, {}),
+    "BF16, BF16 reduction": SetUp(torch.bfloat16, None),
+    "weights and gradients": SetUp(torch.float32, {"gradients": "mxfp8"}),
+    "weights, gradients and FP8": SetUp(torch.float32, {"gradients": "mxfp8", "compute": "fp8"}),
+}
+
+
+class ReceivedBytes(TorchDispatchMode):
+    """What one rank receives from the others in all of a step's collectives, uncast weights and seams included."""
+
+    def __init__(self, ranks: int) -> None:
+        super().__init__()
+        self.total, self._from_others = 0.0, (ranks - 1) / ranks
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "c10d" and "gather" in func.__name__:
-            self.delivered += args[0].nbytes
+        if func.namespace == "c10d":
+            name = func.__name__.replace("all_", "all")
+            size = sum(tensor.nbytes for tensor in tree_leaves(args[1] if "reduce_scatter" in name else args[0]))
+            # mxshard's all-to-all holds no part for the rank itself.
+            self.total += size if "alltoall" in name else size * self._from_others * (1 + ("allreduce" in name))
         return func(*args, **(kwargs or {}))
 
 
-def _fsdp(model: Llama, compute: str | None, world: World) -> tuple[torch.optim.Optimizer, mx.Report | None]:
-    mesh, policy = init_device_mesh("cuda", (world.size,)), MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)
+def _fsdp(model: Llama, set_up: SetUp, world: World) -> torch.optim.Optimizer:
+    mesh, policy = init_device_mesh("cuda", (world.size,)), MixedPrecisionPolicy(torch.bfloat16, set_up.reduce_dtype)
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
-    report = mx.enable_fsdp(model, compute=compute).report() if compute else None
-    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), report
+    if set_up.options is not None:
+        mx.enable_fsdp(model, **set_up.options)
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
 
-def _zero(model: Llama, compute: str | None, world: World) -> tuple[torch.optim.Optimizer, mx.Report | None]:
-    dtypes: dict[str, Any] = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.bfloat16}
-    optimizer = mx.ZeroOptimizer(
-        model,
-        torch.optim.AdamW,
-        mx.SQUARE if compute else None,
-        compute=compute or "decoded",
-        **dtypes,
-        lr=1e-4,
-        fused=True,
-    )
-    return optimizer, optimizer.report() if compute else None
+def _zero(model: Llama, set_up: SetUp, world: World) -> torch.optim.Optimizer:
+    options: dict[str, Any] = {"recipe": None} if set_up.options is None else set_up.options
+    dtypes: dict[str, Any] = {"param_dtype": torch.bfloat16, "reduce_dtype": set_up.reduce_dtype}
+    return mx.ZeroOptimizer(model, torch.optim.AdamW, **options, **dtypes, lr=1e-4, fused=True)
 
 
 def _check_weights(model: Llama, masters: dict[str, Tensor], step: Callable[[], None]) -> None:
@@ -80,9 +96,9 @@ def _check_weights(model: Llama, masters: dict[str, Tensor], step: Callable[[], 
 
 
 class Trainer:
-    """One model in one precision."""
+    """One model in one set-up."""
 
-    def __init__(self, config: LlamaConfig, set_up: Callable[..., Any], compute: str | None, world: World) -> None:
+    def __init__(self, config: LlamaConfig, shard: Callable[..., Any], set_up: SetUp, world: World) -> None:
         others = torch.cuda.memory_allocated()
         torch.manual_seed(0)
         with world.device:
@@ -91,12 +107,12 @@ class Trainer:
         if config is LLAMA_3_2_1B:
             self._model.lm_head.weight = self._model.embed.weight
         masters = {name: param.detach().clone() for name, param in self._model.named_parameters()}
-        self._optimizer, self.report = set_up(self._model, compute, world)
-        _check_weights(self._model, masters, self.step) if compute else self.step()
+        self._optimizer = shard(self._model, set_up, world)
+        _check_weights(self._model, masters, self.step) if set_up.options is not None else self.step()
         del masters
-        with GatherCount() as count:
+        with ReceivedBytes(world.size) as count:
             self.step()
-        self.gathered, self.times = count.delivered, StepTimes()
+        self.received, self.times = count.total, StepTimes()
         self.times.measure_memory(self.step, others)
 
     def step(self) -> None:
@@ -106,21 +122,20 @@ class Trainer:
         self._optimizer.zero_grad()
 
 
-def _compare(config: LlamaConfig, set_up: Callable[..., Any], world: World) -> Row:
+def _compare(config: LlamaConfig, shard: Callable[..., Any], names: list[str], world: World) -> Row:
     gc.collect()
     torch.cuda.empty_cache()
-    computes = [None, "decoded"] + ["fp8"] * (world.size > 1)  # fp8_steps.py has one rank with FP8
-    trainers = {compute or "bf16": Trainer(config, set_up, compute, world) for compute in computes}
+    trainers = {name: Trainer(config, shard, SET_UPS[name], world) for name in names}
     for trainer in list(trainers.values()) * ROUNDS:
         trainer.times.time_round(trainer.step)
-    bf16, rows = trainers["bf16"], {}
+    baseline, rows = trainers[BASELINE], {}
     for name, trainer in trainers.items():
         ratios = {
-            "speed_up": bf16.times.median / trainer.times.median,
-            "peak_memory": trainer.times.peak / bf16.times.peak,
+            "speed_up": baseline.times.median / trainer.times.median,
+            "peak_memory": trainer.times.peak / baseline.times.peak,
         }
-        if world.size > 1 and trainer.report:  # the weights that are not cast travel alike in both
-            ratios["cast_weights_bytes"] = 1 - (bf16.gathered - trainer.gathered) / trainer.report.bf16_bytes
+        if world.size > 1:
+            ratios |= {"received_bytes": trainer.received, "bytes": trainer.received / baseline.received}
         rows[name] = trainer.times.summary() | {key: round(ratio, 4) for key, ratio in ratios.items()}
     return rows
 
@@ -128,22 +143,27 @@ def _compare(config: LlamaConfig, set_up: Callable[..., Any], world: World) -> R
 def main(args: argparse.Namespace, world: World) -> None:
     if world.device.type != "cuda":
         raise Refusal("this benchmark needs a CUDA device")
-    cases = {
-        "FSDP2, two Llama-3-8B layers": (TWO_8B_LAYERS, _fsdp),
-        "FSDP2, four TinyLlama layers": (FOUR_LAYERS, _fsdp),
-        "ZeRO, four TinyLlama layers": (FOUR_LAYERS, _zero),
-    }
-    if world.size == 1:
+    names, cases = (
+        list(SET_UPS),
+        {
+            "FSDP2, four TinyLlama layers": (FOUR_LAYERS, _fsdp),
+            "ZeRO, four TinyLlama layers": (FOUR_LAYERS, _zero),
+            "FSDP2, two Llama-3-8B layers": (TWO_8B_LAYERS, _fsdp),
+        },
+    )
+    if world.size == 1:  # nothing is reduced, and fp8_steps.py has one rank with FP8
+        names = names[:2]
         cases = {"FSDP2, Llama-3.2-1B": (LLAMA_3_2_1B, _fsdp), "FSDP2, TinyLlama-1.1B": (TINYLLAMA, _fsdp)}
     results: Row = {"ranks": world.size, "ranks_on_a_gpu": world.neighbours}
-    for name, case in cases.items():
-        results[name] = _compare(*case, world)
-        world.say(f"{name}, {world}: {results[name]}")
-    if not world.rank:
-        save(args.output / f"training-{world.size}.json", results)
+    for name, case in list(cases.items())[: args.cases]:
+        results[name] = _compare(*case, names, world)
+        world.say("\n".join([f"{name}, {world}", *(f"  {key:28}{row}" for key, row in results[name].items())]))
+        if not world.rank:
+            save(args.output / f"training-{world.size}.json", results)
 
 
 if __name__ == "__main__":
     parser = Parser("benchmarks.training", __doc__)
+    parser.add_argument("--cases", type=positive, metavar="N", help="run only the first N cases")
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="FOLDER")
     run(parser, main)

@@ -5,6 +5,7 @@ from mxshard.checkpoints.storage import load_quantized, save_quantized
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
 from mxshard.sharded.caster import Fragment, MXShard, ShardCaster
+from mxshard.sharded.reduction import reduce_scatter
 from mxshard.sharded.shards import Shard
 from mxshard.sharded.three_steps import all_reduce_amax, amax_grids, compute_scales, partial_amax, partial_cast
 from mxshard.tensors.gemm import matmul, matmul_path
@@ -51,5 +52,6 @@ __all__ = [
     "quantize_per_head",
     "quantize_per_tensor",
     "quantize_rows",
+    "reduce_scatter",
     "save_quantized",
 ]

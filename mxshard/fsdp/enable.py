@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from mxshard.formats.recipe import BLOCKS, SQUARE, Recipe
 from mxshard.fsdp.frozen_loading import guard_loading
 from mxshard.fsdp.gather import GroupGather
+from mxshard.fsdp.gradients import GroupReduction, gradient_bytes
 from mxshard.fsdp.passes import Passes
 from mxshard.fsdp.private.groups import Group, groups_of
 from mxshard.fsdp.private.params import Param
@@ -19,10 +20,20 @@ from mxshard.fsdp.two_planes import COMPILED_CHECKPOINT, TwoPlaneGather
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.checks import check_dtype, check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.nodes import hops_of
 from mxshard.training.compute import Compute, check_compute, choose_compute
 from mxshard.training.frozen import check_frozen, choose_frozen, frozen_notes
+from mxshard.training.gradient_options import check_gradients
 from mxshard.training.report import Report
 from mxshard.training.selection import Select, check_model, choose, weights_of
+
+
+class _Options(NamedTuple):
+    recipe: Recipe
+    compute: str
+    gradients: str
+    frozen: str
+    ranks_per_node: int | None
 
 
 class _Choice(NamedTuple):
@@ -37,10 +48,15 @@ class FSDPHandle:
     """What `enable_fsdp` did to a model. `print(handle)` shows the report."""
 
     def __init__(
-        self, gathers: list[GroupGather], passes: Passes, choice: _Choice, guard: RemovableHandle | None
+        self,
+        gathers: list[GroupGather],
+        reductions: list[GroupReduction],
+        passes: Passes,
+        choice: _Choice,
+        guard: RemovableHandle | None,
     ) -> None:
         self._gathers, self._passes, self._choice, self._attached = gathers, passes, choice, True
-        self._guard = guard
+        self._reductions, self._guard = reductions, guard
 
     def report(self) -> Report:
         """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
@@ -48,10 +64,13 @@ class FSDPHandle:
         mxfp8, bf16, exchanged = map(sum, zip(*(gather.step_bytes() for gather in self._gathers), strict=True))
         notes = dict.fromkeys(filter(None, (gather.note() for gather in self._gathers)))
         _, skipped, (fp8, decoded), frozen, more_notes = self._choice
-        return Report(cast, dict(skipped), mxfp8, bf16, exchanged, (*notes, *more_notes), fp8, dict(decoded), frozen)
+        reduced = gradient_bytes({gather.group: gather.params.values() for gather in self._gathers}, self._reductions)
+        return Report(
+            cast, dict(skipped), mxfp8, bf16, exchanged, (*notes, *more_notes), fp8, dict(decoded), frozen, **reduced
+        )
 
     def remove(self) -> None:
-        """Restores FSDP2's own all-gather. Call it on every rank, between steps.
+        """Restores FSDP2's own collectives. Call it on every rank, between steps.
 
         Weights that were held as bytes become plain shards of their decoded values.
         """
@@ -78,8 +97,9 @@ def enable_fsdp(
     select: Select | None = None,
     exclude: Sequence[str] = (),
     compute: str = "decoded",
-    *,
+    gradients: str = "exact",
     frozen: str = "masters",
+    ranks_per_node: int | None = None,
 ) -> FSDPHandle:
     """Makes FSDP2 gather `model`'s weights as MXFP8. Call it on every rank, after `fully_shard`, between steps.
 
@@ -93,7 +113,10 @@ def enable_fsdp(
         exclude: Globs of parameter or module names, which are taken out of that selection.
         compute: "decoded" gives modules plain tensors. With "fp8", large linear layers multiply the gathered bytes on
             FP8 tensor cores.
+        gradients: With "mxfp8", the cast weights' gradients travel as MXFP8, and are summed in FP32.
         frozen: With "mxfp8", cast weights that need no gradient are cast now, and only their bytes are kept.
+        ranks_per_node: How many ranks of the job share a node, for the two hops of MXFP8 gradients. By default it is
+            found from their host names.
     """
     check_model(model)
     groups = groups_of(model)
@@ -101,23 +124,41 @@ def enable_fsdp(
         raise ValueError("model has no parameters under FSDP2; call fully_shard on it first")
     process_groups = {id(pg): pg for group in groups for param in group.params for pg in param.process_groups()}
     comms = [Comm(process_group) for process_group in process_groups.values()]
+    options = _Options(recipe, compute, gradients, frozen, ranks_per_node)
     choice = agree(
         comms,
-        lambda: _choose(model, groups, recipe, select, exclude, compute, frozen=frozen),
-        lambda choice: {"the recipe": recipe, "compute": compute, "frozen": frozen} | _describe(choice),
+        lambda: _choose(model, groups, select, exclude, options),
+        lambda choice: {"the recipe": recipe} | options._asdict() | _describe(choice),
     )
+    reductions = agree(comms, lambda: _reductions(choice, ranks_per_node)) if gradients == "mxfp8" else []
     kind, passes = GroupGather if len(recipe.planes) == 1 else TwoPlaneGather, Passes()
     gathers = [
         kind(group, params, recipe, passes, choice.compute.fp8, choice.frozen) for group, params in choice.cast.items()
     ]
     for gather in gathers:
         gather.attach()
+    for reduction in reductions:
+        reduction.attach()
     passes.attach(model, (cast for gather in gathers for cast in gather.casts.values()))
     held = {name: param for gather in gathers for name, param in gather.frozen_params.items()}
-    handle = FSDPHandle(gathers, passes, choice, guard_loading(model, held, comms) if held else None)
+    handle = FSDPHandle(gathers, reductions, passes, choice, guard_loading(model, held, comms) if held else None)
     for note in handle.report().notes:
         warnings.warn(note, stacklevel=2)
     return handle
+
+
+def _reductions(choice: _Choice, ranks_per_node: int | None) -> list[GroupReduction]:
+    """Collective. Uneven nodes may show in one shard group only, so the caller makes the ranks agree."""
+    comms = {group: comm for group in choice.cast if (comm := Comm(group.process_group)).size > 1}
+    hops, fault = {}, None
+    for group, comm in comms.items():
+        try:
+            hops[group] = hops_of(comm, ranks_per_node, group.device)
+        except ValueError as error:  # ranks that have not seen it are waiting in the next group's collectives
+            fault = error
+    if fault is not None:
+        raise fault
+    return [GroupReduction(group, choice.cast[group].values(), each) for group, each in hops.items()]
 
 
 def _check_between_steps(params: list[Param]) -> None:
@@ -131,17 +172,12 @@ def _describe(choice: _Choice) -> dict[str, str]:
 
 
 def _choose(
-    model: nn.Module,
-    groups: list[Group],
-    recipe: Recipe,
-    select: Select | None,
-    exclude: Sequence[str],
-    compute: str,
-    *,
-    frozen: str,
+    model: nn.Module, groups: list[Group], select: Select | None, exclude: Sequence[str], options: _Options
 ) -> _Choice:
+    recipe, compute, gradients, frozen, ranks_per_node = options
     check_recipe(recipe)
     check_compute(compute, recipe, {group.device for group in groups})
+    check_gradients(gradients, ranks_per_node, recipe)
     check_frozen(frozen, recipe)
     if len(recipe.planes) > 1 and "square" in recipe.planes:
         raise ValueError(f"recipe.planes is {recipe.planes}; FSDP2 takes one plane, or rowwise with colwise")
@@ -154,7 +190,7 @@ def _choose(
     for group in groups:
         params = {names[param.place]: param for param in group.params if names[param.place] not in skipped}
         if params and group.process_group is not None:
-            _check_group(group, params, recipe)
+            _check_group(group, params, recipe, gradients)
             chosen[group] = params
     gathered = {name for params in chosen.values() for name in params}
     for name in (weight.name for weight in weights if weight.name not in skipped and weight.name not in gathered):
@@ -181,13 +217,18 @@ def _check_masters(frozen: dict[str, Param]) -> None:
         check_tensor(name, param.master())
 
 
-def _check_group(group: Group, params: dict[str, Param], recipe: Recipe) -> None:
+def _check_group(group: Group, params: dict[str, Param], recipe: Recipe, gradients: str) -> None:
     if group.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{group.name} is sharded on device {group.device}; use a CPU or CUDA mesh")
     if group.reshards_to_fewer_ranks:
         raise ValueError(f"{group.name} has an integer reshard_after_forward, which MXFP8 cannot follow; use a bool")
     if len(recipe.planes) > 1 and group.compiles_a_checkpoint():
         raise ValueError(COMPILED_CHECKPOINT)
+    if gradients == "mxfp8" and not group.has_default_reduce_scatter:
+        raise ValueError(
+            f'{group.name} has a reduce-scatter of its own, or symmetric memory, which gradients="mxfp8" would '
+            'replace; take that off, or use gradients="exact"'
+        )
     _check_between_steps(group.params)
     for name, param in params.items():
         check_dtype(f"the gathered {name}", param.compute_dtype)

@@ -68,14 +68,25 @@ class Comm:
         _collective("all_gather_single", "all_gather_into_tensor")(packets, packet, group=self.group)
         return packets
 
-    def reduce_scatter(self, share: torch.Tensor, whole: torch.Tensor) -> dist.Work | None:
-        """Starts summing `whole` over the ranks, of which this rank's `share` is kept."""
+    def reduce_scatter(
+        self, share: torch.Tensor, whole: torch.Tensor, op: Any = dist.ReduceOp.SUM, *, async_op: bool = True
+    ) -> dist.Work | None:
+        """Sums `whole` over the ranks, of which this rank's `share` is kept."""
         if self.size == 1:
             share.copy_(whole)
             return None
-        return _collective("reduce_scatter_single", "reduce_scatter_tensor")(
-            share, whole, group=self.group, async_op=True
-        )
+        return _collective("reduce_scatter_single", "reduce_scatter_tensor")(share, whole, op, self.group, async_op)
+
+    def swap(self, sent: torch.Tensor) -> torch.Tensor:
+        """Sends one row to each of the other ranks, in their order, and returns the row that each has sent here."""
+        if self.size == 2 and sent.is_cuda:
+            # Between two ranks an all-gather moves the same bytes, and NCCL sends it in larger chunks.
+            return self.gather(sent.view(-1)).view(2, *sent.shape)[1 - self.rank]
+        received = torch.empty_like(sent)
+        if self.size > 1:
+            rows = [int(rank != self.rank) for rank in range(self.size)]
+            dist.all_to_all_single(received, sent, rows, rows, self.group)
+        return received
 
     def share(self, value: T, device: torch.device | None = None) -> list[T]:
         """Every rank's picklable value. NCCL sends it from `device`, or else from the current one."""
@@ -87,19 +98,20 @@ class Comm:
 
 
 class PrivateComm(Comm):
-    """The ranks of `parent`, on a new communicator. Building it is collective over those ranks alone.
+    """The ranks of `parent`, or its `members`, on a new communicator. Building it is collective over `parent` alone.
 
     Only torch holds the new group, so `destroy_process_group()` ends its threads even if this object lives on.
     """
 
-    def __init__(self, parent: Comm, device: torch.device) -> None:
+    def __init__(self, parent: Comm, device: torch.device, members: range | None = None) -> None:
         assert parent.group is not None
-        self.rank, self.size = parent.rank, parent.size
+        members = members or range(parent.size)
+        self.rank, self.size = members.index(parent.rank), len(members)
         # A random name is fresh in a store that has outlived a restart.
-        name = parent.share(f"mxshard-{uuid.uuid4().hex}", device)[0]
+        name = parent.share(f"{parent.group.group_name}-mxshard-{uuid.uuid4().hex}", device)[members[0]]
         # MPI makes a communicator only with the help of every process.
         is_mpi = dist.get_backend(parent.group) == "mpi"
-        self._group = weakref.ref(parent.group if is_mpi else _duplicate(parent.group, name, device))
+        self._group = weakref.ref(parent.group if is_mpi else _duplicate(parent.group, members, name, device))
 
     @property
     def group(self) -> dist.ProcessGroup:  # type: ignore[override]
@@ -108,9 +120,10 @@ class PrivateComm(Comm):
         return group
 
 
-def _duplicate(group: dist.ProcessGroup, name: Any, device: torch.device) -> dist.ProcessGroup:
+def _duplicate(group: dist.ProcessGroup, members: range, name: Any, device: torch.device) -> dist.ProcessGroup:
     """`dist.new_group` needs every rank of the job, or else ranks that have all made equally many groups."""
-    world, ranks = c10d._get_default_group(), dist.get_process_group_ranks(group)
+    world, everyone = c10d._get_default_group(), dist.get_process_group_ranks(group)
+    ranks, place = [everyone[member] for member in members], members.index(group.rank())
     backend, store = dist.get_backend(group), c10d._get_default_store()
     options = getattr(group._get_backend(device), "options", None)
     timeout = c10d.default_pg_timeout if options is None else options._timeout
@@ -118,11 +131,11 @@ def _duplicate(group: dist.ProcessGroup, name: Any, device: torch.device) -> dis
     bound_device, world.bound_device_id = world.bound_device_id, None
     try:
         duplicate: Any = c10d._new_process_group_helper(
-            group.size(), group.rank(), ranks, backend, store, name, timeout=timeout, group_desc="mxshard"
+            len(ranks), place, ranks, backend, store, name, timeout=timeout, group_desc="mxshard"
         )[0]
     finally:
         world.bound_device_id = bound_device
-    c10d._world.pg_group_ranks[duplicate] = {rank: place for place, rank in enumerate(ranks)}
+    c10d._world.pg_group_ranks[duplicate] = {rank: index for index, rank in enumerate(ranks)}
     return duplicate
 
 
@@ -146,7 +159,8 @@ class OtherCollectives:
         ours = self._comm.group
         assert ours is not None
         backend = self._backend_name(group)
-        if group is ours or backend not in ("gloo", "nccl") or backend != self._backend_name(ours):
+        is_ours = group.group_name.startswith(ours.group_name)  # or was made from it, as a `PrivateComm`
+        if is_ours or backend not in ("gloo", "nccl") or backend != self._backend_name(ours):
             return False
         return len(set(dist.get_process_group_ranks(group)) & set(dist.get_process_group_ranks(ours))) > 1
 

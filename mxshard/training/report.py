@@ -21,6 +21,9 @@ class Report:
         fp8: Under `compute="fp8"`, the cast weights that linear layers multiply on FP8 tensor cores.
         decoded: Under `compute="fp8"`, the reason for each cast weight that is decoded all the same.
         frozen: Under `frozen="mxfp8"`, the cast weights of which only the bytes are kept.
+        gradient_bytes: The input of one rank's reduce-scatters in a step, for the weights that are cast.
+        plain_gradient_bytes: What that would be without `gradients="mxfp8"`.
+        replica_bytes: Under HSDP, the input of the replicas' all-reduces for those weights, which is not cast.
     """
 
     cast: dict[str, tuple[int, ...]]
@@ -32,6 +35,9 @@ class Report:
     fp8: tuple[str, ...] = ()
     decoded: dict[str, str] = field(default_factory=dict)
     frozen: tuple[str, ...] = ()
+    gradient_bytes: int = 0
+    plain_gradient_bytes: int = 0
+    replica_bytes: int = 0
 
     def __str__(self) -> str:
         lines = [f"Cast to MXFP8: {len(self.cast)}"]
@@ -48,6 +54,15 @@ class Report:
             )
         elif self.cast:
             lines.append("A step sends none of the cast weights to another rank, so no bytes are saved.")
+        if self.plain_gradient_bytes:
+            ours, plain = self.mxfp8_bytes + self.gradient_bytes, self.bf16_bytes + self.plain_gradient_bytes
+            lines.append(
+                f"Gradients of the cast weights, each step: {self.gradient_bytes:,} bytes against "
+                f"{self.plain_gradient_bytes:,}. With the all-gather, that is {ours / plain:.3f} of the bytes without "
+                "mxshard."
+            )
+        if self.replica_bytes:
+            lines.append(f"The replicas also all-reduce {self.replica_bytes:,} bytes of those gradients, uncast.")
         return "\n".join([*lines, *self.notes])
 
 

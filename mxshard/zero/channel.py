@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 from mxshard.runtime.comm import Comm, OtherCollectives, PrivateComm
+from mxshard.runtime.nodes import node_size
+from mxshard.zero.mx_reduction import BackgroundReducer
 
 _channels: weakref.WeakKeyDictionary[Any, dict[torch.device, Channel]] = weakref.WeakKeyDictionary()
 
@@ -27,6 +29,7 @@ class Channel:
         self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._numbers: set[int] = set()  # unlike `members`, it does not depend on when a rank collects garbage
         self._next_number = 0
+        self._reducers: dict[int, BackgroundReducer] = {}
 
     @classmethod
     def of(cls, comm: Comm, device: torch.device) -> Channel:
@@ -37,6 +40,15 @@ class Channel:
         if device not in by_device:
             by_device[device] = cls(PrivateComm(comm, device), device)
         return by_device[device]
+
+    def reducer(self, ranks_per_node: int | None) -> BackgroundReducer | None:
+        """Collective. Optimizers that use the same hops share one, so that their reductions keep one order."""
+        if self.comm.size == 1:
+            return None
+        size = node_size(self.comm, ranks_per_node, self.device)
+        if size not in self._reducers:
+            self._reducers[size] = BackgroundReducer(self.comm, ranks_per_node, self.device)
+        return self._reducers[size]
 
     def join(self, member: Any) -> int:
         number, self._next_number = self._next_number, self._next_number + 1

@@ -22,6 +22,7 @@ from mxshard.zero.backward import Edit, LocalGradients, end_failed_passes
 from mxshard.zero.buckets import Bucket, Role
 from mxshard.zero.channel import Channel, OverlapVote
 from mxshard.zero.left_out import LeftOutAverager
+from mxshard.zero.mx_reduction import BackgroundReducer
 from mxshard.zero.shares import GradientShares
 
 _owners = WeakIdKeyDictionary()  # parameter -> weak reference to the Gradients that takes its gradient
@@ -74,10 +75,12 @@ class _Summary(NamedTuple):
 class Gradients:
     """Takes the gradients of all trainable parameters, from any earlier optimizer too. It owns their stand-ins."""
 
-    def __init__(self, buckets: Sequence[Bucket], dtype: torch.dtype, channel: Channel) -> None:
+    def __init__(
+        self, buckets: Sequence[Bucket], dtype: torch.dtype, channel: Channel, reducer: BackgroundReducer | None
+    ) -> None:
         self._channel, self._comm = channel, channel.comm
         trained, left_out = ([each for each in buckets if each.role is role] for role in (Role.TRAINED, Role.LEFT_OUT))
-        self.shares = GradientShares(trained, dtype, self._comm)
+        self.shares = GradientShares(trained, dtype, self._comm, reducer)
         self._left_out = LeftOutAverager(left_out, dtype, self._comm, self._before_another_optimizer)
         self._slots = [*self.shares.slots, *self._left_out.slots]
         self.attached, self.inherited = True, any(slot.param in _owners for slot in self._slots)

@@ -24,6 +24,7 @@ from mxshard.training.adamw import FusedAdamW
 from mxshard.training.byte_backed import ByteBacked
 from mxshard.training.compute import check_compute, choose_compute
 from mxshard.training.frozen import check_frozen, choose_frozen, frozen_notes
+from mxshard.training.gradient_options import check_gradients
 from mxshard.training.report import Report
 from mxshard.training.selection import Select, check_model, weights_of
 from mxshard.zero import arguments, plane_parameters
@@ -59,7 +60,9 @@ class ZeroOptimizer(Optimizer):
             ones that are left out are not cast, and their gradients are averaged for another optimizer.
         exclude: Globs of parameter or module names, taken out of the selection.
         compute: With "fp8", large linear layers hold only their MXFP8 bytes, and multiply them on FP8 tensor cores.
+        gradients: With "mxfp8", the cast weights' gradients travel as MXFP8, and are summed in FP32.
         frozen: With "mxfp8", cast weights that need no gradient have no masters, and the model holds only their bytes.
+        ranks_per_node: For the two hops of MXFP8 gradients, as in `enable_fsdp`.
         param_dtype: Converts the model to this, after the masters have been taken from it.
         reduce_dtype: The dtype in which gradients are summed across ranks.
         bucket_size: Elements in each gradient collective, roughly.
@@ -81,7 +84,9 @@ class ZeroOptimizer(Optimizer):
         params: ParamsT | None = None,
         exclude: Sequence[str] = (),
         compute: str = "decoded",
+        gradients: str = "exact",
         frozen: str = "masters",
+        ranks_per_node: int | None = None,
         param_dtype: torch.dtype | None = None,
         reduce_dtype: torch.dtype = torch.float32,
         bucket_size: int = 1 << 25,
@@ -104,11 +109,13 @@ class ZeroOptimizer(Optimizer):
             roles = arguments.roles_of(weights, groups)
             self._skipped = arguments.uncast_weights(model, weights, roles, recipe, select, exclude)
             check_compute(compute, recipe, [self._device])
+            check_gradients(gradients, ranks_per_node, recipe)
             check_frozen(frozen, recipe)
             arguments.check_weights(model, weights, self._skipped, comm)
             Optimizer.__init__(self, groups, trial_step(groups).defaults)
             options = recipe, compute, frozen, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
-            facts = {"the optimizer": optimizer_class.__name__, "the options": options}
+            facts: dict[str, object] = {"the optimizer": optimizer_class.__name__, "the options": options}
+            facts |= {"gradients": gradients, "ranks_per_node": ranks_per_node}
             return facts | arguments.describe(model, weights, self._skipped, groups)
 
         agree(comm, check, lambda facts: facts, self._device)
@@ -117,6 +124,7 @@ class ZeroOptimizer(Optimizer):
         end_failed_passes()
         channel = Channel.of(comm, self._device)
         self._comm = comm = channel.comm
+        reducer = channel.reducer(ranks_per_node) if gradients == "mxfp8" else None
         plane_parameters.make_plain(model.parameters())
         for tensor in (*model.parameters(), *model.buffers()):
             comm.broadcast(tensor.data, self._device)
@@ -130,7 +138,7 @@ class ZeroOptimizer(Optimizer):
         plane_parameters.back_by_planes(
             weight for weight in cast if weight.name in self._compute.fp8 and weight.name not in held
         )
-        self._gradients = Gradients(self._buckets, reduce_dtype, channel)
+        self._gradients = Gradients(self._buckets, reduce_dtype, channel, reducer)
         self._publishers = {
             role: WeightPublisher(
                 [each for each in self._buckets if each.role is role],
@@ -226,7 +234,8 @@ class ZeroOptimizer(Optimizer):
         if caster is not None and len(caster.recipe.planes) > 1:
             notes.append(_MANY_PLANES)
         fp8, decoded = self._compute
-        return Report(cast, dict(self._skipped), *sent, tuple(notes), fp8, dict(decoded), tuple(self._held.tensors))
+        held, reduced = tuple(self._held.tensors), self._gradients.shares.step_bytes()
+        return Report(cast, dict(self._skipped), *sent, tuple(notes), fp8, dict(decoded), held, **reduced)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters and state, with the model's buffers, for `torch.distributed.checkpoint`."""

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
 from mxshard.zero.buckets import Bucket
+from mxshard.zero.mx_reduction import BackgroundReducer
 
 _IN_FLIGHT = 2  # whole buckets held while they are reduced
 
 
 class _Reduction(NamedTuple):
     bucket: int
-    work: dist.Work | None
+    wait: Callable[[], object] | None
     summed: Tensor
     whole: Tensor
 
 
 class GradientShares:
-    """Parameters are numbered through all buckets, in order.
+    """Parameters are numbered through all buckets, in order. With a `reducer`, cast buckets travel as MXFP8.
 
     Attributes:
         members: For each bucket, the numbers of its parameters.
@@ -35,8 +35,10 @@ class GradientShares:
         sent: The reduce-scatters started since the last step. The same on every rank.
     """
 
-    def __init__(self, buckets: Sequence[Bucket], dtype: torch.dtype, comm: Comm) -> None:
-        self._buckets, self._dtype, self._comm = buckets, dtype, comm
+    def __init__(
+        self, buckets: Sequence[Bucket], dtype: torch.dtype, comm: Comm, reducer: BackgroundReducer | None
+    ) -> None:
+        self._buckets, self._dtype, self._comm, self._reducer = buckets, dtype, comm, reducer
         self.slots = [slot for bucket in buckets for slot in bucket.slots]
         ends = list(itertools.accumulate(len(bucket.slots) for bucket in buckets))
         self.members = [range(start, end) for start, end in itertools.pairwise([0, *ends])]
@@ -66,9 +68,19 @@ class GradientShares:
             self._flying.append(_Reduction(bucket, self._reduce_scatter(bucket, summed, whole), summed, whole))
         self.sent += 1
 
-    def _reduce_scatter(self, bucket: int, summed: Tensor, whole: Tensor) -> dist.Work | None:
-        """Starts summing a bucket's flat gradients over the ranks, into this rank's `summed`."""
-        return self._comm.reduce_scatter(summed, whole)
+    def _reduce_scatter(self, bucket: int, summed: Tensor, whole: Tensor) -> Callable[[], object] | None:
+        """Starts summing a bucket's flat gradients over the ranks, into this rank's `summed`. Returns its wait."""
+        if self._reducer is not None and self._buckets[bucket].cast:
+            return self._reducer.start(summed, whole)
+        work = self._comm.reduce_scatter(summed, whole)
+        return None if work is None else work.wait
+
+    def step_bytes(self) -> dict[str, int]:
+        """The fields of a `Report` about gradients."""
+        shares = [bucket.size // self._comm.size for bucket in self._buckets if bucket.cast and self._comm.size > 1]
+        plain = sum(shares) * self._comm.size * self._dtype.itemsize
+        sent = plain if self._reducer is None else sum(map(self._reducer.bytes_for, shares))
+        return {"gradient_bytes": sent, "plain_gradient_bytes": plain}
 
     def _pack(self, bucket: int, gradients: Sequence[Tensor | None]) -> Tensor:
         whole = self.flats[bucket].new_zeros(self._buckets[bucket].size, dtype=self._dtype)
@@ -86,9 +98,9 @@ class GradientShares:
     def land(self, leave: int = 0) -> None:
         """Completes the reductions under way, except for the last `leave`."""
         while len(self._flying) > leave:
-            bucket, work, summed, _ = self._flying.popleft()
-            if work is not None:
-                work.wait()
+            bucket, wait, summed, _ = self._flying.popleft()
+            if wait is not None:
+                wait()
             if bucket in self._filled:
                 self.flats[bucket].add_(summed.float().div_(self._comm.size))
             else:

@@ -18,7 +18,10 @@ def cross_compile(job, target):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("target", ["cuda 80", "cuda 90", "cuda 100", "hip gfx950"])
+@pytest.mark.parametrize(
+    "target",
+    ["cuda 90", *(pytest.param(each, marks=pytest.mark.slow) for each in ("cuda 80", "cuda 100", "hip gfx950"))],
+)
 def test_every_kernel_compiles_and_every_aligned_variant_moves_vectors(target):
     compiled = cross_compile("everything", target)
     sources = "".join(file.read_text() for file in (ROOT / "kernels").glob("*.py"))

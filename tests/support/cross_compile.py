@@ -19,6 +19,7 @@ from mxshard.kernels import launcher
 from mxshard.runtime import dispatch
 from mxshard.sharded import stages
 from mxshard.sharded.exchange import SeamExchange
+from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.plan import Plan
 from mxshard.sharded.unpack import Unpacker
@@ -85,9 +86,13 @@ def launch_everything():
         unpacker(packets, mx.SQUARE, torch.empty(unpacker.size, dtype=dtype))
     exchange = SeamExchange(Plan(packing.own(0)[0], 0, ["square"], "seams"), np.array([[16]]), x.device)
     exchange.adopt(packets[0], exchange.buffer)
-    data, *_ = operands.cast_operand(x, torch.ones(()), torch.float8_e5m2, True, True)
-    for transpose in (False, True):
-        operands.shift_plane(data, data[:2, :8].contiguous(), torch.ones((), dtype=torch.int32), transpose)
+    data, *_ = operands.cast_operand(x, None, torch.float8_e5m2, True, True)
+    data = data.view(torch.uint8)
+    for summed_dim in (0, 1):
+        operands.shift_plane(data, data[:2, :8].contiguous(), torch.ones((), dtype=torch.int32), summed_dim)
+
+    layout, parts = PartLayout([Piece(256, True)]), x.view(4, 16, 256)
+    sum_parts(parts, 1, cast_parts(parts, 1, layout), layout, torch.empty(16, 256), 1.0, 4.0)
 
     rows.dequantize_rows(*rows.quantize_rows(x), torch.bfloat16)
     per_tensor.quantize_per_tensor(x, 2.0)
@@ -118,7 +123,7 @@ def describe(kernel, options):
         "name": kernel.name,
         "bytes": len(kernel.asm.get("cubin") or kernel.asm["hsaco"]),
         "tiling": tiling and vars(tiling),
-        "writes_elements": kernel.name != "amax_kernel" and options.get("WRITE", True),
+        "writes_elements": kernel.name not in ("amax_kernel", "measure_operand_kernel") and options.get("WRITE", True),
         "joins_and_splits_fp8_pairs": joins_and_splits_fp8_pairs(ptx),
         "vector_loads": bool(re.search(r"ld\.global\S*\.v[24]", ptx)),
         "vector_stores": bool(re.search(r"st\.global\S*\.v[24]", ptx)),

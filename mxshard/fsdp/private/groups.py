@@ -14,11 +14,13 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 from mxshard.fsdp.private.all_gather import AllGather, Gather
 from mxshard.fsdp.private.params import Param, expect, expect_fields
+from mxshard.fsdp.private.reduce_scatter import Reduce, ReduceScatter, has_default_reduce_scatter
 
 _GROUP_FIELDS = (
     *("fsdp_params", "modules", "mesh_info", "post_forward_mesh_info", "device", "device_handle", "comm_ctx"),
     *("unshard", "wait_for_unshard", "post_backward", "is_unsharded", "unshard_in_backward"),
     *("_to_sharded", "_to_unsharded", "_training_state", "_all_gather_comm", "_all_gather_result"),
+    "_reduce_scatter_comm",
 )
 _STATE_FIELDS = "_auto_reshard_after_forward", "_root_pre_forward", "_state_ctx", "_modules"
 _RESULT_FIELDS = (
@@ -39,6 +41,8 @@ class Group:
         self.device: torch.device = group.device
         # None where parameters are only replicated, and so never gathered.
         self.process_group: dist.ProcessGroup | None = getattr(group.mesh_info, "shard_process_group", None)
+        self.is_replicated: bool = getattr(group.mesh_info, "replicate_mesh_size", 1) > 1
+        self._reduce_scatter: ReduceScatter | None = None
 
     @property
     def in_backward(self) -> bool:
@@ -83,14 +87,27 @@ class Group:
 
         def announce_and_reduce(*args: Any) -> None:
             gather.before_reduction()
+            if self._reduce_scatter is not None:
+                self._reduce_scatter.before_reduction()
             post_backward(*args)
 
         self._group.unshard = torch.compiler.disable(all_gather.start)
         self._group.wait_for_unshard = torch.compiler.disable(all_gather.finish)
         self._group.post_backward = torch.compiler.disable(announce_and_reduce)
 
+    @property
+    def has_default_reduce_scatter(self) -> bool:
+        return has_default_reduce_scatter(self._group)
+
+    def take_over_reduction(self, reduce: Reduce) -> None:
+        """After `take_over`."""
+        self._reduce_scatter = ReduceScatter(self._group, self.params, reduce)
+
     def hand_back(self) -> None:
         self.reshard()
+        if self._reduce_scatter is not None:
+            self._reduce_scatter.remove()
+            self._reduce_scatter = None
         del self._group.unshard, self._group.wait_for_unshard, self._group.post_backward
         for param in self.params:
             param.forget_unsharded()

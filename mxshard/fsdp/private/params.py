@@ -22,6 +22,7 @@ from mxshard.formats.ranges import ceil_div
 _PARAM_FIELDS = (
     *("sharded_param", "fsdp_placement", "mp_policy", "is_dtensor", "offload_to_cpu", "init_unsharded_param"),
     *("all_gather_outputs", "_orig_size", "_module_info", "_unsharded_inner_tensors", "_sharded_param_data"),
+    "padded_sharded_param_size",
     "reset_sharded_param",
 )
 
@@ -55,6 +56,15 @@ class Param:
     @property
     def compute_dtype(self) -> torch.dtype:
         return self._param.mp_policy.param_dtype or self._param.sharded_param.dtype
+
+    @property
+    def reduce_dtype(self) -> torch.dtype:
+        return self._param.mp_policy.reduce_dtype or self.compute_dtype
+
+    @property
+    def padded_length(self) -> int:
+        """The elements that each rank has of it in a collective."""
+        return self._param.padded_sharded_param_size.numel()
 
     @property
     def sharded(self) -> nn.Parameter:

@@ -1,0 +1,120 @@
+"""What one rank sends another in an MXFP8 reduce-scatter, and the local work at both ends.
+
+A part is what one owner keeps of the flat gradients. Its packet holds the E4M3 codes of all its 1×32 blocks, then
+their scales. Each parameter starts a new block, and its last block is filled with zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mxshard.formats.ranges import ceil_div, round_up
+from mxshard.formats.recipe import DEFAULT
+from mxshard.kernels import gradients as gradients_kernel
+from mxshard.runtime.dispatch import uses_triton
+from mxshard.tensors import reference
+
+
+class Piece(NamedTuple):
+    """One parameter's elements in a part."""
+
+    length: int
+    is_cast: bool
+
+
+class Run(NamedTuple):
+    """Neighbouring elements of a part that are cast, and where their packet holds them."""
+
+    start: int
+    length: int
+    codes_at: int
+    scales_at: int
+
+
+class PartLayout:
+    """The same for every part.
+
+    Attributes:
+        length: The elements of a part.
+        exact: The ranges that are not cast.
+        packet_size: In bytes.
+    """
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self.length = 0
+        self.exact: list[slice] = []
+        cast: list[slice] = []
+        for length, is_cast in pieces:
+            ranges, start = cast if is_cast else self.exact, self.length
+            if ranges and ranges[-1].stop == start and not (is_cast and (start - ranges[-1].start) % 32):
+                start = ranges.pop().start
+            self.length += length
+            if self.length > start:
+                ranges.append(slice(start, self.length))
+        blocks, first = sum(ceil_div(each.stop - each.start, 32) for each in cast), 0
+        self.runs: list[Run] = []
+        for each in cast:
+            self.runs.append(Run(each.start, each.stop - each.start, 32 * first, 32 * blocks + first))
+            first += ceil_div(each.stop - each.start, 32)
+        self.packet_size = round_up(33 * blocks, 16)
+
+
+def cast_parts(parts: Tensor, own: int, layout: PartLayout) -> Tensor:
+    """The packets of `parts`, which is [peers, kept, length], for every peer but `own`: [peers - 1, kept, bytes]."""
+    packets = parts.new_empty((len(parts) - 1, parts.shape[1], layout.packet_size), dtype=torch.uint8)
+    if uses_triton(parts.device):
+        for run in layout.runs:
+            gradients_kernel.cast(parts, own, packets, run)
+        return packets
+    others = [peer for peer in range(len(parts)) if peer != own]
+    for elements, codes, scales in _windows(layout):
+        for peer, packet in zip(others, packets, strict=True):
+            x = parts[peer, :, elements].float()
+            blocks = pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+            packet[:, scales] = byte = reference.scale_bytes(blocks.abs().amax(2), DEFAULT)
+            # The inverse of the scale. In uint8, 254 - 255 is 255 again: NaN.
+            scaled = blocks * reference.powers_of_two(254 - byte)[:, :, None]
+            packet[:, codes] = reference.encode(scaled, DEFAULT.element).flatten(1)
+    return packets
+
+
+def sum_parts(
+    parts: Tensor, own: int, packets: Tensor, layout: PartLayout, out: Tensor, factor: float, divisor: float
+) -> None:
+    """Fills the runs of `out`, [kept, length], with the peers' sum times `factor`, over `divisor`.
+
+    The sum is taken in FP32 in the order of the peers: `parts[own]` as it is, and the others from their `packets`.
+    """
+    if uses_triton(parts.device):
+        for run in layout.runs:
+            gradients_kernel.add_up(parts, own, packets, run, out, factor, divisor)
+        return
+    values = torch.arange(256, dtype=torch.uint8).view(DEFAULT.element).float()
+    for elements, codes, scales in _windows(layout):
+        own_part = parts[own, :, elements].float()
+        total = torch.zeros_like(own_part)
+        for peer in range(len(parts)):
+            if peer == own:
+                total += own_part
+                continue
+            packet = packets[peer - (peer > own)]
+            blocks = values.index_select(0, packet[:, codes].flatten().int()).view(len(packet), -1, 32)
+            total += (blocks * reference.powers_of_two(packet[:, scales])[:, :, None]).flatten(1)[:, : total.shape[1]]
+        out[:, elements] = total.mul_(factor).div_(divisor)
+
+
+def _windows(layout: PartLayout) -> Iterator[tuple[slice, slice, slice]]:
+    """The elements, codes and scales of the runs, in pieces that stay in the cache."""
+    for start, length, codes_at, scales_at in layout.runs:
+        for low in range(0, length, reference.WINDOW):
+            high = min(low + reference.WINDOW, length)
+            yield (
+                slice(start + low, start + high),
+                slice(codes_at + low, codes_at + round_up(high, 32)),
+                slice(scales_at + low // 32, scales_at + ceil_div(high, 32)),
+            )
