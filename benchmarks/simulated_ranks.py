@@ -1,0 +1,72 @@
+"""FSDP2's data ranks in one process, with mxshard's own kernels, so that a whole step fits in a CUDA graph.
+
+tests/project/test_simulated_ranks.py holds its gradients to those of real ranks.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import mxshard as mx
+from launch.llama import Llama
+from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
+from mxshard.training.selection import weights_of
+from mxshard.zero.plane_parameters import back_by_planes, fill
+
+
+class Casting(NamedTuple):
+    weights: bool = False
+    gradients: bool = False
+    products: bool = False
+
+
+def next_token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+
+class SimulatedRanks:
+    """Computes in BF16 and reduces in FP32. With `products`, layers of any size multiply in FP8."""
+
+    def __init__(self, masters: Llama, casting: Casting, ranks: int) -> None:
+        self.model, self._casting, self._ranks = copy.deepcopy(masters).bfloat16(), casting, ranks
+        self._masters, self._weights = list(masters.parameters()), weights_of(self.model)
+        assert not any(len(master) % ranks for master in self._masters)
+        self._is_cast = [casting.weights and w.param.dim() == 2 and "layers" in w.name for w in self._weights]
+        if casting.products:
+            back_by_planes(weight for weight, is_cast in zip(self._weights, self._is_cast, strict=True) if is_cast)
+        self._lengths = [master.numel() // ranks for master in self._masters]
+        self._layout = PartLayout(map(Piece, self._lengths, self._is_cast))
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Gives the model what an all-gather of the masters would."""
+        for weight, master, is_cast in zip(self._weights, self._masters, self._is_cast, strict=True):
+            if not is_cast:
+                weight.param.copy_(master)
+            elif self._casting.products:
+                fill(weight.param, mx.quantize(master, mx.SQUARE).planes["square"])  # type: ignore[arg-type]
+            else:
+                weight.param.copy_(mx.quantize(master, mx.SQUARE).dequantize(torch.bfloat16))
+
+    def backward(self, batches: Sequence[Tensor]) -> None:
+        """Sets the masters' gradients to the average over the ranks, each of which has one of `batches`."""
+        self.publish()
+        ranks, params = self._ranks, [weight.param for weight in self._weights]
+        inputs = self._masters[0].new_empty(ranks, ranks, self._layout.length)  # by sender and by owner
+        for batch, whole in zip(batches, inputs, strict=True):
+            torch._chunk_cat(torch.autograd.grad(next_token_loss(self.model, batch), params), 0, ranks, out=whole)
+        averages = inputs.mean(0)
+        if self._casting.gradients:
+            sent = [cast_parts(inputs[rank, :, None], rank, self._layout) for rank in range(ranks)]
+            for owner in range(ranks):
+                packets = torch.stack([sent[rank][owner - (owner > rank)] for rank in range(ranks) if rank != owner])
+                sum_parts(
+                    inputs[owner, :, None], owner, packets, self._layout, averages[owner, None], 1.0, float(ranks)
+                )
+        for master, parts in zip(self._masters, averages.split(self._lengths, 1), strict=True):
+            master.grad = parts.contiguous().view_as(master)
