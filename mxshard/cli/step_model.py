@@ -1,0 +1,126 @@
+"""A model of an eager FSDP2 step of a dense Llama-like model on H100s. Times are in seconds."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mxshard.training.compute import SHORTEST_SIDE
+
+# An H100's rates, in operations or bytes a second, fitted to the steps in docs/results.
+_BF16_GEMM, _FP8_GEMM, _ATTENTION, _MEMORY = 720e12, 1300e12, 420e12, 2.8e12
+# Bytes that eager elementwise kernels move in a step, for each element of these activations.
+_PER_RESIDUAL, _PER_HIDDEN, _PER_LOGIT = 100, 30, 30
+_PER_FP8_OPERAND = 6  # measured, read again, and written in both orientations
+_OPTIMIZER_BYTES = 30  # of fused AdamW, for each master
+# The host's time for a layer, against BF16's.
+_HOST_WITH_FP8, _HOST_WITH_GRADIENTS = 0.3, 0.05
+_MXFP8_GRADIENT_BYTES = 33 / 32
+
+
+class Shape(NamedTuple):
+    layers: int
+    dim: int
+    hidden: int
+    query: int  # the width of all query heads
+    key: int  # the width of all key heads
+    vocab: int
+    is_tied: bool = False
+
+    def matrices(self) -> list[tuple[int, int]]:
+        """A layer's weights, as (inputs, outputs)."""
+        attention = [(self.dim, self.query), (self.dim, self.key), (self.dim, self.key), (self.query, self.dim)]
+        return [*attention, (self.dim, self.hidden), (self.dim, self.hidden), (self.hidden, self.dim)]
+
+    @property
+    def in_layer(self) -> int:
+        return sum(inputs * outputs for inputs, outputs in self.matrices())
+
+    @property
+    def in_root(self) -> int:
+        return self.vocab * self.dim * (1 if self.is_tied else 2)
+
+
+class Job(NamedTuple):
+    tokens: int  # of one rank in a step
+    sequence: int
+    ranks: int
+    ranks_per_node: int
+    node_link: float  # bytes a second that one GPU sends within its node
+    network: float  # bytes a second that one node sends to the others
+    latency: float  # for each peer in a collective
+    host: float  # for both passes of one layer, in BF16
+
+
+class Options(NamedTuple):
+    weights: bool = False
+    gradients: bool = False
+    fp8: bool = False
+    reduce_bytes: int = 4
+
+
+SET_UPS = {
+    "BF16, FP32 reduction": Options(),
+    "BF16, BF16 reduction": Options(reduce_bytes=2),
+    "enable_fsdp(model)": Options(True),
+    'gradients="mxfp8"': Options(True, gradients=True),
+    'compute="fp8"': Options(True, fp8=True),
+    "both": Options(True, True, True),
+}
+
+
+class Step(NamedTuple):
+    """What the step would take if only one thing bound it, and what it is expected to take."""
+
+    gpu: float
+    link: float
+    host: float
+    expected: float
+
+    @property
+    def bound(self) -> str:
+        return max((self.gpu, "GPU"), (self.link, "link"), (self.host, "host"))[1]
+
+
+def estimate(shape: Shape, job: Job, options: Options) -> Step:
+    """A layer's collectives overlap with its neighbour's kernels. The root's, and the first and last, do not."""
+    kernels = _layer_kernels(shape, job, options)
+    forward, backward = kernels / 3, kernels * 2 / 3
+    gather = _ring(shape.in_layer * (1 if options.weights else 2), job)
+    if options.gradients:
+        reduce = _hops(shape.in_layer * _MXFP8_GRADIENT_BYTES, job)
+    else:
+        reduce = _ring(shape.in_layer * options.reduce_bytes, job)
+    root_link = _ring(shape.in_root * 2, job) + _ring(shape.in_root * options.reduce_bytes, job)
+    logits = job.tokens * shape.vocab
+    masters = (shape.layers * shape.in_layer + shape.in_root) / job.ranks
+    rest = 6 * logits * shape.dim / _BF16_GEMM + (_PER_LOGIT * logits + _OPTIMIZER_BYTES * masters) / _MEMORY
+    overlapped = (shape.layers - 1) * (max(forward, gather) + max(backward, gather + reduce))
+    device = overlapped + kernels + 2 * gather + reduce + root_link + rest
+    host = shape.layers * job.host * (1 + _HOST_WITH_FP8 * options.fp8 + _HOST_WITH_GRADIENTS * options.gradients)
+    link = shape.layers * (2 * gather + reduce) + root_link
+    return Step(shape.layers * kernels + rest, link, host, max(device, host))
+
+
+def _layer_kernels(shape: Shape, job: Job, options: Options) -> float:
+    time = 7 * job.tokens * job.sequence * shape.query / _ATTENTION
+    moved = job.tokens * (_PER_RESIDUAL * shape.dim + _PER_HIDDEN * shape.hidden)
+    moved += shape.in_layer * ((4 if options.weights else 8) + 2 + options.reduce_bytes + 6 * options.gradients)
+    for index, (inputs, outputs) in enumerate(shape.matrices()):
+        is_fp8 = options.fp8 and min(inputs, outputs) >= SHORTEST_SIDE
+        time += 6 * job.tokens * inputs * outputs / (_FP8_GEMM if is_fp8 else _BF16_GEMM)
+        shares_its_input = index in (1, 2, 5)
+        if is_fp8:
+            moved += _PER_FP8_OPERAND * job.tokens * (outputs + (0 if shares_its_input else inputs))
+            moved += 2 * inputs * outputs  # two shifts, less the decoding that they replace
+    return time + moved / _MEMORY
+
+
+def _ring(size: float, job: Job) -> float:
+    rate = job.node_link if job.ranks <= job.ranks_per_node else min(job.node_link, job.network)
+    return (job.ranks - 1) * (size / job.ranks / rate + job.latency)
+
+
+def _hops(size: float, job: Job) -> float:
+    together = min(job.ranks, job.ranks_per_node)
+    hops = (together, job.node_link), (job.ranks // together, job.network)
+    return sum((peers - 1) * (size / peers / rate + job.latency) for peers, rate in hops)
