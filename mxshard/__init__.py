@@ -1,6 +1,8 @@
 """Exact MXFP8 weights for PyTorch FSDP2 and ZeRO, however they are sharded."""
 
 from mxshard import old_paths
+from mxshard.checkpoints.export_report import ExportReport
+from mxshard.checkpoints.exports import export, export_weights
 from mxshard.checkpoints.storage import load_quantized, save_quantized
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
@@ -23,6 +25,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "SQUARE",
+    "ExportReport",
     "FSDPHandle",
     "Fragment",
     "FusedAdamW",
@@ -42,6 +45,8 @@ __all__ = [
     "dequantize_per_tensor",
     "dequantize_rows",
     "enable_fsdp",
+    "export",
+    "export_weights",
     "load_quantized",
     "matmul",
     "matmul_path",

@@ -1,0 +1,40 @@
+"""All that an export reads from FSDP2 and from `enable_fsdp`."""
+
+from __future__ import annotations
+
+import inspect
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from mxshard.checkpoints.holdings import Training, held_tensor
+from mxshard.fsdp.gather import GroupGather
+from mxshard.fsdp.private.groups import Group, groups_of
+from mxshard.training.selection import weights_of
+
+
+def master_meshes(model: nn.Module) -> list[DeviceMesh]:
+    masters = (param.sharded for group in groups_of(model) for param in group.params)
+    return [master.device_mesh for master in masters if isinstance(master, DTensor)]
+
+
+def read_fsdp(model: nn.Module) -> Training:
+    """Masters come from FSDP2 itself, since a module that is unsharded holds a gathered copy."""
+    weights = {(use.module, use.path[-1]): weight for weight in weights_of(model) for use in weight.uses}
+    groups = groups_of(model)
+    gathers = [_gather_of(group) for group in groups if group.is_taken_over]
+    recipes = {gather.recipe for gather in gathers}
+    if len(recipes) > 1:
+        raise ValueError("parts of source train with different recipes, and an export has one; give them the same")
+    params = [(weights[param.place], param) for group in groups for param in group.params]
+    return Training(
+        {id(weight.param): held_tensor(weight.name, param.sharded, param.compute_dtype) for weight, param in params},
+        next(iter(recipes), None),
+        {id(weights[param.place].param) for gather in gathers for param in gather.params.values()},
+        {id(param.sharded) for _, param in params},
+    )
+
+
+def _gather_of(group: Group) -> GroupGather:
+    return inspect.unwrap(group._group.unshard).__self__._gather

@@ -1,0 +1,145 @@
+"""The source of an export: a model or a `ZeroOptimizer`, with its masters where they lie."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from mxshard.checkpoints import zero_adapter
+from mxshard.checkpoints.architecture import Member, members_of
+from mxshard.checkpoints.fsdp_adapter import master_meshes, read_fsdp
+from mxshard.checkpoints.holdings import HeldTensor, Training, held_tensor
+from mxshard.checkpoints.transformers_models import is_pretrained
+from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.runtime.checks import check_recipe
+from mxshard.runtime.comm import Comm
+from mxshard.training.selection import Select, choose, weights_of
+from mxshard.zero.optimizer import ZeroOptimizer
+
+Source = nn.Module | ZeroOptimizer
+
+
+class Ranks(NamedTuple):
+    """Those that make an export together."""
+
+    comms: list[Comm]  # one group, or the group along each dimension of a mesh
+    device: torch.device
+
+    @property
+    def is_first(self) -> bool:
+        return not any(comm.rank for comm in self.comms)
+
+
+class LiveModel(NamedTuple):
+    """Tensors go by their names in `root`, the model without its wrappers."""
+
+    root: nn.Module
+    members: dict[str, Member]
+    tensors: dict[str, HeldTensor]
+    cast: list[str]
+    recipe: Recipe  # with only the plane of the forward pass
+    stepped: set[int]  # the identities of the parameters, as an optimizer may list them
+
+
+def ranks_of(source: Source, group: dist.ProcessGroup | None) -> Ranks:
+    """It needs no collective, and comes before the checks that the ranks make together."""
+    if isinstance(source, ZeroOptimizer):
+        comm, device = zero_adapter.ranks_of(source)
+        return Ranks([comm if group is None else Comm(group)], device)
+    if not isinstance(source, nn.Module):  # `read_source` refuses it, on all ranks together
+        return Ranks([Comm(group)], torch.device("cpu"))
+    if meshes := _meshes_of(source):
+        mesh = max(meshes, key=DeviceMesh.size)
+        device = torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
+        return Ranks([Comm(each) for each in (mesh.get_all_groups() if group is None else [group])], device)
+    wrapper = next((module for module in source.modules() if isinstance(module, DistributedDataParallel)), None)
+    devices = (param.device for param in source.parameters() if not param.is_meta)
+    return Ranks([Comm(wrapper.process_group if wrapper and group is None else group)], next(devices, torch.device("cpu")))
+
+
+def _meshes_of(model: nn.Module) -> list[DeviceMesh]:
+    return [*master_meshes(model), *(param.device_mesh for param in model.parameters() if isinstance(param, DTensor))]
+
+
+def read_source(source: Source, select: Select | None, exclude: Sequence[str], recipe: Recipe | None) -> LiveModel:
+    """Checks the source on this rank alone, and changes nothing."""
+    if isinstance(source, ZeroOptimizer):
+        model, training = _unwrapped(zero_adapter.model_of(source)), zero_adapter.read_zero(source)
+    elif isinstance(source, nn.Module):
+        if zero_adapter.has_an_optimizer(source):
+            raise ValueError("source is a model whose masters a ZeroOptimizer holds; pass that optimizer as source")
+        model = _unwrapped(source)
+        training = read_fsdp(source)
+    else:
+        raise TypeError(f"source must be a torch.nn.Module or an mxshard.ZeroOptimizer; got {type(source).__name__}")
+    _check_no_adapters(model)
+    root = _model_to_load(model)
+    members = members_of(root)
+    tensors = {name: training.held.get(id(x)) or held_tensor(name, x) for name, (x, _) in members.items()}
+    _check_not_quantized(tensors)
+    cast = _choose(model, training, select, exclude)
+    return LiveModel(
+        root,
+        members,
+        tensors,
+        [name for name, member in members.items() if id(member.tensor) in cast],
+        _forward_recipe(training.recipe, recipe),
+        training.stepped | set(map(id, model.parameters())),
+    )
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    if isinstance(model, (DistributedDataParallel, nn.DataParallel)):
+        return _unwrapped(model.module)
+    inner = dict(model.named_children()).get("_orig_mod")
+    return model if inner is None else _unwrapped(inner)
+
+
+def _model_to_load(model: nn.Module) -> nn.Module:
+    """One of transformers' models, if all parameters are its: a framework's own module may be around it."""
+    inner = next(filter(is_pretrained, model.modules()), model)
+    return inner if len(list(inner.parameters())) == len(list(model.parameters())) else model
+
+
+def _check_no_adapters(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if any(kind.__module__.startswith("peft.") for kind in type(module).__mro__):
+            raise ValueError(
+                f"source has PEFT adapters (in {name or 'its root'}), which the layout has no place for. Save them, "
+                "load them onto an unsharded copy of the base model, and export that copy's merge_and_unload()."
+            )
+
+
+def _check_not_quantized(tensors: dict[str, HeldTensor]) -> None:
+    for name, (shape, dtype, _) in tensors.items():
+        is_packed = len(shape) > 1 and name.endswith("weight") and not dtype.is_floating_point
+        if is_packed or (dtype.is_floating_point and dtype.itemsize == 1):
+            raise ValueError(f"source is already quantized: {name} is {dtype}; export the model that it was made from")
+
+
+def _choose(model: nn.Module, training: Training, select: Select | None, exclude: Sequence[str]) -> set[int]:
+    """Training's selection takes the place of the default rule."""
+    weights = weights_of(model)
+    if not weights:
+        raise ValueError("source has no parameters; pass the model that holds the weights")
+    if select is None and training.recipe is not None:
+        select = lambda _, param: id(param) in training.cast  # noqa: E731
+    skipped = choose(model, weights, select, exclude)
+    return {id(weight.param) for weight in weights if weight.name not in skipped}
+
+
+def _forward_recipe(trained: Recipe | None, given: Recipe | None) -> Recipe:
+    if given is not None:
+        check_recipe(given)
+        if trained not in (None, given):
+            raise ValueError(f"recipe is {given}, but source trains with {trained}; leave recipe out")
+    recipe = trained or given or SQUARE
+    return dataclasses.replace(recipe, planes=recipe.planes[:1])

@@ -1,0 +1,50 @@
+"""All that an export reads from a `ZeroOptimizer`."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import nn
+
+from mxshard.checkpoints.holdings import FlatPiece, HeldTensor, Training
+from mxshard.runtime.comm import Comm
+from mxshard.zero import backward
+from mxshard.zero.optimizer import ZeroOptimizer
+
+
+def model_of(optimizer: ZeroOptimizer) -> nn.Module:
+    return optimizer._model_state._model
+
+
+def ranks_of(optimizer: ZeroOptimizer) -> tuple[Comm, torch.device]:
+    return optimizer._comm, optimizer._device
+
+
+def settle_masters(optimizer: ZeroOptimizer) -> None:
+    """Collective. Raises, as a step would, if the model no longer holds what the masters stand for."""
+    optimizer._check_model_is_intact()
+    optimizer._model_state.follow_left_out()
+    publishers = optimizer._trained, optimizer._frozen
+    comm, device = ranks_of(optimizer)
+    if any(comm.share(any(publisher.written() for publisher in publishers), device)):
+        for publisher in publishers:
+            publisher.check_unchanged()
+
+
+def read_zero(optimizer: ZeroOptimizer) -> Training:
+    comm, held, cast = optimizer._comm, {}, set()
+    for bucket in optimizer._buckets:
+        edges = np.arange(comm.size + 1) * (bucket.size // comm.size)
+        for slot in bucket.slots:
+            piece = FlatPiece(slot.master, (edges - slot.whole.start).clip(0, slot.shape.numel()), comm)
+            held[id(slot.param)] = HeldTensor(tuple(slot.shape), slot.param.dtype, piece)
+            if bucket.cast:
+                cast.add(id(slot.param))
+    recipes = (publisher.caster.recipe for publisher in optimizer._publishers.values() if publisher.caster)
+    return Training(held, next(recipes, None), cast, set())
+
+
+def has_an_optimizer(model: nn.Module) -> bool:
+    """Whether a `ZeroOptimizer` holds this model's masters. It hooks every parameter that is trained."""
+    hooks = (hook for param in model.parameters() for hook in (param._post_accumulate_grad_hooks or {}).values())
+    return any(getattr(hook, "func", None) is backward._arrived for hook in hooks)
