@@ -10,22 +10,20 @@ import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import manifest
 import torch.distributed.checkpoint as dcp
-from manifest import START_AFRESH, Manifest
 
+from mxshard.checkpoints import manifest
+from mxshard.checkpoints.manifest import STEP, Manifest, steps_in
 from mxshard.checkpoints.storage import sync
 from mxshard.cli.world import Refusal, World
 
+T = TypeVar("T")
+
 _IDENTITY = ("model", "shapes", "parallel", "precision")
-_STEP = re.compile(r"step-([1-9]\d*)")
+_START_AFRESH = "pass another --checkpoint folder to start afresh"
 _PARTIAL = re.compile(r"step-\d+\.partial")
-
-
-def _steps_in(folder: Path) -> list[int]:
-    return [int(match[1]) for path in folder.glob("step-*") if (match := _STEP.fullmatch(path.name))]
 
 
 def check_folder(folder: Path) -> None:
@@ -33,8 +31,8 @@ def check_folder(folder: Path) -> None:
     if (folder.exists() or folder.is_symlink()) and not folder.is_dir():
         raise ValueError(f"--checkpoint {folder} is not a folder; pass the folder that holds, or will hold, step-N")
     holds_files = any(folder.glob("*.distcp"))
-    named_as_a_step = _STEP.fullmatch(folder.name) or _PARTIAL.fullmatch(folder.name)
-    if named_as_a_step and (holds_files or (not folder.exists() and _steps_in(folder.parent))):
+    named_as_a_step = STEP.fullmatch(folder.name) or _PARTIAL.fullmatch(folder.name)
+    if named_as_a_step and (holds_files or (not folder.exists() and steps_in(folder.parent))):
         raise ValueError(f"--checkpoint {folder} names one step of a run; pass --checkpoint {folder.parent}")
     if holds_files:
         raise ValueError(
@@ -45,7 +43,7 @@ def check_folder(folder: Path) -> None:
 def would_remove(folder: Path, path: Path) -> bool:
     """Whether `path` lies in one of the checkpoints of `folder`, which saving replaces."""
     return any(
-        place.parent == folder.resolve() and (_STEP.fullmatch(place.name) or _PARTIAL.fullmatch(place.name))
+        place.parent == folder.resolve() and (STEP.fullmatch(place.name) or _PARTIAL.fullmatch(place.name))
         for place in (path.resolve(), *path.resolve().parents)
     )
 
@@ -60,14 +58,14 @@ class Checkpoints:
     def resume(self, state_to_load: Callable[[Collection[str]], dict[str, Any]]) -> int:
         """Loads the newest checkpoint into the state that is made for its keys. Returns its step, or else 0."""
         world = self._world
-        step = max(world.together(lambda: _steps_in(self._folder)), default=0)
+        step = max(world.together(lambda: steps_in(self._folder)), default=0)
         world.check_same(f"the newest checkpoint in {self._folder}", step)
         if not step:
             return 0
         path = self._path(step)
-        saved = world.together(lambda: self._read_manifest(step))
-        world.together(lambda: saved.check_contents(path, self._share_of(saved.sizes)))
-        keys = world.together(lambda: manifest.read_metadata(path).state_dict_metadata.keys())
+        saved = self._check(lambda: self._read_manifest(step))
+        self._check(lambda: saved.check_contents(path, self._share_of(saved.sizes)))
+        keys = self._check(lambda: manifest.read_metadata(path).state_dict_metadata.keys())
         with _refusing(f"{path} does not load"):
             dcp.load(state_to_load(keys), checkpoint_id=path)
         world.say(f"Resumed from {path}")
@@ -89,6 +87,17 @@ class Checkpoints:
         checksums = {name: value for share in world.comm.share(own, world.device) for name, value in share.items()}
         world.on_first(lambda: self._publish(draft, step, checksums))
 
+    def _check(self, action: Callable[[], T]) -> T:
+        """Runs `action` on all ranks together. A run has one more way out of a damaged checkpoint."""
+
+        def attempt() -> T:
+            try:
+                return action()
+            except manifest.Damaged as error:
+                raise ValueError(f"{error}, or {_START_AFRESH}") from error
+
+        return self._world.together(attempt)
+
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
@@ -104,7 +113,7 @@ class Checkpoints:
             raise ValueError(f"{path} holds step {saved.step}; name it step-{saved.step}")
         for key in _IDENTITY:
             if (theirs := saved.run.get(key)) != self._run[key]:
-                raise ValueError(f"{path} is of a run with {key} {theirs}, not {self._run[key]}; {START_AFRESH}")
+                raise ValueError(f"{path} is of a run with {key} {theirs}, not {self._run[key]}; {_START_AFRESH}")
         saved.check_sizes(path)
         return saved
 
@@ -114,7 +123,7 @@ class Checkpoints:
         sync(draft)
         draft.rename(self._path(step))
         sync(self._folder)
-        for older in map(self._path, set(_steps_in(self._folder)) - {step}):
+        for older in map(self._path, set(steps_in(self._folder)) - {step}):
             if (older / manifest.NAME).exists():
                 older.rename(older.with_suffix(".partial"))
         self._remove_partial()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from corpus import Encoder
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from mxshard.checkpoints.source import open_source
 from mxshard.checkpoints.source_files import fetch
 
-_HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model"]
+_HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class LanguageModel:
     logits: Callable[[Tensor], Tensor]
     encode: Encoder
     folder: Path | None = None  # where it was read from
+    tokenizer: Any = None
 
 
 def built_in() -> LanguageModel:
@@ -71,4 +73,5 @@ def pretrained(name: str, seq_len: int, quiet: bool) -> LanguageModel:
         lambda tokens: module(input_ids=tokens, use_cache=False).logits,
         lambda text: tokenizer.encode(text, add_special_tokens=False, verbose=False),
         folder,
+        tokenizer,
     )

@@ -33,6 +33,7 @@ class FSDP:
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
         for unit in [*reversed(model.blocks), model.module]:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
+        self.source: nn.Module = model.module  # of an export
         if mxfp8:
             world.say(str(mx.enable_fsdp(model.module, compute=compute).report()))
         self.optimizer = torch.optim.AdamW(_groups(model.module), betas=(0.9, 0.95))
@@ -83,6 +84,7 @@ class Zero:
             param_dtype=torch.bfloat16,
             betas=(0.9, 0.95),
         )
+        self.source = self.optimizer  # of an export
         if mxfp8:
             world.say(str(self.optimizer.report()))
 

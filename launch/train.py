@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import final_export
 import language_model
 import loss_log
 import torch
@@ -18,6 +19,7 @@ from corpus import Corpus, read_text
 from language_model import LanguageModel
 from parallel import FSDP, Zero
 
+from mxshard.cli.export_options import add_export_options
 from mxshard.cli.world import Parser, Refusal, World, positive, run
 from mxshard.formats.recipe import SQUARE
 from mxshard.training.compute import check_compute
@@ -43,6 +45,8 @@ def make_parser() -> Parser:
     add("--log-file", "--log", type=Path, metavar="FILE", help="write each step's loss here, as JSON lines")
     add("--checkpoint", type=Path, metavar="FOLDER", help="save here, and resume from here")
     add("--save-every", type=positive, default=50, metavar="STEPS", help=f"the last step is saved too {default}")
+    add("--export", type=Path, metavar="FOLDER", help="write the trained model here in MXFP8, for from_pretrained")
+    add_export_options(parser)
     return parser
 
 
@@ -64,6 +68,7 @@ def prepare(args: argparse.Namespace, world: World) -> tuple[LanguageModel, Corp
     else:
         model = language_model.pretrained(args.model, args.seq_len, quiet=bool(world.rank))
     if not world.rank:
+        final_export.check(args, model)
         check_outputs(args, model)
     return model, Corpus(text, model.encode, args.seq_len, args.seed)
 
@@ -72,7 +77,8 @@ def check_outputs(args: argparse.Namespace, model: LanguageModel) -> None:
     """Refuses a log or a checkpoint folder that would replace or remove another of the run's files."""
     if args.checkpoint:
         check_folder(args.checkpoint)
-        for option, path in {"--text": args.text, "--model": model.folder, "--log-file": args.log_file}.items():
+        paths = {"--text": args.text, "--model": model.folder, "--log-file": args.log_file, "--export": args.export}
+        for option, path in paths.items():
             if path and would_remove(args.checkpoint, path):
                 raise ValueError(f"{option} {path} is inside a checkpoint, which a later save removes; move it out")
     if args.log_file is None:
@@ -131,9 +137,23 @@ def train(args: argparse.Namespace, world: World) -> None:
     parallel = (FSDP if args.parallel == "fsdp" else Zero)(model, args.precision == "mxfp8", world, args.compute)
     checkpoints = Checkpoints(args.checkpoint, description, world) if args.checkpoint else None
     done = checkpoints.resume(parallel.state_to_load) if checkpoints else 0
-    if done >= args.steps:
+    if done < args.steps:
+        run_steps(done, args, model, parallel, corpus, checkpoints, world)
+    else:
         world.say(f"Step {done} is done already; raise --steps to train further")
-        return
+    if args.export:
+        final_export.write(args, model, parallel, world)
+
+
+def run_steps(
+    done: int,
+    args: argparse.Namespace,
+    model: LanguageModel,
+    parallel: FSDP | Zero,
+    corpus: Corpus,
+    checkpoints: Checkpoints | None,
+    world: World,
+) -> None:
     if args.log_file:
         world.on_first(lambda: loss_log.rewind(args.log_file, done))
 

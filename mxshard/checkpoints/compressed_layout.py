@@ -130,14 +130,17 @@ class CompressedLayout:
 
     def _ignored_modules(self) -> list[str]:
         """transformers looks for its own names here. Engines look for the stored ones, and have more linear layers."""
-        packed, stored = set(), []
+        packed: set[str] = set()
+        stored: list[str] = []
         for route in self.architecture.routes:
             if route.inputs[0] in self._mxfp8:
                 packed.update(route.modules)
             else:
                 matrices = (key for key, shape in route.outputs.items() if len(shape) == 2)
                 stored += [key.removesuffix(".weight") for key in matrices if key.endswith(".weight")]
-        return list(dict.fromkeys([*(name for name in self.architecture.linear_modules if name not in packed), *stored]))
+        return list(
+            dict.fromkeys([*(name for name in self.architecture.linear_modules if name not in packed), *stored])
+        )
 
     def _config(self) -> dict[str, Any]:
         blocks = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": BAND, "symmetric": True}

@@ -82,7 +82,7 @@ class Exporter:
                 leave=False,
             ):
                 self._together(functools.partial(_add, writer, self.entries(bucket)))
-            self._together(lambda: writer and writer.finish())
+            self._together(lambda: writer.finish() if writer else None)
 
     def _together(self, action: Callable[[], T], facts: Callable[[T], Facts] = lambda _: {}) -> T:
         return agree(self.ranks.comms, action, facts, self.ranks.device)

@@ -80,7 +80,9 @@ class _PlainPart:
         copier(Runs.of(sources, starts + self._bounds[:-1], self._lengths), packets.device)(packets, memory)
         return {
             each.name: memory[start : start + size].view(dtype).view(each.shape)
-            for each, dtype, start, size in zip(self._wanted, self._dtypes, starts.tolist(), sizes.tolist(), strict=True)
+            for each, dtype, start, size in zip(
+                self._wanted, self._dtypes, starts.tolist(), sizes.tolist(), strict=True
+            )
         }
 
 

@@ -43,7 +43,9 @@ def check_destination(folder: Path, overwrite: bool, argument: str = "folder", f
     place = folder.resolve()
     nearest = next(parent for parent in (*place.parents, place) if parent.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise NotADirectoryError(f"{argument} {folder} cannot be made, as {nearest} is no writable folder; name another")
+        raise NotADirectoryError(
+            f"{argument} {folder} cannot be made, as {nearest} is no writable folder; name another"
+        )
     if not place.exists():
         return
     if not place.is_dir():

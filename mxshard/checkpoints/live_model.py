@@ -58,11 +58,15 @@ def ranks_of(source: Source, group: dist.ProcessGroup | None) -> Ranks:
         return Ranks([Comm(group)], torch.device("cpu"))
     if meshes := _meshes_of(source):
         mesh = max(meshes, key=DeviceMesh.size)
-        device = torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
+        device = (
+            torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
+        )
         return Ranks([Comm(each) for each in (mesh.get_all_groups() if group is None else [group])], device)
     wrapper = next((module for module in source.modules() if isinstance(module, DistributedDataParallel)), None)
     devices = (param.device for param in source.parameters() if not param.is_meta)
-    return Ranks([Comm(wrapper.process_group if wrapper and group is None else group)], next(devices, torch.device("cpu")))
+    return Ranks(
+        [Comm(wrapper.process_group if wrapper and group is None else group)], next(devices, torch.device("cpu"))
+    )
 
 
 def _meshes_of(model: nn.Module) -> list[DeviceMesh]:

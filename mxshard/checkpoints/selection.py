@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mxshard.training.default_rule import DefaultRule, why_it_cannot_be_cast
 from mxshard.training.patterns import describe_miss, excluded_names, matching
@@ -18,10 +18,16 @@ class Choice(NamedTuple):
     warnings: list[str]
 
 
-def choose_tensors(tensors: Mapping[str, Tensor], keep: Sequence[str] | None, exclude: Sequence[str]) -> Choice:
+def choose_tensors(
+    tensors: Mapping[str, Tensor],
+    keep: Sequence[str] | None,
+    exclude: Sequence[str],
+    modules: Mapping[str, nn.Module] | None = None,
+) -> Choice:
     """The globs of `keep` replace the default rule, and those of `exclude` add to it.
 
     A glob of `keep` that matches nothing gets only a warning, since one such list is written to serve many models.
+    `modules` are those of the checkpoint's model, where that is known.
     """
     excluded = excluded_names("--exclude", tensors.keys(), exclude)
     warnings = []
@@ -34,7 +40,7 @@ def choose_tensors(tensors: Mapping[str, Tensor], keep: Sequence[str] | None, ex
     names_of: defaultdict[int, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
         names_of[id(tensor)].append(name)
-    rule, choice, usually_kept = DefaultRule(tensors), Choice({}, {}, warnings), []
+    rule, choice, usually_kept = DefaultRule(tensors, modules), Choice({}, {}, warnings), []
     for names in names_of.values():
         tensor = tensors[names[0]]
         default_reason = rule.reason(names, tensor.shape, tensor.dtype)

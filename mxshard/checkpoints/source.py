@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from mxshard.checkpoints.source_files import INDEX_SUFFIX, SourceFiles, fetch, find_files
 from mxshard.checkpoints.storage import KEY, open_safetensors, read_tensor
+from mxshard.checkpoints.training_checkpoint import TrainingCheckpoint, find_step
 
 _PACKED_DTYPES = {torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32}
 _PACKED_NAME = re.compile(r"weight|_blocks$|^W_q$")
@@ -24,6 +26,11 @@ class Source(NamedTuple):
     metadata: dict[str, str]
     files: list[Path]  # all that were read, the index too
     folder: Path | None = None  # unless the source is a single file
+    training: TrainingCheckpoint | None = None  # its `tensors` are on the meta device
+
+    def load(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Some of `tensors`, with their values."""
+        return self.training.load(tensors) if self.training else dict(tensors)
 
 
 def open_source(name: str | None) -> Source:
@@ -31,6 +38,9 @@ def open_source(name: str | None) -> Source:
     if name is None:
         return Source(_built_in(), {}, [])
     path = fetch(name, ["*.safetensors", f"*.safetensors{INDEX_SUFFIX}", "config.json"])
+    if step := find_step(path):
+        training = TrainingCheckpoint(step)
+        return Source(training.tensors, {}, training.files, step, training)
     found = find_files(path)
     tensors, metadata = _read(found)
     _check_not_quantized(name, tensors)

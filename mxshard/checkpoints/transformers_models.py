@@ -32,7 +32,7 @@ def is_pretrained(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
-def import_transformers() -> Any:
+def _import_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
@@ -44,7 +44,7 @@ def import_transformers() -> Any:
 
 def model_without_weights(folder: Path) -> nn.Module:
     """The model that a folder's config describes, on the meta device."""
-    transformers = import_transformers()
+    transformers = _import_transformers()
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
@@ -60,10 +60,9 @@ def model_without_weights(folder: Path) -> nn.Module:
 
 
 def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Architecture:
-    import_transformers()
+    check_exportable(model)
     from transformers.core_model_loading import revert_weight_conversion
 
-    _check_exportable(model)
     convert = functools.partial(revert_weight_conversion, model)
     names = {name: _names_to_store(model, member) for name, member in members.items()}
     samples = {each: _sample(member.tensor.shape) for name, member in members.items() for each in names[name]}
@@ -81,7 +80,8 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Archit
     return Architecture(routes, linear_modules_of(model), kept, functools.partial(_write_configs, model))
 
 
-def _check_exportable(model: Any) -> None:
+def check_exportable(model: Any) -> None:
+    _import_transformers()
     if getattr(model.config, "quantization_config", None):
         raise ValueError("the model is already quantized; export the FP32, BF16 or FP16 model that it was made from")
     if any(type(module).__name__.endswith("Llama4TextExperts") for module in model.modules()):
@@ -118,7 +118,9 @@ def _converting_routes(
             routes = [_converting_route(group, convert) for group in groups.values()]
             if sorted(item for route in routes for item in route.outputs.items()) == sorted(expected.items()):
                 return routes
-    raise ValueError(f"transformers cannot convert {min(samples)} to its stored form; untie it, or upgrade transformers")
+    raise ValueError(
+        f"transformers cannot convert {min(samples)} to its stored form; untie it, or upgrade transformers"
+    )
 
 
 def _converting_route(samples: Tensors, convert: Callable[[Tensors], Tensors]) -> Route:
@@ -128,7 +130,9 @@ def _converting_route(samples: Tensors, convert: Callable[[Tensors], Tensors]) -
     return Route(tuple(samples), outputs, obstacle=_REARRANGED, convert=convert)
 
 
-def _deals_out_rows(samples: Tensors, outputs: dict[str, tuple[int, ...]], convert: Callable[[Tensors], Tensors]) -> bool:
+def _deals_out_rows(
+    samples: Tensors, outputs: dict[str, tuple[int, ...]], convert: Callable[[Tensors], Tensors]
+) -> bool:
     """Whether one stack becomes linear weights of whole rows, so that its scales can be converted as it is."""
     (name, stack), *others = samples.items()
     if others or stack.dim() != 3 or not all(each.endswith(".weight") for each in outputs):

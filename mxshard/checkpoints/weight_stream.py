@@ -24,7 +24,9 @@ class _StepWatch:
         self.hook = register_optimizer_step_pre_hook(self._notice)
 
     def _notice(self, optimizer: Optimizer, *_: Any) -> None:
-        self.has_stepped |= any(id(param) in self._params for group in optimizer.param_groups for param in group["params"])
+        self.has_stepped |= any(
+            id(param) in self._params for group in optimizer.param_groups for param in group["params"]
+        )
 
 
 def _end(roll_call: RollCall, hook: RemovableHandle) -> None:
@@ -66,6 +68,8 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
         if not self._buckets:
             raise StopIteration
         if self._watch.has_stepped:
-            raise RuntimeError("the optimizer has stepped since export_weights was called; read it before the next step")
+            raise RuntimeError(
+                "the optimizer has stepped since export_weights was called; read it before the next step"
+            )
         self._roll_call.meet()
         return self._exporter.entries(self._buckets.popleft())

@@ -1,11 +1,10 @@
-"""Casts a safetensors checkpoint to MXFP8 in flat shards. Start it with torchrun, or with python for one rank."""
+"""Casts a checkpoint to MXFP8 in flat shards. Start it with torchrun, or with python for one rank."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import math
-import shutil
 import time
 from collections import Counter
 from functools import partial
@@ -14,16 +13,20 @@ from pathlib import Path
 import huggingface_hub.utils
 import torch
 
+from mxshard.checkpoints.checkpoint_model import model_of_checkpoint
+from mxshard.checkpoints.compressed_layout import why_the_recipe_does_not_fit
 from mxshard.checkpoints.selection import choose_tensors
 from mxshard.checkpoints.source import Source, open_source
-from mxshard.checkpoints.source_files import WHOLE_FILE, visible_files
-from mxshard.checkpoints.storage import is_cast, load_quantized, save_quantized, scratch_beside
+from mxshard.checkpoints.source_files import visible_files
+from mxshard.checkpoints.storage import is_cast
 from mxshard.cli import weight_batches
+from mxshard.cli.cast_outputs import FileOutput, FolderOutput
+from mxshard.cli.export_options import add_export_options, first_export_option
 from mxshard.cli.weight_batches import Batch, Outcome
 from mxshard.cli.world import Parser, World, positive, run
-from mxshard.formats.recipe import BLOCKS, DEFAULT, Recipe
-from mxshard.tensors.planes import MXTensor
+from mxshard.formats.recipe import BLOCKS, DEFAULT, SQUARE, Recipe
 
+_COMPRESSED = "compressed-tensors"
 _ELEMENTS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _THROUGH = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -31,11 +34,20 @@ _THROUGH = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def _parser() -> Parser:
     parser = Parser("mxshard.cast_checkpoint", __doc__)
     add = parser.add_argument
-    add("source", nargs="?", help="a file, an index, a folder, or a hub name (default: a small built-in model)")
-    add("--output", type=Path, metavar="FILE", help="write the result here, for mxshard.load_quantized")
+    add("source", nargs="?", help="a file, index, folder, hub name or checkpoint of train.py (default: a small model)")
+    add("--output", type=Path, metavar="PATH", help="write the result here")
+    add(
+        "--format",
+        choices=["mxshard", _COMPRESSED],
+        default="mxshard",
+        help="a file for mxshard.load_quantized (the default), or a folder for from_pretrained",
+    )
+    add("--config", metavar="MODEL", help="a folder or hub name with the configs and tokenizer (default: the source's)")
+    add_export_options(parser)
     add("--verify", action="store_true", help="on every rank, compare each weight's bytes with its uncut cast")
     add("--exchange", choices=["seams", "grids"], default="seams", help="which scales to all-reduce (default: seams)")
-    add("--planes", default=",".join(DEFAULT.planes), help=f"any of {','.join(BLOCKS)} (default: %(default)s)")
+    planes = f"rowwise,colwise; rowwise for {_COMPRESSED}; square for a checkpoint of train.py"
+    add("--planes", help=f"any of {','.join(BLOCKS)} (default: {planes})")
     add("--element", choices=_ELEMENTS, default="e4m3", help="default: %(default)s")
     add("--rounding", choices=["up", "floor"], default="up", help="of the scales (default: %(default)s)")
     add("--round-through", choices=_THROUGH, help="round each weight to this dtype first")
@@ -49,55 +61,73 @@ def _globs(text: str) -> list[str]:
     return [pattern.strip() for pattern in text.split(",") if pattern.strip()]
 
 
-def _check_output(output: Path, source: Source) -> None:
-    """Of the files in the source's folder, only an earlier cast may be replaced."""
-    if output.exists() and any(map(output.samefile, source.files)):
-        raise ValueError(f"--output {output} is a file of the source; name another")
-    if source.folder is None or not output.parent.is_dir() or not output.parent.samefile(source.folder):
-        return
-    if output.is_file() and not is_cast(output):
-        raise ValueError(f"--output {output} is a file of the source; name another")
-    if output.name == WHOLE_FILE:
-        raise ValueError(f"--output {output} would be loaded in place of the source beside it; name another")
+def _recipe(args: argparse.Namespace, source: Source, to_folder: bool) -> Recipe:
+    """A training checkpoint is by default cast as `train.py` casts it."""
+    planes = SQUARE.planes if source.training else ("rowwise",) if to_folder else DEFAULT.planes
+    if args.planes is not None:
+        planes = tuple(plane.strip() for plane in args.planes.split(","))
+    recipe = Recipe(planes, _ELEMENTS[args.element], args.rounding, _THROUGH.get(args.round_through))
+    if to_folder and (len(planes) > 1 or why_the_recipe_does_not_fit(recipe)):
+        raise ValueError(
+            f"--format {_COMPRESSED} holds one plane in e4m3; pass --planes rowwise or square, and no e5m2"
+        )
+    return recipe
+
+
+def _check_format_options(args: argparse.Namespace) -> None:
+    if args.format == _COMPRESSED:
+        if args.output is None:
+            raise ValueError(f"--format {_COMPRESSED} writes a folder; name it with --output")
+    elif option := "--config" if args.config else first_export_option(args):
+        raise ValueError(f"{option} is for an export; pass --format {_COMPRESSED} too, or leave it out")
 
 
 class Job:
     """One rank's part in casting a checkpoint. Construction checks the request, and is not collective."""
 
     def __init__(self, args: argparse.Namespace, world: World) -> None:
-        self.args, self.world = args, world
-        planes = tuple(plane.strip() for plane in args.planes.split(","))
-        self.recipe = Recipe(planes, _ELEMENTS[args.element], args.rounding, _THROUGH.get(args.round_through))
+        # A caller of release 0.1.0 passes only the options of that release.
+        self.args = args = argparse.Namespace(**vars(_parser().parse_args([])) | vars(args))
+        self.world = world
+        _check_format_options(args)
         self.source = open_source(args.source)
-        keep = None if args.keep is None else _globs(args.keep)
-        exclude = _globs(",".join(getattr(args, "exclude", None) or ()))
-        self.choice = choose_tensors(self.source.tensors, keep, exclude)
+        self.recipe = _recipe(args, self.source, args.format == _COMPRESSED)
+        keep, exclude = None if args.keep is None else _globs(args.keep), _globs(",".join(args.exclude or ()))
+        self._output: FileOutput | FolderOutput | None = None
+        if args.format == _COMPRESSED:
+            model = model_of_checkpoint(self.source, args.source, args.config)
+            self.choice = choose_tensors(model.tensors, keep, exclude, model.modules)
+            self._output = FolderOutput(args, self.source, model, self.choice, self.recipe)
+        else:
+            self.choice = choose_tensors(self.source.tensors, keep, exclude)
+            self._output = args.output and FileOutput(args.output, self.source, self.choice, self.recipe)
         self.weights = self.choice.cast
         self.batches = weight_batches.split(self.weights, args.batch_elements)
         for batch in self.batches:
             weight_batches.check_memory(batch, self.recipe, world)
         self.kept = {name: self.source.tensors[name] for name in self.choice.kept}
         self._width = max(map(len, ["weight", *self.weights]))
-        self._scratch: Path | None = None
 
     def run(self) -> None:
-        world, args = self.world, self.args
+        world, args, output, training = self.world, self.args, self._output, self.source.training
         world.check_same("the checkpoint's tensors", [(name, x.shape, x.dtype) for name, x in self.weights.items()])
         with contextlib.ExitStack() as cleanup:
-            if args.output:
-                world.on_first(lambda: self._prepare_output(cleanup))
+            if output:
+                world.on_first(lambda: output.prepare(cleanup))
+            if training:
+                world.together(lambda: training.check_share(world.rank, world.size))
             world.say(f"Casting {args.source or 'the built-in model'} with {world}, exchanging {args.exchange}")
             for warning in self._warnings():
                 world.say(f"warning   {warning}")
             world.say(self._row("weight", "shape", [f"{plane} error" for plane in self.recipe.planes]))
             with world.progress(total=weight_batches.elements(self.weights), unit=" elements", unit_scale=True) as bar:
                 outcomes = []
-                for index, batch in enumerate(self.batches):
-                    outcomes.append(self._cast(index, batch))
+                for batch in self.batches:
+                    outcomes.append(self._cast(batch))
                     bar.update(weight_batches.elements(batch))
             self._summarise(outcomes)
-            if args.output:
-                world.on_first(self._write_output)
+            if output:
+                world.on_first(lambda: world.say(output.finish()))
 
     def _warnings(self) -> list[str]:
         files = visible_files(self.source.folder, "*.safetensors") if self.source.folder else []
@@ -106,13 +136,15 @@ class Job:
             return self.choice.warnings
         return [f"not read, since the checkpoint beside them is whole: {', '.join(unread)}", *self.choice.warnings]
 
-    def _cast(self, index: int, batch: Batch) -> Outcome:
-        """The batch's figures. Its tensors go to a file of their own, so that memory holds one batch at a time."""
+    def _cast(self, batch: Batch) -> Outcome:
+        """The batch's figures. Its tensors go to the output, so that memory holds one batch at a time."""
+        if self.source.training:
+            batch = self.world.together(partial(self.source.load, batch))
         outcome = weight_batches.cast(batch, self.recipe, self.args.exchange, self.world)
         if self.args.verify:
             self.world.together(partial(weight_batches.verify, batch, outcome.tensors, self.recipe, self.world.device))
-        if self.args.output:
-            self.world.on_first(lambda: save_quantized(self._part(index), outcome.tensors))
+        if self._output:
+            self.world.on_first(partial(self._output.add, outcome.tensors))
         rows = []
         for (name, weight), errors in zip(batch.items(), outcome.errors, strict=True):
             cells = [f"{error:.2%}" if math.isfinite(error) else "not finite" for error in errors]
@@ -133,7 +165,8 @@ class Job:
         if size > (source_size := sum(weight.nbytes for weight in self.weights.values())):
             say(f"note      they had {source_size:,} bytes; one plane, such as --planes square, is smaller than that")
         reasons = "".join(f"; {number} {reason}" for reason, number in Counter(self.choice.kept.values()).items())
-        say(f"kept      {len(self.kept)} tensors as they are{reasons}")
+        manner = "uncast" if self.args.format == _COMPRESSED else "as they are"
+        say(f"kept      {len(self.kept)} tensors {manner}{reasons}")
         if finite:
             say(f"error     mean {sum(finite) / len(finite):.2%}, largest {max(finite):.2%}")
         if len(finite) < len(errors):
@@ -145,28 +178,6 @@ class Job:
             say(f"gather    {gathered:,} bytes, {gathered / (2 * count):.3f} of BF16; gathering took {gathering:.3f} s")
         if self.args.verify:
             say("verified  on every rank, each weight equals its uncut cast byte for byte")
-
-    def _part(self, index: int) -> Path:
-        assert self._scratch is not None
-        return self._scratch / f"batch {index}"
-
-    def _prepare_output(self, cleanup: contextlib.ExitStack) -> None:
-        output = self.args.output
-        _check_output(output, self.source)
-        self._scratch = Path(cleanup.enter_context(scratch_beside(output)))
-        needed = 2 * weight_batches.quantized_bytes(self.weights, self.recipe) + sum(
-            x.nbytes for x in self.kept.values()
-        )
-        if needed > (free := shutil.disk_usage(self._scratch).free):
-            raise OSError(f"--output {output} needs {needed:,} bytes while it is written, and {free:,} are free there")
-
-    def _write_output(self) -> None:
-        cast: dict[int, MXTensor | torch.Tensor] = {}
-        for index in range(len(self.batches)):
-            cast.update({id(self.weights[name]): x for name, x in load_quantized(self._part(index)).items()})
-        tensors = {name: cast.get(id(tensor), tensor) for name, tensor in self.source.tensors.items()}
-        save_quantized(self.args.output, tensors, self.source.metadata)
-        self.world.say(f"wrote     {self.args.output}, {self.args.output.stat().st_size:,} bytes")
 
 
 def _program(args: argparse.Namespace, world: World) -> None:

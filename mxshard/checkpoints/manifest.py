@@ -1,4 +1,4 @@
-"""A checkpoint's `run.json`, and the checks that its files are still those that were written.
+"""A training checkpoint's `run.json`, and the checks that its files are still those that were written.
 
 Version 1 holds `run` and `files` (their sizes). Version 2 adds `step` and `sha256` (each file's checksum).
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import re
 import zipfile
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -20,7 +21,15 @@ from mxshard.checkpoints.storage import sync
 
 VERSION = 2
 NAME = "run.json"
-START_AFRESH = "pass another --checkpoint folder to start afresh"
+STEP = re.compile(r"step-([1-9]\d*)")
+
+
+class Damaged(ValueError):
+    """A file is not as it was written. The message ends with a fix, to which a program may add its own."""
+
+
+def steps_in(folder: Path) -> list[int]:
+    return [int(match[1]) for path in folder.glob("step-*") if (match := STEP.fullmatch(path.name))]
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ class Manifest:
                     return cls(run, sizes)
                 return cls(run, sizes, stored["step"], {name: stored["sha256"][name] for name in sizes})
         except (KeyError, OSError, TypeError, ValueError) as error:
-            raise ValueError(f"{folder / NAME} is missing or damaged ({error}); {START_AFRESH}") from error
+            raise Damaged(f"{folder / NAME} is missing or damaged ({error}); restore it") from error
         raise ValueError(f"{folder} has format version {version!r}, and this program reads up to {VERSION}; upgrade")
 
     def write(self, folder: Path) -> None:
@@ -56,7 +65,7 @@ class Manifest:
     def check_sizes(self, folder: Path) -> None:
         for name, size in self.sizes.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-                raise ValueError(f"{folder / name} is missing or truncated; restore it, or {START_AFRESH}")
+                raise Damaged(f"{folder / name} is missing or truncated; restore it")
 
     def check_contents(self, folder: Path, names: Collection[str]) -> None:
         """Reads the named files whole."""
@@ -99,5 +108,5 @@ def _check_archives(folder: Path, names: Collection[str]) -> None:
                 raise _damaged(folder / item.relative_path, f"the item at byte {item.offset:,} fails its checksum")
 
 
-def _damaged(path: Path, evidence: str) -> ValueError:
-    return ValueError(f"{path} is damaged ({evidence}); restore it, or {START_AFRESH}")
+def _damaged(path: Path, evidence: str) -> Damaged:
+    return Damaged(f"{path} is damaged ({evidence}); restore it")

@@ -1,0 +1,99 @@
+"""The two forms of the checkpoint cast's `--output`. All ranks build one, and only rank 0 calls its methods."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from mxshard.checkpoints.checkpoint_model import CheckpointModel
+from mxshard.checkpoints.compressed_layout import CompressedLayout
+from mxshard.checkpoints.folder_writer import FILE_SIZE, FolderWriter, check_destination
+from mxshard.checkpoints.selection import Choice
+from mxshard.checkpoints.source import Source
+from mxshard.checkpoints.source_files import WHOLE_FILE
+from mxshard.checkpoints.storage import is_cast, load_quantized, save_quantized, scratch_beside
+from mxshard.cli.export_options import layout_options
+from mxshard.cli.weight_batches import quantized_bytes
+from mxshard.formats.recipe import Recipe
+from mxshard.tensors.planes import MXTensor
+
+
+class FileOutput:
+    """mxshard's own format. Each batch waits in a file of its own, and they are joined at the end."""
+
+    def __init__(self, path: Path, source: Source, choice: Choice, recipe: Recipe) -> None:
+        self._path, self._source, self._choice, self._recipe = path, source, choice, recipe
+        self._kept = {name: source.tensors[name] for name in choice.kept}
+        self._parts: list[Path] = []
+
+    def prepare(self, cleanup: contextlib.ExitStack) -> None:
+        self._check_path()
+        self._scratch = Path(cleanup.enter_context(scratch_beside(self._path)))
+        needed = 2 * quantized_bytes(self._choice.cast, self._recipe) + sum(x.nbytes for x in self._kept.values())
+        if needed > (free := shutil.disk_usage(self._scratch).free):
+            raise OSError(
+                f"--output {self._path} needs {needed:,} bytes while it is written, and {free:,} are free there"
+            )
+
+    def add(self, tensors: Mapping[str, MXTensor]) -> None:
+        self._parts.append(self._scratch / f"batch {len(self._parts)}")
+        save_quantized(self._parts[-1], tensors)
+
+    def finish(self) -> str:
+        """Returns what to print."""
+        source = self._source
+        done: dict[int, MXTensor | Tensor] = {id(self._kept[name]): x for name, x in source.load(self._kept).items()}
+        for part in self._parts:
+            done.update({id(source.tensors[name]): x for name, x in load_quantized(part).items()})
+        save_quantized(self._path, {name: done[id(x)] for name, x in source.tensors.items()}, source.metadata)
+        return f"wrote     {self._path}, {self._path.stat().st_size:,} bytes"
+
+    def _check_path(self) -> None:
+        """Of the files in the source's folder, only an earlier cast may be replaced."""
+        output, source = self._path, self._source
+        if output.exists() and any(map(output.samefile, source.files)):
+            raise ValueError(f"--output {output} is a file of the source; name another")
+        if source.folder is None or not output.parent.is_dir() or not output.parent.samefile(source.folder):
+            return
+        if output.is_file() and not is_cast(output):
+            raise ValueError(f"--output {output} is a file of the source; name another")
+        if output.name == WHOLE_FILE:
+            raise ValueError(f"--output {output} would be loaded in place of the source beside it; name another")
+
+
+class FolderOutput:
+    """An export, in compressed-tensors' layout."""
+
+    def __init__(
+        self, args: argparse.Namespace, source: Source, model: CheckpointModel, choice: Choice, recipe: Recipe
+    ) -> None:
+        self._folder, self._overwrite, self._source, self._plane = args.output, args.overwrite, source, recipe.planes[0]
+        inputs = {name: model.tensors[name] for route in model.architecture.routes for name in route.inputs}
+        self._kept = {name: tensor for name, tensor in inputs.items() if name not in choice.cast}
+        dtypes, options = {name: tensor.dtype for name, tensor in inputs.items()}, layout_options(args)
+        self._layout = CompressedLayout(model.architecture, dtypes, choice.cast, model.buffers, recipe, options)
+
+    def prepare(self, cleanup: contextlib.ExitStack) -> None:
+        if any(path.resolve().is_relative_to(self._folder.resolve()) for path in self._source.files):
+            raise ValueError(f"--output {self._folder} holds the source; name a new folder")
+        check_destination(self._folder, self._overwrite, "--output", "--overwrite")
+        self._writer = FolderWriter(self._folder, self._layout, self._overwrite, FILE_SIZE, cleanup)
+
+    def add(self, tensors: Mapping[str, MXTensor]) -> None:
+        for name, tensor in tensors.items():
+            self._writer.add(self._layout.entries(name, tensor.planes[self._plane]))
+
+    def finish(self) -> str:
+        """Returns what to print."""
+        for name, tensor in self._kept.items():
+            values = self._source.load({name: tensor})[name]
+            self._writer.add(self._layout.entries(name, values.to(self._layout.dtypes[name])))
+        self._writer.finish()
+        report = self._layout.report()
+        notes = [f"note      {note}" for note in report.notes()]
+        return "\n".join([*notes, f"wrote     {self._folder}, {report.total_bytes:,} bytes of weights"])

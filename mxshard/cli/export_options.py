@@ -1,0 +1,28 @@
+"""The options of an export, which the checkpoint cast and `train.py` share."""
+
+from __future__ import annotations
+
+import argparse
+
+from mxshard.checkpoints.compressed_layout import EXPERTS, LayoutOptions
+
+
+def add_export_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--overwrite", action="store_true", help="let the exported folder replace an earlier export")
+    add("--dynamic-activations", action="store_true", help="declare in the export that activations are cast too")
+    add("--experts", choices=EXPERTS, help="how an export stores them; transformers loads only decoded, the default")
+
+
+def first_export_option(args: argparse.Namespace) -> str | None:
+    """One of those that were passed, if any."""
+    given = {
+        "--overwrite": args.overwrite,
+        "--dynamic-activations": args.dynamic_activations,
+        "--experts": args.experts,
+    }
+    return next((option for option, value in given.items() if value), None)
+
+
+def layout_options(args: argparse.Namespace) -> LayoutOptions:
+    return LayoutOptions(args.dynamic_activations, args.experts or LayoutOptions().experts)

@@ -1,0 +1,145 @@
+"""`--format compressed-tensors` of the checkpoint cast, and `--export` of train.py."""
+
+import json
+import os
+import runpy
+import shutil
+
+import pytest
+import torch
+from exported import (
+    assert_loads_as_decoded,
+    assert_same_entries,
+    block_matrices,
+    expected_entries,
+    load,
+    read_folder,
+    small_model,
+)
+from oracle import assert_exact
+from programs import ROOT, forked, zero_a_part
+from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+import mxshard as mx
+
+CAST, TRAIN = "mxshard.cast_checkpoint", ROOT / "launch/train.py"
+COMPRESSED = "--format", "compressed-tensors"
+SMALL = "--batch", 2, "--seq-len", 8, "--steps", 1
+RELEASED = ROOT / "tests/data/release-0.1"
+ROWWISE = mx.Recipe(("rowwise",))
+
+
+def masters_in(step, scratch):
+    dcp_to_torch_save(step, scratch / "whole.pt")
+    (state,) = torch.load(scratch / "whole.pt", weights_only=False).values()
+    return state["model"]
+
+
+def test_a_run_and_its_checkpoint_export_the_same_llama(tmp_path):
+    forked(2, TRAIN, *SMALL, "--checkpoint", tmp_path / "run", "--export", tmp_path / "trained").ok()
+    forked(1, CAST, tmp_path / "run", *COMPRESSED, "--output", tmp_path / "cast", "--verify").ok()
+    entries, masters = read_folder(tmp_path / "trained"), masters_in(tmp_path / "run/step-1", tmp_path)
+    assert_same_entries(read_folder(tmp_path / "cast"), entries)
+    name, cast = (
+        "model.layers.1.self_attn.k_proj.weight",
+        {name for name in masters if "layers" in name and "norm" not in name},
+    )
+    expected = expected_entries({name: masters["layers.1.attention.key.weight"]}, {name})
+    assert_same_entries({key: entries[key] for key in expected}, expected)
+
+    llama = runpy.run_path(str(ROOT / "launch/llama.py"))
+    ours, tokens = llama["Llama"](llama["LlamaConfig"]()), torch.arange(24).view(2, 12)
+    ours.load_state_dict(expected_entries(masters, (), cast))
+    theirs = load(tmp_path / "trained")
+    theirs(tokens)  # decodes the weights
+    # Two implementations of one model, which round in different places.
+    torch.testing.assert_close(theirs.float()(tokens).logits, ours(tokens), rtol=0, atol=1e-4)
+
+
+def test_released_checkpoints_are_cast_in_both_formats(tmp_path):
+    step = RELEASED / "train-zero/step-2"
+    forked(2, CAST, step, "--output", tmp_path / "file", "--batch-elements", 3000).ok()
+    tensors, masters = mx.load_quantized(tmp_path / "file"), masters_in(step, tmp_path)
+    assert tensors.keys() == masters.keys() and torch.equal(tensors["embed.weight"], masters["embed.weight"])
+    assert_exact(tensors["layers.0.mlp.up_proj.weight"], masters["layers.0.mlp.up_proj.weight"], mx.SQUARE)
+    forked(1, CAST, step, *COMPRESSED, "--output", tmp_path / "out", "--dynamic-activations").ok()
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert (
+        config["hidden_size"] == 32 and config["quantization_config"]["config_groups"]["group_0"]["input_activations"]
+    )
+    assert "pass --overwrite" in forked(1, CAST, step, *COMPRESSED, "--output", tmp_path / "out").refusal()
+    damaged = shutil.copytree(step, tmp_path / "step-2")
+    zero_a_part(damaged / "__1_0.distcp")
+    line = forked(2, CAST, damaged, *COMPRESSED, "--output", tmp_path / "out", "--overwrite").refusal()
+    assert "__1_0.distcp is damaged" in line and sorted(os.listdir(tmp_path)) == ["file", "out", "step-2", "whole.pt"]
+
+
+@pytest.mark.parametrize("kind", ["moe", *(pytest.param(each, marks=pytest.mark.slow) for each in ("llama", "gpt2"))])
+def test_a_hugging_face_folder_is_cast_with_its_tokenizer(kind, tmp_path):
+    model, source = small_model(kind, tie_word_embeddings=True), tmp_path / "source"
+    model.save_pretrained(source)
+    if kind == "gpt2":  # as on the hub
+        tensors = {name.removeprefix("transformer."): x for name, x in load_file(source / "model.safetensors").items()}
+        save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    for name in ("merges.txt", "chat_template.jinja", "optimizer.pt"):
+        (source / name).write_text(name)
+    out = forked(1, CAST, source, *COMPRESSED, "--output", tmp_path / "out", "--batch-elements", 20_000).ok()
+    assert ("stored decoded" in out) == (kind != "llama")
+    copied = {path.name for path in (tmp_path / "out").iterdir() if not path.name.startswith("model")}
+    assert copied == {"config.json", "generation_config.json", "merges.txt", "chat_template.jinja"}
+    assert_loads_as_decoded(tmp_path / "out", model.config, model.state_dict(), block_matrices(model), ROWWISE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "parallel"), [("llama", "zero"), ("moe", "fsdp"), ("gpt2", "fsdp")])
+def test_a_run_of_a_hugging_face_model_and_its_checkpoint(kind, parallel, tmp_path):
+    import tokenizers
+    import transformers
+
+    model, source = small_model(kind, tie_word_embeddings=True), tmp_path / "source"
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 1, "e": 2, "t": 3}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
+    model.save_pretrained(source)
+    args = *SMALL, "--model", source, "--parallel", parallel, "--checkpoint", tmp_path / "run"
+    forked(2, TRAIN, *args, "--export", tmp_path / "trained").ok()
+    source = source.rename(tmp_path / "moved")
+    args = tmp_path / "run", *COMPRESSED, "--output", tmp_path / "cast"
+    assert "pass --config" in forked(1, CAST, *args).refusal()
+    forked(2, CAST, *args, "--config", source).ok()
+    assert_same_entries(read_folder(tmp_path / "cast"), read_folder(tmp_path / "trained"))
+    for folder in (tmp_path / "trained", tmp_path / "cast"):
+        assert transformers.AutoTokenizer.from_pretrained(folder).encode("tea", add_special_tokens=False) == [3, 2, 1]
+        assert_loads_as_decoded(
+            folder, model.config, masters_in(tmp_path / "run/step-1", tmp_path), block_matrices(model)
+        )
+
+
+@pytest.mark.slow
+def test_a_finished_run_exports_without_training(tmp_path):
+    args = *SMALL, "--parallel", "zero", "--checkpoint", tmp_path / "run", "--export", tmp_path / "out"
+    forked(2, TRAIN, *args).ok()
+    first = {name: tensor.clone() for name, tensor in read_folder(tmp_path / "out").items()}
+    assert "pass --overwrite" in forked(1, TRAIN, *args).refusal()
+    assert "done already" in forked(1, TRAIN, *args, "--overwrite").ok()
+    assert_same_entries(read_folder(tmp_path / "out"), first)
+
+
+@pytest.mark.parametrize(
+    ("program", "args", "message"),
+    [
+        (CAST, "--format compressed-tensors", "name it with --output"),
+        (CAST, "--format compressed-tensors --output {}/out", "the built-in model has no config.json"),
+        (CAST, "{} --format compressed-tensors --output {}/out", "has no config.json"),
+        (CAST, "--format compressed-tensors --output {}/out --element e5m2", "holds one plane in e4m3"),
+        (CAST, "--experts mxfp8", "pass --format compressed-tensors too"),
+        (TRAIN, "--export {}", "is not an earlier export"),
+        (TRAIN, "--export {}/out --checkpoint {}/out/run", "is inside --export"),
+        (TRAIN, "--overwrite", "pass --export FOLDER too"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " in value else "",
+)
+def test_bad_options_are_refused_at_the_start(program, args, message, tmp_path):
+    save_file({"a.weight": torch.ones(32, 32)}, tmp_path / "a.safetensors")
+    assert message in forked(1, program, *(word.replace("{}", str(tmp_path)) for word in args.split())).refusal()
+    assert os.listdir(tmp_path) == ["a.safetensors"]

@@ -1,0 +1,94 @@
+"""What an export must hold, by the oracle, and what transformers must make of it."""
+
+import copy
+import json
+
+import oracle
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import mxshard as mx
+
+SIDES = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+SIDES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+def expected_entries(masters, mxfp8, decoded=(), recipe=mx.SQUARE, fp32=()):
+    plane, entries = recipe.planes[0], {}
+    for name, master in masters.items():
+        if name in mxfp8:
+            data, scales = oracle.quantize(master, plane, recipe)
+            entries[name] = torch.from_numpy(data).view(torch.float8_e4m3fn)
+            entries[f"{name}_scale"] = torch.from_numpy(oracle.spread(scales, plane, data.shape)[..., ::32].copy())
+        elif name in decoded:
+            entries[name] = oracle.round_trip(master, plane, recipe, torch.bfloat16)
+        else:
+            entries[name] = master.bfloat16() if master.is_floating_point() and name not in fp32 else master
+    return entries
+
+
+def assert_same_entries(actual, expected):
+    assert sorted(actual) == sorted(expected)
+    for name, tensor in expected.items():
+        assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape), name
+        if tensor.dtype == torch.bfloat16:
+            oracle.assert_same_bits(actual[name], tensor)
+        else:
+            assert oracle.raw(actual[name].flatten()).tobytes() == oracle.raw(tensor.flatten()).tobytes(), name
+
+
+def read_folder(folder):
+    """The entries, each from the file that the index gives for it."""
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    files = {path.name: load_file(path) for path in folder.glob("*.safetensors")}
+    assert index["weight_map"] == {name: file for file, tensors in files.items() for name in tensors}
+    entries = {name: files[file][name] for name, file in index["weight_map"].items()}
+    assert index["metadata"] == {"total_size": sum(x.nbytes for x in entries.values()), "mxshard_export_version": 1}
+    return entries
+
+
+def small_model(kind, **options):
+    import transformers
+
+    configs = {
+        "llama": lambda: transformers.LlamaConfig(**SIDES | options),
+        "moe": lambda: transformers.Qwen3MoeConfig(
+            **SIDES, moe_intermediate_size=96, num_experts=3, num_experts_per_tok=2
+        ),
+        "mixtral": lambda: transformers.MixtralConfig(**SIDES, num_local_experts=3),
+        "gpt2": lambda: transformers.GPT2Config(
+            vocab_size=100, n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+        ),
+    }
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(configs[kind]())
+
+
+def block_matrices(model):
+    """What the default rule casts in these models."""
+    names = (name for name, param in model.named_parameters() if param.dim() > 1)
+    return {name for name in names if (".layers." in name or ".h." in name) and not name.endswith(".gate.weight")}
+
+
+def load(folder):
+    """By the real loader, which must find every key and no other. It fails inside a process group."""
+    pytest.importorskip("compressed_tensors")
+    import transformers
+
+    model, findings = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(findings.values()), findings
+    return model
+
+
+@torch.no_grad()
+def assert_loads_as_decoded(folder, config, masters, cast, recipe=mx.SQUARE):
+    """Its logits equal, bit for bit, those of a model that holds the oracle's decoded weights."""
+    import transformers
+
+    loaded = load(folder)
+    twin = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16).eval()
+    twin.load_state_dict(expected_entries(masters, (), cast, recipe))
+    assert type(loaded) is type(twin) and loaded.config.architectures == [type(twin).__name__]
+    tokens = torch.arange(24).view(2, 12)
+    oracle.assert_same_bits(loaded(tokens).logits, twin(tokens).logits)
