@@ -26,7 +26,8 @@ from benchmarks.peers import check_bytes
 from benchmarks.steps import save
 from benchmarks.timing import Row
 from launch.llama import Llama, LlamaConfig
-from mxshard.cli.world import Parser, World, run
+from mxshard.checkpoints.exporter import BUCKET_SIZE
+from mxshard.cli.world import Parser, World, positive, run
 
 FOUR_8B_LAYERS = LlamaConfig(256, 4096, 4, 32, 8, 14336)
 SMALL = LlamaConfig(256, 256, 2, 4, 4, 704)
@@ -85,13 +86,18 @@ def main(args: argparse.Namespace, world: World) -> None:
 
     ways: dict[str, Callable[[], Entries]] = {
         "full_tensor": lambda: gather_then_cast(model, cast, torch.bfloat16),
-        "export_weights": lambda: mx.export_weights(model),
+        "export_weights": lambda: mx.export_weights(model, bucket_size=args.bucket_size),
     }
     times: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(1 + ROUNDS):
         for name, entries in ways.items():
             times[name].append(1e3 * _seconds(entries, world))
-    results: Row = {"ranks": world.size, "ranks_on_a_gpu": world.neighbours, "model": str(config)}
+    results: Row = {
+        "ranks": world.size,
+        "ranks_on_a_gpu": world.neighbours,
+        "model": str(config),
+        "bucket_size": args.bucket_size,
+    }
     for name, (_, *warm) in times.items():
         results[name] = {
             "ms": round(statistics.median(warm), 1),
@@ -105,5 +111,6 @@ def main(args: argparse.Namespace, world: World) -> None:
 
 if __name__ == "__main__":
     parser = Parser("benchmarks.export", __doc__)
+    parser.add_argument("--bucket-size", type=positive, default=BUCKET_SIZE, metavar="ELEMENTS")
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="FOLDER")
     run(parser, main)

@@ -85,8 +85,10 @@ def _holding_of(name: str, master: DTensor) -> Holding:
         return Whole(master.to_local().new_empty(master.shape))
     if not cuts:
         return Whole(master.to_local())
-    if len(cuts) > 1 or placements[cuts[0]] != Shard(0):
+    if len(cuts) > 1 or type(placements[cuts[0]]) is not Shard or not placements[cuts[0]].is_shard(0):
         return Scattered(master)
     comm, rows = Comm(mesh.get_group(cuts[0])), master.shape[0]
     bounds = np.minimum(np.arange(comm.size + 1) * ceil_div(rows, comm.size), rows) * (master.numel() // rows)
+    if master.to_local().numel() != bounds[comm.rank + 1] - bounds[comm.rank]:
+        raise ValueError(f"{name} is not cut as torch.chunk cuts, which its placement says; use distribute_tensor")
     return FlatPiece(master.to_local(), bounds, comm)

@@ -51,22 +51,30 @@ class LiveModel(NamedTuple):
 
 def ranks_of(source: Source, group: dist.ProcessGroup | None) -> Ranks:
     """It needs no collective, and comes before the checks that the ranks make together."""
+    sharing, device = _ranks_that_share(source)
+    given = Comm(group)
+    if group is None:
+        return Ranks(sharing or [given], device)
+    needed = {rank for comm in sharing if comm.group for rank in dist.get_process_group_ranks(comm.group)}
+    if missing := needed - set(dist.get_process_group_ranks(group)):
+        raise ValueError(f"group lacks rank {min(missing)}, which shares source with this one; leave group out")
+    return Ranks([given], device)
+
+
+def _ranks_that_share(source: Source) -> tuple[list[Comm], torch.device]:
+    cpu = torch.device("cpu")
     if isinstance(source, ZeroOptimizer):
         comm, device = zero_adapter.ranks_of(source)
-        return Ranks([comm if group is None else Comm(group)], device)
+        return [comm], device
     if not isinstance(source, nn.Module):  # `read_source` refuses it, on all ranks together
-        return Ranks([Comm(group)], torch.device("cpu"))
+        return [], cpu
     if meshes := _meshes_of(source):
         mesh = max(meshes, key=DeviceMesh.size)
-        device = (
-            torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
-        )
-        return Ranks([Comm(each) for each in (mesh.get_all_groups() if group is None else [group])], device)
-    wrapper = next((module for module in source.modules() if isinstance(module, DistributedDataParallel)), None)
+        device = torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else cpu
+        return [Comm(group) for group in mesh.get_all_groups()], device
+    wrappers = [module for module in source.modules() if isinstance(module, DistributedDataParallel)]
     devices = (param.device for param in source.parameters() if not param.is_meta)
-    return Ranks(
-        [Comm(wrapper.process_group if wrapper and group is None else group)], next(devices, torch.device("cpu"))
-    )
+    return [Comm(wrapper.process_group) for wrapper in wrappers[:1]], next(devices, cpu)
 
 
 def _meshes_of(model: nn.Module) -> list[DeviceMesh]:
@@ -80,8 +88,7 @@ def read_source(source: Source, select: Select | None, exclude: Sequence[str], r
     elif isinstance(source, nn.Module):
         if zero_adapter.has_an_optimizer(source):
             raise ValueError("source is a model whose masters a ZeroOptimizer holds; pass that optimizer as source")
-        model = _unwrapped(source)
-        training = read_fsdp(source)
+        model, training = _unwrapped(source), read_fsdp(source)
     else:
         raise TypeError(f"source must be a torch.nn.Module or an mxshard.ZeroOptimizer; got {type(source).__name__}")
     _check_no_adapters(model)

@@ -12,17 +12,24 @@ from torch import Tensor
 
 from mxshard.checkpoints import manifest
 from mxshard.checkpoints.manifest import Manifest, steps_in
+from mxshard.checkpoints.source_files import visible_files
+from mxshard.checkpoints.storage import is_cast
 
 _METADATA = ".metadata"
 _MODEL_KEYS = "training.model.", "optimizer.model."  # under FSDP2, and under ZeRO
 
 
 def find_step(path: Path) -> Path | None:
-    """`path` if it is one step of a run; the newest step if it is a run's folder; or else None."""
+    """`path` if it is one step of a run; the newest step if it is a run's folder; or else None.
+
+    Weights in safetensors come first, unless they are an earlier cast.
+    """
+    if not all(map(is_cast, visible_files(path, "*.safetensors"))):
+        return None
     if any(path.glob("*.distcp")):
         return path
     steps = steps_in(path)
-    return path / f"step-{max(steps)}" if steps and not any(path.glob("*.safetensors")) else None
+    return path / f"step-{max(steps)}" if steps else None
 
 
 class TrainingCheckpoint:

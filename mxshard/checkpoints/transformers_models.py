@@ -84,6 +84,8 @@ def check_exportable(model: Any) -> None:
     _import_transformers()
     if getattr(model.config, "quantization_config", None):
         raise ValueError("the model is already quantized; export the FP32, BF16 or FP16 model that it was made from")
+    if (getattr(getattr(model.config, "distributed_config", None), "pp_size", None) or 1) > 1:
+        raise ValueError("the model is one stage of a pipeline; load its checkpoint without pp_size, and export that")
     if any(type(module).__name__.endswith("Llama4TextExperts") for module in model.modules()):
         raise ValueError(
             "transformers builds other modules for Llama 4's experts when it loads a quantized folder, and the export "

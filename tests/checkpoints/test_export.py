@@ -28,6 +28,8 @@ import mxshard as mx
 from mxshard.checkpoints import exporter, folder_writer
 from mxshard.checkpoints.gathering import gather_bucket
 from mxshard.checkpoints.holdings import HeldTensor, ReadyBytes
+from mxshard.runtime import dispatch
+from mxshard.training import compute
 
 pytestmark = pytest.mark.filterwarnings("ignore:Of the cast weights")
 
@@ -136,8 +138,9 @@ def other_layouts():
     wrapped = Model().to(device)
     wrapped.blocks[0] = torch.compile(checkpoint_wrapper(wrapped.blocks[0]))
     assert_same_entries(streamed(torch.compile(nn.parallel.DistributedDataParallel(wrapped))), expected)
-    for hidden in (160, 128):  # the halves of 160 split a block, and enable_fsdp takes only those of 128
-        model, expected = Model(hidden).to(device), expected_entries(Model(hidden).state_dict(), UPS | DOWNS)
+    for hidden in (73, 160, 128):  # enable_fsdp takes only 128, whose halves split no block
+        model = Model(hidden).to(device)
+        expected = expected_entries(Model(hidden).state_dict(), UPS if hidden % 32 else UPS | DOWNS, DOWNS)
         for block in model.blocks:
             parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
         shard(model, mesh["dp"])
@@ -189,7 +192,7 @@ def every_layout(folder):
     training_under_zero(folder)
     other_layouts()
     only_bytes_travel_a_bucket_at_a_time()
-    random_layouts(int(os.environ.get("MXSHARD_SEED", 0)))
+    random_layouts(seed=0)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -227,6 +230,8 @@ def failures_on_one_rank(folder):
 
     alone = [dist.new_group([each]) for each in range(2)][rank]
     assert len(streamed(Model().to(rank_device()), group=alone)) == 14
+    with pytest.raises(ValueError, match=f"group lacks rank {1 - rank}"):
+        mx.export_weights(model, group=alone)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -235,9 +240,23 @@ def test_ranks_raise_together_and_can_go_on(backend, tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def sharded_cast_on_kernels():
-    from mxshard.runtime import dispatch
+def training_with_fp8_products():
+    compute.SHORTEST_SIDE = 32
+    sharded, whole = shard(Model(), mp_policy=BF16), Model().to(rank_device())
+    assert mx.enable_fsdp(sharded, compute="fp8").report().fp8
+    step(sharded, torch.optim.SGD(sharded.parameters(), lr=0.1))
+    assert_same_entries(streamed(sharded), expected_entries(sharded_masters(sharded), UPS | DOWNS))
+    optimizer = mx.ZeroOptimizer(whole, torch.optim.SGD, compute="fp8", param_dtype=torch.bfloat16, lr=0.1)
+    step(whole, optimizer)
+    assert_same_entries(streamed(optimizer), expected_entries(optimizer.full_state_dict(), UPS | DOWNS))
 
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_model_that_multiplies_in_fp8(backend):
+    run_ranks(2, training_with_fp8_products, backend=backend)
+
+
+def sharded_cast_on_kernels():
     dispatch.TRITON_DEVICES = {"cpu"}
     expected = expected_entries(Model().state_dict(), UPS | DOWNS)
     assert_same_entries(streamed(shard(Model())), expected)

@@ -109,6 +109,7 @@ def test_exclude_adds_to_the_default_choice_and_an_earlier_cast_is_replaced(fold
     assert "gather    none" in out and "of BF16" not in out
 
 
+@pytest.mark.slow
 def test_a_truncated_file_gets_one_line_under_torchrun(folder):
     truncate(folder / "part 1.safetensors")
     assert f"{folder}/part 1.safetensors is truncated" in torchrun(2, "-m", CAST, folder).refusal()

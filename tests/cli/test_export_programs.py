@@ -51,10 +51,9 @@ def test_a_run_and_its_checkpoint_export_the_same_llama(tmp_path):
     llama = runpy.run_path(str(ROOT / "launch/llama.py"))
     ours, tokens = llama["Llama"](llama["LlamaConfig"]()), torch.arange(24).view(2, 12)
     ours.load_state_dict(expected_entries(masters, (), cast))
-    theirs = load(tmp_path / "trained")
-    theirs(tokens)  # decodes the weights
+    theirs = load(tmp_path / "trained", dtype=torch.float32)
     # Two implementations of one model, which round in different places.
-    torch.testing.assert_close(theirs.float()(tokens).logits, ours(tokens), rtol=0, atol=1e-4)
+    torch.testing.assert_close(theirs(tokens).logits, ours(tokens), rtol=0, atol=1e-4)
 
 
 def test_released_checkpoints_are_cast_in_both_formats(tmp_path):

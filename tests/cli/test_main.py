@@ -20,6 +20,7 @@ def test_one_process():
     assert out.count(" ok\n") == 6 and "decode, then torch.mm" in out
 
 
+@pytest.mark.slow
 def test_under_torchrun():
     out = torchrun(2, "-m", "mxshard").ok()
     assert out.count(" ok\n") == 6 and "seams, world size 2" in out

@@ -46,7 +46,7 @@ def train(world, log, *args):
     return losses(log)
 
 
-@pytest.fixture(scope="module", params=["fsdp", "zero"])
+@pytest.fixture(scope="module", params=["fsdp", pytest.param("zero", marks=pytest.mark.slow)])
 def uninterrupted(request, tmp_path_factory):
     """The options of a mode, and its losses in six steps on two ranks."""
     args = "--parallel", request.param, "--steps", 6
@@ -259,6 +259,7 @@ def test_a_hugging_face_model_through_the_wrapper_and_resumed(gpt2, tmp_path):
     assert resumed == losses(tmp_path / "the log") and resumed[4] < resumed[1]
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_starts_alike_in_both_modes(gpt2, tmp_path):
     fsdp, zero = (train(2, tmp_path / "log", *gpt2, "--steps", 2, "--parallel", mode) for mode in ("fsdp", "zero"))
     assert zero == pytest.approx(fsdp, rel=1e-3)
@@ -270,6 +271,7 @@ def test_a_truncated_hugging_face_model_is_named(gpt2, tmp_path):
     assert f"{folder}/model.safetensors is truncated" in forked(1, TRAIN, "--model", folder).refusal()
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_that_lacks_a_weight_is_refused(gpt2, tmp_path):
     folder = shutil.copytree(gpt2[1], tmp_path / "model")
     tensors = load_file(gpt2[1] / "model.safetensors")

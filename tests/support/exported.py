@@ -71,12 +71,12 @@ def block_matrices(model):
     return {name for name in names if (".layers." in name or ".h." in name) and not name.endswith(".gate.weight")}
 
 
-def load(folder):
+def load(folder, **options):
     """By the real loader, which must find every key and no other. It fails inside a process group."""
     pytest.importorskip("compressed_tensors")
     import transformers
 
-    model, findings = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, findings = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(findings.values()), findings
     return model
 
