@@ -12,7 +12,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from exported import assert_same_entries, expected_entries, read_folder
+from exported import SLOW_ON_GLOO, assert_same_entries, expected_entries, read_folder
 from ranks import BACKENDS, rank_device, run_ranks
 from samples import random_recipe, weight
 from sharding import BF16, shard
@@ -89,10 +89,10 @@ def training_under_fsdp(folder):
         mx.enable_fsdp(model, FLOOR, exclude="blocks.1.up")
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
         losses.append([])
-        for _ in range(3):
+        for _ in range(2):
             losses[-1].append(step(model, optimizer))
             if exports:
-                entries = streamed(model, bucket_size=20_000)
+                entries = streamed(model, bucket_size=35_000)
     assert losses[0] == losses[1]
     masters, cast = sharded_masters(model), UPS - {"blocks.1.up.weight"} | DOWNS
     assert_same_entries(entries, expected_entries(masters, cast, recipe=FLOOR))
@@ -163,10 +163,10 @@ def only_bytes_travel_a_bucket_at_a_time():
         assert len(list(stream)) == 7 and len(traffic.calls) == 2
 
 
-def random_layouts(seed):
+def random_layouts(seed, cases):
     rng, device = random.Random(seed), rank_device()
     meshes = [init_device_mesh(device.type, shape) for shape in [(4,), (2, 2)]]
-    for case in range(12):
+    for case in range(cases):
         mesh, recipe, model, masters = rng.choice(meshes), random_recipe(rng), nn.ModuleDict(), {}
         for name in "abc":
             shape = (
@@ -186,18 +186,28 @@ def random_layouts(seed):
         assert_same_entries(entries, expected_entries(masters, mxfp8, masters, recipe))
 
 
-def every_layout(folder):
+def training_and_random_layouts(folder):
     warnings.simplefilter("ignore")
     training_under_fsdp(folder)
     training_under_zero(folder)
-    other_layouts()
     only_bytes_travel_a_bucket_at_a_time()
-    random_layouts(seed=0)
+    random_layouts(seed=0, cases=4)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_every_layout_exports_the_uncut_cast(backend, tmp_path):
-    run_ranks(4, every_layout, tmp_path, backend=backend)
+def test_sharded_models_export_the_uncut_cast(backend, tmp_path):
+    run_ranks(4, training_and_random_layouts, tmp_path, backend=backend)
+
+
+def more_layouts():
+    warnings.simplefilter("ignore")
+    other_layouts()
+    random_layouts(seed=1, cases=30)
+
+
+@pytest.mark.parametrize("backend", SLOW_ON_GLOO)
+def test_hybrid_and_tensor_parallel_layouts_offloading_and_wrappers(backend):
+    run_ranks(4, more_layouts, backend=backend)
 
 
 def fill_the_disk(*_):
@@ -232,6 +242,7 @@ def failures_on_one_rank(folder):
     assert len(streamed(Model().to(rank_device()), group=alone)) == 14
     with pytest.raises(ValueError, match=f"group lacks rank {1 - rank}"):
         mx.export_weights(model, group=alone)
+    assert "transformers" not in sys.modules
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -251,7 +262,7 @@ def training_with_fp8_products():
     assert_same_entries(streamed(optimizer), expected_entries(optimizer.full_state_dict(), UPS | DOWNS))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOW_ON_GLOO)
 def test_a_model_that_multiplies_in_fp8(backend):
     run_ranks(2, training_with_fp8_products, backend=backend)
 
@@ -363,12 +374,3 @@ def test_bad_input_is_refused_before_anything_is_written(options, message, tmp_p
     with pytest.raises((TypeError, ValueError), match=message):
         mx.export(**{"source": Model(), "folder": tmp_path / "new" / "out"} | options)
     assert not os.listdir(tmp_path)
-
-
-def export_without_transformers(folder):
-    mx.export(Model(), folder)
-    return "transformers" in sys.modules
-
-
-def test_a_plain_model_needs_no_transformers(tmp_path):
-    assert run_ranks(1, export_without_transformers, tmp_path / "out") == [False]

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from exported import (
+    SLOW_ON_GLOO,
     assert_loads_as_decoded,
     assert_same_entries,
     block_matrices,
@@ -14,7 +15,7 @@ from exported import (
     read_folder,
     small_model,
 )
-from ranks import BACKENDS, rank_device, run_ranks
+from ranks import rank_device, run_ranks
 from sharding import BF16
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -61,17 +62,27 @@ def train_and_export(folder):
     return masters
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOW_ON_GLOO)
 def test_trained_models_load_with_the_logits_of_their_decoded_weights(backend, tmp_path):
     for (kind, mode), masters in run_ranks(2, train_and_export, tmp_path, backend=backend)[0].items():
         assert_loads_as(tmp_path / f"{kind}-{mode}", small_model(kind, **MODELS[kind]), masters)
-    entries = read_folder(tmp_path / "llama-fsdp")
-    assert "lm_head.weight" not in entries and sum(name.endswith("_scale") for name in entries) == 14
+
+
+@pytest.mark.parametrize(("kind", "scales"), [("llama", 14), ("moe", 8), ("gpt2", 0)])
+def test_plain_models_load_with_the_logits_of_their_decoded_weights(kind, scales, tmp_path):
+    model = small_model(kind, **MODELS[kind])
+    mx.export(model, tmp_path / "out", file_size=50_000)
+    entries = read_folder(tmp_path / "out")
+    assert sum(name.endswith("_scale") for name in entries) == scales
+    assert ("lm_head.weight" not in entries) == model.config.tie_word_embeddings
+    assert_loads_as(tmp_path / "out", model)
 
 
 def test_wrappers_exclusions_ragged_sides_and_renamed_weights(tmp_path):
     model = small_model("llama", intermediate_size=80, attention_bias=True)
-    report = mx.export(torch.compile(nn.ModuleDict({"net": model})), tmp_path / "llama", exclude="*.0.self_attn.k_proj")
+    report = mx.export(
+        checkpoint_wrapper(nn.ModuleDict({"net": model})), tmp_path / "llama", exclude="*.0.self_attn.k_proj"
+    )
     assert len(report.mxfp8) == 9 and len(report.decoded) == 4 and model.config.architectures is None
     assert_loads_as(tmp_path / "llama", model, cast=block_matrices(model) - {"model.layers.0.self_attn.k_proj.weight"})
     model = small_model("mixtral")
@@ -124,21 +135,23 @@ def test_peft_is_refused_and_the_fix_works(tmp_path):
     assert_loads_as(tmp_path / "out", merged)
 
 
-def export_under_tensor_parallelism(source, folder):
+def export_under_tensor_parallelism(source, folder, sizes):
     import transformers
     from transformers.distributed import DistributedConfig
 
-    config = DistributedConfig(tp_size=2)
+    config = DistributedConfig(**sizes)
     mx.export(transformers.AutoModelForCausalLM.from_pretrained(source, distributed_config=config), folder)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="transformers would put the ranks on GPUs")
-@pytest.mark.parametrize("kind", ["llama", "moe"])
-def test_transformers_own_tensor_parallelism(kind, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "sizes"), [("llama", {"tp_size": 2}), ("moe", {"tp_size": 2}), ("moe", {"fsdp_size": 2, "ep_size": 2})]
+)
+def test_transformers_own_tensor_and_expert_parallelism(kind, sizes, tmp_path):
     model = small_model(kind)
     model.save_pretrained(tmp_path / "source")
-    run_ranks(2, export_under_tensor_parallelism, tmp_path / "source", tmp_path / "out")
+    run_ranks(2, export_under_tensor_parallelism, tmp_path / "source", tmp_path / "out", sizes)
     assert_loads_as(tmp_path / "out", model)
 
 

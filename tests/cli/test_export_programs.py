@@ -37,6 +37,8 @@ def masters_in(step, scratch):
 
 
 def test_a_run_and_its_checkpoint_export_the_same_llama(tmp_path):
+    import transformers
+
     forked(2, TRAIN, *SMALL, "--checkpoint", tmp_path / "run", "--export", tmp_path / "trained").ok()
     forked(1, CAST, tmp_path / "run", *COMPRESSED, "--output", tmp_path / "cast", "--verify").ok()
     entries, masters = read_folder(tmp_path / "trained"), masters_in(tmp_path / "run/step-1", tmp_path)
@@ -51,11 +53,16 @@ def test_a_run_and_its_checkpoint_export_the_same_llama(tmp_path):
     llama = runpy.run_path(str(ROOT / "launch/llama.py"))
     ours, tokens = llama["Llama"](llama["LlamaConfig"]()), torch.arange(24).view(2, 12)
     ours.load_state_dict(expected_entries(masters, (), cast))
-    theirs = load(tmp_path / "trained", dtype=torch.float32)
+    loaded = load(tmp_path / "trained")
+    loaded(tokens)  # decodes the weights
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "trained")
+    theirs = transformers.LlamaForCausalLM(config).float()
+    theirs.load_state_dict({name: loaded.get_parameter(name) for name in theirs.state_dict()})
     # Two implementations of one model, which round in different places.
     torch.testing.assert_close(theirs(tokens).logits, ours(tokens), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_released_checkpoints_are_cast_in_both_formats(tmp_path):
     step = RELEASED / "train-zero/step-2"
     forked(2, CAST, step, "--output", tmp_path / "file", "--batch-elements", 3000).ok()

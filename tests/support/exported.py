@@ -10,6 +10,9 @@ from safetensors.torch import load_file
 
 import mxshard as mx
 
+# For tests that take long on CPU ranks, and are not to be left out where there is a GPU.
+SLOW_ON_GLOO = [pytest.param("gloo", marks=pytest.mark.slow), pytest.param("nccl", marks=pytest.mark.gpu)]
+
 SIDES = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SIDES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 
@@ -54,7 +57,7 @@ def small_model(kind, **options):
     configs = {
         "llama": lambda: transformers.LlamaConfig(**SIDES | options),
         "moe": lambda: transformers.Qwen3MoeConfig(
-            **SIDES, moe_intermediate_size=96, num_experts=3, num_experts_per_tok=2
+            **SIDES, moe_intermediate_size=96, num_experts=4, num_experts_per_tok=2
         ),
         "mixtral": lambda: transformers.MixtralConfig(**SIDES, num_local_experts=3),
         "gpt2": lambda: transformers.GPT2Config(
@@ -71,12 +74,12 @@ def block_matrices(model):
     return {name for name in names if (".layers." in name or ".h." in name) and not name.endswith(".gate.weight")}
 
 
-def load(folder, **options):
+def load(folder):
     """By the real loader, which must find every key and no other. It fails inside a process group."""
     pytest.importorskip("compressed_tensors")
     import transformers
 
-    model, findings = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    model, findings = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(findings.values()), findings
     return model
 
