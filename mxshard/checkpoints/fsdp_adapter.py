@@ -20,20 +20,23 @@ def master_meshes(model: nn.Module) -> list[DeviceMesh]:
 
 
 def read_fsdp(model: nn.Module) -> Training:
-    """Masters come from FSDP2 itself, since a module that is unsharded holds a gathered copy."""
     weights = {(use.module, use.path[-1]): weight for weight in weights_of(model) for use in weight.uses}
     groups = groups_of(model)
     gathers = [_gather_of(group) for group in groups if group.is_taken_over]
     recipes = {gather.recipe for gather in gathers}
     if len(recipes) > 1:
         raise ValueError("parts of source train with different recipes, and an export has one; give them the same")
-    params = [(weights[param.place], param) for group in groups for param in group.params]
-    return Training(
-        {id(weight.param): held_tensor(weight.name, param.sharded, param.compute_dtype) for weight, param in params},
-        next(iter(recipes), None),
-        {id(weights[param.place].param) for gather in gathers for param in gather.params.values()},
-        {id(param.sharded) for _, param in params},
-    )
+    held, stepped = {}, set()
+    for group in groups:
+        for param in group.params:
+            name, in_module, _ = weights[param.place]
+            # An unsharded module holds a gathered copy. A sharded one holds the master, and FSDP2 learns only at the
+            # first forward pass that a loader has replaced it.
+            master = in_module if group._group.is_sharded else param.sharded
+            held[id(in_module)] = held_tensor(name, master, param.compute_dtype)
+            stepped.add(id(master))
+    cast = {id(weights[param.place].param) for gather in gathers for param in gather.params.values()}
+    return Training(held, next(iter(recipes), None), cast, stepped)
 
 
 def _gather_of(group: Group) -> GroupGather:

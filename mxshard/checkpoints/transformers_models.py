@@ -141,8 +141,8 @@ def _deals_out_rows(
         return False
     if any(shape[1:] != stack.shape[2:] for shape in outputs.values()):
         return False
-    one_column = _shapes(convert({name: _sample((*stack.shape[:2], 1))}))
-    return one_column == {each: (shape[0], 1) for each, shape in outputs.items()}
+    narrow = _shapes(convert({name: _sample((*stack.shape[:2], 2))}))
+    return narrow == {each: (shape[0], 2) for each, shape in outputs.items()}
 
 
 def _fp32_patterns(model: nn.Module) -> list[re.Pattern[str]]:

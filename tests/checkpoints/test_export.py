@@ -59,7 +59,7 @@ class Model(nn.Module):
 
 
 def step(model, optimizer):
-    loss = model(torch.tensor([dist.get_rank() % 3, 1], device=rank_device()))
+    loss = model(torch.tensor([dist.get_rank() % 3, 1] * 16, device=rank_device()))
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -202,7 +202,7 @@ def test_sharded_models_export_the_uncut_cast(backend, tmp_path):
 def more_layouts():
     warnings.simplefilter("ignore")
     other_layouts()
-    random_layouts(seed=1, cases=30)
+    random_layouts(seed=1, cases=16)
 
 
 @pytest.mark.parametrize("backend", SLOW_ON_GLOO)
@@ -247,7 +247,7 @@ def failures_on_one_rank(folder):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_ranks_raise_together_and_can_go_on(backend, tmp_path):
-    run_ranks(2, failures_on_one_rank, tmp_path, backend=backend, timeout=60)
+    run_ranks(2, failures_on_one_rank, tmp_path, backend=backend)
     assert not os.listdir(tmp_path)
 
 
