@@ -69,7 +69,7 @@ class Checkpoints:
         with _refusing(f"{path} does not load"):
             dcp.load(state_to_load(keys), checkpoint_id=path)
         world.say(f"Resumed from {path}")
-        before = {"compute": "decoded"} | saved.run  # release 0.1.0 did not record it
+        before = {"compute": "decoded", "gradients": "exact"} | saved.run  # release 0.1.0 did not record them
         for key, value in self._run.items():
             if before.get(key) != value:
                 world.say(f"Note: {key} was {before.get(key)} and is now {value}")

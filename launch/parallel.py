@@ -27,7 +27,7 @@ def _groups(module: nn.Module) -> list[dict[str, Any]]:
 class FSDP:
     """Weights are sharded, and each block's are gathered as it runs."""
 
-    def __init__(self, model: LanguageModel, mxfp8: bool, world: World, compute: str = "decoded") -> None:
+    def __init__(self, model: LanguageModel, mxfp8: bool, world: World, **options: Any) -> None:
         assert world.comm.group is not None
         self._module, mesh = model.module, DeviceMesh.from_group(world.comm.group, world.device.type)
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
@@ -35,7 +35,7 @@ class FSDP:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         self.source: nn.Module = model.module  # of an export
         if mxfp8:
-            world.say(str(mx.enable_fsdp(model.module, compute=compute).report()))
+            world.say(str(mx.enable_fsdp(model.module, **options).report()))
         self.optimizer = torch.optim.AdamW(_groups(model.module), betas=(0.9, 0.95))
         self._saved_keys: Collection[str] | None = None  # of the checkpoint that is being loaded
 
@@ -73,16 +73,16 @@ class FSDP:
 class Zero:
     """Every rank holds the whole BF16 model. Masters and optimizer state are sharded, and gathered after each step."""
 
-    def __init__(self, model: LanguageModel, mxfp8: bool, world: World, compute: str = "decoded") -> None:
+    def __init__(self, model: LanguageModel, mxfp8: bool, world: World, **options: Any) -> None:
         module, recipe = model.module.to(world.device), mx.SQUARE if mxfp8 else None
         self.optimizer = mx.ZeroOptimizer(
             module,
             torch.optim.AdamW,
             recipe,
             params=_groups(module),
-            compute=compute,
             param_dtype=torch.bfloat16,
             betas=(0.9, 0.95),
+            **options,
         )
         self.source = self.optimizer  # of an export
         if mxfp8:

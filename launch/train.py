@@ -22,6 +22,7 @@ from parallel import FSDP, Zero
 from mxshard.cli.export_options import add_export_options
 from mxshard.cli.world import Parser, Refusal, World, positive, run
 from mxshard.formats.recipe import SQUARE
+from mxshard.runtime.nodes import node_size
 from mxshard.training.compute import check_compute
 
 WARMUP_STEPS = 20
@@ -34,6 +35,8 @@ def make_parser() -> Parser:
     add("--parallel", choices=["fsdp", "zero"], default="fsdp", help=f"FSDP2 or ZeroOptimizer {default}")
     add("--precision", choices=["mxfp8", "bf16"], default="mxfp8", help=f"of the gathered weights {default}")
     add("--compute", choices=["decoded", "fp8"], default="decoded", help=f"of large linear layers {default}")
+    add("--gradients", choices=["exact", "mxfp8"], default="exact", help=f"of the cast weights, as sent {default}")
+    add("--ranks-per-node", type=positive, metavar="N", help="for --gradients mxfp8 (default: from the host names)")
     add("--model", metavar="NAME", help="a Hugging Face name or folder (default: a small built-in Llama)")
     add("--text", type=Path, metavar="FILE", help="default: Python's language reference")
     add("--encoding", default="utf-8", help=f"of --text {default}")
@@ -56,6 +59,8 @@ def prepare(args: argparse.Namespace, world: World) -> tuple[LanguageModel, Corp
         raise ValueError(f"--batch is {args.batch}, but each of the {world.size} ranks needs a sequence; raise it")
     if args.compute == "fp8" and args.precision != "mxfp8":
         raise ValueError("--compute fp8 multiplies MXFP8 weights; pass --precision mxfp8, or leave --compute out")
+    if args.gradients == "mxfp8" and args.precision != "mxfp8":
+        raise ValueError("--gradients mxfp8 is for MXFP8 weights; pass --precision mxfp8, or leave --gradients out")
     check_compute(args.compute, SQUARE, [world.device])
     if not 0 < args.lr < math.inf:
         raise ValueError(f"--lr must be a positive number; got {args.lr}")
@@ -93,9 +98,8 @@ def check_outputs(args: argparse.Namespace, model: LanguageModel) -> None:
 def describe(args: argparse.Namespace, model: LanguageModel, corpus: Corpus) -> dict[str, Any]:
     """Everything but the world size that decides the loss at a step."""
     shapes = repr([(name, tuple(parameter.shape)) for name, parameter in model.module.named_parameters()])
-    settings = {
-        key: getattr(args, key) for key in ("parallel", "precision", "compute", "batch", "seq_len", "lr", "seed")
-    }
+    keys = "parallel", "precision", "compute", "gradients", "batch", "seq_len", "lr", "seed"
+    settings = {key: getattr(args, key) for key in keys}
     digests = {"shapes": hashlib.sha256(shapes.encode()).hexdigest()[:16], "text": corpus.digest}
     return {"model": model.name, **digests, **settings}
 
@@ -132,9 +136,13 @@ def train(args: argparse.Namespace, world: World) -> None:
     world.check_same("the model or the text", description)
     size = sum(parameter.numel() for parameter in model.module.parameters())
     world.say(f"Training {args.model or 'the built-in Llama'} ({size:,} parameters) on {len(corpus.tokens):,} tokens")
-    world.say(f"{args.parallel}, {args.precision}{', FP8 GEMMs' * (args.compute == 'fp8')}, {world}")
+    extras = ", FP8 GEMMs" * (args.compute == "fp8") + ", MXFP8 gradients" * (args.gradients == "mxfp8")
+    world.say(f"{args.parallel}, {args.precision}{extras}, {world}")
+    if args.gradients == "mxfp8":
+        world.together(lambda: node_size(world.comm, args.ranks_per_node, world.device))
 
-    parallel = (FSDP if args.parallel == "fsdp" else Zero)(model, args.precision == "mxfp8", world, args.compute)
+    options = {key: getattr(args, key) for key in ("compute", "gradients", "ranks_per_node")}
+    parallel = (FSDP if args.parallel == "fsdp" else Zero)(model, args.precision == "mxfp8", world, **options)
     checkpoints = Checkpoints(args.checkpoint, description, world) if args.checkpoint else None
     done = checkpoints.resume(parallel.state_to_load) if checkpoints else 0
     if done < args.steps:

@@ -14,6 +14,7 @@ from mxshard.formats.ranges import Ints, ceil_div
 from mxshard.formats.recipe import Recipe
 from mxshard.runtime.comm import Comm
 from mxshard.tensors.planes import Plane
+from mxshard.training.frozen_weight import FrozenWeight, stored_plane
 
 
 class Whole(NamedTuple):
@@ -71,9 +72,22 @@ def held_tensor(name: str, master: Tensor, dtype: torch.dtype | None = None) -> 
     """For a plain tensor or a DTensor."""
     if master.is_meta:
         raise ValueError(f"{name} is on the meta device, and has no values; load the weights before the export")
+    if isinstance(master._local_tensor if isinstance(master, DTensor) else master, FrozenWeight):
+        return held_bytes(master, dtype)
     master = master.detach()
     holding = _holding_of(name, master) if isinstance(master, DTensor) else Whole(master)
     return HeldTensor(tuple(master.shape), dtype or master.dtype, holding)
+
+
+def held_bytes(weight: Tensor, dtype: torch.dtype | None = None) -> HeldTensor:
+    """For a weight that `frozen="mxfp8"` holds. Casting its decoded values again may give other bytes."""
+
+    def copy_of_plane() -> Plane:
+        plane = stored_plane(weight)
+        assert plane is not None
+        return Plane(plane.data.clone(), plane.scales.clone(), plane.kind)
+
+    return HeldTensor(tuple(weight.shape), dtype or weight.dtype, ReadyBytes(copy_of_plane))
 
 
 def _holding_of(name: str, master: DTensor) -> Holding:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from mxshard.checkpoints.holdings import FlatPiece, HeldTensor, Training
+from mxshard.checkpoints.holdings import FlatPiece, HeldTensor, Training, held_bytes
 from mxshard.runtime.comm import Comm
 from mxshard.zero import backward
 from mxshard.zero.optimizer import ZeroOptimizer
@@ -37,11 +37,11 @@ def read_zero(optimizer: ZeroOptimizer) -> Training:
         edges = np.arange(comm.size + 1) * (bucket.size // comm.size)
         for slot in bucket.slots:
             piece = FlatPiece(slot.master, (edges - slot.whole.start).clip(0, slot.shape.numel()), comm)
-            held[id(slot.param)] = HeldTensor(tuple(slot.shape), slot.param.dtype, piece)
+            with_master = HeldTensor(tuple(slot.shape), slot.param.dtype, piece)
+            held[id(slot.param)] = held_bytes(slot.param) if bucket.is_held_as_bytes else with_master
             if bucket.cast:
                 cast.add(id(slot.param))
-    recipes = (publisher.caster.recipe for publisher in optimizer._publishers.values() if publisher.caster)
-    return Training(held, next(recipes, None), cast, set())
+    return Training(held, optimizer._recipe if cast else None, cast, set())
 
 
 def has_an_optimizer(model: nn.Module) -> bool:

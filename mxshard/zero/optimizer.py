@@ -119,7 +119,7 @@ class ZeroOptimizer(Optimizer):
             return facts | arguments.describe(model, weights, self._skipped, groups)
 
         agree(comm, check, lambda facts: facts, self._device)
-        self.skip_nonfinite, self.skipped_steps = skip_nonfinite, 0
+        self._recipe, self.skip_nonfinite, self.skipped_steps = recipe, skip_nonfinite, 0
 
         end_failed_passes()
         channel = Channel.of(comm, self._device)

@@ -8,7 +8,6 @@ import random
 import sys
 import warnings
 
-import oracle
 import pytest
 import torch
 import torch.distributed as dist
@@ -26,8 +25,6 @@ from traffic import Traffic
 
 import mxshard as mx
 from mxshard.checkpoints import exporter, folder_writer
-from mxshard.checkpoints.gathering import gather_bucket
-from mxshard.checkpoints.holdings import HeldTensor, ReadyBytes
 from mxshard.runtime import dispatch
 from mxshard.training import compute
 
@@ -344,14 +341,6 @@ def test_a_long_export_shows_progress(tmp_path, monkeypatch, capsys):
     assert "0/10" in capsys.readouterr().err
 
 
-def test_ready_bytes_stand_in_for_a_master():
-    master = weight((64, 32))
-    bucket = {"w": HeldTensor((64, 32), torch.bfloat16, ReadyBytes(lambda: mx.quantize(master, mx.SQUARE).square))}
-    plane, values = (gather_bucket(bucket, each, mx.SQUARE, master.device)["w"] for each in ({}, {"w": torch.bfloat16}))
-    oracle.assert_exact(mx.MXTensor(square=plane), master, mx.SQUARE)
-    oracle.assert_same_bits(values, oracle.round_trip(master, "square", mx.SQUARE, torch.bfloat16))
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -374,3 +363,27 @@ def test_bad_input_is_refused_before_anything_is_written(options, message, tmp_p
     with pytest.raises((TypeError, ValueError), match=message):
         mx.export(**{"source": Model(), "folder": tmp_path / "new" / "out"} | options)
     assert not os.listdir(tmp_path)
+
+
+def frozen_weights():
+    """A second cast of the decoded values would give other scales than the oracle's cast of the originals."""
+    compute.SHORTEST_SIDE = 32
+    for is_zero, frozen, products in [(0, "mxfp8", "decoded"), (1, "mxfp8", "fp8"), (1, "masters", "decoded")]:
+        model = Model().to(rank_device())
+        model.blocks[0].up.weight.data[:32, :32].clamp_(-0.01, 0.01)[0, 0] = 0.22
+        model.blocks[0].bfloat16().requires_grad_(False)
+        model.blocks[1].requires_grad_(frozen == "masters")
+        masters, options = copy.deepcopy(model).cpu().state_dict(), {"frozen": frozen, "compute": products}
+        if is_zero:
+            source = mx.ZeroOptimizer(model, torch.optim.AdamW, param_dtype=torch.bfloat16, **options)
+        else:
+            mx.enable_fsdp(source := shard(model, mp_policy=BF16), **options)
+        for _ in range(2):
+            assert_same_entries(entries := streamed(source), expected_entries(masters, UPS | DOWNS))
+            for name in UPS:
+                entries[name].view(torch.uint8).zero_()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_frozen_weights_come_out_as_they_are_held(backend):
+    run_ranks(2, frozen_weights, backend=backend)

@@ -314,5 +314,12 @@ def test_fp8_compute_learns_like_decoded_weights(uninterrupted, tmp_path):
     assert "128×128  FP8 GEMMs" in out and losses(log) != decoded and losses(log) == pytest.approx(decoded, rel=0.01)
 
 
-def test_fp8_compute_needs_mxfp8_weights():
-    assert "pass --precision mxfp8" in forked(1, TRAIN, "--compute", "fp8", "--precision", "bf16").refusal()
+def test_mxfp8_gradients_learn_like_exact_ones(uninterrupted, tmp_path):
+    (args, exact), log = uninterrupted, tmp_path / "log"
+    out = forked(2, TRAIN, *SMALL, *args, "--log", log, "--gradients", "mxfp8").ok()
+    assert "MXFP8 gradients" in out and losses(log) != exact and losses(log) == pytest.approx(exact, rel=0.01)
+
+
+@pytest.mark.parametrize("option", [("--compute", "fp8"), ("--gradients", "mxfp8")])
+def test_options_that_need_mxfp8_weights(option):
+    assert "pass --precision mxfp8" in forked(1, TRAIN, *option, "--precision", "bf16").refusal()

@@ -18,7 +18,7 @@ from mxshard.fsdp.private.reduce_scatter import Reduce, ReduceScatter, has_defau
 
 _GROUP_FIELDS = (
     *("fsdp_params", "modules", "mesh_info", "post_forward_mesh_info", "device", "device_handle", "comm_ctx"),
-    *("unshard", "wait_for_unshard", "post_backward", "is_unsharded", "unshard_in_backward"),
+    *("unshard", "wait_for_unshard", "post_backward", "is_sharded", "is_unsharded", "unshard_in_backward"),
     *("_to_sharded", "_to_unsharded", "_training_state", "_all_gather_comm", "_all_gather_result"),
     "_reduce_scatter_comm",
 )
@@ -66,8 +66,17 @@ class Group:
         self._group._to_sharded()
 
     @property
+    def is_sharded(self) -> bool:
+        return self._group.is_sharded
+
+    @property
+    def gather(self) -> Any:
+        """What `take_over` was given, through this object or another for the same group; or None."""
+        return vars(self._group).get("_mxshard_gather")
+
+    @property
     def is_taken_over(self) -> bool:
-        return "unshard" in vars(self._group)
+        return self.gather is not None
 
     @property
     def forward_is_unfinished(self) -> bool:
@@ -91,6 +100,7 @@ class Group:
                 self._reduce_scatter.before_reduction()
             post_backward(*args)
 
+        self._group._mxshard_gather = gather
         self._group.unshard = torch.compiler.disable(all_gather.start)
         self._group.wait_for_unshard = torch.compiler.disable(all_gather.finish)
         self._group.post_backward = torch.compiler.disable(announce_and_reduce)
@@ -108,7 +118,7 @@ class Group:
         if self._reduce_scatter is not None:
             self._reduce_scatter.remove()
             self._reduce_scatter = None
-        del self._group.unshard, self._group.wait_for_unshard, self._group.post_backward
+        del self._group._mxshard_gather, self._group.unshard, self._group.wait_for_unshard, self._group.post_backward
         for param in self.params:
             param.forget_unsharded()
 
