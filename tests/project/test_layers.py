@@ -18,6 +18,7 @@ LAYERS = [
     ["training"],
     ["fsdp", "zero"],
     ["checkpoints"],
+    ["integrations"],
     ["cli"],
 ]
 LEVELS = {folder: level for level, row in enumerate(LAYERS) for folder in row}
