@@ -1,0 +1,307 @@
+"""DeepSpeed's ZeRO stages 1 and 2. It has no hook for its all-gather, so some of its methods are wrapped."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.runtime.agreement import agree
+from mxshard.runtime.checks import check_recipe
+from mxshard.runtime.comm import Comm
+from mxshard.sharded.caster import ShardCaster
+from mxshard.sharded.shards import Shard
+from mxshard.tensors.ops import decode_into
+from mxshard.tensors.planes import MXTensor
+from mxshard.training.report import Report
+from mxshard.training.selection import Select, choose, weights_of
+
+_GATHER = "all_gather_dp_groups"
+# What each optimizer calls its parameters, their flat BF16 buffers, and this rank's FP32 partitions. Stage 1 uses the
+# second when it accumulates gradients in FP32.
+_FIELDS = {
+    "DeepSpeedZeroOptimizer": ("bit16_groups", "bit16_groups_flat", "single_partition_of_fp32_groups"),
+    "BF16_Optimizer": ("bf16_groups", "bf16_groups_flat", "fp32_groups_flat_partition"),
+}
+# Options of `enable_fsdp` that can only have their default here.
+_FIXED_OPTIONS = {
+    "compute": ("decoded", "DeepSpeed's parameters are views of its flat BF16 buffers, and cannot hold FP8"),
+    "gradients": ("exact", "DeepSpeed reduces the gradients itself"),
+    "frozen": ("masters", "DeepSpeed has no masters of frozen weights, and never gathers them"),
+    "ranks_per_node": (None, "it routes MXFP8 gradients, and DeepSpeed reduces the gradients itself"),
+}
+_UNEVEN = (
+    "Weights that are not cast fill much of some ranks' partitions, so the MXFP8 all-gather carries padding. Give the "
+    "embeddings and the output head a parameter group of their own."
+)
+
+
+class _Placed(NamedTuple):
+    """A parameter in one of DeepSpeed's flat buffers, which is cut evenly across `group`."""
+
+    name: str
+    param: nn.Parameter
+    offset: int
+    partition: Tensor  # this rank's masters
+    group: dist.ProcessGroup
+
+    def owned_by(self, rank: int) -> slice:
+        """The elements of the flattened parameter whose masters that rank has."""
+        first, size = rank * self.partition.numel() - self.offset, self.param.numel()
+        return slice(min(max(first, 0), size), min(max(first + self.partition.numel(), 0), size))
+
+    def shard(self) -> Shard:
+        owned = self.owned_by(self.group.rank())
+        shift = self.offset - self.group.rank() * self.partition.numel()
+        master = self.partition.detach()[owned.start + shift : owned.stop + shift] if owned.start < owned.stop else None
+        return Shard(master, self.param.shape, owned.start)
+
+
+class _Publisher:
+    """Fills the parameters that one process group shares, from their masters."""
+
+    def __init__(self, cast: list[_Placed], uncast: list[_Placed], recipe: Recipe, group: dist.ProcessGroup) -> None:
+        self.cast, self._group = cast, group
+        self.caster = ShardCaster([placed.shard() for placed in cast], recipe, group) if cast else None
+        self._uncast_by_owner: dict[int, list[Tensor]] = {}
+        for rank in range(group.size() if group.size() > 1 else 0):
+            for placed in uncast:
+                if (piece := placed.param.data.view(-1)[placed.owned_by(rank)]).numel():
+                    self._uncast_by_owner.setdefault(rank, []).append(piece)
+
+    def publish(self) -> None:
+        """This rank's partition of the BF16 buffers must be current."""
+        if self.caster:
+            self.caster.cast()
+        self.decode(self.gather())
+        # An embedding lies on a few ranks, so an all-gather of these would be mostly padding.
+        for owner, pieces in self._uncast_by_owner.items():
+            joined = torch.cat(pieces)
+            dist.broadcast(joined.view(torch.uint8), group=self._group, group_src=owner)
+            torch._foreach_copy_(pieces, list(joined.split([piece.numel() for piece in pieces])))
+
+    def gather(self) -> list[MXTensor]:
+        return self.caster.gather_without_waiting() if self.caster else []
+
+    def decode(self, gathered: list[MXTensor]) -> None:
+        for placed, tensor in zip(self.cast, gathered, strict=True):
+            (plane,) = tensor.planes.values()
+            data, scales = plane.data.view(torch.uint8), plane.scales.view(torch.uint8)
+            decode_into(data, scales, placed.param.data, plane.kind, plane.data.dtype)
+
+
+class DeepSpeedHandle:
+    """What `enable` did to an engine. `print(handle)` shows the report."""
+
+    def __init__(self, engine: Any, placed: list[_Placed], skipped: dict[str, str], recipe: Recipe) -> None:
+        self._optimizer, self._skipped, self._is_casting = engine.optimizer, skipped, True
+        self._addresses = [(each.partition, each.partition.data_ptr()) for each in placed]
+        self._publishers = []
+        for group in dict.fromkeys(each.group for each in placed):
+            cast = [each for each in placed if each.group is group and each.name not in skipped]
+            uncast = [each for each in placed if each.group is group and each.name in skipped]
+            self._publishers.append(_Publisher(cast, uncast, recipe, group))
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(_replaced(engine, "_mxshard_handle", self))
+        for owner, name, wrapper in [
+            (engine.optimizer, "step", self._with_mxfp8_gather),
+            (engine.optimizer, "update_lp_params", self._with_mxfp8_gather),
+            (engine.optimizer, "_restore_from_bit16_weights", self._unless_decoded),
+            (engine, "offload_states", self._refuse_offload),
+            (engine, "save_checkpoint", self._with_uncast_weights),
+            (engine, "save_16bit_model", self._with_uncast_weights),
+            (engine, "load_checkpoint", self._with_uncast_weights),
+        ]:
+            self._undo.enter_context(_replaced(owner, name, functools.partial(wrapper, getattr(owner, name))))
+        self._optimizer.update_lp_params()
+
+    def report(self) -> Report:
+        """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
+        cast = {each.name: tuple(each.param.shape) for publisher in self._publishers for each in publisher.cast}
+        mxfp8 = bf16 = exchanged = 0
+        for publisher in self._publishers:
+            if publisher.caster and publisher.cast[0].group.size() > 1:
+                mxfp8 += publisher.caster.gather_bytes
+                bf16 += sum(each.param.nbytes for each in publisher.cast)
+                exchanged += publisher.caster.exchange_bytes
+        return Report(cast, dict(self._skipped), mxfp8, bf16, exchanged, (_UNEVEN,) if mxfp8 > 0.75 * bf16 else ())
+
+    @contextlib.contextmanager
+    def uncast_weights(self) -> Iterator[None]:
+        """Inside, the model holds its masters in BF16, as it does without mxshard. Enter it on every rank."""
+        if not self._is_casting:
+            yield
+            return
+        gathered = [publisher.gather() for publisher in self._publishers]
+        self._is_casting = False
+        try:
+            self._optimizer.update_lp_params()
+            yield
+        except BaseException:  # the other ranks may not have raised, so this must not communicate
+            for publisher, planes in zip(self._publishers, gathered, strict=True):
+                publisher.decode(planes)
+            raise
+        finally:
+            self._is_casting = True
+        del gathered
+        self._optimizer.update_lp_params()
+
+    def remove(self) -> None:
+        """Restores DeepSpeed's own all-gather, and the model's BF16 weights. Call it on every rank, between steps."""
+        if self._addresses:
+            self._undo.close()
+            self._is_casting, self._addresses = False, []
+            self._optimizer.update_lp_params()
+
+    def __str__(self) -> str:
+        return str(self.report())
+
+    def _publish(self, *args: Any, **kwargs: Any) -> None:
+        """Stands in for DeepSpeed's all-gather."""
+        if any(partition.data_ptr() != address for partition, address in self._addresses):
+            raise RuntimeError("DeepSpeed's masters have moved in memory; use an optimizer that updates them in place")
+        for publisher in self._publishers:
+            publisher.publish()
+
+    def _with_mxfp8_gather(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_casting:
+            return method(*args, **kwargs)
+        with _replaced(sys.modules[type(self._optimizer).__module__], _GATHER, self._publish):
+            return method(*args, **kwargs)
+
+    def _with_uncast_weights(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.uncast_weights():
+            return method(*args, **kwargs)
+
+    def _unless_decoded(self, rebuild_masters: Callable[[], None]) -> None:
+        if self._is_casting:
+            raise RuntimeError(
+                "this would rebuild the FP32 masters from decoded MXFP8 weights; change the model and call "
+                "refresh_fp32_params() inside `with handle.uncast_weights():`"
+            )
+        rebuild_masters()
+
+    def _refuse_offload(self, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(
+            "offload_states would move the buffers that mxshard casts; call handle.remove() before it, and enable "
+            "again after reload_states"
+        )
+
+
+def enable(
+    engine: Any, recipe: Recipe = SQUARE, select: Select | None = None, exclude: Sequence[str] = (), **options: Any
+) -> DeepSpeedHandle:
+    """Makes a ZeRO stage 1 or 2 engine gather its weights as MXFP8. Call it on every rank, between steps.
+
+    From then on the model holds the uncut cast of the FP32 masters, decoded to BF16.
+
+    Args:
+        engine: The first result of `deepspeed.initialize`, with BF16 enabled.
+        recipe: One plane, which serves both passes.
+        select: As for `enable_fsdp`.
+        exclude: As for `enable_fsdp`.
+        options: `enable_fsdp`'s other options, which are refused unless they have their defaults.
+    """
+
+    def check_and_choose() -> tuple[list[_Placed], dict[str, str]]:
+        _check_options(recipe, options)
+        _check_engine(engine)
+        weights = weights_of(engine.module)
+        placed = _place(engine.optimizer, {weight.param: weight.name for weight in weights})
+        stepped = {each.name for each in placed}
+        skipped = choose(engine.module, [weight for weight in weights if weight.name in stepped], select, exclude)
+        reason = "not in DeepSpeed's optimizer, so never gathered"
+        return placed, skipped | {weight.name: reason for weight in weights if weight.name not in stepped}
+
+    placed, skipped = agree(Comm(None), check_and_choose, lambda choice: {"the recipe": recipe} | choice[1])
+    handle = DeepSpeedHandle(engine, placed, skipped, recipe)
+    for note in handle.report().notes:
+        warnings.warn(note, stacklevel=2)
+    return handle
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
+    earlier = vars(owner).get(name)
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = earlier
+
+
+def _expect(holds: bool, what: str) -> None:
+    if not holds:
+        raise RuntimeError(f"mxshard does not know DeepSpeed {deepspeed.__version__} ({what}); use DeepSpeed 0.20")
+
+
+def _check_options(recipe: Recipe, options: dict[str, Any]) -> None:
+    check_recipe(recipe)
+    if len(recipe.planes) > 1:
+        raise ValueError(f"recipe.planes is {recipe.planes}, but DeepSpeed keeps one copy of a weight; use one plane")
+    for name, value in options.items():
+        if name not in _FIXED_OPTIONS:
+            raise TypeError(f"enable has no option {name!r}; use recipe, select or exclude")
+        default, reason = _FIXED_OPTIONS[name]
+        if value != default:
+            raise ValueError(f"{name}={value!r} does not apply: {reason}. Leave it out, or use mxshard.ZeroOptimizer.")
+
+
+def _check_engine(engine: Any) -> None:
+    if not isinstance(engine, deepspeed.DeepSpeedEngine):
+        raise TypeError(f"engine must be the first result of deepspeed.initialize; got {type(engine).__name__}")
+    if "_mxshard_handle" in vars(engine):
+        raise ValueError("mxshard is already on for this engine; call remove() on its handle first")
+    stage = int(engine.zero_optimization_stage())
+    if stage not in (1, 2):
+        why = "gathers each weight inside the passes, not after the step" if stage else "never gathers weights"
+        raise ValueError(f"zero_optimization.stage is {stage}, which {why}; use stage 1 or 2, or FSDP2 and enable_fsdp")
+    if not engine.bfloat16_enabled():
+        raise ValueError('the engine is not in BF16, to which weights are decoded; set "bf16": {"enabled": true}')
+    if engine.zero_cpu_offload() or engine.zero_nvme_offload_optimizer():
+        raise ValueError("zero_optimization.offload_optimizer takes the masters off the device that casts; remove it")
+    if engine.pipeline_parallelism or engine.mp_world_size > 1:
+        raise ValueError("the engine has tensor or pipeline parallelism, which also cuts the model; use data alone")
+    if engine.checkpoint_engine.is_decoupled():
+        raise ValueError("checkpoint.writer.decoupled would read the weights after they are cast again; turn it off")
+
+
+def _place(optimizer: Any, names: dict[nn.Parameter, str]) -> list[_Placed]:
+    """Offsets come from the addresses, so they follow any order or padding that DeepSpeed chose."""
+    kind = type(optimizer)
+    _expect(kind.__name__ in _FIELDS, f"its optimizer is a {kind.__name__}")
+    fields = *_FIELDS[kind.__name__], "real_dp_process_group"
+    for field in (*fields, "update_lp_params", "_restore_from_bit16_weights"):
+        _expect(hasattr(optimizer, field), f"{kind.__name__} has no {field}")
+    in_update, in_step = (set(inspect.unwrap(each).__code__.co_names) for each in (kind.update_lp_params, kind.step))
+    _expect(_GATHER in in_update and bool({_GATHER, "update_lp_params"} & in_step), f"a step does not call {_GATHER}")
+    placed = []
+    for params, flat, partition, group in zip(*(getattr(optimizer, field) for field in fields), strict=True):
+        group = Comm(group).group
+        assert group is not None
+        if partition.dtype != torch.float32:
+            raise ValueError(f"the masters are {partition.dtype}, not FP32; turn bf16_master_weights_and_grads off")
+        if partition.device != flat.device or getattr(optimizer, "offloaded_states", None):
+            raise ValueError("the engine's states are offloaded; call engine.reload_states() first")
+        _expect(flat.numel() == partition.numel() * group.size(), "its partitions are not even")
+        for param in params:
+            if param not in names:
+                raise ValueError("the optimizer has a parameter that engine.module lacks; add it to the model")
+            offset = (param.data_ptr() - flat.data_ptr()) // flat.itemsize
+            is_inside = 0 <= offset <= flat.numel() - param.numel() and param.is_contiguous()
+            _expect(is_inside or not param.numel(), f"{names[param]} is not a view of its flat buffer")
+            placed.append(_Placed(names[param], param, offset, partition, group))
+    return placed
