@@ -9,9 +9,15 @@ from programs import ROOT, examples_of, torchrun
 import mxshard as mx
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# test_install.py also runs the README's example. tests/integrations/ runs those of frameworks.md, one at a time.
+EXAMPLES = [
+    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "README.md"))
+    for page in PAGES
+    if examples_of(page) and page.name != "frameworks.md"
+]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page, tmp_path, monkeypatch):
     script = examples_of(page)
     monkeypatch.chdir(tmp_path)
@@ -24,6 +30,13 @@ def test_examples_run(page, tmp_path, monkeypatch):
         torchrun(3, "example.py", cwd=tmp_path, PYTHONPATH=ROOT).ok()
     else:
         exec(compile(script, page.name, "exec"), {})
+
+
+def test_every_framework_example_has_a_test():
+    tests = "".join(path.read_text() for path in (ROOT / "tests/integrations").glob("*.py"))
+    sections = (ROOT / "docs/frameworks.md").read_text().split("\n## ")
+    examples = {section.partition("\n")[0]: count for section in sections if (count := section.count("```python"))}
+    assert examples == dict.fromkeys(re.findall(r'run_example\("(.+?)"', tests), 1)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

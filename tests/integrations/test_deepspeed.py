@@ -1,0 +1,223 @@
+"""DeepSpeed's ZeRO stages 1 and 2, on CPU ranks. docs/frameworks.md says what to install."""
+
+import importlib.util
+import os
+
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+from frameworks import act_as_launched, assert_same_weights, dataset, llama, run_example
+from probes import SEEN, Model, assert_passes_saw, tokens
+from ranks import run_ranks
+from traffic import Traffic
+
+import mxshard as mx
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+
+SET_UPS = [
+    ({"zero_optimization": {"stage": 2, "round_robin_gradients": True, "parameter_alignment": True}}, mx.SQUARE),
+    ({"zero_optimization": {"stage": 1}, "gradient_clipping": 0.5}, mx.Recipe(("colwise",))),
+    ({"zero_optimization": {"stage": 1}, "data_types": {"grad_accum_dtype": "fp32"}}, mx.Recipe(("rowwise",))),
+]
+
+
+def set_up(folder):
+    act_as_launched(folder)
+    os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")  # DeepSpeed would compile its router
+    import deepspeed.comm.torch
+
+    deepspeed.comm.torch.build_shm_op = lambda: None  # an optional all-reduce, which needs a compiler
+
+
+def engine_of(settings, model=None):
+    import deepspeed
+
+    model = model or Model()
+    # Under round-robin order, DeepSpeed's own account of the masters is right only if some parameter is padded.
+    model.odd_matrix, model.odd_vector = torch.nn.Parameter(torch.ones(3, 3)), torch.nn.Parameter(torch.ones(3))
+    groups = [{"params": [param for param in model.parameters() if (param.dim() > 1) == big]} for big in (True, False)]
+    config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}
+    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=1e-2), config=config | settings)[0]
+
+
+def masters_of(engine):
+    """By DeepSpeed's own account of where they lie."""
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    trained = [(name, param) for name, param in engine.module.named_parameters() if param.requires_grad]
+    return {name: safe_get_full_fp32_param(param) for name, param in trained}
+
+
+def assert_model_holds(engine, masters, cast=(), recipe=mx.SQUARE):
+    expected = {name: master.bfloat16() for name, master in masters.items()}
+    expected |= {name: oracle.round_trip(masters[name], recipe.planes[0], recipe, torch.bfloat16) for name in cast}
+    assert_same_weights({name: engine.module.get_parameter(name) for name in masters}, expected)
+
+
+def step(engine, handle, recipe=mx.SQUARE):
+    """Returns the collectives of the optimizer's step."""
+    SEEN.clear()
+    before = masters_of(engine)
+    engine.backward(engine(tokens(10 * engine.global_steps + dist.get_rank())))
+    with Traffic() as traffic:
+        engine.step()
+    assert_passes_saw(before, recipe, torch.bfloat16)
+    after = masters_of(engine)
+    assert not any(torch.equal(before[name], after[name]) for name in handle.report().cast)
+    assert_model_holds(engine, after, handle.report().cast, recipe)
+    return traffic
+
+
+def check_training_and_resuming(settings, recipe, folder):
+    from mxshard.integrations.deepspeed import enable
+
+    handle = enable(engine := engine_of(settings), recipe=recipe)
+    (matrices,) = engine.basic_optimizer.param_groups[0]["params"]
+    assert matrices.numel() < 1.1 * sum(param.numel() for param in engine.parameters()) / dist.get_world_size()
+    report, traffic = handle.report(), step(engine, handle, recipe)
+    assert len(report.cast) == 7 and report.mxfp8_bytes < 0.6 * report.bf16_bytes and not report.notes
+    assert traffic.of("allgather") == [("allgather", torch.uint8, report.mxfp8_bytes)]
+    uncast = sum(engine.module.get_parameter(name).nbytes for name in report.skipped)
+    assert sum(call.nbytes for call in traffic.of("broadcast_.default")) == uncast
+
+    saved = masters_of(engine)
+    engine.save_checkpoint(folder)
+    engine.save_16bit_model(folder)
+    step(engine, handle, recipe)
+    dist.barrier()
+    rounded = {name: master.bfloat16() for name, master in saved.items()}
+    assert_same_weights({name: torch.load(f"{folder}/pytorch_model.bin")[name] for name in saved}, rounded)
+
+    other_handle = enable(other := engine_of(settings), recipe=recipe)
+    other.load_checkpoint(folder)
+    assert_same_weights(masters_of(other), saved)
+    step(other, other_handle, recipe)
+    assert_same_weights(masters_of(other), masters_of(engine))
+
+    other.load_checkpoint(folder, load_module_only=True)
+    assert_same_weights(masters_of(other), {name: each.float() for name, each in rounded.items()})
+    step(other, other_handle, recipe)
+
+
+def check_the_handle():
+    from mxshard.integrations.deepspeed import enable
+
+    model = Model()
+    model.first.weight.requires_grad_(False)
+    frozen, engine = model.first.weight.bfloat16(), engine_of({}, model)
+    with pytest.warns(UserWarning, match="parameter group of their own"):
+        handle = enable(engine, exclude=["blocks.[01]"], compute="decoded", gradients="exact")
+    cast, masters = handle.report().cast, masters_of(engine)
+    assert list(cast) == ["blocks.2.up.weight", "blocks.2.down.weight"] and "never gathered" in str(handle)
+    with pytest.raises(RuntimeError, match="rebuild the FP32 masters from decoded"):
+        engine.optimizer.refresh_fp32_params()
+    with pytest.raises(RuntimeError, match=r"offload_states .* handle\.remove\(\)"):
+        engine.offload_states()
+    with pytest.raises(ValueError, match="already on"):
+        enable(engine)
+    with pytest.raises(KeyError), handle.uncast_weights():
+        assert_model_holds(engine, masters)
+        raise KeyError
+    assert_model_holds(engine, masters, cast)
+    with handle.uncast_weights():
+        model.blocks[2].up.weight.data.mul_(2)
+        engine.optimizer.refresh_fp32_params()
+    masters["blocks.2.up.weight"] *= 2
+    assert_same_weights(masters_of(engine), masters)
+    assert_model_holds(engine, masters, cast)
+
+    handle.remove()
+    assert_model_holds(engine, masters)
+    engine.backward(engine(tokens(0)))
+    engine.step()
+    assert_model_holds(engine, masters_of(engine))
+    handle = enable(engine)
+    assert_model_holds(engine, masters_of(engine), handle.report().cast)
+    assert torch.equal(model.first.weight, frozen)
+    (partition,) = engine.basic_optimizer.param_groups[0]["params"]
+    partition.data = partition.data.clone()
+    with pytest.raises(RuntimeError, match="masters have moved"):
+        engine.optimizer.update_lp_params()
+
+
+def check_refusals():
+    from mxshard.integrations.deepspeed import enable
+
+    engine = engine_of({})
+    for options, error, message in [
+        ({"compute": "fp8"}, ValueError, "compute='fp8' does not apply: .* flat BF16 buffers"),
+        ({"gradients": "mxfp8"}, ValueError, "gradients='mxfp8' does not apply: .* reduces the gradients itself"),
+        ({"frozen": "mxfp8"}, ValueError, "frozen='mxfp8' does not apply: .* never gathers them"),
+        ({"ranks_per_node": 2}, ValueError, "ranks_per_node=2 does not apply"),
+        ({"excludes": []}, TypeError, "no option 'excludes'"),
+        ({"recipe": mx.Recipe(("rowwise", "colwise"))}, ValueError, "use one plane"),
+        ({"exclude": ["nothing"] * dist.get_rank()}, ValueError, "on rank 1: exclude has 'nothing'"),
+        ({"exclude": ["first"] * dist.get_rank()}, ValueError, "ranks disagree on first.weight"),
+    ]:
+        with pytest.raises(error, match=message):
+            enable(engine, **options)
+    with pytest.raises(TypeError, match=r"first result of deepspeed\.initialize; got Model"):
+        enable(engine.module)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="does not know DeepSpeed"):
+        patch.setattr(type(engine.optimizer), "step", lambda self: None)
+        enable(engine)
+    assert_model_holds(engine, masters_of(engine))
+
+    offload = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    for settings, message in [
+        ({"zero_optimization": {"stage": 0}}, "stage is 0, which never gathers"),
+        ({"bf16": {"enabled": False}}, "not in BF16"),
+        (
+            {"bf16": dict.fromkeys(["enabled", "bf16_master_weights_and_grads", "bf16_optimizer_states"], True)},
+            "not FP32",
+        ),
+        ({"zero_optimization": offload, "zero_force_ds_cpu_optimizer": False}, "offload_optimizer"),
+        ({"zero_optimization": {"stage": 3}}, "stage is 3, which gathers each weight inside the passes"),
+    ]:
+        engine = engine_of(settings)
+        with pytest.raises(ValueError, match=message):
+            enable(engine)
+
+
+def train_in_every_way(folder):
+    set_up(folder)
+    for index, (settings, recipe) in enumerate(SET_UPS):
+        check_training_and_resuming(settings, recipe, f"checkpoint-{index}")
+    check_the_handle()
+    check_refusals()
+
+
+@pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_stages_1_and_2(world, tmp_path):
+    run_ranks(world, train_in_every_way, tmp_path, timeout=120)
+
+
+def train_the_example_and_experts(folder):
+    set_up(folder)
+    example = run_example("DeepSpeed", model=llama(), dataset=dataset())
+    engine, cast = example["engine"], example["handle"].report().cast
+    assert engine.global_steps == 2 and len(cast) == 14
+    assert_model_holds(engine, masters_of(engine), cast)
+
+    import deepspeed
+    from deepspeed.moe.layer import MoE
+    from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split_groups
+
+    from mxshard.integrations.deepspeed import enable
+
+    model = torch.nn.Sequential(torch.nn.Linear(48, 48), MoE(48, torch.nn.Linear(48, 48), num_experts=2, ep_size=2))
+    optimizer = torch.optim.AdamW(split_groups({"params": list(model.parameters()), "name": "all"}), lr=1e-2)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=example["config"])[0]
+    cast, before = enable(engine).report().cast, masters_of(engine)
+    engine.backward(engine(torch.randn(4, 8, 48, dtype=torch.bfloat16))[0].square().mean())
+    engine.step()
+    after = masters_of(engine)
+    assert len(cast) == 2 and not any(torch.equal(before[name], after[name]) for name in cast)
+    assert_model_holds(engine, after, cast)
+
+
+@pytest.mark.slow
+def test_the_example_and_expert_parallelism(tmp_path):
+    run_ranks(2, train_the_example_and_experts, tmp_path)
