@@ -77,7 +77,7 @@ def git_url_of(checkout):
     return f"git+{checkout.rename(checkout.with_name('repository')).as_uri()}"
 
 
-@pytest.mark.parametrize("package_of", [wheel_of, git_url_of])
+@pytest.mark.parametrize("package_of", [wheel_of, pytest.param(git_url_of, marks=pytest.mark.slow)])
 def test_an_install_runs_the_cast_and_the_readme_example(checkout, tmp_path, package_of):
     site, work, x = tmp_path / "site", tmp_path / "work", weight((70, 100))
     command(*PIP, "install", "--no-deps", "--no-compile", *BUILD, "--target", site, package_of(checkout)).ok()
@@ -93,8 +93,13 @@ def test_an_install_runs_the_cast_and_the_readme_example(checkout, tmp_path, pac
     assert all(module.startswith(f"{site}/") for module in modules)
 
 
-def test_transformers_imports_from_the_root():
-    script = "import mxshard; from transformers import LlamaForCausalLM as model; print(model.__name__)"
+def test_mxshard_imports_no_framework_and_transformers_imports_from_the_root():
+    script = """
+import sys, mxshard, mxshard.integrations
+assert not {"accelerate", "deepspeed", "lightning", "peft", "torchtitan", "transformers"} & sys.modules.keys()
+from transformers import LlamaForCausalLM
+print(LlamaForCausalLM.__name__)
+"""
     assert command(sys.executable, "-c", script, cwd=ROOT).ok().strip() == "LlamaForCausalLM"
 
 
