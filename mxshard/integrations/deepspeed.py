@@ -265,6 +265,8 @@ def _check_engine(engine: Any) -> None:
         raise TypeError(f"engine must be the first result of deepspeed.initialize; got {type(engine).__name__}")
     if "_mxshard_handle" in vars(engine):
         raise ValueError("mxshard is already on for this engine; call remove() on its handle first")
+    for method in ("save_checkpoint", "save_16bit_model", "load_checkpoint", "offload_states"):
+        _expect(hasattr(type(engine), method), f"its engine has no {method}")
     stage = int(engine.zero_optimization_stage())
     if stage not in (1, 2):
         why = "gathers each weight inside the passes, not after the step" if stage else "never gathers weights"

@@ -163,6 +163,13 @@ def check_refusals():
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="does not know DeepSpeed"):
         patch.setattr(type(engine.optimizer), "step", lambda self: None)
         enable(engine)
+    for owner, name, value, message in [
+        (engine, "mp_world_size", 2, "tensor or pipeline parallelism"),
+        (engine.checkpoint_engine, "is_decoupled", lambda: True, "decoupled"),
+    ]:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(ValueError, match=message):
+            patch.setattr(owner, name, value)
+            enable(engine)
     assert_model_holds(engine, masters_of(engine))
 
     offload = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
