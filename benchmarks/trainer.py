@@ -40,7 +40,7 @@ SET_UPS: dict[str, dict[str, str] | None] = {
     "lora-frozen": {"frozen": "mxfp8"},
     "lora-fp8": {"frozen": "mxfp8", "compute": "fp8"},
 }
-DEFAULT_SET_UPS = [name for name in SET_UPS if not name.endswith("-fp8")]
+DEFAULT_SET_UPS = ["lora-bf16", "lora-mxfp8", "lora-frozen", "full-bf16", "full-mxfp8", "full-gradients"]
 LLAMA_3_2_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
 VOCABULARY, WARM_UP = 256, 2
@@ -133,7 +133,8 @@ def main(args: argparse.Namespace, world: World) -> None:
     results |= {package.__name__: package.__version__ for package in (transformers, accelerate, peft)}
     for name in args.set_ups:
         row = _train(name, args, world)
-        results[name] = row | _against(row, results.get(name.partition("-")[0] + "-bf16", row))
+        bf16 = (results | {name: row}).get(name.partition("-")[0] + "-bf16")
+        results[name] = row | (_against(row, bf16) if bf16 else {})
         world.say(f"{name}, {world}: {results[name]}")
         if not world.rank:
             save(args.output / "trainer.json", results)
@@ -141,7 +142,7 @@ def main(args: argparse.Namespace, world: World) -> None:
 
 if __name__ == "__main__":
     parser = Parser("benchmarks.trainer", __doc__)
-    parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=DEFAULT_SET_UPS, metavar="NAME")
+    parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=DEFAULT_SET_UPS, help="BF16 first")
     parser.add_argument("--layers", type=positive, default=4)
     parser.add_argument("--tokens", type=positive, default=512, help="on each rank, in a step (default: %(default)s)")
     parser.add_argument("--steps", type=positive, default=4, help="timed steps of a set-up (default: %(default)s)")
