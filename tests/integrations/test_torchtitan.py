@@ -11,7 +11,9 @@ import pytest
 import torch
 from frameworks import act_as_launched, run_example
 from ranks import run_ranks
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import mxshard as mx
 from mxshard.fsdp.private.groups import groups_of
@@ -39,7 +41,7 @@ def stand_in_for_the_gpu():
     from torchtitan.tools import utils
 
     device = mock.Mock()
-    device.device_count.return_value, device.get_device_name.return_value = 1, "CPU"
+    device.current_device.return_value, device.get_device_name.return_value = 0, "CPU"
     device.memory_stats.return_value, device.get_device_properties.return_value.total_memory = {}, 1
     utils.device_type, utils.device_module = "cpu", device
     utils.get_local_device = lambda: torch.device("cpu")
@@ -70,7 +72,7 @@ def config_of(name, expert_ranks):
     from torchtitan_recipes.tests.models import llama3, qwen3
 
     build = llama3.llama3_debugmodel if name == "llama" else qwen3.qwen3_moe_debug
-    config = build(seq_len=16, parallelism=ParallelismConfig(expert_parallel_degree=expert_ranks))
+    config = build(seq_len=8, parallelism=ParallelismConfig(expert_parallel_degree=expert_ranks))
     if name == "moe":
         config.model.layers = config.model.layers[:1]  # each has 38 million weights
     config.training.steps, config.training.disable_cuda_graphs = 2, True
@@ -102,24 +104,34 @@ def watch(model, seen):
     return expected
 
 
-def train(folder, name, expert_ranks):
+def check_every_block_weight_is_cast(name, expert_ranks):
+    _clear_sharding_prop_cache()  # it would hand this model the equal meshes of the last one
+    trainer, seen = config_of(name, expert_ranks).build(), {}
+    (model,) = trainer.engine.model_parts
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+    expected = watch(model, seen)
+    (handle,) = run_example("torchtitan", config=mock.Mock(build=lambda: trainer))["handles"]
+    cast = handle.report().cast
+    assert cast.keys() == expected == seen.keys() and any(len(shape) > 2 for shape in cast.values())
+    assert trainer.engine.num_completed_steps == 2 and all(len(masters) == 2 for masters in seen.values())
+
+
+def set_up(folder):
     act_as_launched(folder)
     Path(own := f"rank{torch.distributed.get_rank()}").mkdir()
     os.chdir(own)
     os.environ["HF_HOME"] = os.path.abspath("cache")
     stand_in_for_the_gpu()
     write_assets()
-    trainer, seen = config_of(name, expert_ranks).build(), {}
-    expected = watch(trainer.engine.model_parts[0], seen)
-    (handle,) = run_example("torchtitan", config=mock.Mock(build=lambda: trainer))["handles"]
-    assert trainer.engine.num_completed_steps == 2
-    assert handle.report().cast.keys() == expected == seen.keys()
-    assert all(len(masters) == 2 for masters in seen.values())
-    return handle.report()
 
 
-@pytest.mark.parametrize(("name", "expert_ranks"), [("llama", 1), ("moe", 1), ("moe", 2)])
-def test_every_block_weight_is_cast(name, expert_ranks, tmp_path):
-    report, _ = run_ranks(2, train, tmp_path, name, expert_ranks, timeout=500)
-    print(report)
-    assert any(len(shape) > 2 for shape in report.cast.values())
+def train_each_model(folder):
+    set_up(folder)
+    for name, expert_ranks in [("llama", 1), ("moe", 1), ("moe", 2)]:
+        check_every_block_weight_is_cast(name, expert_ranks)
+
+
+def test_the_debug_llama_and_moe(tmp_path):
+    run_ranks(2, train_each_model, tmp_path, timeout=500)

@@ -136,7 +136,7 @@ class Witness:
         param = self._params[layer, "weight"]
         assert isinstance(param.sharded, DTensor) and param.sharded.device_mesh.size() == dist.get_world_size()
         assert param.sharded.to_local().numel() < layer.weight.numel()
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             master = param.sharded.full_tensor() if param.sharded.requires_grad else self._initial[layer]
             weight = layer.weight.detach().cpu()
         is_cast = not torch.equal(weight, master.to("cpu", weight.dtype))
