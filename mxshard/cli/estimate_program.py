@@ -13,7 +13,7 @@ from mxshard.cli.step_model import SET_UPS, Job, Shape, estimate
 from mxshard.cli.world import positive
 
 _SIZES = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"
-_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
+_TIED_BY_DEFAULT = "gemma", "cohere"  # their configs leave the key out
 
 
 def _above_zero(text: str) -> float:
@@ -50,7 +50,7 @@ def read_shape(model: str) -> Shape:
     if not isinstance(config, dict):
         raise ValueError("it holds no JSON object; pass a model's config.json")
     config = config.get("text_config") or config
-    if any(map(config.get, _EXPERT_COUNTS)):
+    if any(value for key, value in config.items() if key.endswith("_experts")):
         raise ValueError("it is a mixture of experts, and only dense models are estimated")
 
     def size(key: str, default: int | None = None) -> int:
@@ -60,7 +60,8 @@ def read_shape(model: str) -> Shape:
         return value
 
     layers, dim, hidden, heads, vocab = map(size, _SIZES)
-    head, is_tied = size("head_dim", dim // heads), bool(config.get("tie_word_embeddings"))
+    head = size("head_dim", dim // heads)
+    is_tied = bool(config.get("tie_word_embeddings", str(config.get("model_type")).startswith(_TIED_BY_DEFAULT)))
     return Shape(layers, dim, hidden, heads * head, size("num_key_value_heads", heads) * head, vocab, is_tied)
 
 

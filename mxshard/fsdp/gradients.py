@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from mxshard.runtime.comm import Comm
 from mxshard.sharded.gradient_packets import PartLayout, Piece
 from mxshard.sharded.reduction import reduce_runs, reduced_bytes
 
+_COPIED_AT_ONCE = 1 << 24  # elements that are not cast, which may be a whole embedding
+
 
 class GroupReduction:
     def __init__(self, group: Group, cast: Collection[Param], hops: Sequence[Comm]) -> None:
         self._group, self._cast, self._hops = group, set(cast), hops
-        self._comm = Comm(group.process_group)
         self._layout: tuple[tuple[Param, ...], PartLayout] = (), PartLayout(())  # the latest
 
     def attach(self) -> None:
@@ -34,21 +35,39 @@ class GroupReduction:
             self._layout = params, PartLayout(Piece(param.padded_length, param in self._cast) for param in params)
         return self._layout[1]
 
-    def _reduce(self, out: Tensor, whole: Tensor, op: Any, params: tuple[Param, ...]) -> None:
-        layout = self._layout_of(params)
+    def _reduce(self, out: Tensor, whole: Tensor, group: dist.ProcessGroup, op: Any, params: tuple[Param, ...]) -> None:
+        """`group` has the ranks of the all-gather, and may be a communicator of its own."""
+        layout, comm = self._layout_of(params), Comm(group)
         if not layout.runs:
-            self._comm.reduce_scatter(out, whole, op, async_op=False)
+            comm.reduce_scatter(out, whole, op, async_op=False)
             return
-        if layout.exact:
-            rows = whole.view(self._comm.size, -1)
-            exact = torch.cat([rows[:, each] for each in layout.exact], 1)
-            self._comm.reduce_scatter(summed := out.new_empty(exact.shape[1]), exact.view(-1), op, async_op=False)
-            places = [out[each] for each in layout.exact]
-            torch._foreach_copy_(places, summed.split([len(place) for place in places]))
-            del exact, summed
+        for ranges in _batches(layout.exact, max(_COPIED_AT_ONCE // comm.size, 1)):
+            _reduce_exactly(out, whole.view(comm.size, -1), ranges, comm, op)
         factor = float(op.__getstate__()[1]) if op == dist.ReduceOp.PREMUL_SUM else 1.0
-        divisor = float(self._comm.size if op == dist.ReduceOp.AVG else 1)
-        reduce_runs(out, whole, layout, self._hops, factor, divisor)
+        divisor = float(comm.size if op == dist.ReduceOp.AVG else 1)
+        reduce_runs(out, whole, layout, self._hops if len(self._hops) > 1 else [comm], factor, divisor)
+
+
+def _batches(ranges: Sequence[slice], limit: int) -> Iterator[list[slice]]:
+    """The same elements, at most `limit` at a time."""
+    batch, room = [], limit
+    for each in ranges:
+        start = each.start
+        while start < each.stop:
+            batch.append(slice(start, stop := min(each.stop, start + room)))
+            start, room = stop, room - (stop - start)
+            if not room:
+                yield batch
+                batch, room = [], limit
+    if batch:
+        yield batch
+
+
+def _reduce_exactly(out: Tensor, rows: Tensor, ranges: Sequence[slice], comm: Comm, op: Any) -> None:
+    joined = torch.cat([rows[:, each] for each in ranges], 1)
+    comm.reduce_scatter(summed := out.new_empty(joined.shape[1]), joined.view(-1), op, async_op=False)
+    places = [out[each] for each in ranges]
+    torch._foreach_copy_(places, summed.split([len(place) for place in places]))
 
 
 def gradient_bytes(cast: Mapping[Group, Collection[Param]], reductions: Sequence[GroupReduction]) -> dict[str, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,12 @@ class _Reduction(NamedTuple):
     wait: Callable[[], object] | None
     summed: Tensor
     whole: Tensor
+
+
+def _wait_for(reductions: Iterable[_Reduction]) -> None:
+    for reduction in reductions:
+        if reduction.wait is not None:
+            reduction.wait()
 
 
 class GradientShares:
@@ -52,6 +59,8 @@ class GradientShares:
         self._owned = [index for index, piece in enumerate(self.pieces) if len(piece)]
         self._owned_on_device = torch.tensor(self._owned, dtype=torch.int64, device=self.flats[0].device)
         self._flying: collections.deque[_Reduction] = collections.deque()
+        if reducer is not None and self.flats[0].is_cuda:  # its stream may still use what would be freed with this
+            weakref.finalize(self, _wait_for, self._flying).atexit = False
         self._filled: set[int] = set()  # the other buckets count as zero, whatever their memory holds
 
     @torch.no_grad()

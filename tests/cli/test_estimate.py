@@ -30,6 +30,8 @@ def test_a_config_gives_the_models_matrices_however_it_is_saved(config):
     for encoding in ("utf-8-sig", "utf-16"):
         config.write_text(json.dumps({"text_config": LLAMA_3_8B}), encoding)
         assert read_shape(str(config)) == shape
+    config.write_text(json.dumps(LLAMA_3_8B | {"model_type": "gemma2"}))
+    assert read_shape(str(config)).in_root * 2 == shape.in_root
 
 
 def test_a_slow_link_gains_what_the_bytes_say(config):
@@ -53,7 +55,7 @@ def test_it_prints_each_option_and_what_bounds_it(config, capsys, flags, bound):
     [
         (json.dumps(LLAMA_3_8B), "--ranks 12", "multiple of --ranks-per-node"),
         (json.dumps(LLAMA_3_8B), "--network nan", "--network: must be a number above zero"),
-        (json.dumps(LLAMA_3_8B | {"num_experts": 8}), "", "mixture of experts"),
+        (json.dumps(LLAMA_3_8B | {"moe_num_experts": 8}), "", "mixture of experts"),
         (json.dumps({"n_layer": 12}), "", "num_hidden_layers is None"),
         ("[]", "", "no JSON object"),
         ("{", "", "cannot estimate"),

@@ -18,6 +18,7 @@ from torch.distributed.tensor import Shard
 from traffic import Traffic
 
 import mxshard as mx
+from mxshard.fsdp import gradients
 
 
 def given(name, shape, rank, step):
@@ -107,6 +108,9 @@ def flat_mesh():
             loss.backward()
         assert_gradients(model, [step], divisor=world)
 
+    gradients._COPIED_AT_ONCE = 3 * world  # from here on, what is not cast takes several collectives
+    if hasattr(model, "set_separate_reduce_scatter_group"):
+        model.set_separate_reduce_scatter_group()
     for step in range(3):
         model.set_requires_gradient_sync(step == 2)
         model(step).backward()
@@ -138,6 +142,12 @@ def flat_mesh():
         model, _ = enabled(dtype=torch.bfloat16)
         model(0).backward()
         assert_gradients(model, [0], dtype=torch.bfloat16, divisor=2)
+
+        model = shard(nn.Sequential(nn.Linear(64, 64, bias=False)), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        report = mx.enable_fsdp(model).report()
+        with Traffic() as traffic:
+            model(torch.ones(1, 64)).sum().backward()
+        assert 2 * traffic.of("reduce_scatter")[0].nbytes == report.plain_gradient_bytes == report.gradient_bytes
 
 
 @pytest.mark.parametrize(

@@ -169,9 +169,12 @@ def groups_of(model: nn.Module) -> list[Group]:
     expect(collectives.AllGatherResult._fields == _RESULT_FIELDS, "AllGatherResult has other fields")
     expect_fields(collectives, _COLLECTIVES)
     groups: dict[int, Group] = {}
-    for name, state in _states_of(model):
+    outermost = None
+    for name, state in _states_of(model):  # parents come before their children
         expect_fields(state, _STATE_FIELDS)
+        if outermost is None or (outermost and not name.startswith(f"{outermost}.")):
+            outermost = name
         found = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         for group in filter(None, found):
-            groups.setdefault(id(group), Group(name, state, group, name in ("", "_orig_mod")))
+            groups.setdefault(id(group), Group(name, state, group, name == outermost))
     return list(groups.values())

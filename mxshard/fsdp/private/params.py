@@ -59,7 +59,8 @@ class Param:
 
     @property
     def reduce_dtype(self) -> torch.dtype:
-        return self._param.mp_policy.reduce_dtype or self.compute_dtype
+        follows_the_master = hasattr(self._param, "sharded_grad_dtype")  # as newer releases of torch do by default
+        return self._param.mp_policy.reduce_dtype or (self.sharded.dtype if follows_the_master else self.compute_dtype)
 
     @property
     def padded_length(self) -> int:

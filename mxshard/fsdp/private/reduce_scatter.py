@@ -11,7 +11,8 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceS
 
 from mxshard.fsdp.private.params import Param, expect
 
-Reduce = Callable[[Tensor, Tensor, Any, tuple[Param, ...]], None]  # (output, input, op, the parameters in the input)
+# (output, input, process group, op, the parameters in the input)
+Reduce = Callable[[Tensor, Tensor, Any, Any, tuple[Param, ...]], None]
 
 # Newer releases of torch choose and order the gradients in this method. Earlier ones do it inside `post_backward`.
 _TAKE = "_take_unsharded_grads_to_reduce"
@@ -65,4 +66,4 @@ class ReduceScatter:
     ) -> None:
         params = tuple(self._params[id(param)] for param in self._reduced)
         expect(sum(param.padded_length for param in params) == len(output_tensor), "it packs gradients in another way")
-        self._reduce(output_tensor, input_tensor, op, params)
+        self._reduce(output_tensor, input_tensor, group, op, params)
