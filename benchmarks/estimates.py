@@ -35,19 +35,16 @@ def _cases() -> Iterator[tuple[str, str, Shape, Job]]:
     for ranks in (8, 64):
         job = ALONE._replace(tokens=1024, sequence=1024, ranks=ranks)
         yield "host-bound", f"one rank of {ranks}", Shape(28, 2048, 6144, 2048, 1024, 151936, True), job
-    for name, shape in (("Llama-3.2-1B", LLAMA_3_2_1B), ("TinyLlama-1.1B", TINYLLAMA)):
-        yield "training-1", f"FSDP2, {name}", shape, ALONE._replace(tokens=8192, sequence=2048)
-    for ranks, name, shape in (
-        (2, "four TinyLlama", TINYLLAMA._replace(layers=4, vocab=256)),
-        (3, "four TinyLlama", TINYLLAMA._replace(layers=4, vocab=256)),
-        (2, "two Llama-3-8B", LLAMA_3_8B._replace(layers=2, vocab=256)),
-    ):
-        yield f"training-{ranks}", f"FSDP2, {name} layers", shape, ALONE._replace(tokens=256, sequence=256, ranks=ranks)
+    for ranks in (2, 3):
+        job = ALONE._replace(tokens=256, sequence=256, ranks=ranks)
+        yield f"training-{ranks}", "FSDP2, four TinyLlama layers", TINYLLAMA._replace(layers=4, vocab=256), job
 
 
 def _errors() -> Iterator[Row]:
     for file, case, shape, job in _cases():
-        rows = json.loads((MEASURED / f"{file}.json").read_text())[case]
+        if not (path := MEASURED / f"{file}.json").exists():
+            continue
+        rows = json.loads(path.read_text())[case]
         baseline = rows.get("BF16, FP32 reduction", {})
         if "received_bytes" in baseline:  # the socket's speed is known only from this row, which is then left out
             job = job._replace(node_link=baseline["received_bytes"] / baseline["step_ms"] * 1e3)
@@ -60,7 +57,7 @@ def _errors() -> Iterator[Row]:
 
 def _table() -> Iterator[Row]:
     for ranks in (8, 64, 256, 1024):
-        for link, network in NETWORKS.items():
+        for link, network in list(NETWORKS.items())[: 1 if ranks == 8 else None]:  # 8 ranks are one node
             job = ALONE._replace(tokens=8192, ranks=ranks, network=network)
             set_ups = Options(), Options(True), Options(True, True), Options(True, True, True)
             baseline, *others = (estimate(LLAMA_3_8B, job, options).expected for options in set_ups)

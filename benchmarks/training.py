@@ -144,7 +144,7 @@ def main(args: argparse.Namespace, world: World) -> None:
     if world.device.type != "cuda":
         raise Refusal("this benchmark needs a CUDA device")
     names, cases = (
-        list(SET_UPS),
+        list(dict.fromkeys([BASELINE, *args.set_ups])),
         {
             "FSDP2, four TinyLlama layers": (FOUR_LAYERS, _fsdp),
             "ZeRO, four TinyLlama layers": (FOUR_LAYERS, _zero),
@@ -152,7 +152,7 @@ def main(args: argparse.Namespace, world: World) -> None:
         },
     )
     if world.size == 1:  # nothing is reduced, and fp8_steps.py has one rank with FP8
-        names = names[:2]
+        names = [BASELINE, "weights"]
         cases = {"FSDP2, Llama-3.2-1B": (LLAMA_3_2_1B, _fsdp), "FSDP2, TinyLlama-1.1B": (TINYLLAMA, _fsdp)}
     results: Row = {"ranks": world.size, "ranks_on_a_gpu": world.neighbours}
     for name, case in list(cases.items())[: args.cases]:
@@ -164,6 +164,7 @@ def main(args: argparse.Namespace, world: World) -> None:
 
 if __name__ == "__main__":
     parser = Parser("benchmarks.training", __doc__)
+    parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=list(SET_UPS), metavar="NAME")
     parser.add_argument("--cases", type=positive, metavar="N", help="run only the first N cases")
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="FOLDER")
     run(parser, main)

@@ -97,7 +97,8 @@ class CompressedLayout:
             stored_scales = _follow(route, {name: scales})
             for key, data in _follow(route, {name: whole.data.view(torch.uint8)}).items():
                 yield key, data.view(torch.float8_e4m3fn)
-                yield f"{key}_scale", stored_scales[key].view(len(data), -1)  # a conversion may squeeze one column
+                # A conversion may have squeezed out a single column.
+                yield f"{key}_scale", stored_scales[key].view(*data.shape[:-1], -1)
             return
         self._waiting[name] = whole.dequantize(torch.bfloat16) if isinstance(whole, Plane) else whole
         if all(each in self._waiting for each in route.inputs):

@@ -18,7 +18,7 @@ from mxshard.checkpoints import zero_adapter
 from mxshard.checkpoints.architecture import Architecture, Member, plain_architecture
 from mxshard.checkpoints.compressed_layout import CompressedLayout, LayoutOptions
 from mxshard.checkpoints.folder_writer import FolderWriter
-from mxshard.checkpoints.gathering import gather_bucket, split_into_buckets
+from mxshard.checkpoints.gathering import split_into_buckets, start_bucket
 from mxshard.checkpoints.holdings import HeldTensor
 from mxshard.checkpoints.live_model import Source, ranks_of, read_source
 from mxshard.checkpoints.transformers_models import is_pretrained, pretrained_architecture
@@ -60,9 +60,10 @@ class Exporter:
             zero_adapter.settle_masters(source)
         self._together(lambda: self._plan(source, request, describe), lambda facts: facts)
 
-    def entries(self, bucket: Mapping[str, HeldTensor]) -> Iterator[tuple[str, Tensor]]:
-        """The call gathers the bucket. Iterating communicates nothing."""
-        return self._entries_of(gather_bucket(bucket, self._layout.dtypes, self.model.recipe, self.ranks.device))
+    def start(self, bucket: Mapping[str, HeldTensor]) -> Callable[[], Iterator[tuple[str, Tensor]]]:
+        """Starts to gather the bucket, and returns the call that finishes it. Iterating communicates nothing."""
+        finish = start_bucket(bucket, self._layout.dtypes, self.model.recipe, self.ranks.device)
+        return lambda: self._entries_of(finish())
 
     def write(self, folder: str | os.PathLike[str], overwrite: bool, file_size: int, tokenizer: Any) -> None:
         """The first rank writes. The ranks agree after each bucket, so all raise if its disk fails."""
@@ -81,7 +82,7 @@ class Exporter:
                 delay=_QUIET_SECONDS,
                 leave=False,
             ):
-                self._together(functools.partial(_add, writer, self.entries(bucket)))
+                self._together(functools.partial(_add, writer, self.start(bucket)()))
             self._together(lambda: writer.finish() if writer else None)
 
     def _together(self, action: Callable[[], T], facts: Callable[[T], Facts] = lambda _: {}) -> T:

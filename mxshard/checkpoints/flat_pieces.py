@@ -5,7 +5,7 @@ Every rank knows every rank's bounds, so planning needs no collective.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ from mxshard.sharded.packet import LINE, Packing, pack_tightly
 from mxshard.sharded.pipeline import Pipeline
 from mxshard.sharded.plan import Cuts
 from mxshard.tensors.planes import Plane
+
+Finish = Callable[[], dict[str, Plane | Tensor]]  # waits for a gather, and returns its tensors
 
 
 class WantedPiece(NamedTuple):
@@ -49,6 +51,7 @@ class _CastPart:
 
     def pack(self, packet: Tensor) -> None:
         self._pipeline.cast(self._masters, packet)
+        self._masters = []  # those of an offloaded model are copies
 
     def unpack(self, packets: Tensor, packet_size: int) -> dict[str, Plane]:
         packing = Packing(*self._packing[:2], packet_size)
@@ -86,7 +89,7 @@ class _PlainPart:
         }
 
 
-def gather_pieces(wanted: Sequence[WantedPiece], recipe: Recipe, device: torch.device) -> dict[str, Plane | Tensor]:
+def start_pieces(wanted: Sequence[WantedPiece], recipe: Recipe, device: torch.device) -> Finish:
     """Collective over the one group that all the pieces lie on. The recipe has one plane."""
     comm, size = wanted[0].piece.comm, 0
     parts: list[_CastPart | _PlainPart] = []
@@ -100,6 +103,11 @@ def gather_pieces(wanted: Sequence[WantedPiece], recipe: Recipe, device: torch.d
     for part in parts:
         part.pack(packet)
     with profiled("gather"):
-        packets = comm.gather(packet)
-    del packet
-    return {name: whole for part in parts for name, whole in part.unpack(packets, size).items()}
+        packets, work = comm.start_gather(packet)
+
+    def finish() -> dict[str, Plane | Tensor]:
+        if work is not None:
+            work.wait()
+        return {name: whole for part in parts for name, whole in part.unpack(packets, size).items()}
+
+    return finish

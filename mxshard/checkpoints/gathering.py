@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from mxshard.checkpoints.flat_pieces import WantedPiece, gather_pieces
+from mxshard.checkpoints.flat_pieces import Finish, WantedPiece, start_pieces
 from mxshard.checkpoints.holdings import FlatPiece, HeldTensor, ReadyBytes, Scattered, Whole
 from mxshard.checkpoints.scattered import cast_scattered, gather_scattered
 from mxshard.formats.recipe import Recipe
@@ -30,22 +30,32 @@ def split_into_buckets(tensors: Mapping[str, HeldTensor], limit: int) -> list[di
 
 
 @torch.no_grad()
-def gather_bucket(
+def start_bucket(
     bucket: Mapping[str, HeldTensor], dtypes: Mapping[str, torch.dtype], recipe: Recipe, device: torch.device
-) -> dict[str, Plane | Tensor]:
-    """Collective. A tensor that `dtypes` lists is converted, and any other is cast. All come in new memory."""
+) -> Finish:
+    """Collective, as is its result. A tensor that `dtypes` lists is converted, and any other is cast.
+
+    Flat pieces leave at once, and any other tensor is gathered at the finish. All come in new memory.
+    """
     pieces: defaultdict[object, list[WantedPiece]] = defaultdict(list)
-    gathered: dict[str, Plane | Tensor] = {}
     for name, (shape, _, holding) in bucket.items():
         if isinstance(holding, FlatPiece):
             pieces[holding.comm.group].append(WantedPiece(name, holding, shape, dtypes.get(name)))
-        elif name in dtypes:
-            gathered[name] = _converted(holding, dtypes[name], device)
-        else:
-            gathered[name] = _cast(holding, recipe, device)
-    for wanted in pieces.values():
-        gathered |= gather_pieces(wanted, recipe, device)
-    return {name: gathered[name] for name in bucket}
+    started = [start_pieces(wanted, recipe, device) for wanted in pieces.values()]
+
+    @torch.no_grad()
+    def finish() -> dict[str, Plane | Tensor]:
+        gathered: dict[str, Plane | Tensor] = {}
+        while started:
+            gathered |= started.pop(0)()
+        for name, (_, _, holding) in bucket.items():
+            if not isinstance(holding, FlatPiece):
+                gathered[name] = (
+                    _converted(holding, dtypes[name], device) if name in dtypes else _cast(holding, recipe, device)
+                )
+        return {name: gathered[name] for name in bucket}
+
+    return finish
 
 
 def _converted(holding: Whole | Scattered | ReadyBytes, dtype: torch.dtype, device: torch.device) -> Tensor:

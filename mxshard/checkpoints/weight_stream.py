@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -44,6 +44,7 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
     def __init__(self, exporter: Exporter) -> None:
         self.report, self._exporter = exporter.report, exporter
         self._buckets = deque(exporter.buckets)
+        self._started: deque[Callable[[], Iterator[tuple[str, Tensor]]]] = deque()
         self._entries: Iterator[tuple[str, Tensor]] = iter(())
         self._roll_call, self._watch = RollCall(*exporter.ranks), _StepWatch(exporter.model.stepped)
         self._finalizer = weakref.finalize(self, _end, self._roll_call, self._watch.hook)
@@ -61,15 +62,19 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
     def close(self) -> None:
         """Ends the stream on this rank. It waits for no other."""
         self._buckets.clear()
+        self._started.clear()
         self._entries = iter(())
         self._finalizer()
 
     def _next_bucket(self) -> Iterator[tuple[str, Tensor]]:
-        if not self._buckets:
+        if not (self._buckets or self._started):
             raise StopIteration
         if self._watch.has_stepped:
             raise RuntimeError(
                 "the optimizer has stepped since export_weights was called; read it before the next step"
             )
         self._roll_call.meet()
-        return self._exporter.entries(self._buckets.popleft())
+        # The next bucket travels while the host unpacks this one, and the caller reads it.
+        while self._buckets and len(self._started) < 2:
+            self._started.append(self._exporter.start(self._buckets.popleft()))
+        return self._started.popleft()()

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from mxshard.training.compute import SHORTEST_SIDE
 
 # An H100's rates, in operations or bytes a second, fitted to the steps in docs/results.
-_BF16_GEMM, _FP8_GEMM, _ATTENTION, _MEMORY = 720e12, 1300e12, 420e12, 2.8e12
+_BF16_GEMM, _FP8_GEMM, _ATTENTION, _MEMORY = 670e12, 1250e12, 380e12, 2.8e12
 # Bytes that eager elementwise kernels move in a step, for each element of these activations.
-_PER_RESIDUAL, _PER_HIDDEN, _PER_LOGIT = 100, 30, 30
+_PER_RESIDUAL, _PER_HIDDEN, _PER_LOGIT = 120, 32, 30
 _PER_FP8_OPERAND = 6  # measured, read again, and written in both orientations
 _OPTIMIZER_BYTES = 30  # of fused AdamW, for each master
 # The host's time for a layer, against BF16's.

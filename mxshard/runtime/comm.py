@@ -68,6 +68,16 @@ class Comm:
         _collective("all_gather_single", "all_gather_into_tensor")(packets, packet, group=self.group)
         return packets
 
+    def start_gather(self, packet: torch.Tensor) -> tuple[torch.Tensor, dist.Work | None]:
+        """As `gather`, but the result may be read only after waiting for the work."""
+        if self.size == 1:
+            return packet, None
+        packets, gather = (
+            packet.new_empty(self.size * packet.numel()),
+            _collective("all_gather_single", "all_gather_into_tensor"),
+        )
+        return packets, gather(packets, packet, group=self.group, async_op=True)
+
     def reduce_scatter(
         self, share: torch.Tensor, whole: torch.Tensor, op: Any = dist.ReduceOp.SUM, *, async_op: bool = True
     ) -> dist.Work | None:

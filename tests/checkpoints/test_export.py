@@ -152,12 +152,12 @@ def other_layouts():
 
 def only_bytes_travel_a_bucket_at_a_time():
     model = shard(nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(4))))
-    stream = mx.export_weights(model, bucket_size=2 * 512**2)
+    stream = mx.export_weights(model, bucket_size=512**2)
     with Traffic() as traffic:
         next(stream)
-        (gather,) = traffic.calls
-        assert gather.dtype == torch.uint8 and gather.nbytes < 1.01 * 2 * 512**2
-        assert len(list(stream)) == 7 and len(traffic.calls) == 2
+        assert len(traffic.calls) == 2  # the bucket that is being read, and the next
+        assert len(list(stream)) == 7 and len(traffic.calls) == 4
+    assert all(gather.dtype == torch.uint8 and gather.nbytes < 1.01 * 512**2 for gather in traffic.calls)
 
 
 def random_layouts(seed, cases):

@@ -61,7 +61,7 @@ def check_layout(seed, device, recipes):
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
-def test_random_layouts(batch, device, monkeypatch):
+def test_random_layouts(batch, device, monkeypatch, pytestconfig):
     if batch % 2:  # small weights then take the branches that large ones do
         monkeypatch.setattr(stages, "_FEW_TILES", 0)
         monkeypatch.setattr(reference, "WINDOW", 2048)
@@ -69,6 +69,8 @@ def test_random_layouts(batch, device, monkeypatch):
     # Each recipe compiles its own kernels.
     recipes = [samples.random_recipe(rng) for _ in range(1 if device.type == "cuda" else 50)]
     interpreted = device.type == "cpu" and mx.runtime.dispatch.uses_triton(device)
+    if interpreted and batch > 10 and not pytestconfig.getoption("slow"):
+        pytest.skip("slow; pass --slow")
     for seed in range(batch, LAYOUTS // (4 if interpreted else 1), BATCHES):
         check_layout(seed, device, recipes)
 

@@ -45,8 +45,9 @@ def act_as_launched(folder):
     """Sets torchrun's variables. Each rank is a node of its own, so that the frameworks let two share a GPU."""
     os.chdir(folder)
     rank, device = str(dist.get_rank()), rank_device()
-    os.environ.update(RANK=rank, NODE_RANK=rank, WORLD_SIZE=str(dist.get_world_size()), HF_HUB_OFFLINE="1")
+    os.environ.update(RANK=rank, WORLD_SIZE=str(dist.get_world_size()), HF_HUB_OFFLINE="1")
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", OMP_NUM_THREADS="1")
+    os.environ.update(GROUP_RANK=rank, TORCHELASTIC_RUN_ID="test")  # else Lightning starts MPI, to look for ranks there
     os.environ["MASTER_ADDR"] = "127.0.0.1"  # only read: the ranks have already joined
     if device.type == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
