@@ -21,6 +21,7 @@ _COPIED_FILES = [
     *(CONFIG, "generation_config.json", "*processor_config.json", "chat_template.*", "LICENSE*"),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
 ]
+_TEMPLATES = "additional_chat_templates"
 _NAME_THE_MODEL = "pass --config with the folder or hub name of its model"
 
 
@@ -53,7 +54,7 @@ def model_of_checkpoint(source: Source, source_name: str | None, config: str | N
 
 def _folder_with_configs(name: str) -> Path:
     try:
-        path = fetch(name, _COPIED_FILES)
+        path = fetch(name, [*_COPIED_FILES, f"{_TEMPLATES}/*"])
     except OSError as error:
         raise OSError(f"the configs of the source were not found ({error}); {_NAME_THE_MODEL}") from error
     folder = path if path.is_dir() else path.parent
@@ -65,6 +66,8 @@ def _folder_with_configs(name: str) -> Path:
 def _copy_files(folder: Path, draft: Path) -> None:
     for path in {path for pattern in _COPIED_FILES for path in visible_files(folder, pattern) if path.is_file()}:
         shutil.copyfile(path, draft / path.name)
+    if (folder / _TEMPLATES).is_dir():
+        shutil.copytree(folder / _TEMPLATES, draft / _TEMPLATES, copy_function=shutil.copyfile)
 
 
 def _with_ties(tensors: Mapping[str, Tensor], members: Mapping[str, Member]) -> dict[str, Tensor]:
@@ -88,6 +91,13 @@ def _as_stored(in_memory: CheckpointModel, model: Any) -> CheckpointModel:
     """The same for safetensors files. Their names are those that a loader expects already, and stay."""
     routes_of = {name: route for route in in_memory.architecture.routes for name in (*route.inputs, *route.outputs)}
     prefix = f"{model.base_model_prefix}."  # `from_pretrained` adds it or takes it away
+    keys = {key for name in in_memory.tensors for key in (name, prefix + name, name.removeprefix(prefix))}
+    for route in in_memory.architecture.routes:
+        stored = [name in keys for name in route.outputs]
+        is_covered = keys.issuperset(route.inputs) or (all(stored) if route.convert else any(stored))
+        if not is_covered and in_memory.buffers.isdisjoint(route.inputs):
+            missing = min(route.outputs.keys() - keys)
+            raise ValueError(f"the source lacks {missing}, which the model of its {CONFIG} has; {_NAME_THE_MODEL}")
     names_of: defaultdict[int, list[str]] = defaultdict(list)
     for name, tensor in in_memory.tensors.items():
         names_of[id(tensor)].append(name)

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from mxshard.checkpoints.holdings import Training, held_tensor
 from mxshard.fsdp.gather import GroupGather
-from mxshard.fsdp.private.groups import groups_of
+from mxshard.fsdp.private.groups import groups_of, taken_over
 from mxshard.training.selection import weights_of
 
 
@@ -19,19 +19,22 @@ def master_meshes(model: nn.Module) -> list[DeviceMesh]:
 
 def read_fsdp(model: nn.Module) -> Training:
     weights = {(use.module, use.path[-1]): weight for weight in weights_of(model) for use in weight.uses}
-    groups = groups_of(model)
-    gathers: list[GroupGather] = [group.gather for group in groups if group.is_taken_over]
+    # The source may be a part of what is trained, and a group may list adapters that were merged away.
+    casting = [group for group in taken_over if any(param.place in weights for param in group.params)]
+    groups = [*groups_of(model), *casting]
+    gathers: list[GroupGather] = [group.gather for group in casting]
     recipes = {gather.recipe for gather in gathers}
     if len(recipes) > 1:
         raise ValueError("parts of source train with different recipes, and an export has one; give them the same")
     held, stepped = {}, set()
     for group in groups:
-        for param in group.params:
+        for param in (param for param in group.params if param.place in weights):
             name, in_module, _ = weights[param.place]
             # An unsharded module holds a gathered copy. A sharded one holds the master, and FSDP2 learns only at the
             # first forward pass that a loader has replaced it.
             master = in_module if group.is_sharded else param.sharded
             held[id(in_module)] = held_tensor(name, master, param.compute_dtype)
             stepped.add(id(master))
-    cast = {id(weights[param.place].param) for gather in gathers for param in gather.params.values()}
+    places = {param.place for gather in gathers for param in gather.params.values()}
+    cast = {id(weights[place].param) for place in places & weights.keys()}
     return Training(held, next(iter(recipes), None), cast, stepped)

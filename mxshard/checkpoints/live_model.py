@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,8 +22,9 @@ from mxshard.checkpoints.transformers_models import is_pretrained
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
+from mxshard.training.byte_backed import ByteBacked
 from mxshard.training.selection import Select, choose, weights_of
-from mxshard.zero.optimizer import ZeroOptimizer
+from mxshard.zero.optimizer import ZeroOptimizer, has_an_optimizer
 
 Source = nn.Module | ZeroOptimizer
 
@@ -86,9 +88,11 @@ def read_source(source: Source, select: Select | None, exclude: Sequence[str], r
     if isinstance(source, ZeroOptimizer):
         model, training = _unwrapped(zero_adapter.model_of(source)), zero_adapter.read_zero(source)
     elif isinstance(source, nn.Module):
-        if zero_adapter.has_an_optimizer(source):
+        if has_an_optimizer(source):
             raise ValueError("source is a model whose masters a ZeroOptimizer holds; pass that optimizer as source")
         model, training = _unwrapped(source), read_fsdp(source)
+        if any(isinstance(param, ByteBacked) and id(param) not in training.held for param in model.parameters()):
+            raise ValueError("source has weights that a ZeroOptimizer left as bytes; export before dropping it")
     else:
         raise TypeError(f"source must be a torch.nn.Module or an mxshard.ZeroOptimizer; got {type(source).__name__}")
     _check_no_adapters(model)
@@ -117,7 +121,15 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 def _model_to_load(model: nn.Module) -> nn.Module:
     """One of transformers' models, if all parameters are its: a framework's own module may be around it."""
     inner = next(filter(is_pretrained, model.modules()), model)
-    return inner if len(list(inner.parameters())) == len(list(model.parameters())) else model
+    own = set(map(id, inner.parameters()))
+    if (extra := next((name for name, param in model.named_parameters() if id(param) not in own), None)) is None:
+        return inner
+    warnings.warn(
+        f"source has {extra} outside its {type(inner).__name__}, so from_pretrained will not load this export. For "
+        "that, export the inner model; under ZeRO, a plain copy of it that is loaded from full_state_dict().",
+        stacklevel=1,
+    )
+    return model
 
 
 def _check_no_adapters(model: nn.Module) -> None:

@@ -8,7 +8,6 @@ from torch import nn
 
 from mxshard.checkpoints.holdings import FlatPiece, HeldTensor, Training, held_bytes
 from mxshard.runtime.comm import Comm
-from mxshard.zero import backward
 from mxshard.zero.optimizer import ZeroOptimizer
 
 
@@ -42,9 +41,3 @@ def read_zero(optimizer: ZeroOptimizer) -> Training:
             if bucket.cast:
                 cast.add(id(slot.param))
     return Training(held, optimizer._recipe if cast else None, cast, set())
-
-
-def has_an_optimizer(model: nn.Module) -> bool:
-    """Whether a `ZeroOptimizer` holds this model's masters. It hooks every parameter that is trained."""
-    hooks = (hook for param in model.parameters() for hook in (param._post_accumulate_grad_hooks or {}).values())
-    return any(getattr(hook, "func", None) is backward._arrived for hook in hooks)

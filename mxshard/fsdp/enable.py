@@ -83,6 +83,11 @@ class FSDPHandle:
                 self._guard.remove()
             self._attached = False
 
+    @property
+    def is_attached(self) -> bool:
+        """False after `remove()`."""
+        return self._attached
+
     def exchange_at_every_gather(self) -> None:
         """For a model that changes its masters inside a forward or backward pass. Call it on every rank."""
         self._passes.exchange_at_every_gather()

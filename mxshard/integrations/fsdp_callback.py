@@ -10,7 +10,6 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
-from mxshard.fsdp.private.groups import groups_of
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
 
@@ -57,7 +56,7 @@ class FSDPCallback:
     def _earlier_handle(self, model: nn.Module) -> FSDPHandle | None:
         """The handle that a callback made for this model, unless it has been removed."""
         enabled = getattr(self._outermost_sharded(model), _RECORD, None)
-        if enabled is None or not any(group.is_taken_over for group in groups_of(model)):
+        if enabled is None or not enabled.handle.is_attached:
             return None
         for name, value in self._options.items():
             if value != enabled.options[name]:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -40,6 +41,8 @@ from mxshard.zero.publisher import WeightPublisher
 from mxshard.zero.stand_in import NO_GRAD_SCALER
 
 _MANY_PLANES = "Gathering more than one plane saves nothing against BF16, and the model holds only the first."
+
+_built: weakref.WeakSet[ZeroOptimizer] = weakref.WeakSet()
 
 
 class ZeroOptimizer(Optimizer):
@@ -155,6 +158,7 @@ class ZeroOptimizer(Optimizer):
         self._model_state = ModelState(model, self._buckets, self._held, comm)
         self._checkpoint = CheckpointState(self._model_state, self._inner, trial_step, comm, self._device)
         self._publish()
+        _built.add(self)
         if self._gradients.inherited and recipe is not None:
             warnings.warn(
                 f"This model holds the decoded weights of an earlier ZeroOptimizer. {CARRY_OVER}", stacklevel=2
@@ -324,6 +328,12 @@ class ZeroOptimizer(Optimizer):
         self.state.clear()
         slots = self._gradients.shares.slots
         self.state.update((slot.param, state) for slot in slots if (state := self._inner.state.get(slot.master)))
+
+
+def has_an_optimizer(model: nn.Module) -> bool:
+    """Whether a `ZeroOptimizer` that is in use holds any of this model's weights."""
+    params = set(map(id, model.parameters()))
+    return any(each._gradients.attached and not params.isdisjoint(each._model_state.slots) for each in _built)
 
 
 def _convert(model: nn.Module, dtype: torch.dtype | None) -> None:

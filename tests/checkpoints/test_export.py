@@ -365,6 +365,27 @@ def test_bad_input_is_refused_before_anything_is_written(options, message, tmp_p
     assert not os.listdir(tmp_path)
 
 
+def parts_of_a_model():
+    model = fully_shard(Model(), mesh=init_device_mesh(rank_device().type, (2,)), mp_policy=BF16)
+    mx.enable_fsdp(model, FLOOR, exclude="blocks.0.up")
+    expected = expected_entries(Model().blocks[0].state_dict(), {"down.weight"}, recipe=FLOOR)
+    assert_same_entries(streamed(model.blocks[0]), expected)
+    del model.blocks[1].up  # as when adapters are merged
+    assert "blocks.1.down.weight_scale" in streamed(model)
+
+    model = Model().to(rank_device())
+    model.blocks[0].requires_grad_(False)
+    optimizer = mx.ZeroOptimizer(model, torch.optim.AdamW, mx.Recipe(("colwise",)), frozen="mxfp8")
+    with pytest.raises(ValueError, match="pass that optimizer"):
+        mx.export_weights(model.blocks[0])
+    optimizer.remove()
+    assert "up.weight_scale" in streamed(model.blocks[0])
+
+
+def test_a_part_of_a_model_follows_its_training():
+    run_ranks(2, parts_of_a_model)
+
+
 def frozen_weights():
     """A second cast of the decoded values would give other scales than the oracle's cast of the originals."""
     compute.SHORTEST_SIDE = 32

@@ -24,6 +24,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 import mxshard as mx
+from mxshard.training.patterns import plain_name
 
 pytestmark = pytest.mark.filterwarnings("ignore:Of the cast weights")
 
@@ -64,7 +65,12 @@ def train_and_export(folder):
 
 @pytest.mark.parametrize("backend", SLOW_ON_GLOO)
 def test_trained_models_load_with_the_logits_of_their_decoded_weights(backend, tmp_path):
-    for (kind, mode), masters in run_ranks(2, train_and_export, tmp_path, backend=backend)[0].items():
+    trained = run_ranks(2, train_and_export, tmp_path, backend=backend)[0]
+    for (kind, mode), masters in trained.items():  # this part needs no loader
+        attention = {plain_name(name): master for name, master in masters.items() if "q_proj" in name}
+        expected, entries = expected_entries(attention, attention), read_folder(tmp_path / f"{kind}-{mode}")
+        assert_same_entries({name: entries[name] for name in expected}, expected)
+    for (kind, mode), masters in trained.items():
         assert_loads_as(tmp_path / f"{kind}-{mode}", small_model(kind, **MODELS[kind]), masters)
 
 
@@ -89,6 +95,11 @@ def test_wrappers_exclusions_ragged_sides_and_renamed_weights(tmp_path):
     mx.export(model, tmp_path / "mixtral")
     assert "model.layers.1.block_sparse_moe.experts.2.w3.weight" in read_folder(tmp_path / "mixtral")
     assert_loads_as(tmp_path / "mixtral", model)
+
+
+def test_a_wrapper_with_parameters_of_its_own_is_warned_of():
+    with pytest.warns(UserWarning, match="value.weight outside its LlamaForCausalLM"):
+        mx.export_weights(nn.ModuleDict({"lm": small_model("llama"), "value": nn.Linear(64, 1)}))
 
 
 def test_experts_as_mxfp8_are_named_one_by_one():

@@ -90,11 +90,24 @@ def test_a_hugging_face_folder_is_cast_with_its_tokenizer(kind, tmp_path):
         save_file(tensors, source / "model.safetensors", {"format": "pt"})
     for name in ("merges.txt", "chat_template.jinja", "optimizer.pt"):
         (source / name).write_text(name)
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tools.jinja").write_text("tools")
     out = forked(1, CAST, source, *COMPRESSED, "--output", tmp_path / "out", "--batch-elements", 20_000).ok()
     assert ("stored decoded" in out) == (kind != "llama")
     copied = {path.name for path in (tmp_path / "out").iterdir() if not path.name.startswith("model")}
-    assert copied == {"config.json", "generation_config.json", "merges.txt", "chat_template.jinja"}
+    assert copied == {
+        "config.json",
+        "generation_config.json",
+        "merges.txt",
+        "chat_template.jinja",
+        "additional_chat_templates",
+    }
     assert_loads_as_decoded(tmp_path / "out", model.config, model.state_dict(), block_matrices(model), ROWWISE)
+
+    tensors = load_file(source / "model.safetensors")
+    del tensors[missing := max(name for name in tensors if ".mlp." in name and "gate.w" not in name)]
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    assert missing in forked(1, CAST, source, *COMPRESSED, "--output", tmp_path / "incomplete").refusal()
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -28,6 +29,9 @@ _RESULT_FIELDS = (
     *("param_all_gather_input_dtypes", "param_all_gather_input_numels", "all_gather_input_split_sizes"),
 )
 _COLLECTIVES = "_get_param_all_gather_inputs", "_get_all_gather_input_metadatas", "foreach_all_gather_copy_out"
+
+# A group may hold parameters of a module below it, and nothing leads from that module to the group.
+taken_over: weakref.WeakSet[Group] = weakref.WeakSet()
 
 
 class Group:
@@ -101,6 +105,7 @@ class Group:
             post_backward(*args)
 
         self._group._mxshard_gather = gather
+        taken_over.add(self)
         self._group.unshard = torch.compiler.disable(all_gather.start)
         self._group.wait_for_unshard = torch.compiler.disable(all_gather.finish)
         self._group.post_backward = torch.compiler.disable(announce_and_reduce)
@@ -118,6 +123,7 @@ class Group:
         if self._reduce_scatter is not None:
             self._reduce_scatter.remove()
             self._reduce_scatter = None
+        taken_over.discard(self)
         del self._group._mxshard_gather, self._group.unshard, self._group.wait_for_unshard, self._group.post_backward
         for param in self.params:
             param.forget_unsharded()
