@@ -25,7 +25,7 @@ def settle_masters(optimizer: ZeroOptimizer) -> None:
     optimizer._model_state.follow_left_out()
     publishers = optimizer._trained, optimizer._frozen
     comm, device = ranks_of(optimizer)
-    if any(comm.share(any(publisher.written() for publisher in publishers), device)):
+    if any(comm.share(any(publisher.writes.written() for publisher in publishers), device)):
         for publisher in publishers:
             publisher.check_unchanged()
 

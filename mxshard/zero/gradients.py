@@ -9,6 +9,7 @@ the readers from its next meeting, and there repeats any clipping that it could 
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 import zlib
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mxshard.runtime.waiting import warn_if_slow
 from mxshard.zero.backward import Edit, LocalGradients, end_failed_passes
 from mxshard.zero.buckets import Bucket, Role
 from mxshard.zero.channel import Channel, OverlapVote
@@ -33,7 +35,7 @@ class Totals(NamedTuple):
 
     norm: float
     used: list[bool]  # for each trained parameter, whether any rank had a gradient
-    alarm: bool  # whether any rank raised it
+    alarm: bool  # whether any rank raised one
 
 
 class _Request(NamedTuple):
@@ -43,6 +45,11 @@ class _Request(NamedTuple):
 
 _READ = "a read of param.grad"
 _SERVE = "a call of another ZeroOptimizer"
+_LONE_READER = (
+    "This rank is reading or clipping param.grad, which needs every rank, and is still waiting for the others. If they "
+    "do not read it, they must reach optimizer.step() without another collective. Read it on every rank, or use "
+    "optimizer.clip_grad_norm_."
+)
 
 
 class _Account(NamedTuple):
@@ -57,7 +64,6 @@ class _Account(NamedTuple):
 class _Flags(NamedTuple):
     """Raised by any rank."""
 
-    alarm: bool
     pass_failed: bool
     is_unsynchronized: bool
     left_out_are_waiting: bool
@@ -66,6 +72,7 @@ class _Flags(NamedTuple):
 
 class _Summary(NamedTuple):
     norm: float
+    alarm: bool
     accounts_agree: bool
     flags: _Flags
     unsent: list[bool]  # for each bucket
@@ -92,6 +99,7 @@ class Gradients:
         self._vote = OverlapVote(channel, self._number)
         self.local = LocalGradients(self.shares, [slot.param for slot in self._left_out.slots], self._vote, self)
         self._norms: dict[float, Tensor] = {}
+        self._no_alarm = torch.zeros(1, dtype=torch.float64, device=channel.device)
         self._is_behind = False
 
     def detach(self) -> None:
@@ -103,9 +111,9 @@ class Gradients:
             self._left_out.detach()
             self._channel.leave(self._number)
 
-    def finish(self, call: str, alarm: bool) -> Totals:
-        """Completes `shares`. Collective, and waits for the device."""
-        totals = self._meet_until_answered(_Request(call), alarm)
+    def finish(self, call: str, alarms: Sequence[Tensor]) -> Totals:
+        """Completes `shares`. Collective, and waits for the device, on which `alarms` are booleans."""
+        totals = self._meet_until_answered(_Request(call), alarms)
         self.shares.zero_the_unfilled()
         return totals
 
@@ -161,37 +169,39 @@ class Gradients:
         self._meet_until_answered(_Request("another optimizer's step"))
 
     @torch.no_grad()
-    def _meet_until_answered(self, request: _Request, alarm: bool = False) -> Totals:
+    def _meet_until_answered(self, request: _Request, alarms: Sequence[Tensor] = ()) -> Totals:
         if not self.attached:
             raise ValueError("this gradient belonged to a ZeroOptimizer that was removed; run a new backward pass")
         end_failed_passes()
-        while True:
-            member = self._channel.whose_turn(self._number, request.call == _READ)
-            if member is not self:
-                member._meet(_Request(_SERVE), alarm=False)
-            elif (totals := self._meet(request, alarm)) is not None:
-                self._is_behind = False
-                return totals
+        is_reading = request.call == _READ
+        with warn_if_slow(_LONE_READER) if is_reading and self._comm.size > 1 else contextlib.nullcontext():
+            while True:
+                member = self._channel.whose_turn(self._number, is_reading)
+                if member is not self:
+                    member._meet(_Request(_SERVE), ())
+                elif (totals := self._meet(request, alarms)) is not None:
+                    self._is_behind = False
+                    return totals
 
-    def _meet(self, request: _Request, alarm: bool) -> Totals | None:
+    def _meet(self, request: _Request, alarms: Sequence[Tensor]) -> Totals | None:
         """One meeting of all ranks. Returns None if it served another rank's read, and not `request`."""
         local = self.local
         local.notice_changes()
         account = _Account(request, local.cleared_at, self._describe_edits(), self._is_behind)
-        summary, served = self._summarize(account, alarm), request
+        summary, served = self._summarize(account, alarms), request
         flags = summary.flags
         if flags.pass_failed:
             raise ValueError("a backward pass raised, and left a part of the gradients; call optimizer.zero_grad()")
         if not summary.accounts_agree:
             served = self._reconcile(account, summary)
-            summary = self._summarize(None, alarm)
+            summary = self._summarize(None, alarms)
         self.local.edits = []
         if served.call == _READ and flags.is_unsynchronized:
             raise ValueError(
                 "param.grad was used after a backward pass inside no_sync(), when it is not averaged yet. Run the "
                 "last pass outside no_sync(), or clip with optimizer.clip_grad_norm_."
             )
-        summary = self._send_the_rest(summary, alarm)
+        summary = self._send_the_rest(summary, alarms)
         used = summary.used[: local.sharded]
         if flags.left_out_are_waiting:
             self._average_left_out(summary, self._comm.size)
@@ -206,7 +216,7 @@ class Gradients:
             local.show_stand_ins(range(local.sharded))
         local.has_changed = False
         if served == request or request == _Request(_READ):
-            return Totals(summary.norm, used, flags.alarm)
+            return Totals(summary.norm, used, summary.alarm)
         self._is_behind |= not local.ran_a_pass
         return None
 
@@ -216,13 +226,13 @@ class Gradients:
             return []
         return [edit._replace(value=float(edit.value)) for edit in self.local.edits]
 
-    def _send_the_rest(self, summary: _Summary, alarm: bool) -> _Summary:
+    def _send_the_rest(self, summary: _Summary, alarms: Sequence[Tensor]) -> _Summary:
         while any(summary.unsent):
             self._norms = {}
             for bucket, is_unsent in enumerate(summary.unsent):
                 if is_unsent:
                     self.local.send(bucket)
-            summary = self._summarize(None, alarm)
+            summary = self._summarize(None, alarms)
         return summary
 
     def _left_out_gradients(self) -> list[Tensor | None]:
@@ -234,29 +244,30 @@ class Gradients:
         self.local.held[self.local.sharded :] = [None] * len(gradients)
         self.local.left_out_are_waiting = False
 
-    def _summarize(self, account: _Account | None, alarm: bool) -> _Summary:
+    def _summarize(self, account: _Account | None, alarms: Sequence[Tensor]) -> _Summary:
         """One all-reduce, and one wait for the device."""
         local = self.local
-        flags = _Flags(alarm, local.pass_failed, local.is_unsynchronized, local.left_out_are_waiting, local.is_used_up)
+        flags = _Flags(local.pass_failed, local.is_unsynchronized, local.left_out_are_waiting, local.is_used_up)
         unsent = local.unsent_buckets()
         has_left_out = [gradient is not None for gradient in self._left_out_gradients()]
         marks = [*flags, *unsent, *local.used, *has_left_out]
         squares = self.shares.sum_of_squares()
+        raised = torch.stack(list(alarms)).sum(0, keepdim=True, dtype=squares.dtype) if alarms else self._no_alarm
         if self._comm.size == 1:
-            total, accounts_agree = squares.item(), True
+            (total, alarm), accounts_agree = torch.cat([squares, raised]).tolist(), True
         else:
             # Numbers are all equal exactly if their variance is zero. Halves keep the sums exact in FP64.
             halves = divmod(zlib.crc32(repr(account).encode()), 1 << 16)
             moments = [half**power for half in halves for power in (1, 2)]
-            message = torch.cat([squares, squares.new_tensor([*moments, *marks])])
+            message = torch.cat([squares, raised, squares.new_tensor([*moments, *marks])])
             self._comm.sum(message)
-            total, high, high_squared, low, low_squared, *counts = message.tolist()
+            total, alarm, high, high_squared, low, low_squared, *counts = message.tolist()
             pairs = (high, high_squared), (low, low_squared)
             accounts_agree = all(int(first) ** 2 == self._comm.size * int(second) for first, second in pairs)
             marks = list(map(bool, counts))
         self._vote.ranks_met()
-        raised, rest = _Flags(*marks[: len(flags)]), marks[len(flags) :]
-        return _Summary(total**0.5, accounts_agree, raised, rest[: len(unsent)], rest[len(unsent) :])
+        flags, rest = _Flags(*marks[: len(flags)]), marks[len(flags) :]
+        return _Summary(total**0.5, bool(alarm), accounts_agree, flags, rest[: len(unsent)], rest[len(unsent) :])
 
     def _reconcile(self, mine: _Account, summary: _Summary) -> _Request:
         """Brings ranks that are behind up to date, or raises on all. Returns the request to serve."""

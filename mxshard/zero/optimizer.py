@@ -179,7 +179,7 @@ class ZeroOptimizer(Optimizer):
             raise ValueError(NO_GRAD_SCALER)
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        totals = self._finish("step()")
+        totals = self._finish("step()", compares_values=True)
         if self.skip_nonfinite and not math.isfinite(totals.norm):
             self.skipped_steps += 1
             warnings.warn(f"ZeroOptimizer skipped a step: the gradient norm is {totals.norm}", stacklevel=1)
@@ -218,7 +218,7 @@ class ZeroOptimizer(Optimizer):
         """Scales the averaged gradients down to a global 2-norm of `max_norm`. Returns the norm before that."""
         if not max_norm > 0:
             raise ValueError(f"max_norm must be positive; got {max_norm}")
-        norm = self._finish("clip_grad_norm_()").norm
+        norm = self._finish("clip_grad_norm_()", compares_values=False).norm
         if math.isfinite(norm) and (factor := max_norm / (norm + 1e-6)) < 1:
             self._gradients.scale(factor)
         return torch.tensor(norm)
@@ -294,12 +294,18 @@ class ZeroOptimizer(Optimizer):
             return FusedAdamW(groups, self._trained.caster)
         return kind(groups, **defaults)
 
-    def _finish(self, call: str) -> Totals:
+    def _finish(self, call: str, *, compares_values: bool) -> Totals:
         """Completes the averaged gradients, or raises on all ranks if the model has changed under the optimizer."""
         if not self._gradients.attached:
             raise ValueError("this ZeroOptimizer was removed, or replaced by a newer one on the same model; use that")
         fault = self._watch.fault(self.param_groups)
-        totals = self._gradients.finish(call, alarm=bool(fault or self._trained.written() or self._frozen.written()))
+        watches = self._trained.writes, self._frozen.writes
+        alarms = []
+        if fault or any(watch.marks_differ() for watch in watches):
+            alarms = [torch.ones((), dtype=torch.bool, device=self._device)]
+        elif compares_values:
+            alarms = [alarm for watch in watches for alarm in watch.values_differ()]
+        totals = self._gradients.finish(call, alarms)
         if totals.alarm:
             self._raise_together(fault)
             agree(self._comm, lambda: arguments.check_no_shared_memory(self._watch.weights), device=self._device)

@@ -12,11 +12,10 @@ from mxshard.runtime.comm import Comm
 from mxshard.sharded.caster import ShardCaster
 from mxshard.sharded.shards import Shard
 from mxshard.tensors.planes import MXTensor
-from mxshard.training.byte_backed import ByteBacked
-from mxshard.training.checksums import checksums
 from mxshard.training.plane_weight import PlaneWeight
 from mxshard.zero import plane_parameters
 from mxshard.zero.buckets import Bucket
+from mxshard.zero.write_watch import WriteWatch
 
 
 class WeightPublisher:
@@ -40,9 +39,7 @@ class WeightPublisher:
         shards = [Shard(slot.master, slot.param.shape, slot.start) for slot in self._cast]
         self.caster = ShardCaster(shards, recipe, comm) if shards and recipe else None
         self._kept: dict[str, MXTensor] = {}
-        self._marks: list[tuple[int, int]] = []
-        self._checksums: dict[str, int] = {}
-        self._fills = 0
+        self.writes = WriteWatch(self._params)
 
     def planes(self) -> dict[str, MXTensor]:
         if self._kept or self.caster is None:
@@ -63,10 +60,7 @@ class WeightPublisher:
             torch._foreach_copy_(params, bucket.gather(params[0].dtype, self._comm))
         if self._params:
             torch.autograd.graph.increment_version(list(self._params.values()))
-        self._marks = self._read_marks()
-        # Only the values show a write in place through `.data`. They are read after fills 1, 2, 4, 8 and so on.
-        self._fills += 1
-        self._checksums = self._read_checksums() if self._fills.bit_count() == 1 else {}
+        self.writes.remember()
 
     def _fill_the_cast(self) -> None:
         """Unless they are kept, the gathered planes are freed on return, before anything else needs memory."""
@@ -75,26 +69,10 @@ class WeightPublisher:
             plane_parameters.fill(self._params[name], next(iter(tensor.planes.values())))
         self._kept = gathered if self._keep_planes else {}
 
-    def _read_checksums(self) -> dict[str, int]:
-        plain = {name: param for name, param in self._params.items() if not isinstance(param, ByteBacked)}
-        return dict(zip(plain, checksums(plain.values()).tolist(), strict=True)) if plain else {}
-
-    def _read_marks(self) -> list[tuple[int, int]]:
-        """A write in place changes the version, and an assignment to `.data` changes the address."""
-        return [(param._version, param.data_ptr()) for param in self._params.values()]
-
-    def written(self) -> list[str]:
-        """The parameters that something else has written to since they were filled."""
-        if (marks := self._read_marks()) != self._marks:
-            return [name for name, now, before in zip(self._params, marks, self._marks, strict=True) if now != before]
-        if not self._checksums:
-            return []
-        return [name for name, now in self._read_checksums().items() if now != self._checksums.get(name, now)]
-
     @torch.no_grad()
     def check_unchanged(self) -> None:
-        """Raises on all ranks if such a write changed a value, which the next step would silently undo."""
-        theirs = {name: self._params[name].clone() for name in self.written()}
+        """Raises on all ranks if a write from outside changed a value, which the next step would silently undo."""
+        theirs = {name: self._params[name].clone() for name in self.writes.written()}
         self.publish(cast=False)
         # A write to a part of a plane-backed weight went to a decoded copy, so its values cannot be compared.
         changed = [name for name in theirs if isinstance(self._params[name], PlaneWeight)]

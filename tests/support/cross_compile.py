@@ -24,6 +24,7 @@ from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.plan import Plan
 from mxshard.sharded.unpack import Unpacker
 from mxshard.tensors import operands, per_head, per_tensor, rows
+from mxshard.zero.write_watch import Sampler
 
 
 class AbsentGpu:
@@ -93,6 +94,8 @@ def launch_everything():
 
     layout, parts = PartLayout([Piece(256, True)]), x.view(4, 16, 256)
     sum_parts(parts, 1, cast_parts(parts, 1, layout), layout, torch.empty(16, 256), 1.0, 4.0)
+
+    Sampler([x]).read()
 
     rows.dequantize_rows(*rows.quantize_rows(x), torch.bfloat16)
     per_tensor.quantize_per_tensor(x, 2.0)

@@ -1,6 +1,7 @@
 """Every rank starts all collectives, ours and the caller's, in one order. NCCL can deadlock on anything less."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from traffic import Traffic
 from zero_support import assert_masters_match, batch, layers, run_all, wait_for_all_ranks
 
 import mxshard as mx
+from mxshard.runtime import waiting
 
 
 def all_reduce_and_wait(group=None):
@@ -130,6 +132,21 @@ def an_unforeseen_collective():
 
 def test_an_unforeseen_collective_is_not_matched_with_ours():
     run_ranks(2, an_unforeseen_collective, timeout=90)
+
+
+def a_lone_reader_says_why_it_waits():
+    waiting.PATIENCE, store = 0.2, dist.group.WORLD.get_group_store()
+    warnings.showwarning = lambda message, *_: store.set("warned", str(message))
+    optimizer = mx.ZeroOptimizer(model := layers(), torch.optim.SGD)
+    model(batch(0)).sum().backward()
+    if dist.get_rank() == 0:
+        model[0].weight.grad.norm()
+    assert b"reading or clipping param.grad" in store.get("warned")  # rank 1 stays here until rank 0 has warned
+    optimizer.step()
+
+
+def test_a_lone_reader_says_why_it_waits():
+    run_ranks(2, a_lone_reader_says_why_it_waits, timeout=90)
 
 
 def on_a_subgroup():

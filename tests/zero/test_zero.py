@@ -394,13 +394,3 @@ def test_without_a_process_group(device):
     optimizer.remove()
     model(0).backward()
     assert model.up.weight.grad is not None
-
-
-@pytest.mark.parametrize("steps_before", [0, 1, 3])
-def test_a_write_through_data_is_refused(steps_before):
-    optimizer = mx.ZeroOptimizer(model := Model(), torch.optim.SGD, param_dtype=torch.bfloat16)
-    for _ in range(steps_before):
-        optimizer.step()
-    model.up.weight.data.clamp_(-0.01, 0.01)
-    with pytest.raises(ValueError, match=r"up\.weight was changed outside ZeroOptimizer"):
-        optimizer.step()

@@ -1,0 +1,106 @@
+"""Noticing that something else has written to parameters which the masters will overwrite."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mxshard.kernels.samples import prepare_sampling
+from mxshard.runtime.dispatch import uses_triton
+from mxshard.training.byte_backed import ByteBacked
+from mxshard.training.checksums import checksums
+
+_LONGEST_STRIDE = 509  # a prime, so that the samples visit every column of a tall weight
+
+
+class Sampler:
+    """Reads at least one 16-bit word from each row of some tensors, for as long as they stay where they are."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self._device = tensors, tensors[0].device
+        self._strides = [max(1, min(_words_in_a_row(tensor) - 1, _LONGEST_STRIDE)) for tensor in tensors]
+        self.counts = [len(words) for words in self._views()]
+        self._total = sum(self.counts)
+        self._launch = None
+        if uses_triton(self._device):
+            addresses = np.array([tensor.data_ptr() for tensor in tensors])
+            self._launch = prepare_sampling(addresses, np.array(self._strides), np.array(self.counts), self._device)
+
+    def read(self) -> Tensor:
+        samples = torch.empty(self._total, dtype=torch.int16, device=self._device)
+        if self._launch is not None:
+            self._launch(samples)
+        else:
+            torch.cat(self._views(), out=samples)
+        return samples
+
+    def _views(self) -> list[Tensor]:
+        """Not kept, since they would hold a parameter's memory after the model has been moved."""
+        return [_words_of(tensor)[::stride] for tensor, stride in zip(self._tensors, self._strides, strict=True)]
+
+
+def _words_in_a_row(tensor: Tensor) -> int:
+    return tensor.shape[1:].numel() * tensor.itemsize // 2
+
+
+def _words_of(tensor: Tensor) -> Tensor:
+    """All that lies between its first element and its last, whatever its strides."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,)).view(torch.int16)
+
+
+class WriteWatch:
+    """A write in place changes a parameter's version, and an assignment to `.data` changes its address.
+
+    A write in place through `.data` shows only in the values. Reading them all would slow a step by several percent,
+    so a sample is kept after every fill, and a checksum after fills 1, 2, 4, 8 and so on.
+    """
+
+    def __init__(self, params: Mapping[str, Tensor]) -> None:
+        self._params, self._fills = params, 0
+        self._versions: list[int] = []
+        self._addresses: list[int] = []
+        self._plain: dict[str, Tensor] = {}
+        self._sampler: Sampler | None = None
+        self._values: list[Tensor] = []
+
+    def remember(self) -> None:
+        """Called after each fill."""
+        self._fills += 1
+        self._versions, addresses = self._read_marks()
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._plain = {name: param for name, param in self._params.items() if not isinstance(param, ByteBacked)}
+            self._sampler = Sampler(list(self._plain.values())) if self._plain else None
+        self._values = self._read_values()
+
+    def marks_differ(self) -> bool:
+        return self._read_marks() != (self._versions, self._addresses)
+
+    def values_differ(self) -> list[Tensor]:
+        """Booleans on the device, without waiting for it. The marks must be as they were."""
+        return [(now != before).any() for now, before in zip(self._read_values(), self._values, strict=True)]
+
+    def written(self) -> list[str]:
+        """The parameters that something else has written to since they were filled."""
+        if self.marks_differ():
+            marks = zip(self._params, *self._read_marks(), self._versions, self._addresses, strict=True)
+            return [name for name, *mark in marks if mark[:2] != mark[2:]]
+        if self._sampler is None:
+            return []
+        samples, *sums = (now != before for now, before in zip(self._read_values(), self._values, strict=True))
+        differs = torch.stack([part.any() for part in samples.split(self._sampler.counts)])
+        flags = torch.stack([differs, *sums]).any(0).tolist()
+        return [name for name, flag in zip(self._plain, flags, strict=True) if flag]
+
+    def _read_marks(self) -> tuple[list[int], list[int]]:
+        params = self._params.values()
+        return [param._version for param in params], [param.data_ptr() for param in params]
+
+    def _read_values(self) -> list[Tensor]:
+        if self._sampler is None:
+            return []
+        return [self._sampler.read(), *([checksums(self._plain.values())] if self._fills.bit_count() == 1 else [])]

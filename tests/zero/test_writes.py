@@ -1,0 +1,85 @@
+"""A write through `.data` changes no version counter, and the masters would overwrite it."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import BACKENDS, run_ranks
+from torch import nn
+from zero_support import layers
+
+import mxshard as mx
+from mxshard.zero.write_watch import Sampler
+
+WRITES = {
+    "whole": lambda layer: layer.weight.data.clamp_(-0.01, 0.01),
+    "row": lambda layer: layer.weight.data[37].zero_(),
+    "column": lambda layer: layer.weight.data[:, 5].zero_(),
+    "bias": lambda layer: layer.bias.data[11].zero_(),
+}
+
+
+def after_steps(model, steps):
+    optimizer = mx.ZeroOptimizer(model, torch.optim.SGD, param_dtype=torch.bfloat16)
+    for _ in range(steps):
+        optimizer.step()
+    return optimizer
+
+
+def two_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 96))
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("steps_before", [0, 2, 3, 5])
+def test_a_write_through_data_is_refused_at_any_step(write, steps_before):
+    optimizer = after_steps(model := two_layers(), steps_before)
+    WRITES[write](model[1])
+    with pytest.raises(ValueError, match=r"1\.(weight|bias) was changed outside ZeroOptimizer"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("steps_before", [0, 1, 3])
+def test_checksums_notice_one_element_between_the_samples(steps_before):
+    optimizer = after_steps(model := two_layers(), steps_before)
+    model[1].weight.data[0, 1] = 3.0
+    with pytest.raises(ValueError, match=r"1\.weight was changed outside ZeroOptimizer"):
+        optimizer.step()
+
+
+def one_rank_writes():
+    optimizer = after_steps(model := layers(), 2)
+    for param in model.parameters():
+        param.data = param.data.clone()
+    for _ in range(2):  # the samples follow the parameters to their new addresses
+        optimizer.step()
+    if dist.get_rank() == 1:
+        WRITES["row"](model[2])
+    with pytest.raises(ValueError, match=r"2\.weight was changed outside ZeroOptimizer"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_write_on_one_rank_is_refused_on_all(backend):
+    run_ranks(2, one_rank_writes, backend=backend)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_samples_reach_every_row_and_nothing_else(device, seed):
+    draw = random.Random(seed)
+    for dtype in (torch.bfloat16, torch.float32):
+        shapes = [(), (0,), (draw.randint(600, 1500),), (4, 3, 3, 3), (5, 1), (3, 509), (2, draw.randint(510, 2000))]
+        memories = [torch.zeros(torch.Size(shape).numel() + 2, dtype=dtype, device=device) for shape in shapes]
+        tensors = [memory[1:-1].view(shape) for memory, shape in zip(memories, shapes, strict=True)]
+        sampler = Sampler(tensors)
+        for memory in memories:
+            memory[0] = memory[-1] = 1 / 3
+        assert not sampler.read().any()
+        for index, tensor in enumerate(tensors):
+            if tensor.numel():
+                tensor[draw.randrange(len(tensor)) if tensor.dim() else ...] = 1 / 3
+                changed = [bool(part.any()) for part in sampler.read().split(sampler.counts)]
+                assert changed == [other is tensor for other in tensors], (dtype, shapes[index])
+                tensor.zero_()
