@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -20,26 +20,21 @@ class Sampler:
     """Reads at least one 16-bit word from each row of some tensors, for as long as they stay where they are."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors, self._device = tensors, tensors[0].device
-        self._strides = [max(1, min(_words_in_a_row(tensor) - 1, _LONGEST_STRIDE)) for tensor in tensors]
-        self.counts = [len(words) for words in self._views()]
+        strides = [max(1, min(_words_in_a_row(tensor) - 1, _LONGEST_STRIDE)) for tensor in tensors]
+        views = [_words_of(tensor)[::stride] for tensor, stride in zip(tensors, strides, strict=True)]
+        self.counts, self._device = [len(view) for view in views], tensors[0].device
         self._total = sum(self.counts)
-        self._launch = None
-        if uses_triton(self._device):
+        self._collect: Callable[[Tensor], object]
+        if uses_triton(self._device):  # it keeps only addresses, so a model that leaves the GPU frees its memory
             addresses = np.array([tensor.data_ptr() for tensor in tensors])
-            self._launch = prepare_sampling(addresses, np.array(self._strides), np.array(self.counts), self._device)
+            self._collect = prepare_sampling(addresses, np.array(strides), np.array(self.counts), self._device)
+        else:
+            self._collect = lambda samples: torch.cat(views, out=samples)
 
     def read(self) -> Tensor:
         samples = torch.empty(self._total, dtype=torch.int16, device=self._device)
-        if self._launch is not None:
-            self._launch(samples)
-        else:
-            torch.cat(self._views(), out=samples)
+        self._collect(samples)
         return samples
-
-    def _views(self) -> list[Tensor]:
-        """Not kept, since they would hold a parameter's memory after the model has been moved."""
-        return [_words_of(tensor)[::stride] for tensor, stride in zip(self._tensors, self._strides, strict=True)]
 
 
 def _words_in_a_row(tensor: Tensor) -> int:
