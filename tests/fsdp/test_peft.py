@@ -18,6 +18,8 @@ from mxshard.training import compute
 # The ranks import it, which takes seconds that this process need not spend too.
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("peft") is None, reason="needs peft")
 
+LEARNING_RATE = 4.0  # one step must gain far more than the rounding of FP8 products moves the loss, about 0.001
+
 
 def base():
     import transformers
@@ -74,7 +76,7 @@ def under_fsdp(folder, products):
 
     handle = sharded(model := with_adapter(), compute=products)
     assert len(handle.report().frozen) == 7
-    loss = train(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    loss = train(model, torch.optim.SGD(model.parameters(), lr=LEARNING_RATE))
 
     # The calls of Trainer and Accelerate, for full and for sharded state dicts.
     full = {"full_state_dict": True, "cpu_offload": True, "broadcast_from_rank0": True}
@@ -106,7 +108,7 @@ def under_fsdp(folder, products):
 
 def under_zero(folder, products):
     def optimizer_of(model):
-        return mx.ZeroOptimizer(model, torch.optim.SGD, compute=products, frozen="mxfp8", lr=0.1)
+        return mx.ZeroOptimizer(model, torch.optim.SGD, compute=products, frozen="mxfp8", lr=LEARNING_RATE)
 
     optimizer = optimizer_of(model := with_adapter())
     assert len(optimizer.report().frozen) == 7
