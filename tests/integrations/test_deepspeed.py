@@ -26,9 +26,8 @@ SET_UPS = [
 def set_up(folder):
     act_as_launched(folder)
     os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")  # DeepSpeed would compile its router
-    import deepspeed.comm.torch
-
-    deepspeed.comm.torch.build_shm_op = lambda: None  # an optional all-reduce, which needs a compiler
+    backend = importlib.import_module("deepspeed.comm.torch")  # as an attribute, that name is torch itself
+    backend.build_shm_op = lambda: None  # an optional all-reduce, which needs a compiler
 
 
 def engine_of(settings, model=None):
