@@ -56,10 +56,11 @@ class Report:
             lines.append("A step sends none of the cast weights to another rank, so no bytes are saved.")
         if self.plain_gradient_bytes:
             ours, plain = self.mxfp8_bytes + self.gradient_bytes, self.bf16_bytes + self.plain_gradient_bytes
+            is_uncast = self.gradient_bytes == self.plain_gradient_bytes
+            against = ", uncast" if is_uncast else f" against {self.plain_gradient_bytes:,}"
             lines.append(
-                f"Gradients of the cast weights, each step: {self.gradient_bytes:,} bytes against "
-                f"{self.plain_gradient_bytes:,}. With the all-gather, that is {ours / plain:.3f} of the bytes without "
-                "mxshard."
+                f"Gradients of the cast weights, each step: {self.gradient_bytes:,} bytes{against}. With the "
+                f"all-gather, that is {ours / plain:.3f} of the bytes without mxshard."
             )
         if self.replica_bytes:
             lines.append(f"The replicas also all-reduce {self.replica_bytes:,} bytes of those gradients, uncast.")

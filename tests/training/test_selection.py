@@ -172,3 +172,9 @@ def test_the_report_merges_layers():
         "  norm.weight  norm",
         "All-gather of the cast weights, each step: 1,001 bytes against 2,000 in BF16 (0.500). Seam exchange: 3 bytes.",
     ]
+
+
+@pytest.mark.parametrize(("sent", "words"), [(4000, "4,000 bytes, uncast."), (1000, "1,000 bytes against 4,000.")])
+def test_the_report_says_whether_gradients_are_cast(sent, words):
+    report = mx.Report({"up": (4, 8)}, {}, 1000, 2000, 0, gradient_bytes=sent, plain_gradient_bytes=4000)
+    assert f"{words} With the all-gather, that is {(1000 + sent) / 6000:.3f} of" in str(report)
