@@ -1,6 +1,7 @@
 """Exports against the real loader: transformers with compressed-tensors."""
 
 import json
+import types
 import warnings
 
 import pytest
@@ -144,6 +145,15 @@ def test_peft_is_refused_and_the_fix_works(tmp_path):
     merged = model.merge_and_unload()
     mx.export(merged, tmp_path / "out")
     assert_loads_as(tmp_path / "out", merged)
+
+
+def test_models_that_would_not_load_are_refused(tmp_path):
+    stage = small_model("llama")
+    stage.config.distributed_config = types.SimpleNamespace(pp_size=2)
+    for model, cause in ((stage, "one stage of a pipeline"), (small_model("llama4"), "Llama 4's experts")):
+        with pytest.raises(ValueError, match=cause):
+            mx.export(model, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
 
 
 def export_under_tensor_parallelism(source, folder, sizes):

@@ -60,6 +60,7 @@ def small_model(kind, **options):
             **SIDES, moe_intermediate_size=96, num_experts=4, num_experts_per_tok=2
         ),
         "mixtral": lambda: transformers.MixtralConfig(**SIDES, num_local_experts=3),
+        "llama4": lambda: transformers.Llama4TextConfig(**SIDES, intermediate_size_mlp=96, num_local_experts=2),
         "gpt2": lambda: transformers.GPT2Config(
             vocab_size=100, n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
         ),
