@@ -35,6 +35,8 @@ def two_steps():
                     assert torch.equal(ours.grad, theirs.grad.full_tensor()), name
                     ours.data -= ours.grad
                     theirs.data -= theirs.grad
+                elif "norm" in name:  # from torch 2.16 on, FSDP2 takes these without rounding them to BF16
+                    assert (ours.grad - theirs.grad.full_tensor()).norm() < 2**-8 * ours.grad.norm(), name
                 else:  # the backend sums these in an order of its own
                     torch.testing.assert_close(ours.grad, theirs.grad.full_tensor())
             real.zero_grad()
