@@ -80,16 +80,23 @@ class WriteWatch:
         return [(now != before).any() for now, before in zip(self._read_values(), self._values, strict=True)]
 
     def written(self) -> list[str]:
-        """The parameters that something else has written to since they were filled."""
-        if self.marks_differ():
-            marks = zip(self._params, *self._read_marks(), self._versions, self._addresses, strict=True)
-            return [name for name, *mark in marks if mark[:2] != mark[2:]]
+        """The parameters that something else may have written to since they were filled."""
+        versions, addresses = self._read_marks()
+        if addresses != self._addresses:  # the samples cannot be read again, so any may have been written to
+            moved = zip(self._params, addresses, self._addresses, strict=True)
+            suspects = set(self._plain) | {name for name, now, before in moved if now != before}
+        else:
+            suspects = self._with_other_values()
+        marks = zip(self._params, versions, self._versions, strict=True)
+        return [name for name, now, before in marks if now != before or name in suspects]
+
+    def _with_other_values(self) -> set[str]:
         if self._sampler is None:
-            return []
+            return set()
         samples, *sums = (now != before for now, before in zip(self._read_values(), self._values, strict=True))
         differs = torch.stack([part.any() for part in samples.split(self._sampler.counts)])
         flags = torch.stack([differs, *sums]).any(0).tolist()
-        return [name for name, flag in zip(self._plain, flags, strict=True) if flag]
+        return {name for name, flag in zip(self._plain, flags, strict=True) if flag}
 
     def _read_marks(self) -> tuple[list[int], list[int]]:
         params = self._params.values()

@@ -49,6 +49,18 @@ def test_checksums_notice_one_element_between_the_samples(steps_before):
         optimizer.step()
 
 
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_harmless_change_does_not_hide_a_write(moves):
+    optimizer = after_steps(model := two_layers(), 2)
+    if moves:
+        model[0].bias.data = model[0].bias.data.clone()
+    else:
+        model[0].bias.detach().mul_(1)
+    WRITES["row"](model[1])
+    with pytest.raises(ValueError, match=r"1\.weight was changed outside ZeroOptimizer"):
+        optimizer.clip_grad_norm_(1.0)
+
+
 def one_rank_writes():
     optimizer = after_steps(model := layers(), 2)
     for param in model.parameters():
