@@ -42,9 +42,7 @@ def _cases() -> Iterator[tuple[str, str, Shape, Job]]:
 
 def _errors() -> Iterator[Row]:
     for file, case, shape, job in _cases():
-        if not (path := MEASURED / f"{file}.json").exists():
-            continue
-        rows = json.loads(path.read_text())[case]
+        rows = json.loads((MEASURED / f"{file}.json").read_text())[case]
         baseline = rows.get("BF16, FP32 reduction", {})
         if "received_bytes" in baseline:  # the socket's speed is known only from this row, which is then left out
             job = job._replace(node_link=baseline["received_bytes"] / baseline["step_ms"] * 1e3)
