@@ -137,7 +137,8 @@ def _check_no_adapters(model: nn.Module) -> None:
         if any(kind.__module__.startswith("peft.") for kind in type(module).__mro__):
             raise ValueError(
                 f"source has PEFT adapters (in {name or 'its root'}), which the layout has no place for. Save them, "
-                "load them onto an unsharded copy of the base model, and export that copy's merge_and_unload()."
+                "load them onto an unsharded copy of the base model, and export that copy's merge_and_unload(): on "
+                "every rank, or in a process with no process group."
             )
 
 

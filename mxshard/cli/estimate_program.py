@@ -11,6 +11,7 @@ import huggingface_hub
 
 from mxshard.cli.step_model import SET_UPS, Job, Shape, estimate
 from mxshard.cli.world import positive
+from mxshard.training.compute import SHORTEST_SIDE
 
 _SIZES = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"
 _TIED_BY_DEFAULT = "gemma", "cohere"  # their configs leave the key out
@@ -82,3 +83,5 @@ def main(argv: list[str] | None = None) -> None:
     for name, step in steps.items():
         alone = "".join(f"{1e3 * time:9.0f}" for time in (step.gpu, step.link, step.host))
         print(f"{name:22}{1e3 * step.expected:9.0f}{baseline / step.expected:10.2f}{alone}  {step.bound}")
+    if not any(shape.fp8_matrices()):
+        print(f'compute="fp8" changes nothing here: every weight of a layer has a side under {SHORTEST_SIDE}.')

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from typing import NamedTuple
 
 from mxshard.training.compute import SHORTEST_SIDE
@@ -30,6 +31,10 @@ class Shape(NamedTuple):
         """A layer's weights, as (inputs, outputs)."""
         attention = [(self.dim, self.query), (self.dim, self.key), (self.dim, self.key), (self.query, self.dim)]
         return [*attention, (self.dim, self.hidden), (self.dim, self.hidden), (self.hidden, self.dim)]
+
+    def fp8_matrices(self) -> list[bool]:
+        """Which of them `compute="fp8"` multiplies in FP8."""
+        return [min(sides) >= SHORTEST_SIDE for sides in self.matrices()]
 
     @property
     def in_layer(self) -> int:
@@ -96,7 +101,8 @@ def estimate(shape: Shape, job: Job, options: Options) -> Step:
     rest = 6 * logits * shape.dim / _BF16_GEMM + (_PER_LOGIT * logits + _OPTIMIZER_BYTES * masters) / _MEMORY
     overlapped = (shape.layers - 1) * (max(forward, gather) + max(backward, gather + reduce))
     device = overlapped + kernels + 2 * gather + reduce + root_link + rest
-    host = shape.layers * job.host * (1 + _HOST_WITH_FP8 * options.fp8 + _HOST_WITH_GRADIENTS * options.gradients)
+    fp8_share = statistics.fmean(shape.fp8_matrices()) if options.fp8 else 0
+    host = shape.layers * job.host * (1 + _HOST_WITH_FP8 * fp8_share + _HOST_WITH_GRADIENTS * options.gradients)
     link = shape.layers * (2 * gather + reduce) + root_link
     return Step(shape.layers * kernels + rest, link, host, max(device, host))
 
@@ -106,7 +112,7 @@ def _layer_kernels(shape: Shape, job: Job, options: Options) -> float:
     moved = job.tokens * (_PER_RESIDUAL * shape.dim + _PER_HIDDEN * shape.hidden)
     moved += shape.in_layer * ((4 if options.weights else 8) + 2 + options.reduce_bytes + 6 * options.gradients)
     for index, (inputs, outputs) in enumerate(shape.matrices()):
-        is_fp8 = options.fp8 and min(inputs, outputs) >= SHORTEST_SIDE
+        is_fp8 = options.fp8 and shape.fp8_matrices()[index]
         time += 6 * job.tokens * inputs * outputs / (_FP8_GEMM if is_fp8 else _BF16_GEMM)
         shares_its_input = index in (1, 2, 5)
         if is_fp8:

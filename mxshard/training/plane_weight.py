@@ -101,8 +101,8 @@ class PlaneWeight(ByteBacked):
     def refuse_write(what: str) -> NoReturn:
         raise RuntimeError(
             f'{what} writes to a weight that compute="fp8" holds as MXFP8 bytes. Change its master: the sharded '
-            "parameter under FSDP2, or through load_full_state_dict of a ZeroOptimizer. To merge an adapter, first "
-            "call remove() on the handle of enable_fsdp or on the ZeroOptimizer."
+            "parameter under FSDP2, or through load_full_state_dict of a ZeroOptimizer. To merge an adapter or to "
+            "use model.to(), first call remove() on the handle of enable_fsdp or on the ZeroOptimizer."
         )
 
 

@@ -87,10 +87,14 @@ class CheckpointState:
     def _check_header(self, stored: Mapping[str, Any], groups: Groups) -> None:
         if not isinstance(stored, Mapping):
             raise TypeError(f"state_dict must be a dict, as state_dict() returns; got {type(stored).__name__}")
-        if stored.get("version") != VERSION:
+        if "version" not in stored:
             raise ValueError(
-                f"state_dict has version {stored.get('version')}, and this mxshard reads version {VERSION}. Upgrade "
-                "mxshard; or, for a model's own state dict, use load_full_state_dict."
+                "state_dict has no version, so it is not from a ZeroOptimizer's state_dict(). For a model's own state "
+                "dict, use load_full_state_dict; the state of a plain torch optimizer cannot be loaded."
+            )
+        if stored["version"] != VERSION:
+            raise ValueError(
+                f"state_dict has version {stored['version']}, and this mxshard reads version {VERSION}; upgrade mxshard"
             )
         for key in ("model", "states", "started", "param_groups"):
             if key not in stored:

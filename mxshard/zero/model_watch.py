@@ -61,6 +61,11 @@ class ModelWatch:
                     return f"{weight.name} was {_describe(*before)} and is now {_describe(*now)}. {_REBUILD}"
         return None
 
+    def replaced(self) -> list[str]:
+        """The parameters that have left the model."""
+        present = {id(weight.param) for weight in weights_of(self._model)}
+        return [name for name, param, _ in self.weights if id(param) not in present]
+
     def _remember_the_tree(self) -> None:
         self._tables = [table for module in self._model.modules() for table in (module._modules, module._parameters)]
         self._tree = self._children()
@@ -69,15 +74,12 @@ class ModelWatch:
         return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), self._tables)))
 
     def _find_a_replaced_parameter(self) -> str | None:
-        current = weights_of(self._model)
-        present = {id(weight.param) for weight in current}
-        for name, param, _ in self.weights:
-            if id(param) not in present:
-                return (
-                    f"{name} was replaced or removed, as by load_state_dict(assign=True) or a new head, so its master "
-                    f"trains nothing. {_REBUILD}"
-                )
-        for name, param, _ in current:
+        if replaced := self.replaced():
+            return (
+                f"{replaced[0]} was replaced or removed, as by load_state_dict(assign=True) or a new head, so its "
+                f"master trains nothing. {_REBUILD}"
+            )
+        for name, param, _ in weights_of(self._model):
             if id(param) not in self._known and param.requires_grad and param.numel() and param.is_floating_point():
                 return f"{name} was added to the model, and its gradient would not be averaged. {_REBUILD}"
         return None

@@ -243,6 +243,7 @@ class ZeroOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters and state, with the model's buffers, for `torch.distributed.checkpoint`."""
+        self._warn_if_the_model_differs("state_dict()", self._watch.replaced())
         return self._checkpoint.save(self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -254,7 +255,9 @@ class ZeroOptimizer(Optimizer):
     def full_state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
         """The model's state dict with the FP32 masters as its parameters, on the CPU; empty on ranks left out."""
         end_failed_passes()
-        return self._model_state.gather(keep=self._comm.rank == 0 or not rank0_only)
+        state = self._model_state.gather(keep=self._comm.rank == 0 or not rank0_only)
+        self._warn_if_the_model_differs("full_state_dict()")  # it takes a replaced parameter from the model
+        return state
 
     def load_full_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Sets the masters and the model from a plain state dict, which every rank passes. The state is kept."""
@@ -312,6 +315,18 @@ class ZeroOptimizer(Optimizer):
             self._trained.check_unchanged()
             self._frozen.check_unchanged()
         return totals
+
+    def _warn_if_the_model_differs(self, call: str, replaced: Sequence[str] = ()) -> None:
+        """Not an error: the masters may be just what is wanted, as while the model holds an average of its weights."""
+        if not self._gradients.attached:
+            return
+        watches = self._trained.writes, self._frozen.writes
+        if names := replaced or [name for watch in watches for name in watch.with_other_values()]:
+            warnings.warn(
+                f"{names[0]} was changed outside ZeroOptimizer, and {call} holds its master, without that change. To "
+                "restore weights, such as the best ones, pass them to optimizer.load_full_state_dict.",
+                stacklevel=3,
+            )
 
     def _check_model_is_intact(self) -> None:
         end_failed_passes()

@@ -122,7 +122,7 @@ def _with_other_ranks(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for tensor in filter(_is_sharded, tree_leaves((args, kwargs))):
         raise ValueError(
             f"{func} needs the elements of the gradient of {_owner(tensor).name_of(tensor.number)}, which are spread "
-            f"over the ranks. Use its norm, or scale, clamp or zero it in place. {_NO_WRAPPER}"
+            f"over the ranks. Use its norm, or scale, clamp or zero it in place. If a wrapper asked: {_NO_WRAPPER}"
         )
     args, kwargs = tree_map_only(GradientStandIn, _plain, (args, kwargs))
     return func(*args, **kwargs)

@@ -20,10 +20,9 @@ class Sampler:
     """Reads at least one 16-bit word from each row of some tensors, for as long as they stay where they are."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        strides = [max(1, min(_words_in_a_row(tensor) - 1, _LONGEST_STRIDE)) for tensor in tensors]
-        views = [_words_of(tensor)[::stride] for tensor, stride in zip(tensors, strides, strict=True)]
+        views, strides = list(map(_samples_of, tensors)), list(map(_stride_of_samples, tensors))
         self.counts, self._device = [len(view) for view in views], tensors[0].device
-        self._total = sum(self.counts)
+        self.dtypes, self._total = [tensor.dtype for tensor in tensors], sum(self.counts)
         self._collect: Callable[[Tensor], object]
         if uses_triton(self._device):  # it keeps only addresses, so a model that leaves the GPU frees its memory
             addresses = np.array([tensor.data_ptr() for tensor in tensors])
@@ -37,8 +36,13 @@ class Sampler:
         return samples
 
 
-def _words_in_a_row(tensor: Tensor) -> int:
-    return tensor.shape[1:].numel() * tensor.itemsize // 2
+def _samples_of(tensor: Tensor) -> Tensor:
+    return _words_of(tensor)[:: _stride_of_samples(tensor)]
+
+
+def _stride_of_samples(tensor: Tensor) -> int:
+    words_in_a_row = tensor.shape[1:].numel() * tensor.itemsize // 2
+    return max(1, min(words_in_a_row - 1, _LONGEST_STRIDE))
 
 
 def _words_of(tensor: Tensor) -> Tensor:
@@ -93,11 +97,25 @@ class WriteWatch:
             moved = zip(self._params, addresses, self._addresses, strict=True)
             suspects = set(self._plain) | {name for name, now, before in moved if now != before}
         else:
-            suspects = self._with_other_values()
+            suspects = self._differing_in_place()
         marks = zip(self._params, versions, self._versions, strict=True)
         return [name for name, now, before in marks if now != before or name in suspects]
 
-    def _with_other_values(self) -> set[str]:
+    def with_other_values(self) -> list[str]:
+        """The parameters that surely differ from what they were filled with, wherever they have moved to."""
+        if self._sampler is None:
+            return []
+        if not self.any_has_moved():
+            return sorted(self._differing_in_place())
+        samples = self._samples.cpu().split(self._sampler.counts)
+        return [
+            name
+            for (name, param), dtype, before in zip(self._plain.items(), self._sampler.dtypes, samples, strict=True)
+            # A parameter whose memory was freed has no address, and no values.
+            if param.data_ptr() and not torch.equal(_samples_of(param.detach().to(dtype)).cpu(), before)
+        ]
+
+    def _differing_in_place(self) -> set[str]:
         if self._sampler is None:
             return set()
         samples, *sums = self._differences(with_checksums=True)

@@ -50,6 +50,14 @@ def test_it_prints_each_option_and_what_bounds_it(config, capsys, flags, bound):
     assert len(rows) == 6 and all(row.endswith(bound) for row in rows) and " 1.00 " in rows[0]
 
 
+def test_fp8_costs_and_gains_nothing_if_no_layer_is_wide_enough(config, capsys):
+    config.write_text(json.dumps(LLAMA_3_8B | {"hidden_size": 576, "num_attention_heads": 9}))
+    shape, job = read_shape(str(config)), Job(256, 256, 8, 8, 1e11, 1e11, 0, 0.01)
+    assert estimate(shape, job, Options(True, fp8=True)) == estimate(shape, job, Options(True))
+    main([str(config)])
+    assert 'compute="fp8" changes nothing here' in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [

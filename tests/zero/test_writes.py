@@ -1,6 +1,8 @@
 """A write through `.data` changes no version counter, and the masters would overwrite it."""
 
+import copy
 import random
+import warnings
 
 import pytest
 import torch
@@ -69,6 +71,62 @@ def test_a_harmless_change_does_not_hide_a_write(moves):
     WRITES["row"](model[1])
     with pytest.raises(ValueError, match=r"1\.weight was changed outside ZeroOptimizer"):
         optimizer.clip_grad_norm_(1.0)
+
+
+def copy_through_data(model, state):
+    for name, param in model.named_parameters():
+        param.data.copy_(state[name])
+
+
+def assign_to_data(model, state):
+    for name, param in model.named_parameters():
+        param.data = state[name].clone()
+
+
+RESTORES = {
+    "load": nn.Module.load_state_dict,
+    "assign": lambda model, state: model.load_state_dict(state, assign=True),
+    "copy through data": copy_through_data,
+    "assign to data": assign_to_data,
+}
+
+
+@pytest.mark.parametrize("restore", RESTORES)
+@pytest.mark.parametrize("call", ["state_dict", "full_state_dict"])
+def test_saving_says_that_it_holds_the_masters_and_not_what_was_restored_into_the_model(restore, call):
+    optimizer = after_steps(model := two_layers(), 2)
+    masters = optimizer.full_state_dict()
+    RESTORES[restore](model, best := {name: -value for name, value in model.state_dict().items()})
+    if (restore, call) == ("assign", "full_state_dict"):
+        assert torch.equal(optimizer.full_state_dict()["1.weight"], best["1.weight"])
+        return
+    with pytest.warns(UserWarning, match=rf"was changed outside ZeroOptimizer, and {call}\(\) holds its master"):
+        state = getattr(optimizer, call)()
+    weight = state["1.weight"] if call == "full_state_dict" else state["model"]["1.weight"].flat
+    assert torch.equal(weight.flatten(), masters["1.weight"].flatten())
+
+
+def saves_around_an_average():
+    optimizer = after_steps(model := layers(), 2)
+    masters, held = optimizer.full_state_dict(), copy.deepcopy(model.state_dict())
+    for restore in (nn.Module.load_state_dict, assign_to_data):
+        restore(model, {name: -value for name, value in held.items()})
+        with pytest.warns(UserWarning, match="was changed outside ZeroOptimizer"):
+            optimizer.state_dict()
+        restore(model, held)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*was changed outside")
+            optimizer.state_dict()
+    model.to("cpu", torch.float32)
+    model[2].weight.untyped_storage().resize_(0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*was changed outside")
+        torch.testing.assert_close(optimizer.full_state_dict(), masters, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_saving_is_quiet_once_the_values_are_back_or_if_they_only_moved(backend):
+    run_ranks(2, saves_around_an_average, backend=backend)
 
 
 def one_rank_writes():

@@ -370,6 +370,7 @@ def refusals():
     state = optimizer.state_dict()
     for call, message in [
         (lambda: optimizer.load_state_dict(state | {"version": 1 + rank}), "has version 2"),
+        (lambda: optimizer.load_state_dict({"state": {}, "param_groups": []}), "plain torch optimizer"),
         (lambda: optimizer.load_state_dict(state | {"model": {}}), "lacks this rank's piece"),
         (lambda: optimizer.load_state_dict(state | {"param_groups": ()}), "other parameter groups"),
         (lambda: optimizer.load_full_state_dict({}), "has no"),
