@@ -58,6 +58,9 @@ class ByteBacked(Tensor):
     def data(self, _: Tensor) -> None:
         self.refuse_write("an assignment to .data")
 
+    def share_memory_(self) -> NoReturn:
+        self.refuse_write("share_memory_()")
+
     def numpy(self, *, force: bool = False) -> Any:
         return self.decoded().numpy(force=force)
 

@@ -32,7 +32,8 @@ class _LatestInput:
             return products.cast(x.contiguous(), False, True, over_tokens)
         entry, reader = self._entry, id(weight.codes)
         stream = torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else None
-        key = x._version, x.data_ptr(), x.shape, x.stride(), x.dtype, stream, products, over_tokens
+        for_inference = torch.is_inference_mode_enabled()  # such a cast cannot be saved for a backward pass
+        key = x._version, x.data_ptr(), x.shape, x.stride(), x.dtype, stream, products, over_tokens, for_inference
         # A weight that comes again starts a new pass, such as the capture of a CUDA graph, which needs its own cast.
         if entry is not None and entry[0]() is base and entry[1] == key and reader not in entry[2]:
             entry[2].add(reader)

@@ -81,6 +81,10 @@ class PlaneWeight(ByteBacked):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, PlaneWeight):
+            if func.is_view and first.is_inference() != torch.is_inference_mode_enabled():
+                # A view shares its base's version counter, or its lack of one.
+                with torch.inference_mode(first.is_inference()):
+                    return cls.__torch_dispatch__(func, types, args, kwargs)
             if (transposes := _transposes(func, first, args[1:])) is not None:
                 return first._alias(transposes)
             if func.overloadpacket in READ_NO_VALUES:  # these work on a resharded weight too

@@ -51,14 +51,16 @@ def make_plain(params: Iterable[nn.Parameter]) -> None:
 
 def fill(param: Tensor, plane: Plane) -> None:
     """Gives any kind of parameter the plane's values."""
-    if not isinstance(param, ByteBacked):
+    if isinstance(param, ByteBacked):
+        copy_plane(param.codes, param.scales, plane)
+        if isinstance(param, PlaneWeight):
+            param.largest.copy_(largest_scale(param.scales))
+    elif param.is_contiguous():
         decode_into(
             plane.data.view(torch.uint8), plane.scales.view(torch.uint8), param.data, plane.kind, plane.data.dtype
         )
-        return
-    copy_plane(param.codes, param.scales, plane)
-    if isinstance(param, PlaneWeight):
-        param.largest.copy_(largest_scale(param.scales))
+    else:  # it was given another layout after construction
+        param.data.copy_(plane.dequantize(param.dtype))
 
 
 def copy_plane(codes: Tensor, scales: Tensor, source: Plane) -> None:

@@ -58,6 +58,10 @@ class GradientStandIn(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"GradientStandIn({tuple(self.shape)}, {self.dtype})"
 
+    def share_memory_(self) -> GradientStandIn:
+        """`model.share_memory()` calls this, and torch's own would crash on a tensor with no memory."""
+        return self
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}

@@ -41,8 +41,11 @@ def _samples_of(tensor: Tensor) -> Tensor:
 
 
 def _stride_of_samples(tensor: Tensor) -> int:
-    words_in_a_row = tensor.shape[1:].numel() * tensor.itemsize // 2
-    return max(1, min(words_in_a_row - 1, _LONGEST_STRIDE))
+    """In words. The low word of a decoded FP32 weight is zero, so each FP32 row is sampled in a high word too."""
+    stride = min(tensor.shape[1:].numel() - 1, _LONGEST_STRIDE)
+    if tensor.itemsize == 4 and stride % 2 == 0:
+        stride -= 1
+    return max(1, stride)
 
 
 def _words_of(tensor: Tensor) -> Tensor:

@@ -216,6 +216,39 @@ def test_any_other_use_decodes(device):
         assert type(duplicate) is nn.Parameter and torch.equal(duplicate, plain)
 
 
+VIEWS = [
+    *(torch.t, torch.detach, lambda w: w.data, lambda w: w.transpose(0, 1), lambda w: w[3], lambda w: w[:32]),
+    *(lambda w: w.chunk(2)[1], lambda w: w.reshape(-1), lambda w: w.to(torch.bfloat16), lambda w: w.T.contiguous()),
+]
+
+
+@pytest.mark.parametrize("made_for_inference", [False, True])
+@pytest.mark.parametrize("read_for_inference", [False, True])
+def test_views_in_and_out_of_inference_mode(device, made_for_inference, read_for_inference):
+    _, master, _, _ = random_layer((5,), 64, 96)
+    with torch.inference_mode(made_for_inference):
+        weight = plane_weight(master, device)
+    decoded = weight.decoded()
+    with torch.inference_mode(read_for_inference), torch.no_grad():
+        for view in VIEWS:
+            assert torch.equal(view(weight), view(decoded))
+
+
+def test_a_cast_from_inference_mode_is_not_shared_with_training(device):
+    x, master, _, _ = random_layer((5,), 64, 96)
+    first, second = (plane_weight(master, device).requires_grad_(False) for _ in range(2))
+    activation = x.to(device).requires_grad_() * 2
+    with torch.inference_mode():
+        expected = F.linear(activation, first)
+    y = F.linear(activation, second)
+    assert y.requires_grad and torch.equal(y, expected)
+
+
+def test_sharing_memory_is_refused():
+    with pytest.raises(RuntimeError, match="share_memory_"):
+        plane_weight(torch.ones(32, 32), "cpu").share_memory_()
+
+
 def test_what_cannot_work_is_refused():
     weight, x = plane_weight(samples.weight((40, 64)), "cpu"), torch.ones(2, 64, requires_grad=True)
     for write in (

@@ -257,6 +257,14 @@ def test_a_gradient_that_autograd_shares_is_not_accumulated_twice(create_graph):
     assert weights.eq(1).all() and all(param.eq(-6).all() for param in model)
 
 
+def test_a_model_with_stand_ins_can_share_its_memory():
+    model, optimizer = build(nn.Sequential(nn.Linear(64, 64)))
+    model(torch.ones(64)).sum().backward()
+    before = model.share_memory()[0].weight.clone()
+    optimizer.step()
+    assert model[0].weight.is_shared() and not torch.equal(model[0].weight, before)
+
+
 def test_an_optimizer_that_is_dropped_takes_its_stand_ins_along():
     model = nn.Linear(64, 64)
     optimizer = mx.ZeroOptimizer(model, torch.optim.SGD)

@@ -43,6 +43,34 @@ def test_a_write_through_data_is_refused_at_any_step(write, steps_before):
         optimizer.step()
 
 
+@pytest.mark.parametrize("cols", [2, 64, 65, 384, 510, 511, 1200])
+def test_a_zeroed_row_of_decoded_fp32_is_noticed_although_its_low_words_stay_zero(device, cols):
+    weight = torch.ones(12, cols, device=device)
+    sampler = Sampler([weight])
+    for row in weight:
+        before = sampler.read()
+        row.zero_()
+        assert not torch.equal(sampler.read(), before)
+
+
+def steps_in_another_layout():
+    models = layers(), layers()
+    for model in models:
+        optimizer = mx.ZeroOptimizer(model, torch.optim.SGD, lr=0.1)
+        if model is models[1]:
+            model[2].weight.data = model[2].weight.data.T.contiguous().T
+        for _ in range(2):
+            sum(param.square().sum() for param in model.parameters()).backward()
+            optimizer.step()
+    assert "2.weight" in optimizer.report().cast and not models[1][2].weight.is_contiguous()
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_weight_that_is_given_another_layout_keeps_its_values(backend):
+    run_ranks(2, steps_in_another_layout, backend=backend)
+
+
 @pytest.mark.parametrize("steps_before", [0, 1, 3])
 def test_checksums_notice_one_element_between_the_samples(steps_before):
     optimizer = after_steps(model := two_layers(), steps_before)
