@@ -26,8 +26,8 @@ from benchmarks.peers import check_bytes
 from benchmarks.steps import save
 from benchmarks.timing import Row
 from launch.llama import Llama, LlamaConfig
-from mxshard.checkpoints.exporter import BUCKET_SIZE
 from mxshard.cli.world import Parser, World, positive, run
+from mxshard.exporting.exporter import BUCKET_SIZE
 
 FOUR_8B_LAYERS = LlamaConfig(256, 4096, 4, 32, 8, 14336)
 SMALL = LlamaConfig(256, 256, 2, 4, 4, 704)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 import mxshard as mx
 from benchmarks.timing import Row, measure
+from mxshard.compute.fp8_weight import PlaneWeight
 from mxshard.tensors.operands import largest_scale
-from mxshard.training.plane_weight import PlaneWeight
 
 TOKENS = 16384
 SIDES = 512, 1024, 2048, 4096

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 import mxshard as mx
 from launch.llama import Llama
+from mxshard.policy.selection import weights_of
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
-from mxshard.training.selection import weights_of
 from mxshard.zero.plane_parameters import back_by_planes, fill
 
 

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 
 import torch.distributed.checkpoint as dcp
 
-from mxshard.checkpoints import manifest
-from mxshard.checkpoints.manifest import STEP, Manifest, steps_in
-from mxshard.checkpoints.storage import sync
 from mxshard.cli.world import Refusal, World
+from mxshard.storage import manifest
+from mxshard.storage.manifest import STEP, Manifest, steps_in
+from mxshard.storage.quantized_file import sync
 
 T = TypeVar("T")
 

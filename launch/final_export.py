@@ -9,13 +9,13 @@ from language_model import LanguageModel
 from parallel import FSDP, Zero
 from torch import nn
 
-from mxshard.checkpoints.architecture import Architecture, Member
-from mxshard.checkpoints.built_in_llama import llama_architecture
-from mxshard.checkpoints.exporter import Exporter, Request, architecture_of
-from mxshard.checkpoints.folder_writer import FILE_SIZE, check_destination
-from mxshard.checkpoints.transformers_models import check_exportable
 from mxshard.cli.export_options import first_export_option, layout_options
 from mxshard.cli.world import Refusal, World
+from mxshard.exporting.exporter import Exporter, Request, architecture_of
+from mxshard.exporting.folder_writer import FILE_SIZE, check_destination
+from mxshard.exporting.models.architecture import Architecture, Member
+from mxshard.exporting.models.built_in_llama import llama_architecture
+from mxshard.exporting.models.transformers_models import check_exportable
 
 
 def check(args: argparse.Namespace, model: LanguageModel) -> None:

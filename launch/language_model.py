@@ -12,8 +12,8 @@ from corpus import Encoder
 from llama import Llama, LlamaConfig
 from torch import Tensor, nn
 
-from mxshard.checkpoints.source import open_source
-from mxshard.checkpoints.source_files import fetch
+from mxshard.storage.checkpoint import open_source
+from mxshard.storage.checkpoint_files import fetch
 
 _HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
 

@@ -21,9 +21,9 @@ from parallel import FSDP, Zero
 
 from mxshard.cli.export_options import add_export_options
 from mxshard.cli.world import Parser, Refusal, World, positive, run
+from mxshard.compute.choice import check_compute
 from mxshard.formats.recipe import SQUARE
 from mxshard.runtime.nodes import node_size
-from mxshard.training.compute import check_compute
 
 WARMUP_STEPS = 20
 MAX_GRAD_NORM = 1.0

@@ -1,23 +1,23 @@
 """Exact MXFP8 weights for PyTorch FSDP2 and ZeRO, however they are sharded."""
 
 from mxshard import old_paths
-from mxshard.checkpoints.export_report import ExportReport
-from mxshard.checkpoints.exports import export, export_weights
-from mxshard.checkpoints.storage import load_quantized, save_quantized
+from mxshard.exporting.exports import export, export_weights
+from mxshard.exporting.report import ExportReport
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
+from mxshard.optim.adamw import FusedAdamW
+from mxshard.optim.after_step import cast_after_step
+from mxshard.policy.report import Report
 from mxshard.sharded.caster import Fragment, MXShard, ShardCaster
 from mxshard.sharded.reduction import reduce_scatter
 from mxshard.sharded.shards import Shard
 from mxshard.sharded.three_steps import all_reduce_amax, amax_grids, compute_scales, partial_amax, partial_cast
+from mxshard.storage.quantized_file import load_quantized, save_quantized
 from mxshard.tensors.gemm import matmul, matmul_path
 from mxshard.tensors.per_head import dequantize_per_head, quantize_per_head
 from mxshard.tensors.per_tensor import dequantize_per_tensor, quantize_per_tensor
 from mxshard.tensors.planes import MXTensor, Plane, quantize
 from mxshard.tensors.rows import dequantize_rows, quantize_rows
-from mxshard.training.adamw import FusedAdamW
-from mxshard.training.after_step import cast_after_step
-from mxshard.training.report import Report
 from mxshard.zero.optimizer import ZeroOptimizer
 
 old_paths.install()

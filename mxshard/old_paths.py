@@ -11,7 +11,7 @@ import torch
 
 # Each old module, and the modules that now hold its contents.
 MOVED = {
-    "adamw": ["training.adamw"],
+    "adamw": ["optim.adamw"],
     "assembly": ["sharded.assembly"],
     "batches": ["cli.weight_batches"],
     "caster": ["sharded.caster"],
@@ -30,19 +30,18 @@ MOVED = {
     "plan": ["sharded.plan"],
     "recipe": ["formats.recipe"],
     "reference": ["tensors.reference"],
-    "report": ["training.report"],
+    "report": ["policy.report"],
     "rows": ["tensors.rows"],
-    "selection": ["training.selection"],
+    "selection": ["policy.selection"],
     "selfcheck": ["cli.selfcheck"],
     "shards": ["sharded.shards"],
-    "source": ["checkpoints.source"],
+    "source": ["storage.checkpoint"],
     "stages": ["sharded.stages"],
-    "step": ["training.after_step"],
-    "storage": ["checkpoints.storage"],
+    "step": ["optim.after_step"],
     "swizzle": ["tensors.scale_layouts"],
     "tensor": ["tensors.planes"],
     "world": ["cli.world"],
-    "zero.piece": ["zero.flat_slice"],
+    "zero.piece": ["zero.state.flat_slice"],
 }
 _RENAMED = {"Piece": "FlatSlice", "Target": "PlanePart"}
 _PICKLED = ["recipe.Recipe", "tensor.MXTensor", "tensor.Plane", "zero.piece.Piece"]

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from torch import Tensor
 
-from mxshard.checkpoints.checkpoint_model import CheckpointModel
-from mxshard.checkpoints.compressed_layout import CompressedLayout
-from mxshard.checkpoints.folder_writer import FILE_SIZE, FolderWriter, check_destination
-from mxshard.checkpoints.selection import Choice
-from mxshard.checkpoints.source import Source
-from mxshard.checkpoints.source_files import WHOLE_FILE
-from mxshard.checkpoints.storage import is_cast, load_quantized, save_quantized, scratch_beside
 from mxshard.cli.export_options import layout_options
 from mxshard.cli.weight_batches import quantized_bytes
+from mxshard.exporting.folder_writer import FILE_SIZE, FolderWriter, check_destination
+from mxshard.exporting.layouts.compressed_tensors import CompressedLayout
+from mxshard.exporting.models.checkpoint_model import CheckpointModel
 from mxshard.formats.recipe import Recipe
+from mxshard.policy.checkpoint_selection import Choice
+from mxshard.storage.checkpoint import Source
+from mxshard.storage.checkpoint_files import WHOLE_FILE
+from mxshard.storage.quantized_file import is_cast, load_quantized, save_quantized, scratch_beside
 from mxshard.tensors.planes import MXTensor
 
 

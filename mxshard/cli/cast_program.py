@@ -13,18 +13,18 @@ from pathlib import Path
 import huggingface_hub.utils
 import torch
 
-from mxshard.checkpoints.checkpoint_model import model_of_checkpoint
-from mxshard.checkpoints.compressed_layout import why_the_recipe_does_not_fit
-from mxshard.checkpoints.selection import choose_tensors
-from mxshard.checkpoints.source import Source, open_source
-from mxshard.checkpoints.source_files import visible_files
-from mxshard.checkpoints.storage import is_cast
 from mxshard.cli import weight_batches
 from mxshard.cli.cast_outputs import FileOutput, FolderOutput
 from mxshard.cli.export_options import add_export_options, first_export_option
 from mxshard.cli.weight_batches import Batch, Outcome
 from mxshard.cli.world import Parser, World, positive, run
+from mxshard.exporting.layouts.compressed_tensors import why_the_recipe_does_not_fit
+from mxshard.exporting.models.checkpoint_model import model_of_checkpoint
 from mxshard.formats.recipe import BLOCKS, DEFAULT, SQUARE, Recipe
+from mxshard.policy.checkpoint_selection import choose_tensors
+from mxshard.storage.checkpoint import Source, open_source
+from mxshard.storage.checkpoint_files import visible_files
+from mxshard.storage.quantized_file import is_cast
 
 _COMPRESSED = "compressed-tensors"
 _ELEMENTS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}

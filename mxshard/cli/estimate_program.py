@@ -11,7 +11,7 @@ import huggingface_hub
 
 from mxshard.cli.step_model import SET_UPS, Job, Shape, estimate
 from mxshard.cli.world import positive
-from mxshard.training.compute import SHORTEST_SIDE
+from mxshard.compute.choice import SHORTEST_SIDE
 
 _SIZES = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"
 _TIED_BY_DEFAULT = "gemma", "cohere"  # their configs leave the key out

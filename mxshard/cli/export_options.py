@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from mxshard.checkpoints.compressed_layout import EXPERTS, LayoutOptions
+from mxshard.exporting.layouts.compressed_tensors import EXPERTS, LayoutOptions
 
 
 def add_export_options(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from typing import NamedTuple
 
-from mxshard.training.compute import SHORTEST_SIDE
+from mxshard.compute.choice import SHORTEST_SIDE
 
 # An H100's rates, in operations or bytes a second, fitted to the steps in docs/results.
 _BF16_GEMM, _FP8_GEMM, _ATTENTION, _MEMORY = 670e12, 1250e12, 380e12, 2.8e12

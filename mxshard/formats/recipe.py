@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-BLOCKS = {"rowwise": (1, 32), "colwise": (32, 1), "square": (32, 32)}
+from mxshard.formats.format import BLOCKS, Format
+
 ELEMENTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 INPUTS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -44,6 +45,11 @@ class Recipe:
             raise ValueError(f"rounding must be 'up' or 'floor'; got {self.rounding!r}")
         if self.round_through not in (None, torch.bfloat16, torch.float16):
             raise ValueError(f"round_through must be None, torch.bfloat16 or torch.float16; got {self.round_through!r}")
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """One for each of `planes`."""
+        return tuple(Format(kind, self.element) for kind in self.planes)
 
 
 DEFAULT = Recipe()

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mxshard.compute.fp8_weight import PlaneWeight
 from mxshard.formats.blocks import scale_shape
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.fsdp.private.params import Param, alias, reallocate
 from mxshard.sharded.packet import ChunkPlace
 from mxshard.sharded.unpack import Slot, Unpacker
-from mxshard.training.plane_weight import PlaneWeight
 
 
 class Consumer:

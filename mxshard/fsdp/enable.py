@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from mxshard.compute.choice import Compute, check_compute, choose_compute
 from mxshard.formats.recipe import BLOCKS, SQUARE, Recipe
 from mxshard.fsdp.frozen_loading import guard_loading
 from mxshard.fsdp.gather import GroupGather
@@ -17,15 +18,14 @@ from mxshard.fsdp.passes import Passes
 from mxshard.fsdp.private.groups import Group, groups_of
 from mxshard.fsdp.private.params import Param
 from mxshard.fsdp.two_planes import COMPILED_CHECKPOINT, TwoPlaneGather
+from mxshard.policy.frozen import check_frozen, choose_frozen, frozen_notes
+from mxshard.policy.options import check_gradients
+from mxshard.policy.report import Report
+from mxshard.policy.selection import Select, check_model, choose, weights_of
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.checks import check_dtype, check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.nodes import hops_of
-from mxshard.training.compute import Compute, check_compute, choose_compute
-from mxshard.training.frozen import check_frozen, choose_frozen, frozen_notes
-from mxshard.training.gradient_options import check_gradients
-from mxshard.training.report import Report
-from mxshard.training.selection import Select, check_model, choose, weights_of
 
 
 class _Options(NamedTuple):

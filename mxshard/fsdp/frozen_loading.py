@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from mxshard.fsdp.private.params import Param
+from mxshard.policy.patterns import plain_name
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
-from mxshard.training.frozen_weight import THAW, FrozenWeight
-from mxshard.training.patterns import plain_name
+from mxshard.weights.frozen_weight import THAW, FrozenWeight
 
 
 def guard_loading(model: nn.Module, frozen: dict[str, Param], comms: Sequence[Comm]) -> RemovableHandle:

@@ -13,10 +13,10 @@ from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param, read_sharded
 from mxshard.fsdp.seams import GroupCast, exchange_seams
+from mxshard.policy.frozen import unfrozen
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.packet import ChunkPlace, EvenPacking
-from mxshard.training.frozen import unfrozen
-from mxshard.training.frozen_weight import THAW, Encoding, FrozenWeight
+from mxshard.weights.frozen_weight import THAW, Encoding, FrozenWeight
 
 
 class FrozenShards:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mxshard.compute.tensor_parallel import restore_forward, use_local_products
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.consumers import Consumer, Decoder, PlaneKeeper
@@ -17,7 +18,6 @@ from mxshard.fsdp.passes import Passes
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param
 from mxshard.fsdp.seams import GroupCast
-from mxshard.fsdp.tensor_parallel import restore_forward, use_local_products
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.packet import ChunkPlace, EvenPacking, pack_evenly

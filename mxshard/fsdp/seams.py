@@ -10,13 +10,13 @@ from torch import Tensor
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param
+from mxshard.runtime.checksums import checksums
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.exchange import STALE_SEAMS
 from mxshard.sharded.masters import MasterLayout
 from mxshard.sharded.packet import EvenPacking
 from mxshard.sharded.pipeline import Pipeline
-from mxshard.training.checksums import checksums
 
 
 class GroupCast:

@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.policy.report import Report
+from mxshard.policy.selection import Select, choose, weights_of
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
@@ -23,8 +25,6 @@ from mxshard.sharded.caster import ShardCaster
 from mxshard.sharded.shards import Shard
 from mxshard.tensors.ops import decode_into
 from mxshard.tensors.planes import MXTensor
-from mxshard.training.report import Report
-from mxshard.training.selection import Select, choose, weights_of
 
 _GATHER = "all_gather_dp_groups"
 # What each optimizer calls its parameters, their flat BF16 buffers, and this rank's FP32 partitions. Stage 1 uses the

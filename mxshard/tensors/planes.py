@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.blocks import scale_shape
+from mxshard.formats.format import Format
 from mxshard.formats.recipe import BLOCKS, DEFAULT, ELEMENTS, Recipe
 from mxshard.runtime.checks import check_dtype, check_recipe, check_sides, check_tensor
 from mxshard.tensors import ops
@@ -28,6 +29,24 @@ class Plane:
     data: Tensor
     scales: Tensor
     kind: str
+
+    @classmethod
+    def of_bytes(cls, codes: Tensor, scale_bytes: Tensor, format: Format) -> Plane:
+        """A plane that views two uint8 tensors."""
+        return cls(codes.view(format.element), scale_bytes.view(format.scale), format.kind)
+
+    @property
+    def format(self) -> Format:
+        return Format(self.kind, self.data.dtype)
+
+    @property
+    def shape(self) -> torch.Size:
+        """Of the tensor that was quantized."""
+        return self.data.shape
+
+    def bytes(self) -> tuple[Tensor, Tensor]:
+        """`data` and `scales`, viewed as uint8."""
+        return self.data.view(torch.uint8), self.scales.view(torch.uint8)
 
     # Plain pickle cannot restore FP8 tensors, so the state holds bytes.
     def __getstate__(self) -> tuple[Tensor, torch.dtype, Tensor, str]:
@@ -53,6 +72,10 @@ class Plane:
         return ops.dequantize(
             self.data.view(torch.uint8), self.scales.view(torch.uint8), self.kind, self.data.dtype, dtype
         )
+
+    def decode_into(self, out: Tensor) -> None:
+        """As `dequantize`, into a contiguous tensor of the plane's shape. Nothing is checked."""
+        ops.decode_into(*self.bytes(), out, self.kind, self.data.dtype)
 
     def _orient(self, orientation: str | None) -> tuple[str, int]:
         """The orientation that is meant, and the number of rows (if rowwise) or columns (if colwise)."""

@@ -10,12 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mxshard.formats.recipe import Recipe
+from mxshard.policy.selection import Select, Weight, choose
 from mxshard.runtime.checks import check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
-from mxshard.training.byte_backed import ByteBacked
-from mxshard.training.selection import Select, Weight, choose
+from mxshard.weights.byte_backed import ByteBacked
 from mxshard.zero.buckets import Role
-from mxshard.zero.checkpoint import options_of
+from mxshard.zero.state.checkpoint import options_of
 
 _NEEDS_MORE = {
     "muon": "orthogonalises whole matrices",

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from mxshard.formats.ranges import clip_range, round_up
+from mxshard.policy.selection import Weight
 from mxshard.runtime.comm import Comm
-from mxshard.training.selection import Weight
 
 # Parameters and shares start on multiples of this, so that the kernels use vectors and cuts miss rowwise blocks.
 _ALIGNMENT = 32

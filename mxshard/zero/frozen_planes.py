@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.recipe import Recipe
+from mxshard.policy.selection import Weight
 from mxshard.tensors.planes import MXTensor, quantize
-from mxshard.training.selection import Weight
 from mxshard.zero import plane_parameters
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from mxshard.training.frozen import unfrozen
-from mxshard.training.selection import Weight, weights_of
+from mxshard.policy.frozen import unfrozen
+from mxshard.policy.selection import Weight, weights_of
 
 CARRY_OVER = "To keep full precision, pass the old one's full_state_dict() to the new one's load_full_state_dict()."
 _REBUILD = "Change the model before building ZeroOptimizer, or build a new one."

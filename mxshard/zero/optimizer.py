@@ -16,29 +16,29 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from mxshard.compute.choice import check_compute, choose_compute
 from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.optim.adamw import FusedAdamW
+from mxshard.policy.frozen import check_frozen, choose_frozen, frozen_notes
+from mxshard.policy.options import check_gradients
+from mxshard.policy.report import Report
+from mxshard.policy.selection import Select, check_model, weights_of
 from mxshard.runtime.agreement import Facts, agree
 from mxshard.runtime.checks import check_dtype, check_int
 from mxshard.runtime.comm import Comm
 from mxshard.tensors.planes import MXTensor
-from mxshard.training.adamw import FusedAdamW
-from mxshard.training.byte_backed import ByteBacked
-from mxshard.training.compute import check_compute, choose_compute
-from mxshard.training.frozen import check_frozen, choose_frozen, frozen_notes
-from mxshard.training.gradient_options import check_gradients
-from mxshard.training.report import Report
-from mxshard.training.selection import Select, check_model, weights_of
+from mxshard.weights.byte_backed import ByteBacked
 from mxshard.zero import arguments, plane_parameters
-from mxshard.zero.backward import end_failed_passes
 from mxshard.zero.buckets import Role, make_buckets
-from mxshard.zero.channel import Channel
-from mxshard.zero.checkpoint import CheckpointState, options_of
 from mxshard.zero.frozen_planes import FrozenPlanes
-from mxshard.zero.gradients import Gradients, Totals
-from mxshard.zero.model_state import ModelState
+from mxshard.zero.gradients.averaging import Gradients, Totals
+from mxshard.zero.gradients.backward import end_failed_passes
+from mxshard.zero.gradients.channel import Channel
+from mxshard.zero.gradients.stand_in import NO_GRAD_SCALER
 from mxshard.zero.model_watch import CARRY_OVER, ModelWatch
 from mxshard.zero.publisher import WeightPublisher
-from mxshard.zero.stand_in import NO_GRAD_SCALER
+from mxshard.zero.state.checkpoint import CheckpointState, options_of
+from mxshard.zero.state.model_state import ModelState
 
 _MANY_PLANES = "Gathering more than one plane saves nothing against BF16, and the model holds only the first."
 

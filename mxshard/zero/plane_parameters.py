@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mxshard.compute.fp8_weight import PlaneWeight
 from mxshard.formats.blocks import scale_shape
 from mxshard.formats.recipe import BLOCKS
+from mxshard.policy.selection import Use, Weight
 from mxshard.tensors.operands import largest_scale
 from mxshard.tensors.ops import decode_into
 from mxshard.tensors.planes import Plane
-from mxshard.training.byte_backed import ByteBacked
-from mxshard.training.frozen_weight import Encoding, FrozenWeight
-from mxshard.training.plane_weight import PlaneWeight
-from mxshard.training.selection import Use, Weight
+from mxshard.weights.byte_backed import ByteBacked
+from mxshard.weights.frozen_weight import Encoding, FrozenWeight
 
 
 def back_by_planes(weights: Iterable[Weight]) -> None:

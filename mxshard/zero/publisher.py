@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from mxshard.compute.fp8_weight import PlaneWeight
 from mxshard.formats.recipe import Recipe
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.caster import ShardCaster
 from mxshard.sharded.shards import Shard
 from mxshard.tensors.planes import MXTensor
-from mxshard.training.plane_weight import PlaneWeight
 from mxshard.zero import plane_parameters
 from mxshard.zero.buckets import Bucket, Role
 from mxshard.zero.write_watch import WriteWatch

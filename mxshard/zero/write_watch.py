@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from mxshard.kernels.samples import prepare_sampling
+from mxshard.runtime.checksums import checksums
 from mxshard.runtime.dispatch import uses_triton
-from mxshard.training.byte_backed import ByteBacked
-from mxshard.training.checksums import checksums
+from mxshard.weights.byte_backed import ByteBacked
 
 _LONGEST_STRIDE = 509  # a prime, so that the samples visit every column of a tall weight
 

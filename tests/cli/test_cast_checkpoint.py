@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from samples import weight
 
 import mxshard as mx
-from mxshard.checkpoints import storage
-from mxshard.checkpoints.storage import load_quantized
+from mxshard.storage import quantized_file as storage
+from mxshard.storage.quantized_file import load_quantized
 
 CAST = "mxshard.cast_checkpoint"
 WEIGHTS = {

@@ -11,7 +11,7 @@ import torch
 from programs import ROOT, command, forked, torchrun, truncate, zero_a_part
 from safetensors.torch import load_file, save_file
 
-from mxshard.training import compute
+from mxshard.compute import choice as compute
 
 TRAIN = ROOT / "launch/train.py"
 SMALL = "--batch", 3, "--seq-len", 16

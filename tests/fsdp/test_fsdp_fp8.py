@@ -18,9 +18,9 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import mxshard as mx
+from mxshard.compute import choice as compute
+from mxshard.compute.fp8_weight import PlaneWeight
 from mxshard.tensors.operands import largest_scale
-from mxshard.training import compute
-from mxshard.training.plane_weight import PlaneWeight
 
 
 def randn(*shape, seed=0):

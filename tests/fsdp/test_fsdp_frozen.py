@@ -19,9 +19,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from traffic import Traffic
 
 import mxshard as mx
+from mxshard.compute import choice as compute
 from mxshard.fsdp import passes
-from mxshard.training import compute
-from mxshard.training.frozen_weight import stored_plane
+from mxshard.weights.frozen_weight import stored_plane
 
 
 def assert_same_as_masters(recipe=mx.SQUARE, products="decoded", dtype=torch.float32, wrap=lambda m: m, **options):

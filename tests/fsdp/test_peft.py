@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import mxshard as mx
-from mxshard.training import compute
+from mxshard.compute import choice as compute
 
 # The ranks import it, which takes seconds that this process need not spend too.
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("peft") is None, reason="needs peft")

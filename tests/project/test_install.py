@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from samples import weight
 
 import mxshard as mx
-from mxshard.checkpoints.storage import load_quantized
+from mxshard.storage.quantized_file import load_quantized
 
 PIP = sys.executable, "-m", "pip"
 # With a recent setuptools at hand, building needs no package index.

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import mxshard as mx
 from benchmarks.simulated_ranks import Casting, SimulatedRanks, next_token_loss
 from launch.llama import Llama, LlamaConfig
-from mxshard.training import compute
+from mxshard.compute import choice as compute
 
 
 def two_steps():

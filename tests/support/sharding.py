@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mxshard as mx
-from mxshard.training.selection import plain_name
+from mxshard.policy.selection import plain_name
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 

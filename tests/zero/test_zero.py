@@ -20,7 +20,7 @@ from traffic import Traffic
 from zero_support import wait_for_all_ranks
 
 import mxshard as mx
-from mxshard.zero.flat_slice import boxes
+from mxshard.zero.state.flat_slice import boxes
 
 CAST = {"frozen.weight", "up.weight", "down.weight", "experts", "rare.weight", "never.weight"}
 

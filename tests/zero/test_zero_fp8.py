@@ -11,7 +11,7 @@ from ranks import BACKENDS, rank_device, run_ranks
 from torch import nn
 
 import mxshard as mx
-from mxshard.training.plane_weight import PlaneWeight
+from mxshard.compute.fp8_weight import PlaneWeight
 
 
 def build():

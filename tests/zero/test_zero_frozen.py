@@ -14,8 +14,8 @@ from ranks import BACKENDS, rank_device, run_ranks
 from torch import nn
 
 import mxshard as mx
-from mxshard.training import compute
-from mxshard.training.byte_backed import ByteBacked
+from mxshard.compute import choice as compute
+from mxshard.weights.byte_backed import ByteBacked
 
 
 def optimizer_of(model, frozen="mxfp8", **options):

@@ -1,1 +1,0 @@
-"""Files of weights: mxshard's own format, and the checkpoints that it reads."""

@@ -1,0 +1,1 @@
+"""Gathering a model's weights, and writing them for an inference engine."""

@@ -1,0 +1,86 @@
+"""`export` and `export_weights`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from mxshard.exporting.exporter import BUCKET_SIZE, Exporter, Request
+from mxshard.exporting.folder_writer import FILE_SIZE
+from mxshard.exporting.layouts.compressed_tensors import LayoutOptions
+from mxshard.exporting.report import ExportReport
+from mxshard.exporting.weight_stream import WeightStream
+from mxshard.formats.recipe import Recipe
+from mxshard.policy.selection import Select
+from mxshard.zero.optimizer import ZeroOptimizer
+
+
+def export(
+    source: nn.Module | ZeroOptimizer,
+    folder: str | os.PathLike[str],
+    select: Select | None = None,
+    exclude: Sequence[str] = (),
+    *,
+    recipe: Recipe | None = None,
+    dynamic_activations: bool = False,
+    experts: str = "decoded",
+    tokenizer: Any = None,
+    overwrite: bool = False,
+    file_size: int = FILE_SIZE,
+    bucket_size: int = BUCKET_SIZE,
+    group: dist.ProcessGroup | None = None,
+) -> ExportReport:
+    """Writes a Hugging Face folder in compressed-tensors' MXFP8 layout. Call it on every rank, between steps.
+
+    Args:
+        source: A model, sharded or not, or a `ZeroOptimizer`.
+        folder: The first rank writes it. It appears whole or not at all.
+        select: `select(name, param)` says whether to cast a weight. By default, those that training casts are cast; if
+            it casts none, those of the default rule.
+        exclude: Globs of parameter or module names, taken out of that selection.
+        recipe: For a source that trains without one. By default, `SQUARE`.
+        dynamic_activations: Declares that the loader is to cast activations to MXFP8 too.
+        experts: "decoded" stores stacked experts in BF16. With "mxfp8" they are half the size, for engines alone:
+            transformers cannot load them.
+        tokenizer: It, or a processor, is saved into the folder.
+        overwrite: Lets the folder replace an earlier export.
+        file_size: Bytes in each safetensors file, roughly.
+        bucket_size: Elements that are gathered at a time. A larger weight is a bucket of its own.
+        group: The ranks that make the call. By default those that share the source, or all for a plain model.
+    """
+    options = LayoutOptions(dynamic_activations, experts)
+    exporter = Exporter(source, Request(select, exclude, recipe, options, bucket_size, group))
+    _warn_of_decoded_weights(exporter)
+    exporter.write(folder, overwrite, file_size, tokenizer)
+    return exporter.report
+
+
+def export_weights(
+    source: nn.Module | ZeroOptimizer,
+    select: Select | None = None,
+    exclude: Sequence[str] = (),
+    *,
+    recipe: Recipe | None = None,
+    dynamic_activations: bool = False,
+    experts: str = "decoded",
+    bucket_size: int = BUCKET_SIZE,
+    group: dist.ProcessGroup | None = None,
+) -> WeightStream:
+    """The entries that `export` would write, as (name, tensor) on the device. Read it on every rank, between steps.
+
+    The tensors share no memory with the model, and may be kept. The arguments are those of `export`.
+    """
+    options = LayoutOptions(dynamic_activations, experts)
+    exporter = Exporter(source, Request(select, exclude, recipe, options, bucket_size, group))
+    _warn_of_decoded_weights(exporter)
+    return WeightStream(exporter)
+
+
+def _warn_of_decoded_weights(exporter: Exporter) -> None:
+    for note in exporter.report.notes():
+        warnings.warn(f"Of the cast weights, {note}", stacklevel=3)

@@ -1,0 +1,1 @@
+"""What a loader expects of each kind of model."""

@@ -1,0 +1,95 @@
+"""What a loader expects of a checkpoint: which names, and which of them it can take as MXFP8."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from mxshard.policy.patterns import plain_name
+
+CONFIG = "config.json"
+NOT_LINEAR = "not the weight of a linear layer"
+TIED = "tied to another weight"
+
+Tensors = dict[str, Tensor]
+
+
+class Route(NamedTuple):
+    """How some of a source's tensors are stored.
+
+    Attributes:
+        inputs: Their names in the source.
+        outputs: The stored names, with their shapes.
+        modules: The loader's names for the modules that have the tensor as their weight.
+        obstacle: Why they cannot be stored as MXFP8, whatever their shapes.
+        convert: Makes the outputs from the inputs. Without it there is one input, stored under each name.
+        holds_experts: They are experts, and `convert` only deals their rows out to matrices.
+    """
+
+    inputs: tuple[str, ...]
+    outputs: dict[str, tuple[int, ...]]
+    modules: tuple[str, ...] = ()
+    obstacle: str | None = None
+    convert: Callable[[Tensors], Tensors] | None = None
+    holds_experts: bool = False
+
+
+class Architecture(NamedTuple):
+    """A model, as one source of its tensors sees it.
+
+    Attributes:
+        routes: Each of the source's tensors is the input of one.
+        linear_modules: The loader's names for all its linear layers.
+        kept_in_fp32: The source's tensors that the model declares to need FP32.
+        write_configs: Writes `config.json`, and what belongs beside it, into a folder.
+    """
+
+    routes: list[Route]
+    linear_modules: list[str]
+    kept_in_fp32: set[str]
+    write_configs: Callable[[Path], object]
+
+
+class Member(NamedTuple):
+    """A parameter or a persistent buffer. A tied one has several names, each with the module that holds it there."""
+
+    tensor: Tensor
+    holders: dict[str, nn.Module]
+
+
+def members_of(model: nn.Module) -> dict[str, Member]:
+    """By their first names, without the parts that wrappers add."""
+    found: dict[int, Member] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        params = module.named_parameters(prefix, recurse=False, remove_duplicate=False)
+        buffers = module.named_buffers(prefix, recurse=False, remove_duplicate=False)
+        for name, tensor in itertools.chain(params, buffers):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                found.setdefault(id(tensor), Member(tensor, {})).holders[plain_name(name)] = module
+    return {next(iter(member.holders)): member for member in found.values()}
+
+
+def direct_route(name: str, member: Member, stored_names: list[str]) -> Route:
+    """For a tensor that is stored as the model holds it."""
+    modules = tuple(each.removesuffix(".weight") for each in member.holders if each.endswith(".weight"))
+    holder, obstacle = member.holders[name], None
+    if len(member.holders) > 1:
+        obstacle = TIED
+    elif not isinstance(holder, nn.Linear) or name.rpartition(".")[2] != "weight":
+        obstacle = f"{NOT_LINEAR}, but of a {type(holder).__name__.removeprefix('FSDP')}"
+    return Route((name,), dict.fromkeys(stored_names, tuple(member.tensor.shape)), modules, obstacle)
+
+
+def linear_modules_of(model: nn.Module) -> list[str]:
+    modules = model.named_modules(remove_duplicate=False)
+    return [plain_name(name) for name, module in modules if isinstance(module, nn.Linear)]
+
+
+def plain_architecture(model: nn.Module, members: Mapping[str, Member]) -> Architecture:
+    """For a model that transformers does not know. Every name is stored, as `load_state_dict` expects."""
+    routes = [direct_route(name, member, list(member.holders)) for name, member in members.items()]
+    return Architecture(routes, linear_modules_of(model), set(), lambda folder: (folder / CONFIG).write_text("{}"))

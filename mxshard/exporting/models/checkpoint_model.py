@@ -1,0 +1,118 @@
+"""The model that a checkpoint belongs to. Names alone do not say which weights a loader can take as MXFP8."""
+
+from __future__ import annotations
+
+import functools
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from mxshard.exporting.models.architecture import CONFIG, NOT_LINEAR, TIED, Architecture, Member, Route, members_of
+from mxshard.exporting.models.built_in_llama import is_built_in, llama_architecture
+from mxshard.exporting.models.transformers_models import model_without_weights, pretrained_architecture
+from mxshard.storage.checkpoint import Source
+from mxshard.storage.checkpoint_files import fetch, visible_files
+
+_COPIED_FILES = [
+    *(CONFIG, "generation_config.json", "*processor_config.json", "chat_template.*", "LICENSE*"),
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+]
+_TEMPLATES = "additional_chat_templates"
+_NAME_THE_MODEL = "pass --config with the folder or hub name of its model"
+
+
+class CheckpointModel(NamedTuple):
+    architecture: Architecture
+    tensors: dict[str, Tensor]  # the checkpoint's; tied ones are one object
+    buffers: set[str]
+    modules: dict[str, nn.Module]
+
+
+def model_of_checkpoint(source: Source, source_name: str | None, config: str | None) -> CheckpointModel:
+    """`config` names a folder or a hub model, in place of the one that the source belongs to."""
+    if source_name is None:
+        raise ValueError("the built-in model has no config.json, so nothing could load its export; pass a source")
+    if source.training and config is None and is_built_in(source.training.model_name):
+        return CheckpointModel(
+            llama_architecture(source.training.model_name, source.tensors), source.tensors, set(), {}
+        )
+    folder = _folder_with_configs(config or (source.training.model_name if source.training else source_name))
+    model = model_without_weights(folder)
+    members = members_of(model)
+    architecture = pretrained_architecture(model, members)._replace(
+        write_configs=functools.partial(_copy_files, folder)
+    )
+    buffers = {name for name, member in members.items() if not isinstance(member.tensor, nn.Parameter)}
+    if source.training:
+        return CheckpointModel(architecture, _with_ties(source.tensors, members), buffers, dict(model.named_modules()))
+    return _as_stored(CheckpointModel(architecture, source.tensors, buffers, dict(model.named_modules())), model)
+
+
+def _folder_with_configs(name: str) -> Path:
+    try:
+        path = fetch(name, [*_COPIED_FILES, f"{_TEMPLATES}/*"])
+    except OSError as error:
+        raise OSError(f"the configs of the source were not found ({error}); {_NAME_THE_MODEL}") from error
+    folder = path if path.is_dir() else path.parent
+    if not (folder / CONFIG).is_file():
+        raise FileNotFoundError(f"{folder} has no {CONFIG}, which an export of the source needs; {_NAME_THE_MODEL}")
+    return folder
+
+
+def _copy_files(folder: Path, draft: Path) -> None:
+    for path in {path for pattern in _COPIED_FILES for path in visible_files(folder, pattern) if path.is_file()}:
+        shutil.copyfile(path, draft / path.name)
+    if (folder / _TEMPLATES).is_dir():
+        shutil.copytree(folder / _TEMPLATES, draft / _TEMPLATES, copy_function=shutil.copyfile)
+
+
+def _with_ties(tensors: Mapping[str, Tensor], members: Mapping[str, Member]) -> dict[str, Tensor]:
+    """A training checkpoint has the names of the model in memory, and a copy under each name of a tied weight."""
+    for name, member in members.items():
+        if name not in tensors:
+            raise ValueError(f"the source lacks {name}, which the model of its {CONFIG} has; {_NAME_THE_MODEL}")
+        _check_shape(name, tensors[name], tuple(member.tensor.shape))
+    tied = {each: tensors[name] for name, member in members.items() for each in member.holders}
+    if extra := tensors.keys() - tied.keys():
+        raise ValueError(f"the source has {min(extra)}, which the model of its {CONFIG} lacks; {_NAME_THE_MODEL}")
+    return tied
+
+
+def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} is {tuple(tensor.shape)} in the source, and {shape} by {CONFIG}; {_NAME_THE_MODEL}")
+
+
+def _as_stored(in_memory: CheckpointModel, model: Any) -> CheckpointModel:
+    """The same for safetensors files. Their names are those that a loader expects already, and stay."""
+    routes_of = {name: route for route in in_memory.architecture.routes for name in (*route.inputs, *route.outputs)}
+    prefix = f"{model.base_model_prefix}."  # `from_pretrained` adds it or takes it away
+    keys = {key for name in in_memory.tensors for key in (name, prefix + name, name.removeprefix(prefix))}
+    for route in in_memory.architecture.routes:
+        stored = [name in keys for name in route.outputs]
+        is_covered = keys.issuperset(route.inputs) or (all(stored) if route.convert else any(stored))
+        if not is_covered and in_memory.buffers.isdisjoint(route.inputs):
+            missing = min(route.outputs.keys() - keys)
+            raise ValueError(f"the source lacks {missing}, which the model of its {CONFIG} has; {_NAME_THE_MODEL}")
+    names_of: defaultdict[int, list[str]] = defaultdict(list)
+    for name, tensor in in_memory.tensors.items():
+        names_of[id(tensor)].append(name)
+    routes, kept_in_fp32, buffers = [], set(), set()
+    for names in names_of.values():
+        name, tensor = names[0], in_memory.tensors[names[0]]
+        key = next((key for key in (name, prefix + name, name.removeprefix(prefix)) if key in routes_of), name)
+        route = routes_of.get(key, Route((), {}, obstacle=f"the model of {CONFIG} has no such weight"))
+        _check_shape(name, tensor, route.outputs.get(key, tuple(tensor.shape)))
+        obstacle = TIED if len(names) > 1 else route.obstacle or (NOT_LINEAR if tensor.dim() != 2 else None)
+        outputs = dict.fromkeys(names, tuple(tensor.shape))
+        routes.append(Route((name,), outputs, route.modules, obstacle, holds_experts=route.holds_experts))
+        if not in_memory.architecture.kept_in_fp32.isdisjoint(route.inputs):
+            kept_in_fp32.add(name)
+        if not in_memory.buffers.isdisjoint(route.inputs):
+            buffers.add(name)
+    architecture = in_memory.architecture._replace(routes=routes, kept_in_fp32=kept_in_fp32)
+    return in_memory._replace(architecture=architecture, buffers=buffers)

@@ -1,0 +1,1 @@
+"""Casting with the optimizer step."""

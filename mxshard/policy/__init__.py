@@ -1,0 +1,1 @@
+"""The options that training takes, the selection of weights, and the report."""

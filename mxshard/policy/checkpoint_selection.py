@@ -1,0 +1,66 @@
+"""Which tensors of a checkpoint are cast: the rule of training, applied to names, shapes and dtypes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from mxshard.policy.default_rule import DefaultRule, why_it_cannot_be_cast
+from mxshard.policy.patterns import describe_miss, excluded_names, matching
+
+
+class Choice(NamedTuple):
+    cast: dict[str, Tensor]  # tied tensors appear once, under their first name
+    kept: dict[str, str]  # the reason for each name that is left as it is
+    warnings: list[str]
+
+
+def choose_tensors(
+    tensors: Mapping[str, Tensor],
+    keep: Sequence[str] | None,
+    exclude: Sequence[str],
+    modules: Mapping[str, nn.Module] | None = None,
+) -> Choice:
+    """The globs of `keep` replace the default rule, and those of `exclude` add to it.
+
+    A glob of `keep` that matches nothing gets only a warning, since one such list is written to serve many models.
+    `modules` are those of the checkpoint's model, where that is known.
+    """
+    excluded = excluded_names("--exclude", tensors.keys(), exclude)
+    warnings = []
+    for pattern in keep or ():
+        matched = matching(tensors.keys(), pattern)
+        excluded |= matched
+        if not matched:
+            warnings.append(describe_miss("--keep", tensors.keys(), pattern))
+
+    names_of: defaultdict[int, list[str]] = defaultdict(list)
+    for name, tensor in tensors.items():
+        names_of[id(tensor)].append(name)
+    rule, choice, usually_kept = DefaultRule(tensors, modules), Choice({}, {}, warnings), []
+    for names in names_of.values():
+        tensor = tensors[names[0]]
+        default_reason = rule.reason(names, tensor.shape, tensor.dtype)
+        reason = default_reason if keep is None else why_it_cannot_be_cast(tensor.shape, tensor.dtype)
+        if not excluded.isdisjoint(names):
+            reason = "excluded"
+        if reason:
+            choice.kept.update(dict.fromkeys(names, reason))
+            continue
+        choice.cast[names[0]] = tensor
+        if default_reason:
+            usually_kept.append(f"{names[0]} ({default_reason})")
+    if usually_kept:
+        warnings.append(
+            f"--keep replaces the default choice, which would keep {len(usually_kept)} of the cast weights, such as "
+            f"{usually_kept[0]}; to add to that choice, pass --exclude instead"
+        )
+    if not choice.cast:
+        examples = ", ".join(f"{name} ({reason})" for name, reason in list(choice.kept.items())[:6])
+        raise ValueError(
+            f"nothing to cast: all {len(tensors)} tensors are kept: {examples}. Pass --keep '' to cast every matrix."
+        )
+    return choice

@@ -1,0 +1,1 @@
+"""Averaging and sharding the gradients."""
