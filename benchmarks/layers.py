@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 import mxshard as mx
 from benchmarks.timing import Row, measure
-from mxshard.compute.fp8_weight import PlaneWeight
-from mxshard.tensors.operands import largest_scale
+from mxshard.compute.fp8_weight import FP8Weight
 
 TOKENS = 16384
 SIDES = 512, 1024, 2048, 4096
@@ -30,8 +29,7 @@ def run(*_: Any) -> Iterator[Row]:
             torch.randn(rows, side, device="cuda", dtype=torch.bfloat16) for rows in (side, TOKENS, TOKENS)
         )
         plane = mx.quantize(master, mx.SQUARE).planes["square"]
-        data, scales = plane.data.view(torch.uint8), plane.scales.view(torch.uint8)
-        weights = {"bf16": master, "fp8": PlaneWeight(data, scales, largest_scale(scales), master.dtype)}
+        weights = {"bf16": master, "fp8": FP8Weight.of(plane, master.dtype)}
         times = {
             name: measure(functools.partial(_both_passes, x.requires_grad_(), nn.Parameter(weight), grad))
             for name, weight in weights.items()

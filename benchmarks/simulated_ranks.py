@@ -6,6 +6,7 @@ tests/project/test_simulated_ranks.py holds its gradients to those of real ranks
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ import mxshard as mx
 from launch.llama import Llama
 from mxshard.policy.selection import weights_of
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
-from mxshard.zero.plane_parameters import back_by_planes, fill
+from mxshard.weights.publisher import fill
+from mxshard.zero.plane_parameters import back_by_plane
 
 
 class Casting(NamedTuple):
@@ -37,8 +39,8 @@ class SimulatedRanks:
         self._masters, self._weights = list(masters.parameters()), weights_of(self.model)
         assert not any(len(master) % ranks for master in self._masters)
         self._is_cast = [casting.weights and w.param.dim() == 2 and "layers" in w.name for w in self._weights]
-        if casting.products:
-            back_by_planes(weight for weight, is_cast in zip(self._weights, self._is_cast, strict=True) if is_cast)
+        for weight in itertools.compress(self._weights, self._is_cast) if casting.products else ():
+            back_by_plane(weight, mx.SQUARE, torch.bfloat16, is_fp8=True, is_frozen=False)
         self._lengths = [master.numel() // ranks for master in self._masters]
         self._layout = PartLayout(map(Piece, self._lengths, self._is_cast))
 
@@ -48,10 +50,8 @@ class SimulatedRanks:
         for weight, master, is_cast in zip(self._weights, self._masters, self._is_cast, strict=True):
             if not is_cast:
                 weight.param.copy_(master)
-            elif self._casting.products:
-                fill(weight.param, mx.quantize(master, mx.SQUARE).planes["square"])  # type: ignore[arg-type]
             else:
-                weight.param.copy_(mx.quantize(master, mx.SQUARE).dequantize(torch.bfloat16))
+                fill(weight.param, mx.quantize(master, mx.SQUARE).planes["square"])  # type: ignore[arg-type]
 
     def backward(self, batches: Sequence[Tensor]) -> None:
         """Sets the masters' gradients to the average over the ranks, each of which has one of `batches`."""

@@ -21,8 +21,8 @@ from parallel import FSDP, Zero
 
 from mxshard.cli.export_options import add_export_options
 from mxshard.cli.world import Parser, Refusal, World, positive, run
-from mxshard.compute.choice import check_compute
 from mxshard.formats.recipe import SQUARE
+from mxshard.policy.options import check_compute
 from mxshard.runtime.nodes import node_size
 
 WARMUP_STEPS = 20

@@ -1,4 +1,4 @@
-"""The modules of mxshard 0.1.0 that have moved. Imports and pickles that name them find their contents here."""
+"""The modules of earlier releases that have moved. Imports and pickles that name them find their contents here."""
 
 from __future__ import annotations
 
@@ -42,9 +42,28 @@ MOVED = {
     "tensor": ["tensors.planes"],
     "world": ["cli.world"],
     "zero.piece": ["zero.state.flat_slice"],
+    "zero.flat_slice": ["zero.state.flat_slice"],
+    "checkpoints": [],
+    "checkpoints.architecture": ["exporting.models.architecture"],
+    "checkpoints.built_in_llama": ["exporting.models.built_in_llama"],
+    "checkpoints.export_report": ["exporting.report"],
+    "checkpoints.exporter": ["exporting.exporter"],
+    "checkpoints.exports": ["exporting.exports"],
+    "checkpoints.folder_writer": ["exporting.folder_writer"],
+    "checkpoints.manifest": ["storage.manifest"],
+    "checkpoints.source": ["storage.checkpoint"],
+    "checkpoints.source_files": ["storage.checkpoint_files"],
+    "checkpoints.storage": ["storage.quantized_file"],
+    "checkpoints.transformers_models": ["exporting.models.transformers_models"],
+    "checkpoints.weight_stream": ["exporting.weight_stream"],
+    "training": [],
+    "training.adamw": ["optim.adamw"],
+    "training.after_step": ["optim.after_step"],
+    "training.compute": ["policy.options", "compute.choice"],
+    "training.report": ["policy.report"],
 }
 _RENAMED = {"Piece": "FlatSlice", "Target": "PlanePart"}
-_PICKLED = ["recipe.Recipe", "tensor.MXTensor", "tensor.Plane", "zero.piece.Piece"]
+_PICKLED = ["recipe.Recipe", "tensor.MXTensor", "tensor.Plane", "zero.piece.Piece", "zero.flat_slice.FlatSlice"]
 
 
 class _MovedModule(types.ModuleType):

@@ -1,53 +1,35 @@
-"""Which of the cast weights are multiplied in FP8 under `compute="fp8"`, and why the others are decoded."""
+"""How each cast weight is held and multiplied, and why."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
 
-import torch
 from torch import nn
 
-from mxshard.formats.recipe import Recipe
+from mxshard.policy.options import Policy
+from mxshard.policy.report import Report
 from mxshard.policy.selection import Weight
 
 SHORTEST_SIDE = 1024  # below it, casting the activations costs far more than the faster product saves
 
 
-class Compute(NamedTuple):
-    """The fields of the same names in a `Report`."""
-
-    fp8: tuple[str, ...] = ()
-    decoded: dict[str, str] = {}  # noqa: RUF012
-
-    def notes(self) -> list[str]:
-        if self.fp8 or not self.decoded:
-            return []
-        name, reason = next(iter(self.decoded.items()))
-        return [f'compute="fp8" changes nothing here, since every cast weight is decoded, such as {name} ({reason}).']
-
-
-def check_compute(compute: object, recipe: Recipe | None, devices: Iterable[torch.device]) -> None:
-    if compute not in ("decoded", "fp8"):
-        raise ValueError(f'compute must be "decoded" or "fp8"; got {compute!r}')
-    if compute == "decoded":
-        return
-    if recipe is None or recipe.planes != ("square",) or recipe.element != torch.float8_e4m3fn:
-        raise ValueError(f'compute="fp8" needs one square E4M3 plane, and recipe is {recipe}; use mxshard.SQUARE')
-    for device in devices:
-        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
-            raise ValueError(
-                f'compute="fp8" needs the FP8 tensor cores of an NVIDIA GPU from Ada or Hopper on, which '
-                f'{torch.cuda.get_device_name(device)} is not; use compute="decoded"'
-            )
-
-
-def choose_compute(compute: str, cast: Iterable[Weight], tensor_parallel: Collection[str] = ()) -> Compute:
-    if compute == "decoded":
-        return Compute()
-    reasons = {weight.name: _reason_to_decode(weight, weight.name in tensor_parallel) for weight in cast}
-    fp8 = tuple(name for name, reason in reasons.items() if reason is None)
-    return Compute(fp8, {name: reason for name, reason in reasons.items() if reason is not None})
+def plan(
+    policy: Policy, weights: Sequence[Weight], skipped: dict[str, str], tensor_parallel: Collection[str] = ()
+) -> Report:
+    """The report, with no bytes counted yet."""
+    cast, notes = [weight for weight in weights if weight.name not in skipped], []
+    multiplied = cast if policy.compute == "fp8" else []
+    reasons = {weight.name: _reason_to_decode(weight, weight.name in tensor_parallel) for weight in multiplied}
+    decoded = {name: reason for name, reason in reasons.items() if reason}
+    fp8 = tuple(name for name in reasons if name not in decoded)
+    if decoded and not fp8:
+        example = "{} ({})".format(*next(iter(decoded.items())))
+        notes.append(f'compute="fp8" changes nothing here, since every cast weight is decoded, such as {example}.')
+    frozen = tuple(name for name, param, _ in cast if policy.frozen == "mxfp8" and not param.requires_grad)
+    if policy.frozen == "mxfp8" and not frozen:
+        notes.append('frozen="mxfp8" changes nothing here, since no cast weight is frozen. Freeze the weights first.')
+    shapes = {name: tuple(param.shape) for name, param, _ in cast}
+    return Report(shapes, skipped, 0, 0, 0, tuple(notes), fp8, decoded, frozen)
 
 
 def _reason_to_decode(weight: Weight, is_tensor_parallel: bool) -> str | None:

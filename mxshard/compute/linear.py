@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +11,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from mxshard.compute.products import Casts, Operand, Products, WeightBytes, products_for
 from mxshard.runtime.dispatch import is_traced
-
-if TYPE_CHECKING:
-    from mxshard.compute.fp8_weight import PlaneWeight
+from mxshard.weights.byte_backed import ByteBacked
 
 _unsafe_view = torch.ops.aten._unsafe_view.default
 
@@ -24,7 +22,7 @@ class _LatestInput:
     def __init__(self) -> None:
         self._entry: tuple[weakref.ref[Tensor], tuple[Any, ...], set[int], Casts] | None = None
 
-    def cast(self, x: Tensor, weight: PlaneWeight, products: Products, over_tokens: bool) -> Casts:
+    def cast(self, x: Tensor, weight: ByteBacked, products: Products, over_tokens: bool) -> Casts:
         base = x if x._base is None else x._base
         # Only an activation is shared: any other tensor may be a buffer that is refilled with no change of version.
         # Under a dispatch mode, as in selective checkpointing, a recomputation must run the same operators.
@@ -57,7 +55,7 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: PlaneWeight,
+        weight: ByteBacked,
         bias: Tensor | None,
         data: Tensor,
         scales: Tensor,
@@ -65,12 +63,14 @@ class _Linear(torch.autograd.Function):
         scales_over_tokens: Tensor,
         in_dim: int,
         dtype: torch.dtype,
+        is_transposed: bool,
+        native: bool,
     ) -> Tensor:
-        weight_bytes = weight.bytes()
+        weight_bytes = WeightBytes(weight.codes, weight.scales, weight.largest)
         ctx.save_for_backward(data_over_tokens, scales_over_tokens, *weight_bytes)
-        ctx.in_dim, ctx.native, ctx.is_transposed = in_dim, weight.native, weight.is_transposed
+        ctx.in_dim, ctx.native, ctx.is_transposed = in_dim, native, is_transposed
         ctx.x_shape, ctx.dtypes = x.shape, (x.dtype, weight.dtype)
-        y = products_for(weight.native).forward(Operand(data, scales), weight_bytes, in_dim, bias, dtype)
+        y = products_for(native).forward(Operand(data, scales), weight_bytes, in_dim, bias, dtype)
         # As in torch's own linear, the result is not a view: a write in place would drop the hooks of one.
         return y if x.dim() == 2 else _unsafe_view(y, (*x.shape[:-1], y.shape[1]))
 
@@ -91,7 +91,7 @@ class _Linear(torch.autograd.Function):
             grad_weight = products.weight_gradient(casts.over_tokens, x, weight, ctx.in_dim, ctx.dtypes[1])
             grad_weight = grad_weight.t() if ctx.is_transposed else grad_weight
         grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
-        return grad_x, grad_weight, grad_bias, None, None, None, None, None, None
+        return grad_x, grad_weight, grad_bias, *[None] * 8
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
@@ -99,14 +99,18 @@ def result_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if autocasts else x.dtype
 
 
-def linear(x: Tensor, weight: PlaneWeight, bias: Tensor | None, summed_dim: int) -> Tensor:
+def linear(
+    x: Tensor, weight: ByteBacked, bias: Tensor | None, summed_dim: int, is_transposed: bool, native: bool
+) -> Tensor:
     """`x` times `weight`, summed over the weight's dimension `summed_dim`. The caller has checked the arguments."""
-    dtype, products = result_dtype(x), products_for(weight.native)
+    dtype, products = result_dtype(x), products_for(native)
     over_tokens = weight.requires_grad and torch.is_grad_enabled()
     if is_traced(x):  # the compiler merges equal casts itself
         casts = products.cast(x.contiguous(), False, True, over_tokens)
     else:
         casts = _latest_input.cast(x, weight, products, over_tokens)
-    in_dim = 1 - summed_dim if weight.is_transposed else summed_dim  # of the plane as it is stored
+    in_dim = 1 - summed_dim if is_transposed else summed_dim  # of the plane as it is stored
     bias = None if bias is None else bias.to(dtype)
-    return _Linear.apply(x, weight, bias, *casts.over_features, *casts.over_tokens, in_dim, dtype)
+    return _Linear.apply(
+        x, weight, bias, *casts.over_features, *casts.over_tokens, in_dim, dtype, is_transposed, native
+    )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mxshard.formats.format import Format
 from mxshard.formats.recipe import Recipe
 from mxshard.runtime.dispatch import is_traced
 from mxshard.tensors import operands
@@ -17,7 +18,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 class Operand(NamedTuple):
-    """An activation or a gradient, [tokens, features], cast for one product. Both fields are as its class made them."""
+    """An activation or a gradient, [tokens, features], cast for one product."""
 
     data: Tensor
     scales: Tensor
@@ -66,6 +67,7 @@ class PerTensorProducts:
 
 
 _ROWWISE, _COLWISE, _BOTH = Recipe(("rowwise",)), Recipe(("colwise",)), Recipe()
+_, _BLOCK = Format("rowwise").block
 
 
 class BlockProducts:
@@ -75,7 +77,7 @@ class BlockProducts:
     def cast(cls, x: Tensor, is_gradient: bool, over_features: bool, over_tokens: bool) -> Casts:
         recipe = _BOTH if over_features and over_tokens else _ROWWISE if over_features else _COLWISE
         x = x.detach().view(-1, x.shape[-1])
-        planes = quantize(operands.padded(x, 32), recipe)
+        planes = quantize(operands.padded(x, _BLOCK), recipe)
         return Casts(_operand(planes.rowwise, x, len(x)), _operand(planes.colwise, x, None))
 
     @classmethod
@@ -95,7 +97,7 @@ class BlockProducts:
 
     @staticmethod
     def _times_weight(a: Operand, weight: WeightBytes, summed_dim: int, dtype: torch.dtype) -> Tensor:
-        plane = _plane(operands.padded(weight.data, 32), weight.scales, "square")
+        plane = _plane(operands.padded(weight.data, _BLOCK), weight.scales, "square")
         product = matmul(_plane(*a, "rowwise"), plane, dtype, transpose_b=summed_dim == 1)
         return operands.unpadded(product, len(a.data), weight.data.shape[1 - summed_dim])
 
@@ -110,8 +112,8 @@ def products_for(has_mxfp8_gemm: bool) -> Products:
 def _operand(plane: Plane | None, like: Tensor, rows: int | None) -> Operand:
     if plane is None:
         return Operand(like.new_empty(0), like.new_empty(0))
-    return Operand(plane.data.view(torch.uint8)[:rows], plane.scales.view(torch.uint8)[:rows])
+    return Operand(*(each[:rows] for each in plane.bytes()))
 
 
 def _plane(data: Tensor, scales: Tensor, kind: str) -> Plane:
-    return Plane(data.view(E4M3), scales.view(torch.float8_e8m0fnu), kind)
+    return Plane.of_bytes(data, scales, Format(kind))

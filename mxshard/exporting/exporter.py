@@ -8,28 +8,25 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from mxshard.exporting import zero_adapter
 from mxshard.exporting.folder_writer import FolderWriter
 from mxshard.exporting.gathering import split_into_buckets, start_bucket
 from mxshard.exporting.layouts.compressed_tensors import CompressedLayout, LayoutOptions
-from mxshard.exporting.live_model import Source, ranks_of, read_source
+from mxshard.exporting.live_model import Source, read_source, view_of
 from mxshard.exporting.models.architecture import Architecture, Member, plain_architecture
 from mxshard.exporting.models.transformers_models import is_pretrained, pretrained_architecture
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.selection import Select
-from mxshard.runtime.agreement import Facts, agree
+from mxshard.runtime.agreement import Facts
 from mxshard.runtime.checks import check_int
 from mxshard.tensors.planes import Plane
-from mxshard.weights.masters import HeldTensor
-from mxshard.zero.optimizer import ZeroOptimizer
+from mxshard.weights.masters import Master
 
-T = TypeVar("T")
 Describe = Callable[[nn.Module, Mapping[str, Member]], Architecture]
 
 BUCKET_SIZE = 1 << 27
@@ -55,20 +52,18 @@ class Exporter:
     """Construction and every method are collective."""
 
     def __init__(self, source: Source, request: Request, describe: Describe = architecture_of) -> None:
-        self.ranks = ranks_of(source, request.group)
-        if isinstance(source, ZeroOptimizer):
-            zero_adapter.settle_masters(source)
-        self._together(lambda: self._plan(source, request, describe), lambda facts: facts)
+        self.view = view_of(source, request.group)
+        self.view.together(lambda: self._plan(request, describe), lambda facts: facts)
 
-    def start(self, bucket: Mapping[str, HeldTensor]) -> Callable[[], Iterator[tuple[str, Tensor]]]:
+    def start(self, bucket: Mapping[str, Master]) -> Callable[[], Iterator[tuple[str, Tensor]]]:
         """Starts to gather the bucket, and returns the call that finishes it. Iterating communicates nothing."""
-        finish = start_bucket(bucket, self._layout.dtypes, self.model.recipe, self.ranks.device)
+        finish = start_bucket(bucket, self._layout.dtypes, self.model.recipe, self.view.device)
         return lambda: self._entries_of(finish())
 
     def write(self, folder: str | os.PathLike[str], overwrite: bool, file_size: int, tokenizer: Any) -> None:
         """The first rank writes. The ranks agree after each bucket, so all raise if its disk fails."""
         with contextlib.ExitStack() as cleanup:
-            writer = self._together(
+            writer = self.view.together(
                 lambda: self._start_folder(folder, overwrite, file_size, tokenizer, cleanup),
                 lambda _: {"folder": os.fspath(folder)},
             )
@@ -82,24 +77,21 @@ class Exporter:
                 delay=_QUIET_SECONDS,
                 leave=False,
             ):
-                self._together(functools.partial(_add, writer, self.start(bucket)()))
-            self._together(lambda: writer.finish() if writer else None)
+                self.view.together(functools.partial(_add, writer, self.start(bucket)()))
+            self.view.together(lambda: writer.finish() if writer else None)
 
-    def _together(self, action: Callable[[], T], facts: Callable[[T], Facts] = lambda _: {}) -> T:
-        return agree(self.ranks.comms, action, facts, self.ranks.device)
-
-    def _plan(self, source: Source, request: Request, describe: Describe) -> Facts:
+    def _plan(self, request: Request, describe: Describe) -> Facts:
         request.options.check()
         bucket_size = check_int("bucket_size", request.bucket_size, 1)
-        self.model = model = read_source(source, request.select, request.exclude, request.recipe)
-        dtypes = {name: tensor.dtype for name, tensor in model.tensors.items()}
+        self.model = model = read_source(self.view, request.select, request.exclude, request.recipe)
+        dtypes = {name: tensor.dtype for name, tensor in model.masters.items()}
         buffers = {name for name, member in model.members.items() if not isinstance(member.tensor, nn.Parameter)}
         architecture, cast = describe(model.root, model.members), dict.fromkeys(model.cast)
         self._layout = CompressedLayout(architecture, dtypes, cast, buffers, model.recipe, request.options)
-        self.report, self.buckets = self._layout.report(), split_into_buckets(model.tensors, bucket_size)
-        stored = {name: self._layout.dtypes.get(name, "cast") for name in model.tensors}
+        self.report, self.buckets = self._layout.report(), split_into_buckets(model.masters, bucket_size)
+        stored = {name: self._layout.dtypes.get(name, "cast") for name in model.masters}
         facts = {"the recipe": model.recipe, "the options": (request.options, bucket_size)}
-        return facts | {name: f"{tensor.shape} {stored[name]}" for name, tensor in model.tensors.items()}
+        return facts | {name: f"{tensor.shape} {stored[name]}" for name, tensor in model.masters.items()}
 
     def _entries_of(self, gathered: dict[str, Plane | Tensor]) -> Iterator[tuple[str, Tensor]]:
         for name in list(gathered):
@@ -115,7 +107,7 @@ class Exporter:
         if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
             raise TypeError(f"tokenizer must have save_pretrained, as AutoTokenizer's do; got {tokenizer!r}")
         check_int("file_size", file_size, 1)
-        if not self.ranks.is_first:
+        if any(comm.rank for comm in self.view.comms):
             return None
         writer = FolderWriter(Path(folder), self._layout, overwrite, file_size, cleanup)
         if tokenizer is not None:

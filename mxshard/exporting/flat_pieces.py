@@ -23,14 +23,15 @@ from mxshard.sharded.packet import LINE, Packing, pack_tightly
 from mxshard.sharded.pipeline import Pipeline
 from mxshard.sharded.plan import Cuts
 from mxshard.tensors.planes import Plane
-from mxshard.weights.masters import FlatPiece
+from mxshard.weights.masters import FlatCut
 
 Finish = Callable[[], dict[str, Plane | Tensor]]  # waits for a gather, and returns its tensors
 
 
 class WantedPiece(NamedTuple):
     name: str
-    piece: FlatPiece
+    master: Tensor
+    cut: FlatCut
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None asks for MXFP8
 
@@ -40,12 +41,12 @@ class _CastPart:
 
     def __init__(self, wanted: Sequence[WantedPiece], recipe: Recipe, comm: Comm, device: torch.device) -> None:
         self._names, self._recipe = [each.name for each in wanted], recipe
-        bounds = np.stack([each.piece.bounds for each in wanted], 1)
+        bounds = np.stack([each.cut.bounds for each in wanted], 1)
         self._cuts = Cuts([each.shape for each in wanted], bounds[:-1], bounds[1:])
         self._packing = data, scales, self.size = pack_tightly(self._cuts, recipe.planes, True, slice(None))
-        owned = [each for each in wanted if each.piece.master.numel()]
-        self._masters = [each.piece.master.to(device).contiguous() for each in owned]
-        layouts = [MasterLayout(each.name, each.piece.master.numel()) for each in owned]
+        owned = [each for each in wanted if each.master.numel()]
+        self._masters = [each.master.to(device).contiguous() for each in owned]
+        layouts = [MasterLayout(each.name, each.master.numel()) for each in owned]
         own = Packing(data[:, [comm.rank]], scales[:, [comm.rank]], self.size)
         self._pipeline = Pipeline(self._cuts, own, recipe, "seams", comm, device, layouts)
 
@@ -65,7 +66,7 @@ class _PlainPart:
     def __init__(self, wanted: Sequence[WantedPiece], start: int, comm: Comm) -> None:
         self._wanted, self._rank = wanted, comm.rank
         self._dtypes = [each.dtype or torch.uint8 for each in wanted]
-        self._bounds = np.stack([each.piece.bounds for each in wanted], 1) * [dtype.itemsize for dtype in self._dtypes]
+        self._bounds = np.stack([each.cut.bounds for each in wanted], 1) * [dtype.itemsize for dtype in self._dtypes]
         self._lengths = np.diff(self._bounds, axis=0)  # [ranks, tensors] in bytes, as are the bounds
         rooms = round_up(self._lengths, LINE)
         self._places, self.end = start + offsets_of(rooms), start + int(rooms.sum(1).max())
@@ -73,7 +74,7 @@ class _PlainPart:
     def pack(self, packet: Tensor) -> None:
         places, lengths = self._places[self._rank].tolist(), self._lengths[self._rank].tolist()
         for each, dtype, place, length in zip(self._wanted, self._dtypes, places, lengths, strict=True):
-            packet[place : place + length].view(dtype).copy_(each.piece.master.flatten())
+            packet[place : place + length].view(dtype).copy_(each.master.flatten())
 
     def unpack(self, packets: Tensor, packet_size: int) -> dict[str, Tensor]:
         sizes = self._bounds[-1]
@@ -91,7 +92,7 @@ class _PlainPart:
 
 def start_pieces(wanted: Sequence[WantedPiece], recipe: Recipe, device: torch.device) -> Finish:
     """Collective over the one group that all the pieces lie on. The recipe has one plane."""
-    comm, size = wanted[0].piece.comm, 0
+    comm, size = wanted[0].cut.comm, 0
     parts: list[_CastPart | _PlainPart] = []
     if cast := [each for each in wanted if each.dtype is None]:
         parts.append(cast_part := _CastPart(cast, recipe, comm, device))

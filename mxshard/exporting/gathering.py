@@ -8,17 +8,18 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from mxshard.exporting.flat_pieces import Finish, WantedPiece, start_pieces
-from mxshard.exporting.scattered import cast_scattered, gather_scattered
+from mxshard.exporting.scattered import cast_scattered
 from mxshard.formats.recipe import Recipe
 from mxshard.tensors.planes import Plane, quantize
-from mxshard.weights.masters import FlatPiece, HeldTensor, ReadyBytes, Scattered, Whole
+from mxshard.weights.masters import Master, assemble, stored_plane
 
 
-def split_into_buckets(tensors: Mapping[str, HeldTensor], limit: int) -> list[dict[str, HeldTensor]]:
+def split_into_buckets(tensors: Mapping[str, Master], limit: int) -> list[dict[str, Master]]:
     """Runs of tensors with at most `limit` elements. A tensor that has more is a bucket of its own."""
-    buckets: list[dict[str, HeldTensor]] = []
+    buckets: list[dict[str, Master]] = []
     room = -1
     for name, tensor in tensors.items():
         if math.prod(tensor.shape) > room:
@@ -31,16 +32,16 @@ def split_into_buckets(tensors: Mapping[str, HeldTensor], limit: int) -> list[di
 
 @torch.no_grad()
 def start_bucket(
-    bucket: Mapping[str, HeldTensor], dtypes: Mapping[str, torch.dtype], recipe: Recipe, device: torch.device
+    bucket: Mapping[str, Master], dtypes: Mapping[str, torch.dtype], recipe: Recipe, device: torch.device
 ) -> Finish:
     """Collective, as is its result. A tensor that `dtypes` lists is converted, and any other is cast.
 
     Flat pieces leave at once, and any other tensor is gathered at the finish. All come in new memory.
     """
     pieces: defaultdict[object, list[WantedPiece]] = defaultdict(list)
-    for name, (shape, _, holding) in bucket.items():
-        if isinstance(holding, FlatPiece):
-            pieces[holding.comm.group].append(WantedPiece(name, holding, shape, dtypes.get(name)))
+    for name, (values, shape, _, _, cut) in bucket.items():
+        if cut is not None:
+            pieces[cut.comm.group].append(WantedPiece(name, values, cut, shape, dtypes.get(name)))
     started = [start_pieces(wanted, recipe, device) for wanted in pieces.values()]
 
     @torch.no_grad()
@@ -48,27 +49,22 @@ def start_bucket(
         gathered: dict[str, Plane | Tensor] = {}
         while started:
             gathered |= started.pop(0)()
-        for name, (_, _, holding) in bucket.items():
-            if not isinstance(holding, FlatPiece):
-                gathered[name] = (
-                    _converted(holding, dtypes[name], device) if name in dtypes else _cast(holding, recipe, device)
-                )
-        return {name: gathered[name] for name in bucket}
+        return {
+            name: _whole(master, dtypes.get(name), recipe, device) if master.cut is None else gathered[name]
+            for name, master in bucket.items()
+        }
 
     return finish
 
 
-def _converted(holding: Whole | Scattered | ReadyBytes, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if isinstance(holding, ReadyBytes):
-        return holding.gather().dequantize(dtype)
-    if isinstance(holding, Scattered):
-        return gather_scattered(holding.master, dtype, device)
-    return holding.master.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-def _cast(holding: Whole | Scattered | ReadyBytes, recipe: Recipe, device: torch.device) -> Plane:
-    if isinstance(holding, ReadyBytes):
-        return holding.gather()
-    if isinstance(holding, Scattered):
-        return cast_scattered(holding.master, recipe, device)
-    return quantize(holding.master.to(device).contiguous(), recipe).planes[recipe.planes[0]]
+def _whole(master: Master, dtype: torch.dtype | None, recipe: Recipe, device: torch.device) -> Plane | Tensor:
+    values = master.values.detach()
+    if master.is_held_as_bytes:
+        return stored_plane(values).dequantize(dtype) if dtype else stored_plane(values)
+    if isinstance(values, DTensor):
+        return (
+            assemble(values.to_local().to(device, dtype), values) if dtype else cast_scattered(values, recipe, device)
+        )
+    if dtype:
+        return values.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    return quantize(values.to(device).contiguous(), recipe).planes[recipe.planes[0]]

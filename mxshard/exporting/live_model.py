@@ -10,34 +10,22 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from mxshard.exporting import zero_adapter
-from mxshard.exporting.fsdp_adapter import master_meshes, read_fsdp
 from mxshard.exporting.models.architecture import Member, members_of
 from mxshard.exporting.models.transformers_models import is_pretrained
+from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.fsdp.masters import master_view
 from mxshard.policy.selection import Select, choose, weights_of
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
 from mxshard.weights.byte_backed import ByteBacked
-from mxshard.weights.masters import HeldTensor, Training, held_tensor
-from mxshard.zero.optimizer import ZeroOptimizer, has_an_optimizer
+from mxshard.weights.masters import FlatCut, Master, MasterView, local_part, owners_of
+from mxshard.zero.optimizer import ZeroOptimizer
 
 Source = nn.Module | ZeroOptimizer
-
-
-class Ranks(NamedTuple):
-    """Those that make an export together."""
-
-    comms: list[Comm]  # one group, or the group along each dimension of a mesh
-    device: torch.device
-
-    @property
-    def is_first(self) -> bool:
-        return not any(comm.rank for comm in self.comms)
 
 
 class LiveModel(NamedTuple):
@@ -45,75 +33,87 @@ class LiveModel(NamedTuple):
 
     root: nn.Module
     members: dict[str, Member]
-    tensors: dict[str, HeldTensor]
+    masters: dict[str, Master]
     cast: list[str]
     recipe: Recipe  # with only the plane of the forward pass
     stepped: set[int]  # the identities of the parameters, as an optimizer may list them
 
 
-def ranks_of(source: Source, group: dist.ProcessGroup | None) -> Ranks:
-    """It needs no collective, and comes before the checks that the ranks make together."""
-    sharing, device = _ranks_that_share(source)
-    given = Comm(group)
-    if group is None:
-        return Ranks(sharing or [given], device)
-    needed = {rank for comm in sharing if comm.group for rank in dist.get_process_group_ranks(comm.group)}
-    if missing := needed - set(dist.get_process_group_ranks(group)):
-        raise ValueError(f"group lacks rank {min(missing)}, which shares source with this one; leave group out")
-    return Ranks([given], device)
-
-
-def _ranks_that_share(source: Source) -> tuple[list[Comm], torch.device]:
-    cpu = torch.device("cpu")
+def view_of(source: Source, group: dist.ProcessGroup | None = None) -> MasterView:
+    """Collective, and raises on all ranks if `source` is not one. With no `group`, a plain model is on all ranks."""
     if isinstance(source, ZeroOptimizer):
-        comm, device = zero_adapter.ranks_of(source)
-        return [comm], device
-    if not isinstance(source, nn.Module):  # `read_source` refuses it, on all ranks together
-        return [], cpu
-    if meshes := _meshes_of(source):
-        mesh = max(meshes, key=DeviceMesh.size)
-        device = torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else cpu
-        return [Comm(group) for group in mesh.get_all_groups()], device
-    wrappers = [module for module in source.modules() if isinstance(module, DistributedDataParallel)]
-    devices = (param.device for param in source.parameters() if not param.is_meta)
-    return [Comm(wrapper.process_group) for wrapper in wrappers[:1]], next(devices, cpu)
-
-
-def _meshes_of(model: nn.Module) -> list[DeviceMesh]:
-    return [*master_meshes(model), *(param.device_mesh for param in model.parameters() if isinstance(param, DTensor))]
-
-
-def read_source(source: Source, select: Select | None, exclude: Sequence[str], recipe: Recipe | None) -> LiveModel:
-    """Checks the source on this rank alone, and changes nothing."""
-    if isinstance(source, ZeroOptimizer):
-        model, training = _unwrapped(zero_adapter.model_of(source)), zero_adapter.read_zero(source)
+        view = source.master_view()
     elif isinstance(source, nn.Module):
-        if has_an_optimizer(source):
-            raise ValueError("source is a model whose masters a ZeroOptimizer holds; pass that optimizer as source")
-        model, training = _unwrapped(source), read_fsdp(source)
-        if any(isinstance(param, ByteBacked) and id(param) not in training.held for param in model.parameters()):
-            raise ValueError("source has weights that a ZeroOptimizer left as bytes; export before dropping it")
+        engines = [owner for owner in owners_of(source) if not isinstance(owner, ZeroOptimizer)]
+        view = engines[0].master_view()._replace(model=source) if engines else master_view(source)
     else:
+        view = MasterView(source, [], torch.device("cpu"), {})
+    given = Comm(group)
+    needed = {rank for comm in view.comms if comm.group for rank in dist.get_process_group_ranks(comm.group)}
+    if group is not None and (missing := needed - set(dist.get_process_group_ranks(group))):
+        raise ValueError(f"group lacks rank {min(missing)}, which shares source with this one; leave group out")
+    view = view._replace(comms=view.comms if view.comms and group is None else [given])
+    view.together(lambda: _check_source(source, view))
+    return view
+
+
+def _check_source(source: Source, view: MasterView) -> None:
+    if not isinstance(source, (nn.Module, ZeroOptimizer)):
         raise TypeError(f"source must be a torch.nn.Module or an mxshard.ZeroOptimizer; got {type(source).__name__}")
+    if source is view.model and any(isinstance(owner, ZeroOptimizer) for owner in owners_of(view.model)):
+        raise ValueError("source is a model whose masters a ZeroOptimizer holds; pass that optimizer as source")
+    if any(isinstance(param, ByteBacked) and id(param) not in view.masters for param in view.model.parameters()):
+        raise ValueError("source has weights that a ZeroOptimizer left as bytes; export before dropping it")
+
+
+def read_source(view: MasterView, select: Select | None, exclude: Sequence[str], recipe: Recipe | None) -> LiveModel:
+    """Checks the source on this rank alone, and changes nothing."""
+    model = _unwrapped(view.model)
     _check_no_adapters(model)
-    root = _model_to_load(model)
-    members = members_of(root)
-    tensors = {name: training.held.get(id(x)) or held_tensor(name, x) for name, (x, _) in members.items()}
-    _check_not_quantized(tensors)
-    cast = _choose(model, training, select, exclude)
-    return LiveModel(
-        root,
-        members,
-        tensors,
-        [name for name, member in members.items() if id(member.tensor) in cast],
-        _forward_recipe(training.recipe, recipe),
-        training.stepped | set(map(id, model.parameters())),
-    )
+    members = members_of(root := _model_to_load(model))
+    masters = {name: _prepared(name, view.master_of(member.tensor)) for name, member in members.items()}
+    trained = {master.policy.recipe for master in view.masters.values() if master.policy}
+    if len(trained) > 1:
+        raise ValueError("parts of source train with different recipes, and an export has one; give them the same")
+    if not (weights := weights_of(model)):
+        raise ValueError("source has no parameters; pass the model that holds the weights")
+    if select is None and trained:  # training's selection takes the place of the default rule
+        select = lambda _, param: view.master_of(param).policy is not None  # noqa: E731
+    skipped = choose(model, weights, select, exclude)
+    chosen = {id(weight.param) for weight in weights if weight.name not in skipped}
+    cast = [name for name, member in members.items() if id(member.tensor) in chosen]
+    stepped = {*(id(master.values) for master in view.masters.values()), *map(id, model.parameters())}
+    return LiveModel(root, members, masters, cast, _forward_recipe(next(iter(trained), None), recipe), stepped)
+
+
+def _prepared(name: str, master: Master) -> Master:
+    """Checks a master. A DTensor becomes a plain tensor if it is not cut, and a flat piece if it is cut by rows."""
+    values, shape, dtype, *_ = master
+    if values.is_meta:
+        raise ValueError(f"{name} is on the meta device, and has no values; load the weights before the export")
+    is_packed = len(shape) > 1 and name.endswith("weight") and not dtype.is_floating_point
+    if is_packed or (dtype.is_floating_point and dtype.itemsize == 1):
+        raise ValueError(f"source is already quantized: {name} is {dtype}; export the model that it was made from")
+    if not isinstance(values, DTensor) or master.is_held_as_bytes:
+        return master
+    mesh, placements, local = values.device_mesh, values.placements, local_part(values).detach()
+    if any(placement.is_partial() for placement in placements):
+        raise ValueError(f"{name} has placements {placements}; redistribute it so that none is Partial")
+    cuts = [dim for dim, placement in enumerate(placements) if not placement.is_replicate() and mesh.size(dim) > 1]
+    if not cuts or not values.numel():
+        return master._replace(values=local if values.numel() else local.new_empty(shape))
+    if len(cuts) > 1 or type(placements[cuts[0]]) is not Shard or not placements[cuts[0]].is_shard(0):
+        return master
+    comm = Comm(mesh.get_group(cuts[0]))
+    cut = FlatCut.in_buffer(0, values.numel(), ceil_div(shape[0], comm.size) * (values.numel() // shape[0]), comm)
+    if local.numel() != cut.bounds[comm.rank + 1] - cut.bounds[comm.rank]:
+        raise ValueError(f"{name} is not cut as torch.chunk cuts, which its placement says; use distribute_tensor")
+    return master._replace(values=local, cut=cut)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    if isinstance(model, (DistributedDataParallel, nn.DataParallel)):
-        return _unwrapped(model.module)
+    if isinstance(model, (DistributedDataParallel, nn.DataParallel)) or type(model).__name__ == "DeepSpeedEngine":
+        return _unwrapped(model.get_submodule("module"))
     inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else _unwrapped(inner)
 
@@ -140,24 +140,6 @@ def _check_no_adapters(model: nn.Module) -> None:
                 "load them onto an unsharded copy of the base model, and export that copy's merge_and_unload(): on "
                 "every rank, or in a process with no process group."
             )
-
-
-def _check_not_quantized(tensors: dict[str, HeldTensor]) -> None:
-    for name, (shape, dtype, _) in tensors.items():
-        is_packed = len(shape) > 1 and name.endswith("weight") and not dtype.is_floating_point
-        if is_packed or (dtype.is_floating_point and dtype.itemsize == 1):
-            raise ValueError(f"source is already quantized: {name} is {dtype}; export the model that it was made from")
-
-
-def _choose(model: nn.Module, training: Training, select: Select | None, exclude: Sequence[str]) -> set[int]:
-    """Training's selection takes the place of the default rule."""
-    weights = weights_of(model)
-    if not weights:
-        raise ValueError("source has no parameters; pass the model that holds the weights")
-    if select is None and training.recipe is not None:
-        select = lambda _, param: id(param) in training.cast  # noqa: E731
-    skipped = choose(model, weights, select, exclude)
-    return {id(weight.param) for weight in weights if weight.name not in skipped}
 
 
 def _forward_recipe(trained: Recipe | None, given: Recipe | None) -> Recipe:

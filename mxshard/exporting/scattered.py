@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from mxshard.formats.blocks import scale_shape
-from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.formats.blocks import Block
+from mxshard.formats.recipe import Recipe
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.three_steps import partial_cast
 from mxshard.tensors.planes import Plane, quantize
 from mxshard.tensors.scale_layouts import arrange_scales
+from mxshard.weights.masters import assemble
 
 
 class _Spread(NamedTuple):
@@ -29,29 +30,19 @@ class _Spread(NamedTuple):
     places: tuple[Tensor, ...]  # where the rank's elements lie in `values`
 
 
-def gather_scattered(master: DTensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _assemble(master.to_local().to(device, dtype), master)
-
-
 def cast_scattered(master: DTensor, recipe: Recipe, device: torch.device) -> Plane:
     """The whole plane, on every rank of the mesh. The recipe has one."""
-    (kind,), mesh = recipe.planes, master.device_mesh
+    (format,), (kind,), mesh = recipe.formats, recipe.planes, master.device_mesh
     local = master.to_local().to(device)
-    grid = torch.zeros(scale_shape(master.shape, BLOCKS[kind]), dtype=torch.uint8, device=device)
-    spread = _spread(local, master, kind) if local.numel() else None
+    grid = torch.zeros(format.scale_shape(master.shape), dtype=torch.uint8, device=device)
+    spread = _spread(local, master, format.block) if local.numel() else None
     if spread:
-        grid[spread.blocks] = quantize(spread.values, recipe).planes[kind].scales.view(torch.uint8)
+        grid[spread.blocks] = quantize(spread.values, recipe).planes[kind].bytes()[1]
     for dim, placement in enumerate(master.placements):
         if not placement.is_replicate():
             Comm(mesh.get_group(dim)).max(grid)
     data = _encode(spread, grid, recipe) if spread else torch.empty_like(local, dtype=torch.uint8)
-    return Plane(_assemble(data, master).view(recipe.element), grid.view(torch.float8_e8m0fnu), kind)
-
-
-def _assemble(local: Tensor, like: DTensor) -> Tensor:
-    strides = torch.empty(like.shape, device="meta").stride()
-    cut = DTensor.from_local(local.contiguous(), like.device_mesh, like.placements, shape=like.shape, stride=strides)
-    return cut.full_tensor().contiguous()
+    return Plane.of_bytes(assemble(data, master), grid, format)
 
 
 def _own_indices(master: DTensor, dim: int, device: torch.device) -> Tensor:
@@ -65,9 +56,9 @@ def _along(dim: int, dims: int) -> list[int]:
     return [-1 if each == dim else 1 for each in range(dims)]
 
 
-def _spread(local: Tensor, master: DTensor, kind: str) -> _Spread:
+def _spread(local: Tensor, master: DTensor, block: Block) -> _Spread:
     shape, blocks, places = [], [], []
-    for dim, side in enumerate([*[1] * (local.dim() - 2), *BLOCKS[kind]]):
+    for dim, side in enumerate([*[1] * (local.dim() - 2), *block]):
         indices = _own_indices(master, dim, local.device)
         touched, position = torch.unique(indices // side, return_inverse=True)
         shape.append(len(touched) * side)

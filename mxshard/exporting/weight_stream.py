@@ -46,7 +46,10 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
         self._buckets = deque(exporter.buckets)
         self._started: deque[Callable[[], Iterator[tuple[str, Tensor]]]] = deque()
         self._entries: Iterator[tuple[str, Tensor]] = iter(())
-        self._roll_call, self._watch = RollCall(*exporter.ranks), _StepWatch(exporter.model.stepped)
+        self._roll_call, self._watch = (
+            RollCall(exporter.view.comms, exporter.view.device),
+            _StepWatch(exporter.model.stepped),
+        )
         self._finalizer = weakref.finalize(self, _end, self._roll_call, self._watch.hook)
         self._finalizer.atexit = False
 

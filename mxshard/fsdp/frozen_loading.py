@@ -13,7 +13,7 @@ from mxshard.fsdp.private.params import Param
 from mxshard.policy.patterns import plain_name
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
-from mxshard.weights.frozen_weight import THAW, FrozenWeight
+from mxshard.weights.byte_backed import THAW, ByteBacked
 
 
 def guard_loading(model: nn.Module, frozen: dict[str, Param], comms: Sequence[Comm]) -> RemovableHandle:
@@ -44,6 +44,6 @@ def guard_loading(model: nn.Module, frozen: dict[str, Param], comms: Sequence[Co
 
 def _is_held(value: Tensor, param: Param) -> bool:
     shard, sharded = param.master(), param.sharded
-    if not (isinstance(value, DTensor) and isinstance(sharded, DTensor) and isinstance(shard, FrozenWeight)):
+    if not (isinstance(value, DTensor) and isinstance(sharded, DTensor) and isinstance(shard, ByteBacked)):
         return False
     return (value.shape, value.placements) == (sharded.shape, sharded.placements) and shard.holds(value.to_local())

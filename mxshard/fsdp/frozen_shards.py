@@ -8,15 +8,13 @@ import operator
 import torch
 from torch import Tensor
 
-from mxshard.formats.blocks import scale_shape
-from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param, read_sharded
 from mxshard.fsdp.seams import GroupCast, exchange_seams
-from mxshard.policy.frozen import unfrozen
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.packet import ChunkPlace, EvenPacking
-from mxshard.weights.frozen_weight import THAW, Encoding, FrozenWeight
+from mxshard.weights.byte_backed import THAW, UNFROZEN, ByteBacked, Encoding
 
 
 class FrozenShards:
@@ -59,7 +57,7 @@ class FrozenShards:
         for name in trainable:  # a gradient on some ranks only would make the reduction hang, before they all raise
             self.params[name].sharded.requires_grad_(False)
         if trainable:
-            return ValueError(unfrozen(trainable[0]))
+            return ValueError(f"{trainable[0]} {UNFROZEN}")
         pairs = zip(self.params.items(), self._codes, strict=True)
         name = next(name for (name, param), codes in pairs if getattr(param.master(), "codes", None) is not codes)
         return ValueError(f'{name} was moved, converted or replaced while frozen="mxfp8" held it as bytes. {THAW}')
@@ -70,18 +68,21 @@ class FrozenShards:
         """The new masters are the decoded values."""
         for param in self.params.values():
             shard = param.master()
-            param.restore_master(shard.decoded() if isinstance(shard, FrozenWeight) else shard)
+            param.restore_master(shard.decoded() if isinstance(shard, ByteBacked) else shard)
 
 
-def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, master: Tensor) -> FrozenWeight:
-    (plane,), chunks, shape = recipe.planes, place.chunks, tuple(master.shape)
+def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, master: Tensor) -> ByteBacked:
+    (format,), chunks, shape = recipe.formats, place.chunks, tuple(master.shape)
     is_cut_by_rows = chunks.dim == len(shape) - 2 and master.numel() > 0
-    rows_above = rank * chunks.length % BLOCKS[plane][0] if is_cut_by_rows else 0
+    rows_above = rank * chunks.length % format.block[0] if is_cut_by_rows else 0
 
     def view(start: int, room: int, shape: tuple[int, ...]) -> Tensor:
         parts = packet[start : start + chunks.parts * room].view(chunks.parts, room)
         return parts[:, : math.prod(shape) // chunks.parts].view(shape)
 
-    grid = scale_shape((*shape[:-2], rows_above + shape[-2], shape[-1]), BLOCKS[plane])
-    codes, scales = view(place.data, chunks.elements, shape), view(place.scales, place.scales_in_part, grid)
-    return FrozenWeight(codes, scales, Encoding(plane, recipe.element, rows_above), master.dtype)
+    grid = format.scale_shape((*shape[:-2], rows_above + shape[-2], shape[-1]))
+    codes, scales = (
+        view(place.data, format.code_bytes(chunks.elements), shape),
+        view(place.scales, place.scales_in_part, grid),
+    )
+    return ByteBacked(codes, scales, Encoding(format, True, rows_above), master.dtype)

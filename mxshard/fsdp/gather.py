@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+import weakref
 from typing import NamedTuple
 
 import torch
@@ -11,16 +11,20 @@ from torch import Tensor, nn
 
 from mxshard.compute.tensor_parallel import restore_forward, use_local_products
 from mxshard.formats.chunks import Chunks
-from mxshard.formats.recipe import Recipe
-from mxshard.fsdp.consumers import Consumer, Decoder, PlaneKeeper
+from mxshard.fsdp.consumers import Consumer
 from mxshard.fsdp.frozen_shards import FrozenShards
 from mxshard.fsdp.passes import Passes
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param
 from mxshard.fsdp.seams import GroupCast
+from mxshard.policy.options import Policy
+from mxshard.policy.report import Report
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.packet import ChunkPlace, EvenPacking, pack_evenly
+
+# A group may hold parameters of a module below it, and nothing leads from that module to the group.
+attached_gathers: weakref.WeakSet[GroupGather] = weakref.WeakSet()
 
 
 class StepBytes(NamedTuple):
@@ -32,17 +36,10 @@ class StepBytes(NamedTuple):
 class GroupGather:
     """Sends one plane for both passes. Its packet is that of the masters, followed by that of the `frozen` weights."""
 
-    def __init__(
-        self,
-        group: Group,
-        params: dict[str, Param],
-        recipe: Recipe,
-        passes: Passes,
-        fp8: Collection[str],
-        frozen: Collection[str],
-    ) -> None:
-        self._fp8 = {name for name in params if name in fp8}
-        self.group, self.params, self.recipe = group, params, recipe
+    def __init__(self, group: Group, params: dict[str, Param], policy: Policy, passes: Passes, planned: Report) -> None:
+        assert policy.recipe is not None
+        self._fp8, frozen, recipe = params.keys() & planned.fp8, params.keys() & planned.frozen, policy.recipe
+        self.group, self.params, self.policy, self.recipe = group, params, policy, recipe
         self._comm, self._passes = Comm(group.process_group), passes
         self._recipes = {plane: dataclasses.replace(recipe, planes=(plane,)) for plane in recipe.planes}
         self._places: dict[str, ChunkPlace] = {}
@@ -69,6 +66,7 @@ class GroupGather:
     def attach(self) -> None:
         """Collective if there are frozen weights."""
         self.group.take_over(self, self.params.values())
+        attached_gathers.add(self)
         if self.frozen_params:
             packing = self._add_to_packet(self.frozen_params)
             self._frozen = FrozenShards(self.group, self.frozen_params, packing, self.recipe, self._comm)
@@ -77,6 +75,7 @@ class GroupGather:
 
     def detach(self) -> None:
         self.group.hand_back()
+        attached_gathers.discard(self)
         if self._frozen is not None:
             self._frozen.restore_masters()
             self._frozen = None
@@ -131,15 +130,15 @@ class GroupGather:
 
     def _make_consumers(self) -> list[Consumer]:
         """At the first gather, since the model may be converted to another dtype until then."""
-        members: dict[torch.dtype, list[int]] = {}
-        params, places = list(self.params.values()), [self._places[name] for name in self.params]
-        for index, (name, param) in enumerate(self.params.items()):
-            members.setdefault(torch.uint8 if name in self._fp8 else param.compute_dtype, []).append(index)
-        consumers: list[Consumer] = []
-        for dtype, indices in members.items():
-            kind = PlaneKeeper if dtype == torch.uint8 else Decoder
-            consumers.append(kind([params[i] for i in indices], [places[i] for i in indices], dtype, self.group.device))
-        return consumers
+        members: dict[torch.dtype, list[str]] = {}
+        for name, param in self.params.items():
+            members.setdefault(torch.uint8 if name in self._fp8 else param.compute_dtype, []).append(name)
+        return [
+            Consumer(
+                [self.params[name] for name in names], [self._places[name] for name in names], dtype, self.group.device
+            )
+            for dtype, names in members.items()
+        ]
 
     def planes_sent(self) -> list[str]:
         """One entry for each gather of a step."""

@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import deepspeed
@@ -15,16 +15,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from mxshard.compute.choice import plan
+from mxshard.formats.ranges import clip_range
 from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.policy.options import Policy
 from mxshard.policy.report import Report
 from mxshard.policy.selection import Select, choose, weights_of
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
-from mxshard.sharded.caster import ShardCaster
 from mxshard.sharded.shards import Shard
-from mxshard.tensors.ops import decode_into
-from mxshard.tensors.planes import MXTensor
+from mxshard.weights.masters import FlatCut, Master, MasterView, owners
+from mxshard.weights.publisher import Publisher
 
 _GATHER = "all_gather_dp_groups"
 # What each optimizer calls its parameters, their flat BF16 buffers, and this rank's FP32 partitions. Stage 1 uses the
@@ -35,10 +37,10 @@ _FIELDS = {
 }
 # Options of `enable_fsdp` that can only have their default here.
 _FIXED_OPTIONS = {
-    "compute": ("decoded", "DeepSpeed's parameters are views of its flat BF16 buffers, and cannot hold FP8"),
-    "gradients": ("exact", "DeepSpeed reduces the gradients itself"),
-    "frozen": ("masters", "DeepSpeed has no masters of frozen weights, and never gathers them"),
-    "ranks_per_node": (None, "it routes MXFP8 gradients, and DeepSpeed reduces the gradients itself"),
+    "compute": "DeepSpeed's parameters are views of its flat BF16 buffers, and cannot hold FP8",
+    "gradients": "DeepSpeed reduces the gradients itself",
+    "frozen": "DeepSpeed has no masters of frozen weights, and never gathers them",
+    "ranks_per_node": "it routes MXFP8 gradients, and DeepSpeed reduces the gradients itself",
 }
 _UNEVEN = (
     "Weights that are not cast fill much of some ranks' partitions, so the MXFP8 all-gather carries padding. Give the "
@@ -47,70 +49,49 @@ _UNEVEN = (
 
 
 class _Placed(NamedTuple):
-    """A parameter in one of DeepSpeed's flat buffers, which is cut evenly across `group`."""
+    """A parameter in one of DeepSpeed's flat buffers, with this rank's piece of its master."""
 
     name: str
     param: nn.Parameter
-    offset: int
-    partition: Tensor  # this rank's masters
-    group: dist.ProcessGroup
-
-    def owned_by(self, rank: int) -> slice:
-        """The elements of the flattened parameter whose masters that rank has."""
-        first, size = rank * self.partition.numel() - self.offset, self.param.numel()
-        return slice(min(max(first, 0), size), min(max(first + self.partition.numel(), 0), size))
-
-    def shard(self) -> Shard:
-        owned = self.owned_by(self.group.rank())
-        shift = self.offset - self.group.rank() * self.partition.numel()
-        master = self.partition.detach()[owned.start + shift : owned.stop + shift] if owned.start < owned.stop else None
-        return Shard(master, self.param.shape, owned.start)
+    master: Tensor
+    cut: FlatCut
 
 
-class _Publisher:
-    """Fills the parameters that one process group shares, from their masters."""
+class _PartitionPublisher(Publisher):
+    """Fills the parameters that one process group shares."""
 
-    def __init__(self, cast: list[_Placed], uncast: list[_Placed], recipe: Recipe, group: dist.ProcessGroup) -> None:
-        self.cast, self._group = cast, group
-        self.caster = ShardCaster([placed.shard() for placed in cast], recipe, group) if cast else None
+    def __init__(self, placed: Sequence[_Placed], skipped: Collection[str], policy: Policy) -> None:
+        comm, cast = placed[0].cut.comm, [each for each in placed if each.name not in skipped]
+        shards = {name: Shard(master, param.shape, cut.of_rank(comm.rank).start) for name, param, master, cut in cast}
+        super().__init__({each.name: each.param for each in cast}, shards, policy.recipe, comm)
         self._uncast_by_owner: dict[int, list[Tensor]] = {}
-        for rank in range(group.size() if group.size() > 1 else 0):
-            for placed in uncast:
-                if (piece := placed.param.data.view(-1)[placed.owned_by(rank)]).numel():
+        for rank in range(comm.size if comm.size > 1 else 0):
+            for name, param, _, cut in placed:
+                if name in skipped and (piece := param.data.view(-1)[cut.of_rank(rank)]).numel():
                     self._uncast_by_owner.setdefault(rank, []).append(piece)
 
     def publish(self) -> None:
         """This rank's partition of the BF16 buffers must be current."""
-        if self.caster:
-            self.caster.cast()
-        self.decode(self.gather())
+        self.fill(self.gather(cast=True))
         # An embedding lies on a few ranks, so an all-gather of these would be mostly padding.
         for owner, pieces in self._uncast_by_owner.items():
             joined = torch.cat(pieces)
-            dist.broadcast(joined.view(torch.uint8), group=self._group, group_src=owner)
+            dist.broadcast(joined.view(torch.uint8), group=self.comm.group, group_src=owner)
             torch._foreach_copy_(pieces, list(joined.split([piece.numel() for piece in pieces])))
-
-    def gather(self) -> list[MXTensor]:
-        return self.caster.gather_without_waiting() if self.caster else []
-
-    def decode(self, gathered: list[MXTensor]) -> None:
-        for placed, tensor in zip(self.cast, gathered, strict=True):
-            (plane,) = tensor.planes.values()
-            data, scales = plane.data.view(torch.uint8), plane.scales.view(torch.uint8)
-            decode_into(data, scales, placed.param.data, plane.kind, plane.data.dtype)
 
 
 class DeepSpeedHandle:
     """What `enable` did to an engine. `print(handle)` shows the report."""
 
-    def __init__(self, engine: Any, placed: list[_Placed], skipped: dict[str, str], recipe: Recipe) -> None:
-        self._optimizer, self._skipped, self._is_casting = engine.optimizer, skipped, True
-        self._addresses = [(each.partition, each.partition.data_ptr()) for each in placed]
-        self._publishers = []
-        for group in dict.fromkeys(each.group for each in placed):
-            cast = [each for each in placed if each.group is group and each.name not in skipped]
-            uncast = [each for each in placed if each.group is group and each.name in skipped]
-            self._publishers.append(_Publisher(cast, uncast, recipe, group))
+    def __init__(self, engine: Any, policy: Policy, placed: list[_Placed], planned: Report) -> None:
+        self.model, self.policy, self.is_attached = engine.module, policy, True
+        self._optimizer, self._placed, self._planned, self._is_casting = engine.optimizer, placed, planned, True
+        self._addresses = self._partition_addresses()
+        self._publishers = [
+            _PartitionPublisher([each for each in placed if each.cut.comm.group is group], planned.skipped, policy)
+            for group in dict.fromkeys(each.cut.comm.group for each in placed)
+        ]
+        owners.add(self)
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(_replaced(engine, "_mxshard_handle", self))
         for owner, name, wrapper in [
@@ -127,14 +108,19 @@ class DeepSpeedHandle:
 
     def report(self) -> Report:
         """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
-        cast = {each.name: tuple(each.param.shape) for publisher in self._publishers for each in publisher.cast}
-        mxfp8 = bf16 = exchanged = 0
-        for publisher in self._publishers:
-            if publisher.caster and publisher.cast[0].group.size() > 1:
-                mxfp8 += publisher.caster.gather_bytes
-                bf16 += sum(each.param.nbytes for each in publisher.cast)
-                exchanged += publisher.caster.exchange_bytes
-        return Report(cast, dict(self._skipped), mxfp8, bf16, exchanged, (_UNEVEN,) if mxfp8 > 0.75 * bf16 else ())
+        mxfp8, exchanged = map(sum, zip(*(publisher.step_bytes() for publisher in self._publishers), strict=True))
+        bf16 = sum(param.nbytes for each in self._publishers if each.comm.size > 1 for param in each.params.values())
+        notes = (_UNEVEN,) if mxfp8 > 0.75 * bf16 else ()
+        return self._planned.replace(mxfp8_bytes=mxfp8, bf16_bytes=bf16, exchange_bytes=exchanged, notes=notes)
+
+    def master_view(self) -> MasterView:
+        masters = {
+            id(param): Master(
+                master, tuple(param.shape), param.dtype, self.policy if name in self._planned.cast else None, cut
+            )
+            for name, param, master, cut in self._placed
+        }
+        return MasterView(self.model, [Comm(None)], self._placed[0].param.device, masters)
 
     @contextlib.contextmanager
     def uncast_weights(self) -> Iterator[None]:
@@ -149,7 +135,7 @@ class DeepSpeedHandle:
             yield
         except BaseException:  # the other ranks may not have raised, so this must not communicate
             for publisher, planes in zip(self._publishers, gathered, strict=True):
-                publisher.decode(planes)
+                publisher.fill(planes)
             raise
         finally:
             self._is_casting = True
@@ -158,17 +144,20 @@ class DeepSpeedHandle:
 
     def remove(self) -> None:
         """Restores DeepSpeed's own all-gather, and the model's BF16 weights. Call it on every rank, between steps."""
-        if self._addresses:
+        if self.is_attached:
             self._undo.close()
-            self._is_casting, self._addresses = False, []
+            self._is_casting = self.is_attached = False
             self._optimizer.update_lp_params()
 
     def __str__(self) -> str:
         return str(self.report())
 
+    def _partition_addresses(self) -> list[int]:
+        return [each.data_ptr() for each in getattr(self._optimizer, _FIELDS[type(self._optimizer).__name__][2])]
+
     def _publish(self, *args: Any, **kwargs: Any) -> None:
         """Stands in for DeepSpeed's all-gather."""
-        if any(partition.data_ptr() != address for partition, address in self._addresses):
+        if self._partition_addresses() != self._addresses:
             raise RuntimeError("DeepSpeed's masters have moved in memory; use an optimizer that updates them in place")
         for publisher in self._publishers:
             publisher.publish()
@@ -213,18 +202,20 @@ def enable(
         options: `enable_fsdp`'s other options, which are refused unless they have their defaults.
     """
 
-    def check_and_choose() -> tuple[list[_Placed], dict[str, str]]:
+    def check_and_choose() -> tuple[Policy, list[_Placed], Report]:
         _check_options(recipe, options)
+        policy = Policy(recipe, select, exclude)
         _check_engine(engine)
         weights = weights_of(engine.module)
         placed = _place(engine.optimizer, {weight.param: weight.name for weight in weights})
         stepped = {each.name for each in placed}
         skipped = choose(engine.module, [weight for weight in weights if weight.name in stepped], select, exclude)
         reason = "not in DeepSpeed's optimizer, so never gathered"
-        return placed, skipped | {weight.name: reason for weight in weights if weight.name not in stepped}
+        skipped |= {weight.name: reason for weight in weights if weight.name not in stepped}
+        return policy, placed, plan(policy, weights, skipped)
 
-    placed, skipped = agree(Comm(None), check_and_choose, lambda choice: {"the recipe": recipe} | choice[1])
-    handle = DeepSpeedHandle(engine, placed, skipped, recipe)
+    chosen = agree(Comm(None), check_and_choose, lambda chosen: chosen[0].facts() | chosen[2].skipped)
+    handle = DeepSpeedHandle(engine, *chosen)
     for note in handle.report().notes:
         warnings.warn(note, stacklevel=2)
     return handle
@@ -255,8 +246,8 @@ def _check_options(recipe: Recipe, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if name not in _FIXED_OPTIONS:
             raise TypeError(f"enable has no option {name!r}; use recipe, select or exclude")
-        default, reason = _FIXED_OPTIONS[name]
-        if value != default:
+        if value != getattr(Policy, name):
+            reason = _FIXED_OPTIONS[name]
             raise ValueError(f"{name}={value!r} does not apply: {reason}. Leave it out, or use mxshard.ZeroOptimizer.")
 
 
@@ -292,18 +283,18 @@ def _place(optimizer: Any, names: dict[nn.Parameter, str]) -> list[_Placed]:
     _expect(_GATHER in in_update and bool({_GATHER, "update_lp_params"} & in_step), f"a step does not call {_GATHER}")
     placed = []
     for params, flat, partition, group in zip(*(getattr(optimizer, field) for field in fields), strict=True):
-        group = Comm(group).group
-        assert group is not None
+        comm, share = Comm(group), partition.numel()
         if partition.dtype != torch.float32:
             raise ValueError(f"the masters are {partition.dtype}, not FP32; turn bf16_master_weights_and_grads off")
         if partition.device != flat.device or getattr(optimizer, "offloaded_states", None):
             raise ValueError("the engine's states are offloaded; call engine.reload_states() first")
-        _expect(flat.numel() == partition.numel() * group.size(), "its partitions are not even")
+        _expect(flat.numel() == share * comm.size, "its partitions are not even")
         for param in params:
             if param not in names:
                 raise ValueError("the optimizer has a parameter that engine.module lacks; add it to the model")
             offset = (param.data_ptr() - flat.data_ptr()) // flat.itemsize
             is_inside = 0 <= offset <= flat.numel() - param.numel() and param.is_contiguous()
             _expect(is_inside or not param.numel(), f"{names[param]} is not a view of its flat buffer")
-            placed.append(_Placed(names[param], param, offset, partition, group))
+            master = partition.detach()[clip_range(offset, offset + param.numel(), comm.rank * share, share)]
+            placed.append(_Placed(names[param], param, master, FlatCut.in_buffer(offset, param.numel(), share, comm)))
     return placed

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
+from mxshard.policy.options import Policy
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
 
-# The record lies on the model, because a model outlives its trainer and that trainer's callbacks.
+# The handle lies on the model, because a model outlives its trainer and that trainer's callbacks.
 _RECORD = "_mxshard_enabled"
-
-
-class _Enabled(NamedTuple):
-    options: dict[str, Any]
-    handle: FSDPHandle
 
 
 class FSDPCallback:
@@ -28,12 +24,10 @@ class FSDPCallback:
     _how_to_shard: str
 
     def __init__(self, **options: Any) -> None:
-        _, *parameters = inspect.signature(enable_fsdp).parameters.values()
-        defaults = {parameter.name: parameter.default for parameter in parameters}
-        for name in options:
-            if name not in defaults:
-                raise TypeError(f"{type(self).__name__} has no option {name!r}; use {', '.join(defaults)}")
-        self._options = defaults | options
+        names = [field.name for field in dataclasses.fields(Policy)]
+        if unknown := [name for name in options if name not in names]:
+            raise TypeError(f"{type(self).__name__} has no option {unknown[0]!r}; use {', '.join(names)}")
+        self._options = options
         self.handle: FSDPHandle | None = None
 
     def _enable(self, model: nn.Module) -> None:
@@ -42,7 +36,7 @@ class FSDPCallback:
         if handle is None:
             with torch.inference_mode(False):  # evaluation may come first, and training reuses the buffers
                 handle = enable_fsdp(model, **self._options)
-            setattr(self._outermost_sharded(model), _RECORD, _Enabled(self._options, handle))
+            setattr(self._outermost_sharded(model), _RECORD, handle)
             if not comm.rank:
                 print(handle, flush=True)
         self.handle = handle
@@ -55,13 +49,13 @@ class FSDPCallback:
 
     def _earlier_handle(self, model: nn.Module) -> FSDPHandle | None:
         """The handle that a callback made for this model, unless it has been removed."""
-        enabled = getattr(self._outermost_sharded(model), _RECORD, None)
-        if enabled is None or not enabled.handle.is_attached:
+        handle = getattr(self._outermost_sharded(model), _RECORD, None)
+        if handle is None or not handle.is_attached:
             return None
-        for name, value in self._options.items():
-            if value != enabled.options[name]:
+        for name, value in vars(Policy(**self._options)).items():
+            if value != (earlier := getattr(handle.policy, name)):
                 raise ValueError(
                     f"{name} is {value!r}, but an earlier callback turned mxshard on for this model with "
-                    f"{enabled.options[name]!r}; use the same, or call remove() on that callback's handle first"
+                    f"{earlier!r}; use the same, or call remove() on that callback's handle first"
                 )
-        return enabled.handle
+        return handle

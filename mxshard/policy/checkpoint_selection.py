@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from mxshard.policy.default_rule import DefaultRule, why_it_cannot_be_cast
 from mxshard.policy.patterns import describe_miss, excluded_names, matching
+from mxshard.policy.selection import reasons_to_skip, tied_names
 
 
 class Choice(NamedTuple):
@@ -37,23 +37,11 @@ def choose_tensors(
         if not matched:
             warnings.append(describe_miss("--keep", tensors.keys(), pattern))
 
-    names_of: defaultdict[int, list[str]] = defaultdict(list)
-    for name, tensor in tensors.items():
-        names_of[id(tensor)].append(name)
-    rule, choice, usually_kept = DefaultRule(tensors, modules), Choice({}, {}, warnings), []
-    for names in names_of.values():
-        tensor = tensors[names[0]]
-        default_reason = rule.reason(names, tensor.shape, tensor.dtype)
-        reason = default_reason if keep is None else why_it_cannot_be_cast(tensor.shape, tensor.dtype)
-        if not excluded.isdisjoint(names):
-            reason = "excluded"
-        if reason:
-            choice.kept.update(dict.fromkeys(names, reason))
-            continue
-        choice.cast[names[0]] = tensor
-        if default_reason:
-            usually_kept.append(f"{names[0]} ({default_reason})")
-    if usually_kept:
+    by_default = kept = reasons_to_skip(tensors, DefaultRule(tensors, modules).reason, excluded)
+    if keep is not None:
+        kept = reasons_to_skip(tensors, lambda _, tensor: why_it_cannot_be_cast(tensor), excluded)
+    choice = Choice({name: tensors[name] for name, *_ in tied_names(tensors) if name not in kept}, kept, warnings)
+    if usually_kept := [f"{name} ({by_default[name]})" for name in choice.cast if name in by_default]:
         warnings.append(
             f"--keep replaces the default choice, which would keep {len(usually_kept)} of the cast weights, such as "
             f"{usually_kept[0]}; to add to that choice, pass --exclude instead"

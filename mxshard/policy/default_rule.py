@@ -6,17 +6,14 @@ Names, shapes and dtypes decide. Where there is a model, its modules add what na
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from mxshard.formats.blocks import BAND
 from mxshard.formats.recipe import INPUTS
 from mxshard.policy.patterns import plain_name
 
@@ -30,6 +27,7 @@ _LORA = re.compile(r"lora_?(a|b|up|down|embedding_a|embedding_b)", re.IGNORECASE
 # What PEFT puts between a module's name and its parameter, and what a parametrization puts around the parameter.
 _ADAPTER_PARTS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 _PARAMETRIZATION = re.compile(r"\bparametrizations\.([^.]+)\.original\d*$")
+_TINY_SIDE = 32
 _FP32_MARKS = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
 
 
@@ -63,12 +61,12 @@ def _unwrapped_path(name: str) -> list[str]:
     return _PARAMETRIZATION.sub(r"\1", _ADAPTER_PARTS.sub("", f".{plain_name(name)}"))[1:].split(".")
 
 
-def why_it_cannot_be_cast(shape: Sequence[int], dtype: torch.dtype) -> str | None:
-    if len(shape) < 2:
+def why_it_cannot_be_cast(tensor: Tensor) -> str | None:
+    if tensor.dim() < 2:
         return "not a matrix"
-    if dtype not in INPUTS:
-        return f"dtype {dtype}"
-    return "empty" if 0 in shape else None
+    if tensor.dtype not in INPUTS:
+        return f"dtype {tensor.dtype}"
+    return None if tensor.numel() else "empty"
 
 
 class DefaultRule:
@@ -86,35 +84,39 @@ class DefaultRule:
             for depth, part in enumerate(path):
                 self._children[tuple(path[:depth])].add(part)
         self._heads: set[int] = set()
-        self._fp32_globs: set[str] = set()
+        self._fp32_patterns: list[re.Pattern[str]] = []
         for name, module in self._modules.items():
             self._read_what_transformers_declares(name, module)
 
-    def reason(self, names: Sequence[str], shape: Sequence[int], dtype: torch.dtype) -> str | None:
+    def reason(self, names: Sequence[str], tensor: Tensor) -> str | None:
         """None if the weight is cast. A tied weight has several `names`, and a role under any of them counts."""
         for name in names:
             if role := self._role(self._place(name)):
                 return role
-        if obstacle := why_it_cannot_be_cast(shape, dtype):
+        if obstacle := why_it_cannot_be_cast(tensor):
             return obstacle
-        if min(shape[-2:]) < BAND:
-            return f"tiny matrices: a side is under {BAND}"
+        if min(tensor.shape[-2:]) < _TINY_SIDE:
+            return f"tiny matrices: a side is under {_TINY_SIDE}"
         for name in names:
             place = self._place(name)
-            if place.is_in(nn.modules.conv._ConvNd) or (len(shape) > 2 and "conv" in place.module_name):
+            if place.is_in(nn.modules.conv._ConvNd) or (tensor.dim() > 2 and "conv" in place.module_name):
                 return "convolution"
-            if any(fnmatch.fnmatchcase(f".{'.'.join(place.path)}.", glob) for glob in self._fp32_globs):
+            if self.keeps_in_fp32(name):
                 return "transformers keeps it in FP32"
         return None
+
+    def keeps_in_fp32(self, name: str) -> bool:
+        """Whether one of transformers' modules around this tensor declares that it needs FP32."""
+        return any(pattern.match(".".join(_unwrapped_path(name))) for pattern in self._fp32_patterns)
 
     def _read_what_transformers_declares(self, name: str, module: Any) -> None:
         # Most modules lack this method, and some parts of a composite model have one that fails.
         with contextlib.suppress(AttributeError, NotImplementedError):
             if (head := module.get_output_embeddings()) is not None:
                 self._heads.add(id(head))
-        prefix = f".{name}" if name else ""
-        for attribute in _FP32_MARKS:
-            self._fp32_globs.update(f"{prefix}*.{mark}.*" for mark in getattr(module, attribute, None) or ())
+        for mark in (mark for attribute in _FP32_MARKS for mark in getattr(module, attribute, None) or ()):
+            inside = re.escape(f"{name}.".removeprefix("."))
+            self._fp32_patterns.append(re.compile(rf"{inside}(.*\.)?{mark.replace('*', '.*')}(\.|$)"))
 
     def _place(self, name: str) -> _Place:
         path, parts = _unwrapped_path(name), plain_name(name).split(".")

@@ -1,14 +1,63 @@
-"""The keywords `gradients` and `ranks_per_node`."""
+"""The options that `enable_fsdp`, `ZeroOptimizer`, the callbacks and DeepSpeed share."""
 
 from __future__ import annotations
 
-from mxshard.formats.recipe import Recipe
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.policy.patterns import check_patterns
+from mxshard.policy.selection import Select
+from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.nodes import check_ranks_per_node
 
 
-def check_gradients(gradients: object, ranks_per_node: object, recipe: Recipe | None) -> None:
-    if gradients not in ("exact", "mxfp8"):
-        raise ValueError(f'gradients must be "exact" or "mxfp8"; got {gradients!r}')
-    if gradients == "mxfp8" and recipe is None:
-        raise ValueError('gradients="mxfp8" needs cast weights, and recipe is None; pass a recipe')
-    check_ranks_per_node(ranks_per_node)
+@dataclass(frozen=True)
+class Policy:
+    """`enable_fsdp` describes the fields. Construction checks them, so make one inside `agree`."""
+
+    recipe: Recipe | None = SQUARE
+    select: Select | None = None
+    exclude: Sequence[str] = ()
+    compute: str = "decoded"
+    gradients: str = "exact"
+    frozen: str = "masters"
+    ranks_per_node: int | None = None
+
+    def __post_init__(self) -> None:
+        recipe = self.recipe
+        if recipe is not None:
+            check_recipe(recipe)
+        object.__setattr__(self, "exclude", tuple(check_patterns("exclude", self.exclude)))
+        check_compute(self.compute, recipe, ())
+        if self.gradients not in ("exact", "mxfp8"):
+            raise ValueError(f'gradients must be "exact" or "mxfp8"; got {self.gradients!r}')
+        if self.gradients == "mxfp8" and recipe is None:
+            raise ValueError('gradients="mxfp8" needs cast weights, and recipe is None; pass a recipe')
+        if self.frozen not in ("masters", "mxfp8"):
+            raise ValueError(f'frozen must be "masters" or "mxfp8"; got {self.frozen!r}')
+        if self.frozen == "mxfp8" and (recipe is None or len(recipe.planes) != 1):
+            raise ValueError(f'frozen="mxfp8" keeps one plane of a weight, and recipe is {recipe}; use mxshard.SQUARE')
+        check_ranks_per_node(self.ranks_per_node)
+
+    def facts(self) -> dict[str, object]:
+        """What all ranks must agree on. They compare the outcome of `select` and `exclude` instead of those."""
+        names = "compute", "gradients", "frozen", "ranks_per_node"
+        return {"the recipe": self.recipe} | {name: getattr(self, name) for name in names}
+
+
+def check_compute(compute: object, recipe: Recipe | None, devices: Iterable[torch.device]) -> None:
+    if compute not in ("decoded", "fp8"):
+        raise ValueError(f'compute must be "decoded" or "fp8"; got {compute!r}')
+    if compute == "decoded":
+        return
+    if recipe is None or recipe.formats != SQUARE.formats:
+        raise ValueError(f'compute="fp8" needs one square E4M3 plane, and recipe is {recipe}; use mxshard.SQUARE')
+    for device in devices:
+        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
+            raise ValueError(
+                f'compute="fp8" needs the FP8 tensor cores of an NVIDIA GPU from Ada or Hopper on, which '
+                f'{torch.cuda.get_device_name(device)} is not; use compute="decoded"'
+            )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Report:
     gradient_bytes: int = 0
     plain_gradient_bytes: int = 0
     replica_bytes: int = 0
+
+    def replace(self, **changes: Any) -> Report:
+        """A copy that shares no dict with this one."""
+        return Report(**asdict(self) | changes)
 
     def __str__(self) -> str:
         lines = [f"Cast to MXFP8: {len(self.cast)}"]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from mxshard.policy.default_rule import DefaultRule
 from mxshard.policy.patterns import excluded_names, plain_name
@@ -37,12 +38,12 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
 
 
-def _modules_of(model: nn.Module) -> dict[str, nn.Module]:
+def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     return {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
 
 
 def weights_of(model: nn.Module) -> list[Weight]:
-    modules = _modules_of(model)
+    modules = modules_of(model)
     found: dict[int, Weight] = {}
     for prefix, module in modules.items():
         parent = modules[prefix.rpartition(".")[0]] if prefix else None
@@ -62,20 +63,36 @@ def choose(
     """
     if select is not None and not callable(select):
         raise TypeError(f"select must be a function of (name, param), or None; got {select!r}")
-    all_names = [name for weight in weights_of(model) for name in weight.names]
-    excluded = excluded_names("exclude", all_names, exclude)
-    rule = DefaultRule(all_names, _modules_of(model))
-    skipped = {}
-    for weight in weights:
-        if not excluded.isdisjoint(weight.names):
-            skipped[weight.name] = "excluded"
-        elif select is not None:
-            if not select(weight.name, weight.param):
-                skipped[weight.name] = "not selected"
-        elif reason := rule.reason(weight.names, weight.param.shape, weight.param.dtype):
-            skipped[weight.name] = reason
+    params = {name: weight.param for weight in weights_of(model) for name in weight.names}
+    offered = {weight.name for weight in weights}
+
+    def by_select(names: list[str], param: Any) -> str | None:
+        return None if select is None or names[0] not in offered or select(names[0], param) else "not selected"
+
+    rule = DefaultRule(params, modules_of(model)).reason if select is None else by_select
+    reasons = reasons_to_skip(params, rule, excluded_names("exclude", params, exclude))
+    skipped = {weight.name: reasons[weight.name] for weight in weights if weight.name in reasons}
     _check_choice(weights, skipped)
     return skipped
+
+
+def tied_names(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    """All the names of each tensor."""
+    names: defaultdict[int, list[str]] = defaultdict(list)
+    for name, tensor in tensors.items():
+        names[id(tensor)].append(name)
+    return list(names.values())
+
+
+def reasons_to_skip(
+    tensors: Mapping[str, Tensor], rule: Callable[[list[str], Tensor], str | None], excluded: set[str]
+) -> dict[str, str]:
+    """For a model and a checkpoint alike. Tied tensors get one reason, under each of their names."""
+    reasons = {}
+    for names in tied_names(tensors):
+        if reason := rule(names, tensors[names[0]]) if excluded.isdisjoint(names) else "excluded":
+            reasons.update(dict.fromkeys(names, reason))
+    return reasons
 
 
 def _check_choice(weights: list[Weight], skipped: dict[str, str]) -> None:

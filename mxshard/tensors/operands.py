@@ -17,6 +17,7 @@ from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.dispatch import operator, uses_triton
 from mxshard.tensors import reference
 from mxshard.tensors.per_tensor import scale_for, tensor_amax
+from mxshard.tensors.scale_layouts import repeat_square
 
 E4M3 = torch.float8_e4m3fn
 
@@ -86,7 +87,7 @@ def shift_plane(data: Tensor, scales: Tensor, largest: Tensor, summed_dim: int, 
     if uses_triton(source[0]):
         return operands_kernel.shifter(source, shape, summed_dim)(data, scales, largest)
     factors = torch.exp2((scales.int() - scales.max()).float())
-    factors = factors.repeat_interleave(32, 0).repeat_interleave(32, 1)[: shape[0], : shape[1]]
+    factors = repeat_square(repeat_square(factors, "rowwise", shape[0]), "colwise", shape[1])
     codes = reference.encode(padded(data.view(E4M3).float() * factors, 16), E4M3)
     by_outer = codes.T.contiguous() if summed_dim == 0 else codes
     return by_outer.view(E4M3).T

@@ -1,54 +1,194 @@
-"""What all tensors share that hold MXFP8 bytes and stand for the decoded values."""
+"""A weight, or one rank's shard of it, that holds only quantized bytes and stands for their decoded values."""
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+import math
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mxshard.runtime.dispatch import is_traced
+from mxshard.formats.format import Format
+from mxshard.runtime.checks import check_tensor
+from mxshard.runtime.dispatch import is_traced, operator
+from mxshard.tensors import ops
+from mxshard.tensors.operands import largest_scale
+from mxshard.tensors.planes import Plane
 
 aten = torch.ops.aten
 
-READ_NO_VALUES = {
+THAW = (
+    "To change it, as merging an adapter does, first call remove() on the handle of enable_fsdp or on the "
+    "ZeroOptimizer. Load other weights before either is built."
+)
+UNFROZEN = (
+    'cannot be unfrozen: frozen="mxfp8" kept only its MXFP8 bytes. Load the original weights into a new model; or, to '
+    "train on from the decoded values, call remove() first."
+)
+_READ_NO_VALUES = {
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
     *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full),
 }
 
 
+class Encoding(NamedTuple):
+    format: Format
+    is_frozen: bool = False  # the bytes are all that is kept, and there is no master
+    rows_above: int = 0  # rows of a shard's first blocks that earlier ranks hold
+
+
+class Geometry(NamedTuple):
+    """A view of the contiguous decoded values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def contiguous(cls, shape: tuple[int, ...]) -> Geometry:
+        return cls(shape, tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))))
+
+    @property
+    def end(self) -> int:
+        return self.offset + 1 + sum((side - 1) * stride for side, stride in zip(self.shape, self.strides, strict=True))
+
+
 class ByteBacked(Tensor):
-    """It cannot be written to. Copies and pickles are plain, so that they can, and load without mxshard.
+    """Every operator that reads it decodes it anew. Its gradient, its copies and its pickles are plain tensors.
+
+    Its views are byte-backed too. So autograd saves the bytes and no decoded copy, and a write through a view is
+    refused and not lost. `copy_` accepts the values that it already has, so a checkpoint of the same weights loads.
 
     Attributes:
-        codes, scales: The FP8 and E8M0 bytes.
+        codes, scales: The bytes of the plane.
+        largest: The largest of `scales`, as a float32 number. Only a weight that is multiplied in FP8 has it.
     """
 
     codes: Tensor
     scales: Tensor
+    largest: Any
+    encoding: Encoding
+    geometry: Geometry
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    def __new__(
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        encoding: Encoding,
+        dtype: torch.dtype,
+        geometry: Geometry | None = None,
+        largest: Tensor | None = None,
+    ) -> Any:
+        geometry = geometry or Geometry.contiguous(tuple(codes.shape))
+        weight = Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=codes.device)
+        vars(weight).update(codes=codes, scales=scales, largest=largest, encoding=encoding, geometry=geometry)
+        return weight
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
     def decoded(self) -> Tensor:
         """A plain copy, with no gradient."""
-        raise NotImplementedError
+        if not self.numel():
+            return self.codes.new_empty(self.shape, dtype=self.dtype)
+        (format, _, rows_above), (shape, strides, offset) = self.encoding, self.geometry
+        codes, scales = self.codes, self.scales
+        if type(codes) is Tensor:  # and not a tracer's
+            check_tensor("the weight", codes, (torch.uint8,), contiguous=False, meta=True)
+        if codes.dim() > 2:  # one expert of a stack needs no other decoded
+            size = math.prod(codes.shape[-2:])
+            reached = slice(offset // size, (self.geometry.end - 1) // size + 1)
+            codes, scales, offset = codes.flatten(0, -3)[reached], scales.flatten(0, -3)[reached], offset % size
+        if rows_above:
+            codes = F.pad(codes, (0, 0, rows_above, 0))
+        is_for_backward = is_traced(codes) and torch._C._current_graph_task_id() != -1
+        decode = _dequantize_again if is_for_backward else ops.dequantize
+        values = decode(codes.contiguous(), scales.contiguous(), format.kind, format.element, self.dtype)
+        if rows_above:
+            values = values[..., rows_above:, :].clone(memory_format=torch.contiguous_format)
+        return values.as_strided(shape, strides, offset)
 
-    @staticmethod
-    def refuse_write(what: str) -> NoReturn:
-        raise NotImplementedError
+    def fill(self, plane: Plane) -> None:
+        """The one way to change its values. It is for whoever holds the master."""
+        for ours, theirs in zip((self.codes, self.scales), plane.bytes(), strict=True):
+            ours.copy_(theirs)
+        if self.largest is not None:
+            self.largest.copy_(largest_scale(self.scales))
+
+    def holds(self, values: Tensor) -> bool:
+        """Whether copying `values` into it would change nothing."""
+        if isinstance(values, ByteBacked) and values.codes is self.codes and values.geometry == self.geometry:
+            return True
+        ours, theirs = self.decoded(), values.to(self.device, self.dtype)
+        return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())
 
     @classmethod
-    def check_not_written(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        parameters = func._schema.arguments
-        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-        written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
-        if any(isinstance(leaf, cls) for leaf in tree_leaves(written)):
-            cls.refuse_write(str(func))
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if isinstance(first, ByteBacked):
+            if func.is_view and func is not aten.view.dtype:
+                return first._viewed(func, args[1:], kwargs)
+            if func is aten._to_copy.default and first._is_only_narrowed(**kwargs):
+                return ByteBacked(first.codes, first.scales, first.encoding, kwargs["dtype"], first.geometry)
+            if func is aten.new_empty.default and first._is_staged_by(args[1], **kwargs):
+                codes, scales = (torch.empty_like(each, device="cpu") for each in (first.codes, first.scales))
+                return ByteBacked(codes, scales, first.encoding, first.dtype, first.geometry)
+            if func.overloadpacket in _READ_NO_VALUES:  # these work on a resharded weight too
+                return func(first.codes.new_empty(first.shape, dtype=first.dtype), *args[1:], **kwargs)
+            if func is aten.copy_.default and first.holds(args[1]):
+                return first
+        for written in _written_by(func, args, kwargs) if func._schema.is_mutable else ():
+            if isinstance(written, ByteBacked):
+                written._refuse_write(str(func))
+        args, kwargs = tree_map_only(ByteBacked, ByteBacked.decoded, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _viewed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # In inference mode, operators that may or may not copy, such as `reshape` and `to`, arrive whole.
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+            return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, self, *args, **kwargs)
+        if self.is_inference() != torch.is_inference_mode_enabled():
+            with torch.inference_mode(self.is_inference()):  # a view shares its base's version counter, or lack of one
+                return self._viewed(func, args, kwargs)
+        shape, strides, offset = self.geometry
+        if func in (aten.detach.default, aten.t.default):  # layers do these at every call
+            order = -1 if func is aten.t.default else 1
+            return self._with(shape[::order], strides[::order], offset)
+        with _disable_current_modes():
+            blank = torch.empty(self.codes.numel(), dtype=self.dtype, device="meta")
+            views = func(blank.as_strided(shape, strides, offset), *args, **kwargs)
+        return tree_map_only(Tensor, lambda x: self._with(tuple(x.shape), x.stride(), x.storage_offset()), views)
+
+    def _with(self, *geometry: Any) -> ByteBacked:
+        return type(self)(self.codes, self.scales, self.encoding, self.dtype, Geometry(*geometry), self.largest)
+
+    def _is_only_narrowed(self, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any) -> bool:
+        """Whether `_to_copy` does what autocast asks of it, whose copy of a frozen weight would be saved."""
+        is_kept = device in (None, self.device) and memory_format in (None, torch.preserve_format)
+        is_narrowed = self.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16)
+        return self.encoding.is_frozen and is_kept and is_narrowed
+
+    def _is_staged_by(self, shape: Any, dtype: Any = None, device: Any = None, **_: Any) -> bool:
+        """Whether `new_empty` is called as by `async_save`, which then copies the attributes and no values."""
+        is_alike = tuple(shape) == self.shape and dtype in (None, self.dtype)
+        return self.encoding.is_frozen and is_alike and device == torch.device("cpu")
+
+    def _refuse_write(self, what: str) -> NoReturn:
+        if self.encoding.is_frozen:
+            raise RuntimeError(f'{what} would change a weight that frozen="mxfp8" holds as MXFP8 bytes. {THAW}')
+        raise RuntimeError(
+            f'{what} writes to a weight that compute="fp8" holds as MXFP8 bytes. Change its master: the sharded '
+            "parameter under FSDP2, or through load_full_state_dict of a ZeroOptimizer. To merge an adapter or to "
+            "use model.to(), first call remove() on the handle of enable_fsdp or on the ZeroOptimizer."
+        )
 
     def __setitem__(self, *_: Any) -> NoReturn:
-        self.refuse_write("an assignment to elements")
+        self._refuse_write("an assignment to elements")
 
     @property
     def data(self) -> Tensor:
@@ -56,10 +196,10 @@ class ByteBacked(Tensor):
 
     @data.setter
     def data(self, _: Tensor) -> None:
-        self.refuse_write("an assignment to .data")
+        self._refuse_write("an assignment to .data")
 
     def share_memory_(self) -> NoReturn:
-        self.refuse_write("share_memory_()")
+        self._refuse_write("share_memory_()")
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.decoded().numpy(force=force)
@@ -82,3 +222,23 @@ class ByteBacked(Tensor):
 
     def _plain_copy(self) -> Tensor:
         return nn.Parameter(self.decoded(), self.requires_grad) if isinstance(self, nn.Parameter) else self.decoded()
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Encoding, torch.dtype, Geometry]]:
+        inner = ["codes", "scales"] if self.largest is None else ["codes", "scales", "largest"]
+        return inner, (self.encoding, self.dtype, self.geometry)
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner: dict[str, Tensor], options: Any, *_: Any) -> ByteBacked:
+        return cls(inner["codes"], inner["scales"], *options, largest=inner.get("largest"))  # type: ignore[misc]
+
+
+def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    parameters = func._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    return tree_leaves([given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write])
+
+
+@operator(lambda data, scales, plane, element, dtype: data.new_empty(data.shape, dtype=dtype))
+def _dequantize_again(data: Tensor, scales: Tensor, plane: str, element: torch.dtype, dtype: torch.dtype) -> Tensor:
+    """The compiler would merge two equal operators, and keep the forward pass's result for the backward pass."""
+    return ops.dequantize(data, scales, plane, element, dtype)

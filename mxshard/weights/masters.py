@@ -1,108 +1,123 @@
-"""The tensors that an export reads, and the ways in which the ranks may hold one."""
+"""The one view of a model's masters, its ranks and its policy, which FSDP2, ZeRO and DeepSpeed each offer."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from mxshard.formats.ranges import Ints, ceil_div
-from mxshard.formats.recipe import Recipe
+from mxshard.formats.ranges import Ints
+from mxshard.policy.options import Policy
+from mxshard.runtime.agreement import Facts, agree
 from mxshard.runtime.comm import Comm
 from mxshard.tensors.planes import Plane
-from mxshard.weights.frozen_weight import FrozenWeight, stored_plane
+from mxshard.weights.byte_backed import ByteBacked
+
+T = TypeVar("T")
 
 
-class Whole(NamedTuple):
-    """Every rank holds all of it."""
+class FlatCut(NamedTuple):
+    """Rank r of `comm` holds elements [bounds[r], bounds[r + 1]) of a flattened tensor."""
 
-    master: Tensor
-
-
-class FlatPiece(NamedTuple):
-    """Rank r of `comm` holds elements [bounds[r], bounds[r + 1]) of the flattened tensor."""
-
-    master: Tensor
     bounds: Ints
     comm: Comm
 
+    @classmethod
+    def in_buffer(cls, offset: int, elements: int, share: int, comm: Comm) -> FlatCut:
+        """For a tensor that starts at `offset` in a buffer, of which each rank has `share` elements."""
+        return cls((np.arange(comm.size + 1) * share - offset).clip(0, elements), comm)
 
-class Scattered(NamedTuple):
-    """Cut in any other way: on a later dimension, or over several dimensions of a mesh."""
-
-    master: DTensor
-
-
-class ReadyBytes(NamedTuple):
-    """A weight that has no master. `gather` is collective, and returns its whole plane."""
-
-    gather: Callable[[], Plane]
+    def of_rank(self, rank: int) -> slice:
+        return slice(int(self.bounds[rank]), int(self.bounds[rank + 1]))
 
 
-Holding = Whole | FlatPiece | Scattered | ReadyBytes
-
-
-class HeldTensor(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype  # in which the model computes with it
-    holding: Holding
-
-
-class Training(NamedTuple):
-    """What an adapter reads from the way a model is sharded. Parameters go by their `id`.
+class Master(NamedTuple):
+    """Where the values of one parameter or buffer lie.
 
     Attributes:
-        held: The parameters whose masters are not the tensors that the modules hold.
-        recipe: None if training casts nothing.
-        cast: The parameters that training casts.
-        stepped: The parameters as an optimizer lists them, where those are other objects.
+        values: This rank's piece if there is a `cut`. Otherwise the whole tensor, which may be a DTensor. Of a frozen
+            weight that has no master, it is the byte-backed weight.
+        dtype: That in which the model computes with it.
+        policy: That under which training casts it; None if it is not cast.
     """
 
-    held: dict[int, HeldTensor]
-    recipe: Recipe | None
-    cast: set[int]
-    stepped: set[int]
+    values: Tensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    policy: Policy | None = None
+    cut: FlatCut | None = None
+
+    @property
+    def is_held_as_bytes(self) -> bool:
+        return isinstance(local_part(self.values), ByteBacked)
 
 
-def held_tensor(name: str, master: Tensor, dtype: torch.dtype | None = None) -> HeldTensor:
-    """For a plain tensor or a DTensor."""
-    if master.is_meta:
-        raise ValueError(f"{name} is on the meta device, and has no values; load the weights before the export")
-    if isinstance(master._local_tensor if isinstance(master, DTensor) else master, FrozenWeight):
-        return held_bytes(master, dtype)
-    master = master.detach()
-    holding = _holding_of(name, master) if isinstance(master, DTensor) else Whole(master)
-    return HeldTensor(tuple(master.shape), dtype or master.dtype, holding)
+class MasterView(NamedTuple):
+    """`comms` is the group that shares the model, or the group along each dimension of a mesh; or none.
+
+    `masters` go by the identities of the parameters that the modules hold. Any other tensor is its own master.
+    """
+
+    model: nn.Module
+    comms: list[Comm]
+    device: torch.device
+    masters: dict[int, Master]
+
+    def master_of(self, tensor: Tensor) -> Master:
+        return self.masters.get(id(tensor)) or Master(tensor, tuple(tensor.shape), tensor.dtype)
+
+    def together(self, action: Callable[[], T], facts: Callable[[T], Facts] = lambda _: {}) -> T:
+        """`agree` among these ranks."""
+        return agree(self.comms, action, facts, self.device)
 
 
-def held_bytes(weight: Tensor, dtype: torch.dtype | None = None) -> HeldTensor:
-    """For a weight that `frozen="mxfp8"` holds. Casting its decoded values again may give other bytes."""
+class MasterOwner(Protocol):
+    """Keeps the masters of a model whose parameters do not lead to them: a ZeroOptimizer, or DeepSpeed's handle."""
 
-    def copy_of_plane() -> Plane:
-        plane = stored_plane(weight)
-        assert plane is not None
-        return Plane(plane.data.clone(), plane.scales.clone(), plane.kind)
+    model: nn.Module
 
-    return HeldTensor(tuple(weight.shape), dtype or weight.dtype, ReadyBytes(copy_of_plane))
+    @property
+    def is_attached(self) -> bool: ...
+
+    def master_view(self) -> MasterView: ...
 
 
-def _holding_of(name: str, master: DTensor) -> Holding:
-    mesh, placements = master.device_mesh, master.placements
-    if any(placement.is_partial() for placement in placements):
-        raise ValueError(f"{name} has placements {placements}; redistribute it so that none is Partial")
-    cuts = [dim for dim, placement in enumerate(placements) if not placement.is_replicate() and mesh.size(dim) > 1]
-    if not master.numel():
-        return Whole(master.to_local().new_empty(master.shape))
-    if not cuts:
-        return Whole(master.to_local())
-    if len(cuts) > 1 or type(placements[cuts[0]]) is not Shard or not placements[cuts[0]].is_shard(0):
-        return Scattered(master)
-    comm, rows = Comm(mesh.get_group(cuts[0])), master.shape[0]
-    bounds = np.minimum(np.arange(comm.size + 1) * ceil_div(rows, comm.size), rows) * (master.numel() // rows)
-    if master.to_local().numel() != bounds[comm.rank + 1] - bounds[comm.rank]:
-        raise ValueError(f"{name} is not cut as torch.chunk cuts, which its placement says; use distribute_tensor")
-    return FlatPiece(master.to_local(), bounds, comm)
+owners: weakref.WeakSet[MasterOwner] = weakref.WeakSet()
+
+
+def owners_of(model: nn.Module) -> list[MasterOwner]:
+    params = set(map(id, model.parameters()))
+    attached = [owner for owner in owners if owner.is_attached]
+    return [owner for owner in attached if not params.isdisjoint(map(id, owner.model.parameters()))]
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def assemble(local: Tensor, like: DTensor) -> Tensor:
+    """The whole of a tensor that is cut as `like` is. Collective over its mesh."""
+    mesh, strides = like.device_mesh, torch.empty(like.shape, device="meta").stride()
+    local = local.to(mesh.device_type).contiguous()
+    return DTensor.from_local(local, mesh, like.placements, shape=like.shape, stride=strides).full_tensor().contiguous()
+
+
+def stored_plane(weight: Tensor) -> Plane:
+    """A copy of the exact bytes of a byte-backed weight: casting its decoded values again may give others.
+
+    For a sharded parameter of FSDP2, or its entry in a state dict, this is collective over its mesh.
+    """
+    local = local_part(weight)
+    assert isinstance(local, ByteBacked)
+    codes, scales, (format, _, top) = local.codes, local.scales, local.encoding
+    if isinstance(weight, DTensor):
+        # With a scale for each element, the scales are cut as the weight is, whatever its placements.
+        (height, width), (rows, cols) = format.block, local.shape[-2:]
+        spread = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., top : top + rows, :cols]
+        codes, scales = assemble(codes, weight), assemble(spread, weight)[..., ::height, ::width].contiguous()
+    return Plane.of_bytes(codes.clone(), scales.clone(), format)

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mxshard.formats.recipe import Recipe
-from mxshard.policy.selection import Select, Weight, choose
-from mxshard.runtime.checks import check_recipe, check_tensor
+from mxshard.policy.options import Policy
+from mxshard.policy.selection import Weight, choose
+from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.weights.byte_backed import ByteBacked
 from mxshard.zero.buckets import Role
@@ -41,20 +41,12 @@ def check_optimizer_class(kind: Any) -> None:
                 )
 
 
-def uncast_weights(
-    model: nn.Module,
-    weights: list[Weight],
-    roles: dict[str, Role],
-    recipe: Recipe | None,
-    select: Select | None,
-    exclude: Sequence[str],
-) -> dict[str, str]:
+def uncast_weights(model: nn.Module, weights: list[Weight], roles: dict[str, Role], policy: Policy) -> dict[str, str]:
     """The reason for each weight that travels in its own dtype."""
-    if recipe is None:
+    if policy.recipe is None:
         return {weight.name: "recipe is None" for weight in weights}
-    check_recipe(recipe)
     left_out = {name: "trainable, but not in params" for name, role in roles.items() if role is Role.LEFT_OUT}
-    return left_out | choose(model, weights, select, exclude)
+    return left_out | choose(model, weights, policy.select, policy.exclude)
 
 
 def roles_of(weights: Sequence[Weight], groups: Sequence[dict[str, Any]]) -> dict[str, Role]:

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from mxshard.policy.frozen import unfrozen
 from mxshard.policy.selection import Weight, weights_of
+from mxshard.weights.byte_backed import UNFROZEN
 
 CARRY_OVER = "To keep full precision, pass the old one's full_state_dict() to the new one's load_full_state_dict()."
 _REBUILD = "Change the model before building ZeroOptimizer, or build a new one."
@@ -44,7 +44,7 @@ class ModelWatch:
                 "shards the optimizer itself: use it without that wrapper, or give the wrapper a plain optimizer."
             )
         if any(map(_IS_TRAINABLE, self._held_as_bytes.values())):
-            return unfrozen(next(name for name, param in self._held_as_bytes.items() if param.requires_grad))
+            return next(f"{name} {UNFROZEN}" for name, param in self._held_as_bytes.items() if param.requires_grad)
         for name, param, _ in self._frozen:
             if param.requires_grad:
                 return f"{name} was frozen when the optimizer was built; build a new one. {CARRY_OVER}"

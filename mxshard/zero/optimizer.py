@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -16,11 +15,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from mxshard.compute.choice import check_compute, choose_compute
+from mxshard.compute.choice import plan
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.optim.adamw import FusedAdamW
-from mxshard.policy.frozen import check_frozen, choose_frozen, frozen_notes
-from mxshard.policy.options import check_gradients
+from mxshard.policy.options import Policy, check_compute
 from mxshard.policy.report import Report
 from mxshard.policy.selection import Select, check_model, weights_of
 from mxshard.runtime.agreement import Facts, agree
@@ -28,21 +26,20 @@ from mxshard.runtime.checks import check_dtype, check_int
 from mxshard.runtime.comm import Comm
 from mxshard.tensors.planes import MXTensor
 from mxshard.weights.byte_backed import ByteBacked
-from mxshard.zero import arguments, plane_parameters
+from mxshard.weights.masters import FlatCut, Master, MasterView, owners
+from mxshard.zero import arguments
 from mxshard.zero.buckets import Role, make_buckets
-from mxshard.zero.frozen_planes import FrozenPlanes
 from mxshard.zero.gradients.averaging import Gradients, Totals
 from mxshard.zero.gradients.backward import end_failed_passes
 from mxshard.zero.gradients.channel import Channel
 from mxshard.zero.gradients.stand_in import NO_GRAD_SCALER
 from mxshard.zero.model_watch import CARRY_OVER, ModelWatch
-from mxshard.zero.publisher import WeightPublisher
+from mxshard.zero.plane_parameters import FrozenPlanes, back_by_plane, make_plain
+from mxshard.zero.publisher import BucketPublisher
 from mxshard.zero.state.checkpoint import CheckpointState, options_of
 from mxshard.zero.state.model_state import ModelState
 
 _MANY_PLANES = "Gathering more than one plane saves nothing against BF16, and the model holds only the first."
-
-_built: weakref.WeakSet[ZeroOptimizer] = weakref.WeakSet()
 
 
 class ZeroOptimizer(Optimizer):
@@ -110,55 +107,42 @@ class ZeroOptimizer(Optimizer):
             check_dtype("param_dtype", param_dtype or torch.float32)
             groups = arguments.parameter_groups(model, params, weights)
             roles = arguments.roles_of(weights, groups)
-            self._skipped = arguments.uncast_weights(model, weights, roles, recipe, select, exclude)
+            self.policy = policy = Policy(recipe, select, exclude, compute, gradients, frozen, ranks_per_node)
             check_compute(compute, recipe, [self._device])
-            check_gradients(gradients, ranks_per_node, recipe)
-            check_frozen(frozen, recipe)
-            arguments.check_weights(model, weights, self._skipped, comm)
+            skipped = arguments.uncast_weights(model, weights, roles, policy)
+            arguments.check_weights(model, weights, skipped, comm)
+            self._planned = plan(policy, weights, skipped)
             Optimizer.__init__(self, groups, trial_step(groups).defaults)
             options = recipe, compute, frozen, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
             facts: dict[str, object] = {"the optimizer": optimizer_class.__name__, "the options": options}
-            facts |= {"gradients": gradients, "ranks_per_node": ranks_per_node}
-            return facts | arguments.describe(model, weights, self._skipped, groups)
+            return facts | policy.facts() | arguments.describe(model, weights, skipped, groups)
 
         agree(comm, check, lambda facts: facts, self._device)
-        self._recipe, self.skip_nonfinite, self.skipped_steps = recipe, skip_nonfinite, 0
+        self.model, self.skip_nonfinite, self.skipped_steps = model, skip_nonfinite, 0
 
         end_failed_passes()
         channel = Channel.of(comm, self._device)
         self._comm = comm = channel.comm
         reducer = channel.reducer(ranks_per_node) if gradients == "mxfp8" else None
-        plane_parameters.make_plain(model.parameters())
+        make_plain(model.parameters())
         for tensor in (*model.parameters(), *model.buffers()):
             comm.broadcast(tensor.data, self._device)
         roles = arguments.roles_of(weights, self.param_groups)
-        cast = [weight for weight in weights if weight.name not in self._skipped]
-        self._compute, held = choose_compute(compute, cast), choose_frozen(frozen, cast)
-        self._notes = self._compute.notes() + frozen_notes(frozen, held)
-        self._buckets = make_buckets(weights, self._skipped, roles, held, bucket_size, comm)
-        self._held = FrozenPlanes([each for each in cast if each.name in held], recipe, self._compute.fp8, param_dtype)
+        fp8, held = set(self._planned.fp8), set(self._planned.frozen)
+        self._buckets = make_buckets(weights, self._planned.skipped, roles, held, bucket_size, comm)
+        self._held = FrozenPlanes([weight for weight in weights if weight.name in held], recipe, fp8, param_dtype)
         _convert(model, param_dtype)
-        plane_parameters.back_by_planes(
-            weight for weight in cast if weight.name in self._compute.fp8 and weight.name not in held
-        )
+        for weight in (weight for weight in weights if weight.name in fp8 and weight.name not in held):
+            back_by_plane(weight, SQUARE, weight.param.dtype, is_fp8=True, is_frozen=False)
         self._gradients = Gradients(self._buckets, reduce_dtype, channel, reducer)
-        self._publishers = {
-            role: WeightPublisher(
-                [each for each in self._buckets if each.role is role],
-                recipe,
-                keep_planes,
-                comm,
-                self._held.tensors if role is Role.FROZEN else {},
-            )
-            for role in Role
-        }
+        self._publishers = {role: BucketPublisher(self._buckets, role, recipe, keep_planes, comm) for role in Role}
         self._trained, self._frozen = self._publishers[Role.TRAINED], self._publishers[Role.FROZEN]
         self._inner = self._make_inner(optimizer_class, defaults)
         self._watch = ModelWatch(model, weights, self.param_groups, held)
         self._model_state = ModelState(model, self._buckets, self._held, comm)
         self._checkpoint = CheckpointState(self._model_state, self._inner, trial_step, comm, self._device)
         self._publish()
-        _built.add(self)
+        owners.add(self)
         if self._gradients.inherited and recipe is not None:
             warnings.warn(
                 f"This model holds the decoded weights of an earlier ZeroOptimizer. {CARRY_OVER}", stacklevel=2
@@ -230,16 +214,40 @@ class ZeroOptimizer(Optimizer):
 
     def report(self) -> Report:
         """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
-        cast = {slot.name: tuple(slot.shape) for b in self._buckets[::-1] if b.cast for slot in b.slots[::-1]}
-        caster, sent, notes = self._trained.caster, (0, 0, 0), list(self._notes)
-        if caster is not None and self._comm.size > 1:
-            bf16 = 2 * sum(bucket.size for bucket in self._buckets if bucket.cast and bucket.role is Role.TRAINED)
-            sent = caster.gather_bytes, bf16, caster.exchange_bytes
-        if caster is not None and len(caster.recipe.planes) > 1:
-            notes.append(_MANY_PLANES)
-        fp8, decoded = self._compute
-        held, reduced = tuple(self._held.tensors), self._gradients.shares.step_bytes()
-        return Report(cast, dict(self._skipped), *sent, tuple(notes), fp8, dict(decoded), held, **reduced)
+        (gathered, exchanged), caster = self._trained.step_bytes(), self._trained.caster
+        elements = sum(bucket.size for bucket in self._buckets if bucket.cast and bucket.role is Role.TRAINED)
+        has_many_planes = caster is not None and len(caster.recipe.planes) > 1
+        return self._planned.replace(
+            mxfp8_bytes=gathered,
+            bf16_bytes=2 * elements if gathered else 0,
+            exchange_bytes=exchanged,
+            notes=self._planned.notes + (_MANY_PLANES,) * has_many_planes,
+            **self._gradients.shares.step_bytes(),
+        )
+
+    def master_view(self) -> MasterView:
+        """Raises, as a step would, if the model no longer holds what the masters stand for."""
+        self._check_model_is_intact()
+        self._model_state.follow_left_out()
+        comm, publishers, masters = self._comm, (self._trained, self._frozen), {}
+        if any(comm.share(any(publisher.writes.written() for publisher in publishers), self._device)):
+            for publisher in publishers:
+                publisher.check_unchanged()
+        for bucket in self._buckets:
+            for slot in bucket.slots:
+                cut = FlatCut.in_buffer(slot.whole.start, slot.shape.numel(), len(bucket.masters), comm)
+                master = Master(
+                    slot.master, tuple(slot.shape), slot.param.dtype, self.policy if bucket.cast else None, cut
+                )
+                masters[id(slot.param)] = (
+                    master._replace(values=slot.param, cut=None) if bucket.is_held_as_bytes else master
+                )
+        return MasterView(self.model, [comm], self._device, masters)
+
+    @property
+    def is_attached(self) -> bool:
+        """False after `remove()`, or once a newer optimizer has taken the model's gradients."""
+        return self._gradients.attached
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters and state, with the model's buffers, for `torch.distributed.checkpoint`."""
@@ -271,7 +279,7 @@ class ZeroOptimizer(Optimizer):
         was_attached = self._gradients.attached
         self._gradients.detach()
         if was_attached:
-            plane_parameters.make_plain(weight.param for weight in self._watch.weights)
+            make_plain(weight.param for weight in self._watch.weights)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_inner"):
@@ -349,12 +357,6 @@ class ZeroOptimizer(Optimizer):
         self.state.clear()
         slots = self._gradients.shares.slots
         self.state.update((slot.param, state) for slot in slots if (state := self._inner.state.get(slot.master)))
-
-
-def has_an_optimizer(model: nn.Module) -> bool:
-    """Whether a `ZeroOptimizer` that is in use holds any of this model's weights."""
-    params = set(map(id, model.parameters()))
-    return any(each._gradients.attached and not params.isdisjoint(each._model_state.slots) for each in _built)
 
 
 def _convert(model: nn.Module, dtype: torch.dtype | None) -> None:

@@ -5,41 +5,54 @@ A parameter stays the same Python object throughout, since modules, groups and t
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mxshard.compute.fp8_weight import PlaneWeight
-from mxshard.formats.blocks import scale_shape
-from mxshard.formats.recipe import BLOCKS
-from mxshard.policy.selection import Use, Weight
-from mxshard.tensors.operands import largest_scale
-from mxshard.tensors.ops import decode_into
-from mxshard.tensors.planes import Plane
-from mxshard.weights.byte_backed import ByteBacked
-from mxshard.weights.frozen_weight import Encoding, FrozenWeight
+from mxshard.compute.fp8_weight import FP8Weight
+from mxshard.formats.recipe import Recipe
+from mxshard.policy.selection import Weight
+from mxshard.tensors.planes import MXTensor, quantize
+from mxshard.weights.byte_backed import ByteBacked, Encoding
+from mxshard.weights.publisher import fill
 
 
-def back_by_planes(weights: Iterable[Weight]) -> None:
-    """The planes are empty until `fill`."""
-    for _, param, uses in weights:
-        shapes = param.shape, scale_shape(param.shape, BLOCKS["square"])
-        codes, scales = (param.new_empty(shape, dtype=torch.uint8) for shape in shapes)
-        _become(param, PlaneWeight(codes, scales, param.new_empty((), dtype=torch.float32), param.dtype))
-        _add_state_dict_hook(uses)
-
-
-def freeze(weight: Weight, plane: Plane, dtype: torch.dtype, *, multiplies_bytes: bool) -> None:
-    """The parameter shares the plane's memory, and its own is freed."""
-    codes, scales = plane.data.view(torch.uint8), plane.scales.view(torch.uint8)
-    weight.param.grad = None
-    if multiplies_bytes:
-        _become(weight.param, PlaneWeight(codes, scales, largest_scale(scales), dtype))
+def back_by_plane(weight: Weight, recipe: Recipe, dtype: torch.dtype, *, is_fp8: bool, is_frozen: bool) -> MXTensor:
+    """Casts a whole parameter. It then shares the memory of the result, and its own is freed."""
+    tensor, weight.param.grad = quantize(weight.param.detach(), recipe), None
+    (plane,) = tensor.planes.values()
+    if is_fp8:
+        _become(weight.param, FP8Weight.of(plane, dtype, is_frozen=is_frozen))
     else:
-        _become(weight.param, FrozenWeight(codes, scales, Encoding(plane.kind, plane.data.dtype), dtype))
-    _add_state_dict_hook(weight.uses)
+        _become(weight.param, ByteBacked(*plane.bytes(), Encoding(plane.format, is_frozen), dtype))
+    for use in weight.uses:
+        if _decode_entries not in use.module._state_dict_hooks.values():
+            use.module.register_state_dict_post_hook(_decode_entries)
+    return tensor
+
+
+class FrozenPlanes:
+    """The frozen weights that have no masters. Every rank has them whole, so it casts them itself."""
+
+    def __init__(self, weights: Iterable[Weight], recipe: Any, fp8: Collection[str], dtype: torch.dtype | None) -> None:
+        self._recipe, self._params = recipe, {}
+        self.tensors: dict[str, MXTensor] = {}
+        for weight in weights:
+            name, self._params[weight.name], held_in = weight.name, weight.param, dtype or weight.param.dtype
+            self.tensors[name] = back_by_plane(weight, recipe, held_in, is_fp8=name in fp8, is_frozen=True)
+
+    def values(self, name: str) -> Tensor:
+        """What a checkpoint holds in place of the master."""
+        return self.tensors[name].dequantize(torch.float32)
+
+    def load(self, name: str, values: Tensor) -> None:
+        """Its own values leave the bytes alone, since casting them again may give other bytes."""
+        if not torch.equal(values, self.values(name)):
+            (held,), (new,) = self.tensors[name].planes.values(), quantize(values, self._recipe).planes.values()
+            torch._foreach_copy_(held.bytes(), new.bytes())
+            fill(self._params[name], held)
 
 
 def make_plain(params: Iterable[nn.Parameter]) -> None:
@@ -49,29 +62,10 @@ def make_plain(params: Iterable[nn.Parameter]) -> None:
             _become(param, param.decoded())
 
 
-def fill(param: Tensor, plane: Plane) -> None:
-    """Gives any kind of parameter the plane's values."""
-    if isinstance(param, ByteBacked):
-        copy_plane(param.codes, param.scales, plane)
-        if isinstance(param, PlaneWeight):
-            param.largest.copy_(largest_scale(param.scales))
-    elif param.is_contiguous():
-        decode_into(
-            plane.data.view(torch.uint8), plane.scales.view(torch.uint8), param.data, plane.kind, plane.data.dtype
-        )
-    else:  # it was given another layout after construction
-        param.data.copy_(plane.dequantize(param.dtype))
-
-
-def copy_plane(codes: Tensor, scales: Tensor, source: Plane) -> None:
-    codes.view(torch.uint8).copy_(source.data.view(torch.uint8))
-    scales.view(torch.uint8).copy_(source.scales.view(torch.uint8))
-
-
 def _become(param: nn.Parameter, value: Tensor) -> None:
     """`torch.utils.swap_tensors`, but keeping the parameter's hooks and attributes, and allowing weak references."""
     other = nn.Parameter(value, param.requires_grad)
-    for name in (*ByteBacked.__annotations__, *PlaneWeight.__annotations__, *FrozenWeight.__annotations__):
+    for name in (*ByteBacked.__annotations__, *FP8Weight.__annotations__):
         vars(param).pop(name, None)
     vars(param).update(vars(other))
     param.__class__, other.__class__ = other.__class__, param.__class__
@@ -79,12 +73,6 @@ def _become(param: nn.Parameter, value: Tensor) -> None:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(param, name)) is not None:
             setattr(param, name, hooks)  # this attaches them to the new tensor
-
-
-def _add_state_dict_hook(uses: Iterable[Use]) -> None:
-    for use in uses:
-        if _decode_entries not in use.module._state_dict_hooks.values():
-            use.module.register_state_dict_post_hook(_decode_entries)
 
 
 def _decode_entries(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -19,7 +19,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import mxshard as mx
-from mxshard.compute.fp8_weight import PlaneWeight
+from mxshard.compute.fp8_weight import FORMAT, FP8Weight
 from mxshard.tensors import gemm, operands
 
 # How a layer may be written, and whether it stores its weight as [in, out].
@@ -38,7 +38,7 @@ def plane_weight(master, device, dtype=torch.float32):
         torch.from_numpy(part).contiguous().to(device, copy=True)
         for part in oracle.quantize(master, "square", mx.SQUARE)
     )
-    return nn.Parameter(PlaneWeight(data, scales, operands.largest_scale(scales), dtype))
+    return nn.Parameter(FP8Weight.of(mx.Plane.of_bytes(data, scales, FORMAT), dtype))
 
 
 def random_layer(tokens, inputs, outputs, dtype=torch.float32):
@@ -202,7 +202,8 @@ def test_any_other_use_decodes(device):
     plain.requires_grad_()
     for use in [
         lambda w: w * 2,
-        lambda w: w.T[3:9],
+        lambda w: w.T[3:9].clone(),
+        lambda w: F.linear(torch.eye(64, device=device), w[:32]),
         lambda w: w.view(2, -1).double(),
         lambda w: torch.cat([w, w]),
         lambda w: F.embedding(torch.tensor([1, 5], device=device), w),
@@ -254,6 +255,12 @@ def test_what_cannot_work_is_refused():
     for write in (
         lambda: weight.mul_(2),
         lambda: weight.__setitem__(0, 1),
+        lambda: weight.data[:32].add_(1),
+        lambda: weight[:5].zero_(),
+        lambda: weight.view(-1).split(7)[1].masked_fill_(torch.tensor(True), 0),
+        lambda: weight.T.unbind()[3].copy_(torch.ones(40)),
+        lambda: torch.add(x[0], 1, out=weight[0]),
+        lambda: torch._foreach_mul_([x.clone(), weight[1:]], 2),
         lambda: setattr(weight, "data", weight * 2),
     ):
         with pytest.raises(RuntimeError, match="Change its master"), torch.no_grad():

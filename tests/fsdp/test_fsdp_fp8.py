@@ -19,8 +19,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import mxshard as mx
 from mxshard.compute import choice as compute
-from mxshard.compute.fp8_weight import PlaneWeight
-from mxshard.tensors.operands import largest_scale
+from mxshard.compute.fp8_weight import FORMAT, FP8Weight
+from mxshard.policy.options import check_compute
 
 
 def randn(*shape, seed=0):
@@ -44,7 +44,7 @@ def one_large_layer():
 
     model[0].unshard()
     gathered = model[0].weight
-    assert isinstance(gathered, PlaneWeight) and gathered.codes.untyped_storage().nbytes() < 1.002 * master.numel()
+    assert isinstance(gathered, FP8Weight) and gathered.codes.untyped_storage().nbytes() < 1.002 * master.numel()
     oracle.assert_same_bits(gathered * 1, oracle.round_trip(master, "square", mx.SQUARE, torch.bfloat16))
     model[0].reshard()
     assert gathered.codes.untyped_storage().nbytes() == 0 and torch.equal(masters_of(model)["0.weight"], master)
@@ -65,7 +65,7 @@ def whole_planes(model):
         if isinstance(module, nn.Linear):
             parts = oracle.quantize(module.weight, "square", mx.SQUARE)
             data, scales = (torch.from_numpy(part).contiguous().to(rank_device()) for part in parts)
-            module.weight = nn.Parameter(PlaneWeight(data, scales, largest_scale(scales), torch.float32))
+            module.weight = nn.Parameter(FP8Weight.of(mx.Plane.of_bytes(data, scales, FORMAT), torch.float32))
     return twin
 
 
@@ -197,4 +197,4 @@ def test_a_gpu_without_fp8_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "an A100")
     with pytest.raises(ValueError, match="which an A100 is not"):
-        compute.check_compute("fp8", mx.SQUARE, [torch.device("cuda", 0)])
+        check_compute("fp8", mx.SQUARE, [torch.device("cuda", 0)])

@@ -15,9 +15,11 @@ LAYERS = [
     ["runtime"],
     ["tensors"],
     ["sharded"],
-    ["training"],
+    ["policy", "optim", "storage"],
+    ["weights"],
+    ["compute"],
     ["fsdp", "zero"],
-    ["checkpoints"],
+    ["exporting"],
     ["integrations"],
     ["cli"],
 ]

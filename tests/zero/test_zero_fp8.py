@@ -11,7 +11,7 @@ from ranks import BACKENDS, rank_device, run_ranks
 from torch import nn
 
 import mxshard as mx
-from mxshard.compute.fp8_weight import PlaneWeight
+from mxshard.compute.fp8_weight import FP8Weight
 
 
 def build():
@@ -37,7 +37,7 @@ def steps_on_the_fp8_gradient():
     weight.tag = "kept"
     weight.register_hook(lambda grad: hooked.append(grad.shape))
     optimizer = mx.ZeroOptimizer(model, torch.optim.SGD, compute="fp8", param_dtype=torch.bfloat16, lr=1.0)
-    assert model[0].weight is weight and isinstance(weight, PlaneWeight) and weight.tag == "kept"
+    assert model[0].weight is weight and isinstance(weight, FP8Weight) and weight.tag == "kept"
     assert optimizer.report().fp8 == ("0.weight", "1.weight") and list(optimizer.report().decoded) == ["2.weight"]
     for step in range(2):
         before, x, grad = optimizer.full_state_dict(), batch(step), batch(step + 10, 1040) / 64
@@ -52,10 +52,8 @@ def steps_on_the_fp8_gradient():
     masters, saved = optimizer.full_state_dict(), safetensors.torch.load(safetensors.torch.save(model.state_dict()))
     for name in ("0.weight", "1.weight", "2.weight"):
         oracle.assert_same_bits(saved[name], oracle.round_trip(masters[name], "square", mx.SQUARE, torch.bfloat16))
-    with torch.no_grad():
+    with pytest.raises(RuntimeError, match="Change its master"), torch.no_grad():
         weight[0].zero_()
-    with pytest.raises(ValueError, match="changed outside ZeroOptimizer"):
-        optimizer.step()
     optimizer.remove()
     assert type(weight) is nn.Parameter and torch.equal(weight.cpu(), saved["0.weight"])
     model[0](x).backward(grad)

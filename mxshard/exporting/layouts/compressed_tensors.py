@@ -16,12 +16,14 @@ from torch import Tensor
 
 from mxshard.exporting.models.architecture import Architecture, Route, Tensors
 from mxshard.exporting.report import ExportReport
-from mxshard.formats.blocks import BAND
+from mxshard.formats.format import Format
 from mxshard.formats.recipe import Recipe
 from mxshard.tensors.planes import Plane
 from mxshard.tensors.scale_layouts import repeat_square
 
 FORMAT = "mxfp8-quantized"
+_STORED = Format("rowwise")
+_, _BLOCK = _STORED.block
 EXPERTS = "decoded", "mxfp8"
 
 _EXPERTS_DECODED = 'transformers cannot load experts as MXFP8; for an engine that can, ask for experts as "mxfp8"'
@@ -91,12 +93,12 @@ class CompressedLayout:
         route = self._routes[name]
         if name in self._mxfp8:
             assert isinstance(whole, Plane)
-            scales = whole.scales.view(torch.uint8)
+            codes, scales = whole.bytes()
             if whole.kind == "square":
-                scales = repeat_square(scales, "rowwise", whole.data.shape[-2])
+                scales = repeat_square(scales, "rowwise", whole.shape[-2])
             stored_scales = _follow(route, {name: scales})
-            for key, data in _follow(route, {name: whole.data.view(torch.uint8)}).items():
-                yield key, data.view(torch.float8_e4m3fn)
+            for key, data in _follow(route, {name: codes}).items():
+                yield key, data.view(_STORED.element)
                 # A conversion may have squeezed out a single column.
                 yield f"{key}_scale", stored_scales[key].view(*data.shape[:-1], -1)
             return
@@ -107,8 +109,8 @@ class CompressedLayout:
     def _obstacle(self, route: Route, recipe: Recipe) -> str | None:
         if reason := route.obstacle or why_the_recipe_does_not_fit(recipe):
             return reason
-        if any(shape[-1] % BAND for shape in route.outputs.values()):
-            return f"its rows are not a multiple of {BAND} long"
+        if any(shape[-1] % _BLOCK for shape in route.outputs.values()):
+            return f"its rows are not a multiple of {_BLOCK} long"
         return _EXPERTS_DECODED if route.holds_experts and self._options.experts == "decoded" else None
 
     def _decode_what_is_fused_with_others(self) -> None:
@@ -126,7 +128,7 @@ class CompressedLayout:
     def _bytes_of(self, route: Route) -> int:
         name, elements = route.inputs[0], sum(map(math.prod, route.outputs.values()))
         if name in self._mxfp8:
-            return elements + elements // BAND
+            return sum(map(_STORED.nbytes, route.outputs.values()))
         return elements * self.dtypes.get(name, torch.bfloat16).itemsize
 
     def _ignored_modules(self) -> list[str]:
@@ -144,7 +146,7 @@ class CompressedLayout:
         )
 
     def _config(self) -> dict[str, Any]:
-        blocks = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": BAND, "symmetric": True}
+        blocks = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": _BLOCK, "symmetric": True}
         weights = blocks | {"dynamic": False, "scale_dtype": "torch.uint8"}
         activations = weights | {"dynamic": True} if self._options.dynamic_activations else None
         group = {"targets": ["Linear"], "format": FORMAT, "weights": weights, "input_activations": activations}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import shutil
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from mxshard.exporting.models.architecture import CONFIG, NOT_LINEAR, TIED, Architecture, Member, Route, members_of
 from mxshard.exporting.models.built_in_llama import is_built_in, llama_architecture
 from mxshard.exporting.models.transformers_models import model_without_weights, pretrained_architecture
+from mxshard.policy.selection import tied_names
 from mxshard.storage.checkpoint import Source
 from mxshard.storage.checkpoint_files import fetch, visible_files
 
@@ -98,11 +98,8 @@ def _as_stored(in_memory: CheckpointModel, model: Any) -> CheckpointModel:
         if not is_covered and in_memory.buffers.isdisjoint(route.inputs):
             missing = min(route.outputs.keys() - keys)
             raise ValueError(f"the source lacks {missing}, which the model of its {CONFIG} has; {_NAME_THE_MODEL}")
-    names_of: defaultdict[int, list[str]] = defaultdict(list)
-    for name, tensor in in_memory.tensors.items():
-        names_of[id(tensor)].append(name)
     routes, kept_in_fp32, buffers = [], set(), set()
-    for names in names_of.values():
+    for names in tied_names(in_memory.tensors):
         name, tensor = names[0], in_memory.tensors[names[0]]
         key = next((key for key in (name, prefix + name, name.removeprefix(prefix)) if key in routes_of), name)
         route = routes_of.get(key, Route((), {}, obstacle=f"the model of {CONFIG} has no such weight"))

@@ -20,10 +20,10 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from mxshard.exporting.models.architecture import Architecture, Member, Route, Tensors, direct_route, linear_modules_of
-from mxshard.policy.patterns import plain_name
+from mxshard.policy.default_rule import DefaultRule
+from mxshard.policy.selection import modules_of
 
 _REARRANGED = "transformers rearranges it as it loads"
-_FP32_MARKS = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
 # Ever larger sets of tensors that may have to be converted together: each alone, a part of a layer, and all.
 _GROUPINGS = r".*", r".*?\.\d+\.[^.]+|", r""
 
@@ -76,7 +76,7 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Archit
             rearranged[name] = samples[names[name][0]]
     direct = {name for route in routes for name in route.outputs}
     routes += _converting_routes(rearranged, _shapes({k: v for k, v in stored.items() if k not in direct}), convert)
-    kept = {name for pattern in _fp32_patterns(model) for name in members if pattern.search(name)}
+    kept = set(filter(DefaultRule(members, modules_of(model)).keeps_in_fp32, members))
     return Architecture(routes, linear_modules_of(model), kept, functools.partial(_write_configs, model))
 
 
@@ -127,12 +127,12 @@ def _converting_routes(
 
 def _converting_route(samples: Tensors, convert: Callable[[Tensors], Tensors]) -> Route:
     outputs = _shapes(convert(dict(samples)))
-    if _deals_out_rows(samples, outputs, convert):
+    if _splits_into_whole_rows(samples, outputs, convert):
         return Route(tuple(samples), outputs, convert=convert, holds_experts=True)
     return Route(tuple(samples), outputs, obstacle=_REARRANGED, convert=convert)
 
 
-def _deals_out_rows(
+def _splits_into_whole_rows(
     samples: Tensors, outputs: dict[str, tuple[int, ...]], convert: Callable[[Tensors], Tensors]
 ) -> bool:
     """Whether one stack becomes linear weights of whole rows, so that its scales can be converted as it is."""
@@ -143,15 +143,6 @@ def _deals_out_rows(
         return False
     narrow = _shapes(convert({name: _sample((*stack.shape[:2], 2))}))
     return narrow == {each: (shape[0], 2) for each, shape in outputs.items()}
-
-
-def _fp32_patterns(model: nn.Module) -> list[re.Pattern[str]]:
-    patterns = []
-    for name, module in model.named_modules():
-        inside = re.escape(f"{plain_name(name)}.".removeprefix("."))
-        for mark in (mark for attribute in _FP32_MARKS for mark in getattr(module, attribute, None) or ()):
-            patterns.append(re.compile(rf"^{inside}(.*\.)?{mark.replace('*', '.*')}(\.|$)"))
-    return patterns
 
 
 def _write_configs(model: Any, folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -29,9 +28,6 @@ _RESULT_FIELDS = (
     *("param_all_gather_input_dtypes", "param_all_gather_input_numels", "all_gather_input_split_sizes"),
 )
 _COLLECTIVES = "_get_param_all_gather_inputs", "_get_all_gather_input_metadatas", "foreach_all_gather_copy_out"
-
-# A group may hold parameters of a module below it, and nothing leads from that module to the group.
-taken_over: weakref.WeakSet[Group] = weakref.WeakSet()
 
 
 class Group:
@@ -74,13 +70,8 @@ class Group:
         return self._group.is_sharded
 
     @property
-    def gather(self) -> Any:
-        """What `take_over` was given, through this object or another for the same group; or None."""
-        return vars(self._group).get("_mxshard_gather")
-
-    @property
     def is_taken_over(self) -> bool:
-        return self.gather is not None
+        return "unshard" in vars(self._group)
 
     @property
     def forward_is_unfinished(self) -> bool:
@@ -104,8 +95,6 @@ class Group:
                 self._reduce_scatter.before_reduction()
             post_backward(*args)
 
-        self._group._mxshard_gather = gather
-        taken_over.add(self)
         self._group.unshard = torch.compiler.disable(all_gather.start)
         self._group.wait_for_unshard = torch.compiler.disable(all_gather.finish)
         self._group.post_backward = torch.compiler.disable(announce_and_reduce)
@@ -123,8 +112,7 @@ class Group:
         if self._reduce_scatter is not None:
             self._reduce_scatter.remove()
             self._reduce_scatter = None
-        taken_over.discard(self)
-        del self._group._mxshard_gather, self._group.unshard, self._group.wait_for_unshard, self._group.post_backward
+        del self._group.unshard, self._group.wait_for_unshard, self._group.post_backward
         for param in self.params:
             param.forget_unsharded()
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from mxshard.policy.selection import plain_name
 from mxshard.runtime.comm import Comm
 from mxshard.zero.buckets import Bucket, Role, Slot
-from mxshard.zero.frozen_planes import FrozenPlanes
+from mxshard.zero.plane_parameters import FrozenPlanes
 from mxshard.zero.state.flat_slice import FlatSlice
 
 _SAME_MODEL = "pass the state dict of the same model"

@@ -1,12 +1,12 @@
-"""Wrote the files beside it: `python write.py CHECKOUT`, where CHECKOUT holds commit fed9252."""
+"""Writes the fixtures of a release: `python write_release.py CHECKOUT`, in an empty folder."""
 
 import json
 import pickle
 import sys
 from pathlib import Path
 
-CHECKOUT, HERE = Path(sys.argv[1]), Path(__file__).resolve().parent
-sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "tests"), str(CHECKOUT / "launch")]
+CHECKOUT, HERE = Path(sys.argv[1]), Path.cwd()
+sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "tests"), str(CHECKOUT / "tests/support"), str(CHECKOUT / "launch")]
 
 import torch  # noqa: E402
 
@@ -22,6 +22,13 @@ def save_zero():
     model(torch.ones(40)).sum().backward()
     optimizer.step()
     torch.save(optimizer.state_dict(), HERE / f"zero-rank-{torch.distributed.get_rank()}.pt")
+
+
+def save_exports():
+    model = torch.nn.Sequential(torch.nn.Linear(32, 33, bias=False))
+    model[0].weight.data = WEIGHT[:, :32].clone()
+    reports = mx.export(model, HERE / "export"), mx.ZeroOptimizer(model, torch.optim.SGD).report()
+    (HERE / "reports.pickle").write_bytes(pickle.dumps(reports))
 
 
 def shrink_the_built_in_model():
@@ -42,6 +49,8 @@ if __name__ == "__main__":
     (HERE / "objects.pickle").write_bytes(pickle.dumps(objects))
     torch.save(objects, HERE / "objects.pt")
     run_ranks(2, save_zero)
+    if hasattr(mx, "export"):
+        save_exports()
     (HERE / "text.txt").write_text("The ferry leaves at dawn, and comes back at dusk.\n")
     for parallel in ("fsdp", "zero"):
         options = "--parallel", parallel, "--batch", 2, "--seq-len", 8, "--text", HERE / "text.txt"

@@ -1,0 +1,51 @@
+"""From flat masters to whole parameters after a step, under ZeRO and DeepSpeed alike: cast, gather, fill."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from mxshard.formats.recipe import Recipe
+from mxshard.runtime.comm import Comm
+from mxshard.sharded.caster import ShardCaster
+from mxshard.sharded.shards import Shard
+from mxshard.tensors.planes import MXTensor, Plane
+from mxshard.weights.byte_backed import ByteBacked
+
+
+class Publisher:
+    """The cast weights of one group of ranks share one caster, and so one all-gather. Both mappings go by name."""
+
+    def __init__(
+        self, params: Mapping[str, Tensor], shards: Mapping[str, Shard], recipe: Recipe | None, comm: Comm
+    ) -> None:
+        self.params, self.comm, self._cast = params, comm, list(shards)
+        self.caster = ShardCaster(list(shards.values()), recipe, comm) if shards and recipe else None
+
+    def gather(self, *, cast: bool = False) -> dict[str, MXTensor]:
+        """Collective. Without `cast`, the caster's last cast is used."""
+        if self.caster is None:
+            return {}
+        if cast:
+            self.caster.cast()
+        return dict(zip(self._cast, self.caster.gather_without_waiting(), strict=True))
+
+    def fill(self, gathered: Mapping[str, MXTensor]) -> None:
+        """Each parameter takes the first of its planes."""
+        for name, tensor in gathered.items():
+            fill(self.params[name], next(iter(tensor.planes.values())))
+
+    def step_bytes(self) -> tuple[int, int]:
+        """Of the all-gather, and of the seam exchange."""
+        return (self.caster.gather_bytes, self.caster.exchange_bytes) if self.caster and self.comm.size > 1 else (0, 0)
+
+
+def fill(param: Tensor, plane: Plane) -> None:
+    """Gives any kind of parameter the plane's values."""
+    if isinstance(param, ByteBacked):
+        param.fill(plane)
+    elif param.is_contiguous():
+        plane.decode_into(param.data)
+    else:  # it was given another layout after construction
+        param.data.copy_(plane.dequantize(param.dtype))
