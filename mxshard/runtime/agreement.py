@@ -5,44 +5,34 @@
 
 from __future__ import annotations
 
-import datetime
 import hashlib
-import itertools
 import time
 import uuid
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.shutdown import wait_for_gloo_at_exit
+from mxshard.runtime.store import PASSED, StoreBarrier
 
 Result = TypeVar("Result")
 Facts = Mapping[str, object]  # what must be the same on every rank, by a name that fits "ranks disagree on ..."
 
 _SHARED_ERRORS = TypeError, ValueError, OSError  # any other is raised as a RuntimeError
 
-# For each group, the prefix of its keys in the store, and the numbers of its rounds.
-_rounds: weakref.WeakKeyDictionary[Any, tuple[str, Iterator[int]]] = weakref.WeakKeyDictionary()
+
+def _as_fault(error: Exception, rank: int) -> str:
+    """A fault is an error as text for other ranks: the name of its type, a space, and its message."""
+    kind = next((kind for kind in _SHARED_ERRORS if isinstance(error, kind)), RuntimeError)
+    return f"{kind.__name__} on rank {rank}: {error}"
 
 
-class _Fault(NamedTuple):
-    """An error in a form that can be sent to other ranks."""
-
-    kind: str
-    message: str
-
-    @classmethod
-    def of(cls, error: Exception, rank: int) -> _Fault:
-        kind = next((kind for kind in _SHARED_ERRORS if isinstance(error, kind)), RuntimeError)
-        return cls(kind.__name__, f"on rank {rank}: {error}")
-
-    def error(self) -> Exception:
-        kinds = {kind.__name__: kind for kind in _SHARED_ERRORS}
-        return kinds.get(self.kind, RuntimeError)(self.message)
+def _as_error(fault: str) -> Exception:
+    name, message = fault.split(" ", 1)
+    return next((kind for kind in _SHARED_ERRORS if kind.__name__ == name), RuntimeError)(message)
 
 
 def agree(
@@ -68,15 +58,15 @@ def agree(
         result = action()
         described = {name: str(value) for name, value in facts(result).items()}
     except Exception as error:  # whatever it is, the other ranks must hear of it or they would wait for ever
-        cause, fault = error, _Fault.of(error, comms[0].rank)
+        cause, fault = error, _as_fault(error, comms[0].rank)
     for comm in comms:
         fault = _first_fault(comm, fault, described, device)
     if fault is not None:
-        raise fault.error() from cause
+        raise _as_error(fault) from cause
     return cast(Result, result)
 
 
-def _first_fault(comm: Comm, fault: _Fault | None, facts: dict[str, str], device: torch.device | None) -> _Fault | None:
+def _first_fault(comm: Comm, fault: str | None, facts: dict[str, str], device: torch.device | None) -> str | None:
     """The lowest rank's fault, or else the first difference between the ranks' facts. The same on every rank."""
     digest = hashlib.sha256(repr(facts).encode()).digest()
     faults, digests = zip(*comm.share((fault, digest), device), strict=True)
@@ -86,7 +76,7 @@ def _first_fault(comm: Comm, fault: _Fault | None, facts: dict[str, str], device
     if other is None:
         return None
     shared = comm.share(facts if comm.rank in (0, other) else {}, device)
-    return _Fault("ValueError", _describe_difference(shared[0], shared[other], other))
+    return f"ValueError {_describe_difference(shared[0], shared[other], other)}"
 
 
 def _describe_difference(first: dict[str, str], other: dict[str, str], rank: int) -> str:
@@ -106,42 +96,34 @@ def agree_through_store(comm: Comm, describe: Callable[[], str]) -> None:
     if comm.size == 1:
         describe()
         return
-    assert comm.group is not None
     wait_for_gloo_at_exit()
-    store = comm.group.get_group_store()
-    timeout = comm.group._get_backend(torch.device(comm.devices()[0])).options._timeout
-    if comm.group not in _rounds:
-        _rounds[comm.group] = _fresh_prefix(comm, store, timeout), itertools.count()
-    prefix, round_numbers = _rounds[comm.group]
-    round_number = next(round_numbers)
-    first_key, fault_key, arrived_key, verdict_key = _keys(prefix, round_number)
-    cause = None
+    barrier = comm.cached("agreement", lambda: StoreBarrier(comm.store(), comm.size, _fresh_prefix(comm)))
+    barrier.next_round()
+    first_key, cause = barrier.add_key("first"), None
     try:
         mine = describe()
-        first = store.compare_set(first_key, "", mine).decode()
+        first = comm.store().compare_set(first_key, "", mine).decode()
         if first != mine:
             raise ValueError(f"ranks disagree: this one passed {mine}, another {first}. Pass the same on each.")
     except Exception as error:  # whatever it is, the other ranks must hear of it or they would wait for ever
         cause = error
-        store.set(fault_key, " ".join(_Fault.of(error, comm.rank)))
-    if store.add(arrived_key, 1) == comm.size:
-        # Every rank has read the previous round's verdict by now.
-        for key in _keys(prefix, round_number - 1):
-            store.delete_key(key)
-        store.set(verdict_key, store.get(fault_key).decode() if store.check([fault_key]) else "")
-    store.wait([verdict_key], timeout)
-    if verdict := store.get(verdict_key).decode():
-        raise _Fault(*verdict.split(" ", 1)).error() from cause
-    if cause is not None:
-        raise cause
+        barrier.decide(_as_fault(error, comm.rank))
+    barrier.arrive()
+    if (fault := barrier.wait(comm.timeout())) != PASSED:
+        # The store may end with the first process that raises, so none does until all have read the fault.
+        barrier.next_round()
+        barrier.arrive()
+        barrier.wait(comm.timeout())
+        raise _as_error(fault) from cause
 
 
-def _fresh_prefix(comm: Comm, store: dist.Store, timeout: datetime.timedelta) -> str:
+def _fresh_prefix(comm: Comm) -> str:
     """A prefix that no earlier run has used, the same on every rank.
 
     torchrun keeps its store when it restarts the ranks, so any key that is already there may be a dead rank's. Each
     rank therefore draws a new ticket, and trusts only rank 0's answer to that ticket.
     """
+    store, timeout = comm.store(), comm.timeout()
     if comm.rank:
         answer_key = f"mxshard/answer/{store.add('mxshard/tickets', 1)}"
         store.wait([answer_key], timeout)
@@ -159,7 +141,3 @@ def _fresh_prefix(comm: Comm, store: dist.Store, timeout: datetime.timedelta) ->
         answered = drawn
         time.sleep(0.002)
     return prefix
-
-
-def _keys(prefix: str, round_number: int) -> list[str]:
-    return [f"{prefix}/{round_number}/{key}" for key in ("first", "fault", "arrived", "verdict")]

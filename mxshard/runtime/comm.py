@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import uuid
 import weakref
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -13,9 +15,16 @@ from torch.distributed import distributed_c10d as c10d
 
 T = TypeVar("T")
 
+_caches: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()  # by process group
+
 
 def _collective(name: str, name_in_torch_2_11: str) -> Any:
     return getattr(dist, name, None) or getattr(dist, name_in_torch_2_11)
+
+
+def _backends(group: dist.ProcessGroup | None) -> dict[str, str]:
+    """The backend's name for each device type."""
+    return dict(pair.partition(":")[::2] for pair in dist.get_backend_config(group).split(","))
 
 
 class Comm:
@@ -31,9 +40,22 @@ class Comm:
 
     def devices(self) -> list[str]:
         """The device types that the group's backend carries."""
-        if self.size == 1:
-            return ["cpu", "cuda"]
-        return [pair.partition(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
+        return ["cpu", "cuda"] if self.size == 1 else list(_backends(self.group))
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """One result of `make` for as long as the group lives. It must not hold the group, or both would stay."""
+        cache = {} if self.group is None else _caches.setdefault(self.group, {})
+        if key not in cache:
+            cache[key] = make()
+        return cache[key]
+
+    def store(self) -> dist.Store:
+        assert self.group is not None
+        return self.group.get_group_store()
+
+    def timeout(self) -> datetime.timedelta:
+        assert self.group is not None
+        return self.group._get_backend(torch.device(self.devices()[0])).options._timeout
 
     def check_device(self, name: str, device: torch.device) -> None:
         if device.type not in self.devices():
@@ -62,21 +84,15 @@ class Comm:
 
     def gather(self, packet: torch.Tensor) -> torch.Tensor:
         """Every rank's flat tensor, end to end."""
-        if self.size == 1:
-            return packet
-        packets = packet.new_empty(self.size * packet.numel())
-        _collective("all_gather_single", "all_gather_into_tensor")(packets, packet, group=self.group)
-        return packets
+        return self.start_gather(packet, async_op=False)[0]
 
-    def start_gather(self, packet: torch.Tensor) -> tuple[torch.Tensor, dist.Work | None]:
+    def start_gather(self, packet: torch.Tensor, *, async_op: bool = True) -> tuple[torch.Tensor, dist.Work | None]:
         """As `gather`, but the result may be read only after waiting for the work."""
         if self.size == 1:
             return packet, None
-        packets, gather = (
-            packet.new_empty(self.size * packet.numel()),
-            _collective("all_gather_single", "all_gather_into_tensor"),
-        )
-        return packets, gather(packets, packet, group=self.group, async_op=True)
+        packets = packet.new_empty(self.size * packet.numel())
+        all_gather = _collective("all_gather_single", "all_gather_into_tensor")
+        return packets, all_gather(packets, packet, group=self.group, async_op=async_op)
 
     def reduce_scatter(
         self, share: torch.Tensor, whole: torch.Tensor, op: Any = dist.ReduceOp.SUM, *, async_op: bool = True
@@ -149,31 +165,21 @@ def _duplicate(group: dist.ProcessGroup, members: range, name: Any, device: torc
     return duplicate
 
 
-class OtherCollectives:
-    """Counts what this rank starts on the other groups that join it to a rank of `comm`, on the same backend."""
+def count_other_collectives(comm: Comm, device: torch.device) -> int:
+    """What this rank has started on the other groups that join it to a rank of `comm`, on the same backend."""
+    total = 0
+    is_relevant: dict[str, bool] = comm.cached(("relevant groups", device), dict)
+    for group, name in list(c10d._world.pg_names.items()):
+        if name not in is_relevant:
+            is_relevant[name] = _can_block(group, comm.group, device)
+        if is_relevant[name]:
+            total += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return total
 
-    def __init__(self, comm: Comm, device: torch.device) -> None:
-        self._comm, self._device = comm, device
-        self._is_relevant: dict[str, bool] = {}
 
-    def count(self) -> int:
-        total = 0
-        for group, name in list(c10d._world.pg_names.items()):
-            if name not in self._is_relevant:
-                self._is_relevant[name] = self._can_block_ours(group)
-            if self._is_relevant[name]:
-                total += group._get_backend(self._device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
-        return total
-
-    def _can_block_ours(self, group: dist.ProcessGroup) -> bool:
-        ours = self._comm.group
-        assert ours is not None
-        backend = self._backend_name(group)
-        is_ours = group.group_name.startswith(ours.group_name)  # or was made from it, as a `PrivateComm`
-        if is_ours or backend not in ("gloo", "nccl") or backend != self._backend_name(ours):
-            return False
-        return len(set(dist.get_process_group_ranks(group)) & set(dist.get_process_group_ranks(ours))) > 1
-
-    def _backend_name(self, group: dist.ProcessGroup) -> str | None:
-        pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
-        return next((backend for device, _, backend in pairs if device == self._device.type), None)
+def _can_block(group: dist.ProcessGroup, ours: Any, device: torch.device) -> bool:
+    backend = _backends(group).get(device.type)
+    is_ours = group.group_name.startswith(ours.group_name)  # or was made from it, as a `PrivateComm`
+    if is_ours or backend not in ("gloo", "nccl") or backend != _backends(ours).get(device.type):
+        return False
+    return len(set(dist.get_process_group_ranks(group)) & set(dist.get_process_group_ranks(ours))) > 1

@@ -4,19 +4,12 @@ from __future__ import annotations
 
 import itertools
 import socket
-import weakref
-from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from mxshard.runtime.checks import check_int
 from mxshard.runtime.comm import Comm, PrivateComm
-
-# For each group: the size of its nodes under each `ranks_per_node`, and the two hops for each such size.
-_node_sizes: weakref.WeakKeyDictionary[Any, dict[int | None, int]] = weakref.WeakKeyDictionary()
-_two_hops: weakref.WeakKeyDictionary[Any, dict[int, list[Comm]]] = weakref.WeakKeyDictionary()
 
 
 def check_ranks_per_node(ranks_per_node: object) -> None:
@@ -29,19 +22,16 @@ def node_size(comm: Comm, ranks_per_node: int | None, device: torch.device) -> i
 
     `ranks_per_node` counts the ranks of the whole job, of which the group may hold only some.
     """
-    if comm.group is None or comm.size == 1:
+    if comm.size == 1:
         return 1
-    known = _node_sizes.setdefault(comm.group, {})
-    if ranks_per_node not in known:
-        if ranks_per_node is None:
-            nodes: Sequence[Hashable] = comm.share(socket.gethostname(), device)
-        else:
-            nodes = [f"node {rank // ranks_per_node}" for rank in dist.get_process_group_ranks(comm.group)]
-        known[ranks_per_node] = _common_size(nodes)
-    return known[ranks_per_node]
+    return comm.cached(("node size", ranks_per_node), lambda: _find_node_size(comm, ranks_per_node, device))
 
 
-def _common_size(nodes: Sequence[Hashable]) -> int:
+def _find_node_size(comm: Comm, ranks_per_node: int | None, device: torch.device) -> int:
+    if ranks_per_node is None:
+        nodes = comm.share(socket.gethostname(), device)
+    else:
+        nodes = [f"node {rank // ranks_per_node}" for rank in dist.get_process_group_ranks(comm.group)]
     sizes = [(node, len(list(ranks))) for node, ranks in itertools.groupby(nodes)]
     fix = "Place the ranks so, or pass a ranks_per_node that is true of them; 1 always is, and sends in one hop."
     if len(dict(sizes)) < len(sizes):
@@ -67,9 +57,6 @@ def hops_of(comm: Comm, ranks_per_node: int | None, device: torch.device) -> lis
         return [comm]
     if dist.get_backend(comm.group) == "mpi":
         raise ValueError("MXFP8 gradients take two hops across nodes, which needs NCCL or gloo; pass ranks_per_node=1")
-    known = _two_hops.setdefault(comm.group, {})
-    if size not in known:
-        node, place = divmod(comm.rank, size)
-        members = range(node * size, (node + 1) * size), range(place, comm.size, size)
-        known[size] = [PrivateComm(comm, device, each) for each in members]
-    return known[size]
+    node, place = divmod(comm.rank, size)
+    members = range(node * size, (node + 1) * size), range(place, comm.size, size)
+    return comm.cached(("hops", size), lambda: [PrivateComm(comm, device, each) for each in members])

@@ -10,9 +10,8 @@ from torch.distributed.fsdp import fully_shard
 from traffic import Traffic
 
 import mxshard as mx
-from mxshard.runtime import agreement
 from mxshard.runtime.agreement import agree, agree_through_store
-from mxshard.runtime.comm import Comm
+from mxshard.runtime.comm import Comm, _caches
 
 
 def outcomes_reach_the_whole_mesh():
@@ -45,7 +44,7 @@ def restart_on_the_same_store():
     """A restart loses all that a process knew, while the store keeps the keys of rounds in any state."""
     comm, store = Comm(None), dist.group.WORLD.get_group_store()
     for attempt in range(3):
-        agreement._rounds.clear()
+        _caches.clear()
         with Traffic() as traffic:
             agree_through_store(comm, lambda attempt=attempt: f"the shapes of attempt {attempt}")
             with pytest.raises(ValueError, match="ranks disagree"):
