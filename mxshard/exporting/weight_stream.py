@@ -2,40 +2,25 @@
 
 from __future__ import annotations
 
+import math
+import uuid
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from mxshard.exporting.exporter import Exporter
-from mxshard.exporting.roll_call import RollCall
-
-
-class _StepWatch:
-    """Notices that an optimizer steps any of the parameters, which go by their identities."""
-
-    def __init__(self, params: set[int]) -> None:
-        self._params, self.has_stepped = params, False
-        self.hook = register_optimizer_step_pre_hook(self._notice)
-
-    def _notice(self, optimizer: Optimizer, *_: Any) -> None:
-        self.has_stepped |= any(
-            id(param) in self._params for group in optimizer.param_groups for param in group["params"]
-        )
-
-
-def _end(roll_call: RollCall, hook: RemovableHandle) -> None:
-    hook.remove()
-    roll_call.leave()
+from mxshard.runtime.comm import Comm
+from mxshard.runtime.step_hooks import before_any_step, parameter_ids
+from mxshard.runtime.store import PASSED, StoreBarrier
 
 
 class WeightStream(Iterator[tuple[str, Tensor]]):
     """Yields (name, tensor), once. If a rank closes or drops it early, those that read on raise.
+
+    A store barrier comes before each bucket, so that no rank waits in a collective for one that has left.
 
     Attributes:
         report: What the stream holds, with the `quantization_config` that an engine needs.
@@ -46,9 +31,17 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
         self._buckets = deque(exporter.buckets)
         self._started: deque[Callable[[], Iterator[tuple[str, Tensor]]]] = deque()
         self._entries: Iterator[tuple[str, Tensor]] = iter(())
-        self._roll_call, self._watch = RollCall(*exporter.ranks), _StepWatch(exporter.model.stepped)
-        self._finalizer = weakref.finalize(self, _end, self._roll_call, self._watch.hook)
-        self._finalizer.atexit = False
+        self._has_stepped, self._remove_hook = False, before_any_step(self._before_step)
+        self._barrier: StoreBarrier | None = None
+        comms, device = exporter.ranks
+        if (size := math.prod(comm.size for comm in comms)) > 1:
+            name = uuid.uuid4().hex  # a random name is fresh in a store that has outlived a restart
+            for comm in comms:
+                name = comm.share(name, device)[0]
+            world, self._timeout = Comm(None), comms[0].timeout()
+            self._barrier = StoreBarrier(world.store(), size, f"mxshard/export/{name}")
+            self._leave = weakref.finalize(self, self._barrier.close, f"rank {world.rank} has stopped reading it")
+            self._leave.atexit = False
 
     def __next__(self) -> tuple[str, Tensor]:
         try:
@@ -64,16 +57,32 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
         self._buckets.clear()
         self._started.clear()
         self._entries = iter(())
-        self._finalizer()
+        self._remove_hook()
+        if self._barrier is not None:
+            self._leave()
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        self._has_stepped |= not self._exporter.model.stepped.isdisjoint(parameter_ids(optimizer))
+
+    def _wait_for_all_ranks(self, barrier: StoreBarrier) -> None:
+        barrier.arrive()
+        try:
+            result = barrier.wait(self._timeout)
+        except RuntimeError:
+            result = barrier.decide(f"a rank did not ask for more within {self._timeout}")
+        if result != PASSED:
+            raise RuntimeError(f"the export cannot go on: {result}. Read it to the same point on every rank.")
+        barrier.next_round()
 
     def _next_bucket(self) -> Iterator[tuple[str, Tensor]]:
         if not (self._buckets or self._started):
             raise StopIteration
-        if self._watch.has_stepped:
+        if self._has_stepped:
             raise RuntimeError(
                 "the optimizer has stepped since export_weights was called; read it before the next step"
             )
-        self._roll_call.meet()
+        if self._barrier is not None:
+            self._wait_for_all_ranks(self._barrier)
         # The next bucket travels while the host unpacks this one, and the caller reads it.
         while self._buckets and len(self._started) < 2:
             self._started.append(self._exporter.start(self._buckets.popleft()))

@@ -7,18 +7,17 @@ A change that no rule foresees is caught by the cast itself, which says so in th
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mxshard.fsdp.private.groups import watch_passes
 from mxshard.fsdp.seams import GroupCast, exchange_seams
 from mxshard.fsdp.statuses import LateStatuses
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.step_hooks import before_any_step, parameter_ids
 from mxshard.sharded.exchange import BAD_FROZEN_WEIGHT, BAD_MASTER, STALE_SEAMS
 
 # Reading a status makes the host wait for the gather. On a GPU, only the first passes do so. They also
@@ -43,9 +42,7 @@ class Passes:
     def attach(self, model: nn.Module, casts: Iterable[GroupCast]) -> None:
         self._casts = list(casts)
         self._stop_watching = watch_passes(model, self._begin_forward)
-        before_step = weakref.WeakMethod(self._before_step)
-        hook = register_optimizer_step_pre_hook(lambda optimizer, *_: (method := before_step()) and method(optimizer))
-        self._remove_hook = weakref.finalize(self, hook.remove)
+        self._remove_hook = before_any_step(self._before_step)
 
     def detach(self) -> None:
         self._stop_watching()
@@ -70,7 +67,7 @@ class Passes:
             self._fault = fault
 
     def report_frozen(self, fault: Exception, comm: Comm, packet: Tensor) -> None:
-        """Marks a filled packet, so that all ranks come to raise."""
+        """Sets a bit in a filled packet's status, so that all ranks come to raise."""
         if comm.size == 1:
             raise fault
         self._fault = fault
@@ -124,7 +121,7 @@ class Passes:
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         current = [cast for cast in self._casts if cast.has_current_seams]
-        stepped = {id(param) for group in optimizer.param_groups for param in group["params"]} if current else set()
+        stepped = set(parameter_ids(optimizer)) if current else set()
         for cast in current:
             cast.has_current_seams = stepped.isdisjoint(id(param.sharded) for param in cast.params.values())
         if any(len(cast.agreed) and not cast.exchanges_at_every_gather for cast in self._casts):

@@ -3,16 +3,9 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-
-class _Copy(NamedTuple):
-    source: Tensor  # kept alive until it has been copied
-    on_host: Tensor
-    done: torch.cuda.Event | None
 
 
 @functools.cache
@@ -24,7 +17,8 @@ class LateStatuses:
     def __init__(self) -> None:
         self._collected: dict[int, Tensor] = {}  # by the size of the shard group
         self._added: torch.cuda.Event | None = None
-        self._fetched: list[_Copy] = []
+        self._fetched: list[tuple[Tensor, Tensor]] = []  # each source, kept until it has been copied, and its copy
+        self._copied: torch.cuda.Event | None = None  # of the last copy; they share a stream
 
     def add(self, statuses: Tensor) -> None:
         if (collected := self._collected.get(len(statuses))) is not None:
@@ -42,11 +36,12 @@ class LateStatuses:
             return
         for statuses in self._collected.values():
             if self._added is None:
-                self._fetched.append(_Copy(statuses, statuses, None))
+                self._fetched.append((statuses, statuses))
                 continue
             with torch.cuda.stream(stream := _copy_stream(statuses.device)):
                 stream.wait_event(self._added)
-                self._fetched.append(_Copy(statuses, statuses.to("cpu", non_blocking=True), stream.record_event()))
+                self._fetched.append((statuses, statuses.to("cpu", non_blocking=True)))
+                self._copied = stream.record_event()
         self._collected = {}
 
     def read(self) -> list[list[int]]:
@@ -54,10 +49,9 @@ class LateStatuses:
         if self._is_capturing():
             return []
         fetched, self._fetched = self._fetched, []
-        for copy in fetched:
-            if copy.done is not None:
-                copy.done.synchronize()
-        return [copy.on_host.tolist() for copy in fetched]
+        if fetched and self._copied is not None:
+            self._copied.synchronize()
+        return [on_host.tolist() for _, on_host in fetched]
 
     @staticmethod
     def _is_capturing() -> bool:
