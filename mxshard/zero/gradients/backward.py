@@ -1,11 +1,4 @@
-"""This rank's own gradients: taking them from autograd, noticing that they were cleared, and sending them early.
-
-During a backward pass `param.grad` is autograd's, until the parameter's bucket is complete. At other times it holds a
-stand-in, and anything else found there means that the caller has cleared or replaced the gradient.
-
-The first pass of a step outside `no_sync` makes up the first round of reduce-scatters. If the ranks' vote allows it,
-each bucket leaves as soon as it is complete. Otherwise it is set aside unchanged, so the sums never depend on the vote.
-"""
+"""This rank's own gradients: taking them from autograd, noticing that they were cleared, and sending them early."""
 
 from __future__ import annotations
 
@@ -18,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mxshard.zero.gradients.channel import OverlapVote
+from mxshard.zero.gradients.communicator import OverlapDecision
 from mxshard.zero.gradients.shares import GradientShares
-from mxshard.zero.gradients.stand_in import GradientStandIn, Owner
+from mxshard.zero.gradients.stand_in import GradientStandIn
 
 _GRAD = operator.attrgetter("grad")
 _FORM = operator.attrgetter("shape", "dtype", "device")
 
-# Those that are in a first round. One at a time may send early: two would interleave differently on different ranks.
-_in_first_round: weakref.WeakSet[LocalGradients] = weakref.WeakSet()
+# Those whose pass queues buckets. One at a time may overlap: two would interleave differently on different ranks.
+_queueing: weakref.WeakSet[LocalGradients] = weakref.WeakSet()
 
 
 class Edit(NamedTuple):
@@ -64,30 +57,29 @@ class LocalGradients:
     """Parameters are numbered as in `shares`, and those that were left out of the optimizer follow.
 
     Attributes:
-        held: For each parameter, what this rank has accumulated and not yet put in a round.
+        held: For each parameter, what this rank has accumulated and not yet queued or sent.
         used: For each sharded parameter, whether this rank knows it to have a gradient.
         cleared_at: For each sharded parameter, `shares.sent` when its gradient was last cleared.
-        edits: What was done to the averaged gradients since the ranks last met.
+        edits: What was done to the averaged gradients since the last sync.
         overlap: False inside `no_sync`.
     """
 
     def __init__(
-        self, shares: GradientShares, left_out: Sequence[nn.Parameter], vote: OverlapVote, owner: Owner
+        self, shares: GradientShares, params: Sequence[nn.Parameter], decision: OverlapDecision, owner: object
     ) -> None:
-        self._shares, self._vote = shares, vote
-        self.params = [*(slot.param for slot in shares.slots), *left_out]
-        self.sharded = len(shares.slots)
+        self._shares, self._decision = shares, decision
+        self.params, self.sharded = params, len(shares.slots)
         self._owner = weakref.ref(owner)
         self._stand_ins = [GradientStandIn(param, self._owner, index) for index, param in enumerate(self.params)]
         self._forms = list(map(_FORM, self.params))
         self.held: list[Tensor | None] = [None] * len(self.params)
         self.overlap = True
-        self.left_out_are_waiting = False
-        self.has_changed = True  # since the ranks last met
+        self.left_out_are_local = False
+        self.has_changed = True  # since the last sync
         self._pass_end: weakref.ref[_PassEnd] | None = None
         self._first_gradient: Callable[[], Tensor | None] = lambda: None  # of the latest pass
-        self._missing: list[set[int]] = []  # in a first round, for each bucket: the gradients that it waits for
-        self._complete = self._started = 0  # buckets of that round
+        self._missing: list[set[int]] = []  # while a pass queues, for each bucket: the gradients that it waits for
+        self._complete = self._started = 0  # buckets of that pass
         self.begin_step([False] * self.sharded)
         self._handles = [
             param.register_post_accumulate_grad_hook(functools.partial(_arrived, weakref.ref(self), index))
@@ -98,26 +90,25 @@ class LocalGradients:
 
     def begin_step(self, had_gradient: list[bool]) -> None:
         """`had_gradient` says which parameters keep a gradient of zero if they are cleared in place."""
-        self._forget_all()
         self._shares.sent = 0
-        self.cleared_at = [0] * self.sharded
+        self._forget_all()
         self._had_gradient = list(had_gradient)
         self.is_used_up = any(had_gradient)
 
     def _forget_all(self) -> None:
         self._shares.drop_all()
         self.held[: self.sharded] = [None] * self.sharded
-        self._set_aside: list[Tensor | None] = [None] * self.sharded
+        self._queued: list[Tensor | None] = [None] * self.sharded
         self.used = [False] * self.sharded
         self._had_gradient = [False] * self.sharded
         self.cleared_at = [self._shares.sent] * self.sharded
         self.edits: list[Edit] = []
-        self.may_open_a_round = self.has_changed = True
+        self.may_queue = self.has_changed = True
         self.ran_a_pass = self.pass_failed = self.is_unsynchronized = self.is_used_up = False
 
     def clear(self, *, set_to_none: bool) -> None:
         """`zero_grad` of the sharded parameters."""
-        self._vote.count_a_clear()
+        self._decision.clears += 1
         if set_to_none:
             self._end_a_failed_pass()
             self._forget_all()
@@ -128,7 +119,7 @@ class LocalGradients:
             used = [self._has_gradient(index) for index in range(self.sharded)]
             self._forget_all()
             self.used = used
-            self.show_stand_ins(range(self.sharded))
+            self.show_stand_ins()
 
     def zero(self, index: int) -> None:
         """`param.grad.zero_()`: the parameter is still stepped, if it had a gradient."""
@@ -140,14 +131,16 @@ class LocalGradients:
         elif (gradient := self.whole(index)) is not None:
             gradient.zero_()
 
+    def _is_unsent(self, index: int) -> bool:
+        return self.held[index] is not None or self._queued[index] is not None
+
     def _has_gradient(self, index: int) -> bool:
-        is_unsent = self.held[index] is not None or self._set_aside[index] is not None
-        return is_unsent or self.used[index] or self._had_gradient[index]
+        return self._is_unsent(index) or self.used[index] or self._had_gradient[index]
 
     def _forget(self, indices: Sequence[int]) -> None:
         self._shares.drop(indices)
         for index in indices:
-            self.held[index] = self._set_aside[index] = None
+            self.held[index] = self._queued[index] = None
             self.used[index] = self._had_gradient[index] = False
             self.cleared_at[index] = self._shares.sent
         self.has_changed, self.is_used_up, self.ran_a_pass = True, False, False
@@ -191,9 +184,9 @@ class LocalGradients:
             return False
         return index >= self.sharded or gradient is not self.held[index]
 
-    def show_stand_ins(self, indices: range) -> None:
+    def show_stand_ins(self) -> None:
         if self._parameters_are_intact():
-            for index in indices:
+            for index in range(self.sharded):
                 self.params[index].grad = self._stand_ins[index]
 
     def _parameters_are_intact(self) -> bool:
@@ -201,17 +194,14 @@ class LocalGradients:
         return list(map(_FORM, self.params)) == self._forms
 
     def unsent_buckets(self) -> list[bool]:
-        return [
-            any(self.held[index] is not None or self._set_aside[index] is not None for index in members)
-            for members in self._shares.members
-        ]
+        return [any(map(self._is_unsent, members)) for members in self._shares.members]
 
     def send(self, bucket: int, *, in_backward: bool = False) -> None:
-        """Sends what was set aside for the bucket, or else what has accumulated since."""
+        """Sends what is queued for the bucket, or else what has accumulated since."""
         members = self._shares.members[bucket]
         span = slice(members.start, members.stop)
-        has_set_aside = any(gradient is not None for gradient in self._set_aside[span])
-        source = self._set_aside if in_backward or has_set_aside else self.held
+        has_queued = any(gradient is not None for gradient in self._queued[span])
+        source = self._queued if in_backward or has_queued else self.held
         gradients, source[span] = source[span], [None] * len(members)
         self.used[span] = [used or each is not None for used, each in zip(self.used[span], gradients, strict=True)]
         self._shares.send(bucket, gradients, in_backward=in_backward)
@@ -236,37 +226,33 @@ class LocalGradients:
             missing = self._missing[bucket]
             missing.discard(index)
             if not missing and bucket == self._complete:
-                while self._complete < len(self._missing) and not self._missing[self._complete]:
-                    self._complete_a_bucket()
-                if self._vote.has_passed():
+                self._queue_complete_buckets(len(self._missing))
+                if self._decision.overlaps():
                     self._start_complete_buckets()
 
     def _begin_pass(self, arriving: int) -> None:
-        if self.notice_changes(arriving):
-            for param, held in zip(self.params, self.held, strict=True):
-                param.grad = held
-        else:
-            for index in range(self.sharded, len(self.params)):
-                self.params[index].grad = self.held[index]
+        # If no stand-in was left, the sharded parameters already hold their own gradients.
+        for index in range(0 if self.notice_changes(arriving) else self.sharded, len(self.params)):
+            self.params[index].grad = self.held[index]
         self.held = [None] * len(self.params)
         if (first := self.params[arriving].grad) is not None:
             self._first_gradient = weakref.ref(first)
         self._pass_end = weakref.ref(_PassEnd(self._end_pass))
         self.has_changed = self.ran_a_pass = True
         self.is_used_up, self.is_unsynchronized = False, not self.overlap
-        if self.overlap and self.may_open_a_round:
-            self.may_open_a_round, self._complete, self._started = False, 0, 0
+        if self.overlap and self.may_queue:
+            self.may_queue, self._complete, self._started = False, 0, 0
             self._missing = [{i for i in members if self.params[i].requires_grad} for members in self._shares.members]
-            while self._complete < len(self._missing) - 1 and not self._missing[self._complete]:
-                self._complete_a_bucket()
-            self._vote.enter(veto=bool(_in_first_round))
-            _in_first_round.add(self)
+            self._queue_complete_buckets(len(self._missing) - 1)
+            self._decision.enter(may_overlap=not _queueing)
+            _queueing.add(self)
 
-    def _complete_a_bucket(self) -> None:
-        for index in self._shares.members[self._complete]:
-            param = self.params[index]
-            self._set_aside[index], param.grad = param.grad, self._stand_ins[index]
-        self._complete += 1
+    def _queue_complete_buckets(self, stop: int, *, pass_has_ended: bool = False) -> None:
+        while self._complete < stop and (pass_has_ended or not self._missing[self._complete]):
+            for index in self._shares.members[self._complete]:
+                param = self.params[index]
+                self._queued[index], param.grad = param.grad, self._stand_ins[index]
+            self._complete += 1
 
     def _start_complete_buckets(self) -> None:
         while self._started < self._complete:
@@ -274,32 +260,31 @@ class LocalGradients:
             self.send(self._started - 1, in_backward=True)
 
     def _end_pass(self) -> None:
-        while self._missing and self._complete < len(self._missing):
-            self._complete_a_bucket()
-        self._close_the_round()
+        self._queue_complete_buckets(len(self._missing), pass_has_ended=True)
+        self._stop_queueing()
         for index, param in enumerate(self.params):
             if not isinstance(gradient := param.grad, GradientStandIn):
                 self.held[index], param.grad = gradient, self._stand_ins[index]
-        self.left_out_are_waiting = len(self.params) > self.sharded
+        self.left_out_are_local = len(self.params) > self.sharded
 
-    def _close_the_round(self) -> None:
-        """After a vote that passed, every rank starts every bucket."""
+    def _stop_queueing(self) -> None:
+        """After a decision to overlap, every rank starts every bucket."""
         if self._missing:
             self._complete, self._missing = len(self._missing), []
-            _in_first_round.discard(self)
-            if self._vote.leave():
+            _queueing.discard(self)
+            if self._decision.leave():
                 self._start_complete_buckets()
         self._pass_end = None
 
     def _end_a_failed_pass(self) -> None:
         if self._pass_end is not None:
-            self._close_the_round()
+            self._stop_queueing()
             self.pass_failed = True
 
 
 def end_failed_passes() -> None:
     """Starts what a backward pass that raised still owes the other ranks. It comes before any other collective."""
-    for gradients in list(_in_first_round):
+    for gradients in list(_queueing):
         gradients._end_a_failed_pass()
 
 
@@ -308,7 +293,7 @@ def _arrived(gradients: weakref.ref[LocalGradients], index: int, param: Tensor) 
         alive.arrived(index)
 
 
-def _give_back(params: Sequence[Tensor], handles: Sequence[Any], owner: weakref.ref[Owner]) -> None:
+def _give_back(params: Sequence[Tensor], handles: Sequence[Any], owner: weakref.ref[Any]) -> None:
     for param, handle in zip(params, handles, strict=True):
         handle.remove()
         if isinstance(param.grad, GradientStandIn) and param.grad.owner is owner:

@@ -16,20 +16,19 @@ from mxshard.runtime.profiling import profiled
 from mxshard.zero.buckets import Bucket
 from mxshard.zero.gradients.mx_reduction import BackgroundReducer
 
-_IN_FLIGHT = 2  # whole buckets held while they are reduced
+_MOST_PENDING = 2  # whole buckets held while they are reduced
 
 
 class _Reduction(NamedTuple):
     bucket: int
-    wait: Callable[[], object] | None
+    wait: Callable[[], object]
     summed: Tensor
     whole: Tensor
 
 
 def _wait_for(reductions: Iterable[_Reduction]) -> None:
     for reduction in reductions:
-        if reduction.wait is not None:
-            reduction.wait()
+        reduction.wait()
 
 
 class GradientShares:
@@ -58,9 +57,9 @@ class GradientShares:
         ]
         self._owned = [index for index, piece in enumerate(self.pieces) if len(piece)]
         self._owned_on_device = torch.tensor(self._owned, dtype=torch.int64, device=self.flats[0].device)
-        self._flying: collections.deque[_Reduction] = collections.deque()
+        self._pending: collections.deque[_Reduction] = collections.deque()
         if reducer is not None and self.flats[0].is_cuda:  # its stream may still use what would be freed with this
-            weakref.finalize(self, _wait_for, self._flying).atexit = False
+            weakref.finalize(self, _wait_for, self._pending).atexit = False
         self._filled: set[int] = set()  # the other buckets count as zero, whatever their memory holds
 
     @torch.no_grad()
@@ -69,20 +68,20 @@ class GradientShares:
         flat = self.flats[bucket]
         # On the CPU a wait blocks the backward pass, in which another rank may be waiting for this one.
         if flat.is_cuda or not in_backward or self._comm.size == 1:
-            self.land(leave=_IN_FLIGHT - 1)
+            self.wait(keep=_MOST_PENDING - 1)
         with profiled("reduce"):
             whole = self._pack(bucket, gradients)
-            is_taken = bucket in self._filled or any(reduction.bucket == bucket for reduction in self._flying)
+            is_taken = bucket in self._filled or any(reduction.bucket == bucket for reduction in self._pending)
             summed = torch.empty_like(flat, dtype=self._dtype) if is_taken or self._dtype != flat.dtype else flat
-            self._flying.append(_Reduction(bucket, self._reduce_scatter(bucket, summed, whole), summed, whole))
+            self._pending.append(_Reduction(bucket, self._reduce_scatter(bucket, summed, whole), summed, whole))
         self.sent += 1
 
-    def _reduce_scatter(self, bucket: int, summed: Tensor, whole: Tensor) -> Callable[[], object] | None:
+    def _reduce_scatter(self, bucket: int, summed: Tensor, whole: Tensor) -> Callable[[], object]:
         """Starts summing a bucket's flat gradients over the ranks, into this rank's `summed`. Returns its wait."""
         if self._reducer is not None and self._buckets[bucket].cast:
             return self._reducer.start(summed, whole)
         work = self._comm.reduce_scatter(summed, whole)
-        return None if work is None else work.wait
+        return (lambda: None) if work is None else work.wait
 
     def step_bytes(self) -> dict[str, int]:
         """The fields of a `Report` about gradients."""
@@ -104,12 +103,11 @@ class GradientShares:
         return whole
 
     @torch.no_grad()
-    def land(self, leave: int = 0) -> None:
-        """Completes the reductions under way, except for the last `leave`."""
-        while len(self._flying) > leave:
-            bucket, wait, summed, _ = self._flying.popleft()
-            if wait is not None:
-                wait()
+    def wait(self, keep: int = 0) -> None:
+        """Completes the pending reduce-scatters, except for the last `keep`."""
+        while len(self._pending) > keep:
+            bucket, wait, summed, _ = self._pending.popleft()
+            wait()
             if bucket in self._filled:
                 self.flats[bucket].add_(summed.float().div_(self._comm.size))
             else:
@@ -117,12 +115,12 @@ class GradientShares:
                 self._filled.add(bucket)
 
     def drop(self, indices: Iterable[int]) -> None:
-        self.land()
+        self.wait()
         if pieces := [self.pieces[index] for index in indices if self.bucket_of[index] in self._filled]:
             torch._foreach_zero_(pieces)
 
     def drop_all(self) -> None:
-        self.land()
+        self.wait()
         self._filled.clear()
 
     def zero_the_unfilled(self) -> None:
@@ -133,7 +131,7 @@ class GradientShares:
 
     def sum_of_squares(self) -> Tensor:
         """Of this rank's share, as one FP64 element."""
-        self.land()
+        self.wait()
         if not self._filled:
             return self.flats[0].new_zeros(1, dtype=torch.float64)
         norms = torch._foreach_norm([self.flats[bucket] for bucket in sorted(self._filled)])

@@ -6,9 +6,10 @@ the operations that need the elements.
 
 from __future__ import annotations
 
+import collections
 import weakref
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,28 +26,15 @@ _NO_WRAPPER = (
 _EDITS = {"mul_", "div_", "clamp_min_", "clamp_max_"}
 
 
-class Owner(Protocol):
-    """Keeps the gradients of some parameters, by their numbers."""
-
-    def name_of(self, index: int) -> str: ...
-    def is_sharded(self, index: int) -> bool: ...
-    def is_used_up(self, index: int) -> bool: ...
-    def accumulate(self, index: int, gradient: Tensor) -> Tensor: ...
-    def zero(self, index: int) -> None: ...
-    def whole(self, index: int) -> Tensor: ...
-    def norms(self, order: float) -> Tensor: ...
-    def edit(self, operation: str, indices: Sequence[int], value: Tensor | float) -> None: ...
-
-
 class GradientStandIn(Tensor):
-    """Has the shape, dtype and device of `like`."""
+    """Has the shape, dtype and device of `like`. `owner` is the `Gradients` in which it has this `number`."""
 
-    owner: weakref.ref[Owner]
+    owner: weakref.ref[Any]
     number: int
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, like: Tensor, owner: weakref.ref[Owner], number: int, **changes: Any) -> GradientStandIn:
+    def __new__(cls, like: Tensor, owner: weakref.ref[Any], number: int, **changes: Any) -> GradientStandIn:
         dtype, device = changes.get("dtype") or like.dtype, changes.get("device") or like.device
         stand_in = Tensor._make_wrapper_subclass(cls, like.shape, strides=like.stride(), dtype=dtype, device=device)
         stand_in.owner, stand_in.number = owner, number
@@ -82,31 +70,31 @@ class GradientStandIn(Tensor):
 _foreach_utils._foreach_supported_types.append(GradientStandIn)
 
 
-def _owner(stand_in: GradientStandIn) -> Owner:
+def _owner(stand_in: GradientStandIn) -> Any:
     if (owner := stand_in.owner()) is None:
         raise ValueError("this gradient belonged to a ZeroOptimizer that no longer exists; run a new backward pass")
     return owner
 
 
 def _is_sharded(tensor: Any) -> bool:
-    return isinstance(tensor, GradientStandIn) and _owner(tensor).is_sharded(tensor.number)
+    return isinstance(tensor, GradientStandIn) and tensor.number < _owner(tensor).local.sharded
 
 
 def _without_other_ranks(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The result of an operation that this rank can do alone; None for any other."""
     stand_in = args[0]
-    owner, index = _owner(stand_in), stand_in.number
+    local, index = _owner(stand_in).local, stand_in.number
     if func in (aten.detach.default, aten.alias.default):
         return GradientStandIn(stand_in, stand_in.owner, index)
     if func is aten.zero_.default:
-        owner.zero(index)
+        local.zero(index)
         return stand_in
-    if func is aten._to_copy.default and owner.is_used_up(index):  # `model.to(...)` after training
+    if func is aten._to_copy.default and _is_sharded(stand_in) and local.is_used_up:  # `model.to` after training
         return GradientStandIn(stand_in, stand_in.owner, index, **kwargs)
     if func in (aten.add_.Tensor, aten.add.Tensor):
         node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
         if node is not None and node.name().endswith("AccumulateGrad"):
-            total = owner.accumulate(index, args[1])
+            total = local.accumulate(index, args[1])
             return stand_in if func is aten.add_.Tensor else total
     return None
 
@@ -120,12 +108,17 @@ def _with_other_ranks(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             norms = _norms(tensors, float(args[1]) if len(args) > 1 else 2.0, kwargs.get("dtype"))
             return norms if is_list else norms[0]
         if edits := _as_edits(operation, args[1:], kwargs):
+            by_owner, others = _split_by_owner(tensors)
             for edit, value in edits:
-                _edit(tensors, edit, value)
+                for owner, places in by_owner.items():
+                    owner.edit(edit, [tensors[place].number for place in places], value)
+                for place in others:
+                    getattr(_plain(tensors[place]), edit)(value)
             return None if is_list else args[0]
     for tensor in filter(_is_sharded, tree_leaves((args, kwargs))):
+        name = _owner(tensor).slots[tensor.number].name
         raise ValueError(
-            f"{func} needs the elements of the gradient of {_owner(tensor).name_of(tensor.number)}, which are spread "
+            f"{func} needs the elements of the gradient of {name}, which are spread "
             f"over the ranks. Use its norm, or scale, clamp or zero it in place. If a wrapper asked: {_NO_WRAPPER}"
         )
     args, kwargs = tree_map_only(GradientStandIn, _plain, (args, kwargs))
@@ -142,22 +135,25 @@ def _reduces_all(tensor: Tensor, args: Any, is_list: bool) -> bool:
     return (args[2] is None or len(args[2]) == tensor.dim()) and not any(args[3:])
 
 
-def _norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
+def _split_by_owner(tensors: Sequence[Any]) -> tuple[dict[Any, list[int]], list[int]]:
+    """The places in `tensors` of each owner's sharded gradients, and of all others."""
+    by_owner: dict[Any, list[int]] = collections.defaultdict(list)
+    for place, tensor in enumerate(tensors):
+        by_owner[tensor.owner() if _is_sharded(tensor) else None].append(place)
+    return by_owner, by_owner.pop(None, [])
+
+
+def _norms(tensors: Sequence[Any], order: float, dtype: torch.dtype | None) -> list[Tensor]:
     if not order > 0:
         raise ValueError(f"norm_type must be positive, or inf, for ZeroOptimizer's gradients; got {order}")
-    by_owner: dict[Owner, Any] = {}
+    by_owner, others = _split_by_owner(tensors)
     norms: dict[int, Tensor] = {}
-    for place, tensor in enumerate(tensors):
-        if isinstance(tensor, GradientStandIn) and (owner := _owner(tensor)).is_sharded(tensor.number):
-            if owner not in by_owner:
-                by_owner[owner] = owner.norms(order).to(dtype or torch.float32, copy=True)
-                if len(tensors) > 1:
-                    by_owner[owner] = by_owner[owner].unbind()
-            norms[place] = by_owner[owner][tensor.number]
-    return [
-        norms[place] if place in norms else torch.linalg.vector_norm(_plain(tensor), order, dtype=dtype)
-        for place, tensor in enumerate(tensors)
-    ]
+    for owner, places in by_owner.items():
+        all_norms = owner.norms(order).to(dtype or torch.float32, copy=True)
+        by_number = all_norms.unbind() if len(tensors) > 1 else all_norms
+        norms |= {place: by_number[tensors[place].number] for place in places}
+    norms |= {place: torch.linalg.vector_norm(_plain(tensors[place]), order, dtype=dtype) for place in others}
+    return [norms[place] for place in range(len(tensors))]
 
 
 def _as_edits(operation: str, operands: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -172,17 +168,3 @@ def _as_edits(operation: str, operands: Sequence[Any], kwargs: dict[str, Any]) -
 
 def _is_one_number(value: Any) -> bool:
     return isinstance(value, (int, float)) or (type(value) is Tensor and value.numel() == 1)
-
-
-def _edit(tensors: Sequence[Tensor], operation: str, value: Tensor | float) -> None:
-    indices: dict[Owner, list[int]] = {}
-    others = []
-    for tensor in tensors:
-        if isinstance(tensor, GradientStandIn) and (owner := _owner(tensor)).is_sharded(tensor.number):
-            indices.setdefault(owner, []).append(tensor.number)
-        else:
-            others.append(tensor)
-    for owner, numbers in indices.items():
-        owner.edit(operation, numbers, value)
-    for tensor in others:
-        getattr(_plain(tensor), operation)(value)
