@@ -29,7 +29,6 @@ class ModelWatch:
         self._model, self.weights = model, weights
         self._params = [weight.param for weight in weights]
         self._forms = list(map(_FORM, self._params))
-        self._known = set(map(id, self._params))
         self._listed = _listed(groups)
         listed = set(map(id, self._listed))
         self._frozen = [each for each in weights if id(each.param) in listed and not each.param.requires_grad]
@@ -61,10 +60,10 @@ class ModelWatch:
                     return f"{weight.name} was {_describe(*before)} and is now {_describe(*now)}. {_REBUILD}"
         return None
 
-    def replaced(self) -> list[str]:
-        """The parameters that have left the model."""
-        present = {id(weight.param) for weight in weights_of(self._model)}
-        return [name for name, param, _ in self.weights if id(param) not in present]
+    def replaced(self, present: Sequence[Weight] = ()) -> list[str]:
+        """The parameters that have left the model, whose weights are `present` if the caller has listed them."""
+        ids = {id(weight.param) for weight in present or weights_of(self._model)}
+        return [name for name, param, _ in self.weights if id(param) not in ids]
 
     def _remember_the_tree(self) -> None:
         self._tables = [table for module in self._model.modules() for table in (module._modules, module._parameters)]
@@ -74,13 +73,14 @@ class ModelWatch:
         return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), self._tables)))
 
     def _find_a_replaced_parameter(self) -> str | None:
-        if replaced := self.replaced():
+        present, known = weights_of(self._model), set(map(id, self._params))
+        if replaced := self.replaced(present):
             return (
                 f"{replaced[0]} was replaced or removed, as by load_state_dict(assign=True) or a new head, so its "
                 f"master trains nothing. {_REBUILD}"
             )
-        for name, param, _ in weights_of(self._model):
-            if id(param) not in self._known and param.requires_grad and param.numel() and param.is_floating_point():
+        for name, param, _ in present:
+            if id(param) not in known and param.requires_grad and param.numel() and param.is_floating_point():
                 return f"{name} was added to the model, and its gradient would not be averaged. {_REBUILD}"
         return None
 

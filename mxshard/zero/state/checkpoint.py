@@ -52,8 +52,7 @@ class CheckpointState:
     ) -> None:
         """`trial_step` steps an optimizer like `inner` on a parameter of two elements in each group."""
         self._model, self._inner, self._trial_step, self._comm, self._device = model, inner, trial_step, comm, device
-        self._slots, slots = model.slots, model.slots.values()
-        by_master = {id(slot.master): slot for slot in slots}
+        by_master = {id(slot.master): slot for slot in model.slots.values()}
         self._members = [[by_master[id(master)] for master in group["params"]] for group in inner.param_groups]
 
     def _stepped(self, groups: Groups) -> list[tuple[Slot, dict[str, Any]]]:
@@ -102,13 +101,6 @@ class CheckpointState:
         if [group["params"] for group in stored["param_groups"]] != [self._names(group) for group in groups]:
             raise ValueError("state_dict has other parameter groups; build the optimizer as it was when it was saved")
 
-    def _holds_our_pieces(self, stored: Mapping[str, Any]) -> bool:
-        return all(
-            _fits(entry, stored["model"].get(key))
-            for key, entry in self._model.entries().items()
-            if isinstance(entry, Slot)
-        )
-
     def _check_contents(self, stored: Mapping[str, Any]) -> None:
         entries = self._model.entries()
         pieces = [(key, slot, stored["model"].get(key)) for key, slot in entries.items() if isinstance(slot, Slot)]
@@ -125,21 +117,19 @@ class CheckpointState:
         absent = [key for key, entry in entries.items() if isinstance(entry, Slot) and not len(entry.master)]
         self._model.check(stored["model"], optional=absent)
 
+    @torch.no_grad()
     def load(self, stored: Mapping[str, Any], groups: Groups) -> None:
         """Collective. Nothing changes unless every rank can load everything."""
 
-        def inspect() -> bool:
+        def holds_our_pieces() -> bool:
             self._check_header(stored, groups)
-            return self._holds_our_pieces(stored)
+            entries = self._model.entries().items()
+            return all(_fits(slot, stored["model"].get(key)) for key, slot in entries if isinstance(slot, Slot))
 
-        if not all(self._comm.share(agree(self._comm, inspect, device=self._device), self._device)):
+        if not all(self._comm.share(agree(self._comm, holds_our_pieces, device=self._device), self._device)):
             stored = recut(stored, self._model.entries(), self._comm, self._device)
         agree(self._comm, lambda: self._check_contents(stored), device=self._device)
         self._model.load(stored["model"])
-        self._load_state(stored, groups)
-
-    @torch.no_grad()
-    def _load_state(self, stored: Mapping[str, Any], groups: Groups) -> None:
         for group, options in zip(groups, stored["param_groups"], strict=True):
             group.update(options_of(options))
         for slot, blank in self._stepped(stored["param_groups"]):
@@ -151,7 +141,7 @@ class CheckpointState:
                 }
 
     def _names(self, group: dict[str, Any]) -> list[str]:
-        return [self._slots[id(param)].name for param in group["params"] if id(param) in self._slots]
+        return [self._model.slots[id(param)].name for param in group["params"] if id(param) in self._model.slots]
 
 
 _SAME = "Build the same model, optimizer and scheduler first; at another world size, use torch.distributed.checkpoint."

@@ -46,10 +46,9 @@ class FlatSlice(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         aten, piece = torch.ops.aten, args[0]
-        if func in (aten.detach.default, aten.clone.default, aten._to_copy.default):
+        blanks = aten.zeros_like.default, aten.empty_like.default  # how a storage writer's staging starts its copy
+        if func in (aten.detach.default, aten.clone.default, aten._to_copy.default, *blanks):
             return FlatSlice(func(piece.flat, *args[1:], **(kwargs or {})), piece.shape, piece.start)
-        if func in (aten.zeros_like.default, aten.empty_like.default):  # how a storage writer's staging starts its copy
-            return FlatSlice(func(piece.flat, **(kwargs or {})), piece.shape, piece.start)
         if func is aten.copy_.default and isinstance(piece, FlatSlice) and piece.holds_the_same_range(args[1]):
             func(piece.flat, args[1].flat, *args[2:], **(kwargs or {}))
             return piece
