@@ -33,7 +33,7 @@ from mxshard.zero.buckets import Role, make_buckets
 from mxshard.zero.frozen_planes import FrozenPlanes
 from mxshard.zero.gradients.averaging import Gradients, Totals
 from mxshard.zero.gradients.backward import end_failed_passes
-from mxshard.zero.gradients.channel import Channel
+from mxshard.zero.gradients.communicator import SharedCommunicator
 from mxshard.zero.gradients.stand_in import NO_GRAD_SCALER
 from mxshard.zero.model_watch import CARRY_OVER, ModelWatch
 from mxshard.zero.publisher import WeightPublisher
@@ -125,9 +125,9 @@ class ZeroOptimizer(Optimizer):
         self._recipe, self.skip_nonfinite, self.skipped_steps = recipe, skip_nonfinite, 0
 
         end_failed_passes()
-        channel = Channel.of(comm, self._device)
-        self._comm = comm = channel.comm
-        reducer = channel.reducer(ranks_per_node) if gradients == "mxfp8" else None
+        shared = SharedCommunicator.of(comm, self._device)
+        self._comm = comm = shared.comm
+        reducer = shared.reducer(ranks_per_node) if gradients == "mxfp8" else None
         plane_parameters.make_plain(model.parameters())
         for tensor in (*model.parameters(), *model.buffers()):
             comm.broadcast(tensor.data, self._device)
@@ -141,7 +141,7 @@ class ZeroOptimizer(Optimizer):
         plane_parameters.back_by_planes(
             weight for weight in cast if weight.name in self._compute.fp8 and weight.name not in held
         )
-        self._gradients = Gradients(self._buckets, reduce_dtype, channel, reducer)
+        self._gradients = Gradients(self._buckets, reduce_dtype, shared, reducer)
         self._publishers = {
             role: WeightPublisher(
                 [each for each in self._buckets if each.role is role],
@@ -303,13 +303,13 @@ class ZeroOptimizer(Optimizer):
             raise ValueError("this ZeroOptimizer was removed, or replaced by a newer one on the same model; use that")
         fault = self._watch.fault(self.param_groups)
         watches = self._trained.writes, self._frozen.writes
-        alarms = []
-        if fault or any(watch.marks_differ() for watch in watches):
-            alarms = [torch.ones((), dtype=torch.bool, device=self._device)]
+        changes = []
+        if fault or any(watch.versions_or_addresses_differ() for watch in watches):
+            changes = [torch.ones((), dtype=torch.bool, device=self._device)]
         elif compares_values:
-            alarms = [alarm for watch in watches for alarm in watch.values_differ()]
-        totals = self._gradients.finish(call, alarms)
-        if totals.alarm:
+            changes = [change for watch in watches for change in watch.values_differ()]
+        totals = self._gradients.finish(call, changes)
+        if totals.model_changed:
             self._raise_together(fault)
             agree(self._comm, lambda: arguments.check_no_shared_memory(self._watch.weights), device=self._device)
             self._trained.check_unchanged()
