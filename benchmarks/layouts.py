@@ -12,7 +12,7 @@ import torch
 import mxshard as mx
 from mxshard.formats.ranges import Ints, offsets_of
 from mxshard.runtime.comm import Comm
-from mxshard.sharded.shards import Holding
+from mxshard.sharded.shards import LocalShards
 
 Shapes = list[tuple[int, ...]]
 
@@ -50,7 +50,7 @@ class LoneRank(Comm):
         return ["cpu", "cuda"]
 
     def share(self, value: Any, device: torch.device | None = None) -> list[Any]:
-        if not isinstance(value, Holding):
+        if not isinstance(value, LocalShards):
             return [value] * self.size
         dtypes = np.full_like(self._bounds[1:], value.pieces[:, 2].max())
         return [value._replace(pieces=theirs) for theirs in np.stack([self._bounds[:-1], self._bounds[1:], dtypes], 2)]

@@ -41,7 +41,7 @@ class KernelConstant(str):
         return (), vars(self)
 
 
-class Format(KernelConstant):
+class KernelFormat(KernelConstant):
     """A recipe as kernels see it: the constant `FORMAT`."""
 
     rowwise: bool
@@ -54,10 +54,10 @@ class Format(KernelConstant):
 
 
 @functools.cache
-def format_of(recipe: Recipe, device: torch.device) -> Format:
+def format_of(recipe: Recipe, device: torch.device) -> KernelFormat:
     # Before SM90, Triton converts FP32 to FP8 by way of FP16, which rounds twice.
     native = device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
-    return Format(
+    return KernelFormat(
         rowwise="rowwise" in recipe.planes,
         colwise="colwise" in recipe.planes,
         square="square" in recipe.planes,

@@ -1,6 +1,6 @@
 """From the packets that an all-gather delivers to whole weights, all in one launch: decoded, or kept as planes.
 
-jobs   int64 [jobs, FIELDS]: a `Job` each
+jobs   int64 [jobs, FIELDS]: a `GatheredStack` each
 work   int32 [programs]: the job of each program, which unpacks one tile of it
 """
 
@@ -23,8 +23,8 @@ from mxshard.kernels.tiles import COLWISE, ROWWISE
 SHAPE = 256, 4  # the width of a tile, and its warps
 
 
-class Job(NamedTuple):
-    """A stack of matrices whose rows are dealt to the ranks in chunks, part by part."""
+class GatheredStack(NamedTuple):
+    """A stack of matrices whose rows are sharded across the ranks in chunks, part by part."""
 
     matrices: int
     rows: int
@@ -41,12 +41,12 @@ class Job(NamedTuple):
     first_program: int = 0
 
 
-FIELDS = tl.constexpr(len(Job._fields))
+FIELDS = tl.constexpr(len(GatheredStack._fields))
 
 
 @triton.jit
-def _load_job(row: tl.tensor) -> Job:
-    return Job(
+def _load_job(row: tl.tensor) -> GatheredStack:
+    return GatheredStack(
         tl.load(row).to(tl.int32),
         tl.load(row + 1).to(tl.int32),
         tl.load(row + 2).to(tl.int32),
@@ -135,7 +135,7 @@ def unpack_kernel(
 
 
 def prepare(
-    jobs: Sequence[Job], packet_size: int, recipe: Recipe, dtype: torch.dtype, device: torch.device
+    jobs: Sequence[GatheredStack], packet_size: int, recipe: Recipe, dtype: torch.dtype, device: torch.device
 ) -> list[Prepared]:
     """Launches on (packets, out): one, and a second if some rows' lengths are not multiples of 16."""
     (width, warps), launches = SHAPE, []

@@ -17,7 +17,7 @@ from mxshard.exporting.layouts.compressed_tensors import CompressedLayout
 from mxshard.exporting.models.checkpoint_model import CheckpointModel
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.checkpoint_selection import Choice
-from mxshard.storage.checkpoint import Source
+from mxshard.storage.checkpoint import Checkpoint
 from mxshard.storage.checkpoint_files import WHOLE_FILE
 from mxshard.storage.quantized_file import is_cast, load_quantized, save_quantized, scratch_beside
 from mxshard.tensors.planes import MXTensor
@@ -26,7 +26,7 @@ from mxshard.tensors.planes import MXTensor
 class FileOutput:
     """mxshard's own format. Each batch waits in a file of its own, and they are joined at the end."""
 
-    def __init__(self, path: Path, source: Source, choice: Choice, recipe: Recipe) -> None:
+    def __init__(self, path: Path, source: Checkpoint, choice: Choice, recipe: Recipe) -> None:
         self._path, self._source, self._choice, self._recipe = path, source, choice, recipe
         self._kept = {name: source.tensors[name] for name in choice.kept}
         self._parts: list[Path] = []
@@ -70,7 +70,7 @@ class FolderOutput:
     """An export, in compressed-tensors' layout."""
 
     def __init__(
-        self, args: argparse.Namespace, source: Source, model: CheckpointModel, choice: Choice, recipe: Recipe
+        self, args: argparse.Namespace, source: Checkpoint, model: CheckpointModel, choice: Choice, recipe: Recipe
     ) -> None:
         self._folder, self._overwrite, self._source, self._plane = args.output, args.overwrite, source, recipe.planes[0]
         inputs = {name: model.tensors[name] for route in model.architecture.routes for name in route.inputs}

@@ -22,7 +22,7 @@ from mxshard.exporting.layouts.compressed_tensors import why_the_recipe_does_not
 from mxshard.exporting.models.checkpoint_model import model_of_checkpoint
 from mxshard.formats.recipe import BLOCKS, DEFAULT, SQUARE, Recipe
 from mxshard.policy.checkpoint_selection import choose_tensors
-from mxshard.storage.checkpoint import Source, open_source
+from mxshard.storage.checkpoint import Checkpoint, open_source
 from mxshard.storage.checkpoint_files import visible_files
 from mxshard.storage.quantized_file import is_cast
 
@@ -61,7 +61,7 @@ def _globs(text: str) -> list[str]:
     return [pattern.strip() for pattern in text.split(",") if pattern.strip()]
 
 
-def _recipe(args: argparse.Namespace, source: Source, to_folder: bool) -> Recipe:
+def _recipe(args: argparse.Namespace, source: Checkpoint, to_folder: bool) -> Recipe:
     """A training checkpoint is by default cast as `train.py` casts it."""
     planes = SQUARE.planes if source.training else ("rowwise",) if to_folder else DEFAULT.planes
     if args.planes is not None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from mxshard.cli.step_model import SET_UPS, Job, Shape, estimate
+from mxshard.cli.step_model import SET_UPS, Shape, Workload, estimate
 from mxshard.cli.world import positive
 from mxshard.compute.choice import SHORTEST_SIDE
 
@@ -76,8 +76,10 @@ def main(argv: list[str] | None = None) -> None:
     except Exception as error:  # the hub's client raises its transport's errors too
         parser.exit(1, f"{parser.prog}: error: cannot estimate {args.model}: {' '.join(str(error).split())}\n")
     links = args.node_link * 1e9, args.network * 1e9, args.latency * 1e-6
-    job = Job(args.tokens, min(args.sequence, args.tokens), args.ranks, args.ranks_per_node, *links, args.host * 1e-3)
-    steps = {name: estimate(shape, job, options) for name, options in SET_UPS.items()}
+    workload = Workload(
+        args.tokens, min(args.sequence, args.tokens), args.ranks, args.ranks_per_node, *links, args.host * 1e-3
+    )
+    steps = {name: estimate(shape, workload, options) for name, options in SET_UPS.items()}
     baseline = next(iter(steps.values())).expected
     print(f"{'Modelled, in ms':22}{'step':>9}{'speed-up':>10}{'GPU':>9}{'link':>9}{'host':>9}  bound by")
     for name, step in steps.items():

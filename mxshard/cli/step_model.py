@@ -45,7 +45,7 @@ class Shape(NamedTuple):
         return self.vocab * self.dim * (1 if self.is_tied else 2)
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     tokens: int  # of one rank in a step
     sequence: int
     ranks: int
@@ -86,47 +86,49 @@ class Step(NamedTuple):
         return max((self.gpu, "GPU"), (self.link, "link"), (self.host, "host"))[1]
 
 
-def estimate(shape: Shape, job: Job, options: Options) -> Step:
+def estimate(shape: Shape, workload: Workload, options: Options) -> Step:
     """A layer's collectives overlap with its neighbour's kernels. The root's, and the first and last, do not."""
-    kernels = _layer_kernels(shape, job, options)
+    kernels = _layer_kernels(shape, workload, options)
     forward, backward = kernels / 3, kernels * 2 / 3
-    gather = _ring(shape.in_layer * (1 if options.weights else 2), job)
+    gather = _ring(shape.in_layer * (1 if options.weights else 2), workload)
     if options.gradients:
-        reduce = _hops(shape.in_layer * _MXFP8_GRADIENT_BYTES, job)
+        reduce = _hops(shape.in_layer * _MXFP8_GRADIENT_BYTES, workload)
     else:
-        reduce = _ring(shape.in_layer * options.reduce_bytes, job)
-    root_link = _ring(shape.in_root * 2, job) + _ring(shape.in_root * options.reduce_bytes, job)
-    logits = job.tokens * shape.vocab
-    masters = (shape.layers * shape.in_layer + shape.in_root) / job.ranks
+        reduce = _ring(shape.in_layer * options.reduce_bytes, workload)
+    root_link = _ring(shape.in_root * 2, workload) + _ring(shape.in_root * options.reduce_bytes, workload)
+    logits = workload.tokens * shape.vocab
+    masters = (shape.layers * shape.in_layer + shape.in_root) / workload.ranks
     rest = 6 * logits * shape.dim / _BF16_GEMM + (_PER_LOGIT * logits + _OPTIMIZER_BYTES * masters) / _MEMORY
     overlapped = (shape.layers - 1) * (max(forward, gather) + max(backward, gather + reduce))
     device = overlapped + kernels + 2 * gather + reduce + root_link + rest
     fp8_share = statistics.fmean(shape.fp8_matrices()) if options.fp8 else 0
-    host = shape.layers * job.host * (1 + _HOST_WITH_FP8 * fp8_share + _HOST_WITH_GRADIENTS * options.gradients)
+    host = shape.layers * workload.host * (1 + _HOST_WITH_FP8 * fp8_share + _HOST_WITH_GRADIENTS * options.gradients)
     link = shape.layers * (2 * gather + reduce) + root_link
     return Step(shape.layers * kernels + rest, link, host, max(device, host))
 
 
-def _layer_kernels(shape: Shape, job: Job, options: Options) -> float:
-    time = 7 * job.tokens * job.sequence * shape.query / _ATTENTION
-    moved = job.tokens * (_PER_RESIDUAL * shape.dim + _PER_HIDDEN * shape.hidden)
+def _layer_kernels(shape: Shape, workload: Workload, options: Options) -> float:
+    time = 7 * workload.tokens * workload.sequence * shape.query / _ATTENTION
+    moved = workload.tokens * (_PER_RESIDUAL * shape.dim + _PER_HIDDEN * shape.hidden)
     moved += shape.in_layer * ((4 if options.weights else 8) + 2 + options.reduce_bytes + 6 * options.gradients)
     for index, (inputs, outputs) in enumerate(shape.matrices()):
         is_fp8 = options.fp8 and shape.fp8_matrices()[index]
-        time += 6 * job.tokens * inputs * outputs / (_FP8_GEMM if is_fp8 else _BF16_GEMM)
+        time += 6 * workload.tokens * inputs * outputs / (_FP8_GEMM if is_fp8 else _BF16_GEMM)
         shares_its_input = index in (1, 2, 5)
         if is_fp8:
-            moved += _PER_FP8_OPERAND * job.tokens * (outputs + (0 if shares_its_input else inputs))
+            moved += _PER_FP8_OPERAND * workload.tokens * (outputs + (0 if shares_its_input else inputs))
             moved += 2 * inputs * outputs  # two shifts, less the decoding that they replace
     return time + moved / _MEMORY
 
 
-def _ring(size: float, job: Job) -> float:
-    rate = job.node_link if job.ranks <= job.ranks_per_node else min(job.node_link, job.network)
-    return (job.ranks - 1) * (size / job.ranks / rate + job.latency)
+def _ring(size: float, workload: Workload) -> float:
+    rate = (
+        workload.node_link if workload.ranks <= workload.ranks_per_node else min(workload.node_link, workload.network)
+    )
+    return (workload.ranks - 1) * (size / workload.ranks / rate + workload.latency)
 
 
-def _hops(size: float, job: Job) -> float:
-    together = min(job.ranks, job.ranks_per_node)
-    hops = (together, job.node_link), (job.ranks // together, job.network)
-    return sum((peers - 1) * (size / peers / rate + job.latency) for peers, rate in hops)
+def _hops(size: float, workload: Workload) -> float:
+    together = min(workload.ranks, workload.ranks_per_node)
+    hops = (together, workload.node_link), (workload.ranks // together, workload.network)
+    return sum((peers - 1) * (size / peers / rate + workload.latency) for peers, rate in hops)

@@ -1,4 +1,4 @@
-"""The two ways in which ranks settle the scales of the blocks they share.
+"""The two ways in which ranks all-reduce the scales of the blocks they share.
 
 Both reduce amax as E8M0 bytes: these are monotone in amax, with NaN on top, so their MAX is the byte of the MAX.
 """
@@ -73,7 +73,7 @@ class SeamExchange(Exchange):
         self.origin = places - plan.first_row * self.pitch
         entry, slot, length, total = map(np.array, zip(*plan.seams, strict=True))
         runs = Runs.of(self.origin[:, None] + entry, offsets_of(total)[:, None, None] + slot, length)
-        # Whole rows inside one band have the same seams at their head and at their tail. `adopt` must meet them once.
+        # Whole rows inside one band have the same seams at their head and at their tail. `adopt` must visit them once.
         self._runs = runs = Runs(*np.unique(np.stack(runs), axis=1))
         self._send, self._receive = copier(runs, device), copier(Runs(runs.target, runs.source, runs.length), device)
         self.buffer = torch.zeros(int(total.sum()), dtype=torch.uint8, device=device)
@@ -90,7 +90,7 @@ class SeamExchange(Exchange):
     def adopt(self, packet: Tensor, agreed: Tensor) -> None:
         """Replaces this rank's own seam scales in `packet` by `agreed`, the outcome of an earlier exchange.
 
-        `buffer` still holds what this rank offered then. A scale that has moved since becomes NaN, and sets the status.
+        `buffer` still holds this rank's input to it. A scale that has changed since becomes NaN, and sets the status.
         """
         if uses_triton(packet.device):
             self._adoption(packet, self.buffer, agreed)

@@ -18,7 +18,7 @@ from mxshard.sharded.packet import Packing
 from mxshard.sharded.plan import Cuts, Plan
 from mxshard.sharded.stages import OutputOffsets, Stage, Stages, TorchStages, TritonStages
 
-# Runs once the masters are known to be sound. It may return stages to stand in for those that read each element
+# Runs once the masters are known to be valid. It may return stages to replace those that read each element
 # first, and these may update the masters as they go.
 FirstPass = Callable[[], Stages | None]
 
@@ -103,7 +103,7 @@ class Pipeline:
         return masters
 
     def cast(self, masters: Sequence[Tensor], packet: Tensor, first_pass: FirstPass | None = None) -> None:
-        """Collective. If a master is unsound or `first_pass` raises, this rank raises and no other is left waiting."""
+        """Collective. If a master is invalid or `first_pass` raises, this rank raises and no other is left waiting."""
         with profiled("cast"):
             try:
                 masters = self.bind(masters)
@@ -114,23 +114,23 @@ class Pipeline:
             self._run(packet, first_stages or self._stages)
 
     def measure_seams(self, masters: Sequence[Tensor], scratch: Tensor) -> bool:
-        """The first half of a cast whose exchange the caller makes: leaves this rank's offer in `exchange.buffer`.
+        """The first half of a cast whose exchange the caller makes: leaves this rank's scales in `exchange.buffer`.
 
-        `scratch` stands in for the packet, and needs to reach only to the end of its scales. Returns whether the
-        masters are sound.
+        `scratch` replaces the packet, and needs to reach only to the end of its scales. Returns whether the
+        masters are valid.
         """
         try:
             masters = self.bind(masters)
         except (TypeError, ValueError):
-            return False  # the second half meets the same fault, and tells the other ranks
+            return False  # the second half raises the same error, and tells the other ranks
         self._stages.run(Stage.MEASURE, scratch, scratch)
         self.exchange.send(scratch)
         return True
 
     def cast_with_seams(self, masters: Sequence[Tensor], packet: Tensor, agreed: Tensor) -> None:
-        """The second half, given the maximum of all ranks' offers. It may be repeated, and makes no collective.
+        """The second half, given the maximum of all ranks' scales. It may be repeated, and makes no collective.
 
-        The packet's first byte is its status. If a master is unsound, the packet is all NaN and this raises.
+        The packet's first byte is its status. If a master is invalid, the packet is all NaN and this raises.
         """
         assert isinstance(self.exchange, SeamExchange)
         with profiled("cast"):

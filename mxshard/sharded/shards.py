@@ -33,7 +33,7 @@ class Shard:
     offset: int | None = 0
 
 
-class Holding(NamedTuple):
+class LocalShards(NamedTuple):
     """What a rank tells the others about its shards."""
 
     device_type: str | None
@@ -46,7 +46,7 @@ class Declaration(NamedTuple):
     recipe: Recipe
     exchange: str
     shapes: list[tuple[int, ...]]
-    holding: Holding
+    holding: LocalShards
 
 
 def declare(shards: Any, recipe: Any, exchange: Any, comm: Comm) -> Declaration:
@@ -74,7 +74,7 @@ def declare(shards: Any, recipe: Any, exchange: Any, comm: Comm) -> Declaration:
             comm.check_device(f"{name}.master", device)
         start = check_offset(f"{name}.offset", shard.offset, shard.master.numel(), shape)
         pieces[index] = start, start + shard.master.numel(), INPUTS.index(shard.master.dtype)
-    return Declaration(recipe, exchange, shapes, Holding(device.type if device else None, pieces))
+    return Declaration(recipe, exchange, shapes, LocalShards(device.type if device else None, pieces))
 
 
 def _local_device(shards: Any) -> torch.device | None:

@@ -14,7 +14,7 @@ from mxshard.formats.blocks import Stack, scale_shape
 from mxshard.formats.ranges import round_up
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import unpack as unpack_kernel
-from mxshard.kernels.unpack import Job
+from mxshard.kernels.unpack import GatheredStack
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.packet import ChunkPlace
@@ -90,10 +90,10 @@ class Unpacker:
                 decode_into(data, scales, elements, plane, recipe.element)
 
 
-def _jobs(place: ChunkPlace, slot: Slot, packet_size: int) -> Iterator[Job]:
+def _jobs(place: ChunkPlace, slot: Slot, packet_size: int) -> Iterator[GatheredStack]:
     chunks = place.chunks
     matrices, rows, cols = Stack.of(chunks.shape)
-    whole = Job(
+    whole = GatheredStack(
         matrices=matrices,
         rows=rows,
         cols=cols,

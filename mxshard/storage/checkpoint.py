@@ -19,7 +19,7 @@ _PACKED_NAME = re.compile(r"weight|_blocks$|^W_q$")
 _QUANTIZER_STATE = re.compile(r"(^|\.)(qzeros|weight_scale_inv|weight\.absmax|weight\.quant_state\..*)$")
 
 
-class Source(NamedTuple):
+class Checkpoint(NamedTuple):
     """Tensors from files are mapped into memory, so a rank reads only the elements that it touches."""
 
     tensors: dict[str, Tensor]
@@ -33,21 +33,24 @@ class Source(NamedTuple):
         return self.training.load(tensors) if self.training else dict(tensors)
 
 
-def open_source(name: str | None) -> Source:
+Source = Checkpoint  # its name in release 0.1.0
+
+
+def open_source(name: str | None) -> Checkpoint:
     """Refuses a checkpoint that is incomplete or already quantized."""
     if name is None:
-        return Source(_built_in(), {}, [])
+        return Checkpoint(_built_in(), {}, [])
     path = fetch(name, ["*.safetensors", f"*.safetensors{INDEX_SUFFIX}", "config.json"])
     if step := find_step(path):
         training = TrainingCheckpoint(step)
-        return Source(training.tensors, {}, training.files, step, training)
+        return Checkpoint(training.tensors, {}, training.files, step, training)
     found = find_files(path)
     tensors, metadata = _read(found)
     _check_not_quantized(name, tensors)
     _restore_ties(tensors, metadata)
     if found.index_file:
-        return Source(tensors, metadata, [*found.files, found.index_file], found.index_file.parent)
-    return Source(tensors, metadata, found.files, path if path.is_dir() else None)
+        return Checkpoint(tensors, metadata, [*found.files, found.index_file], found.index_file.parent)
+    return Checkpoint(tensors, metadata, found.files, path if path.is_dir() else None)
 
 
 def _read(found: SourceFiles) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mxshard.cli.estimate_program import main, read_shape
-from mxshard.cli.step_model import Job, Options, estimate
+from mxshard.cli.step_model import Options, Workload, estimate
 
 LLAMA_3_8B = {
     "num_hidden_layers": 32,
@@ -35,7 +35,7 @@ def test_a_config_gives_the_models_matrices_however_it_is_saved(config):
 
 
 def test_a_slow_link_gains_what_the_bytes_say(config):
-    shape, job = read_shape(str(config))._replace(vocab=1), Job(256, 256, 8, 8, 1e8, 1e8, 0, 0)
+    shape, job = read_shape(str(config))._replace(vocab=1), Workload(256, 256, 8, 8, 1e8, 1e8, 0, 0)
     set_ups = Options(), Options(True), Options(True, True)
     plain, weights, both = (estimate(shape, job, options).expected for options in set_ups)
     assert (plain / weights, plain / both) == pytest.approx((8 / 6, 8 / 3.03), 0.01)
@@ -52,7 +52,7 @@ def test_it_prints_each_option_and_what_bounds_it(config, capsys, flags, bound):
 
 def test_fp8_costs_and_gains_nothing_if_no_layer_is_wide_enough(config, capsys):
     config.write_text(json.dumps(LLAMA_3_8B | {"hidden_size": 576, "num_attention_heads": 9}))
-    shape, job = read_shape(str(config)), Job(256, 256, 8, 8, 1e11, 1e11, 0, 0.01)
+    shape, job = read_shape(str(config)), Workload(256, 256, 8, 8, 1e11, 1e11, 0, 0.01)
     assert estimate(shape, job, Options(True, fp8=True)) == estimate(shape, job, Options(True))
     main([str(config)])
     assert 'compute="fp8" changes nothing here' in capsys.readouterr().out

@@ -46,7 +46,7 @@ def compile_instead_of_launching(backend, arch):
         def call(*args, **options):
             if "FORMAT" in options:
                 native = backend == "cuda" and arch >= 90
-                options["FORMAT"] = launcher.Format(**vars(options["FORMAT"]) | {"native": native})
+                options["FORMAT"] = launcher.KernelFormat(**vars(options["FORMAT"]) | {"native": native})
             compiled.append((kernel.warmup(*args, grid=grid, **options), options))
 
         return call

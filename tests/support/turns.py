@@ -4,7 +4,7 @@ import torch
 
 import mxshard as mx
 from mxshard.runtime.comm import Comm
-from mxshard.sharded.shards import Holding, declare
+from mxshard.sharded.shards import LocalShards, declare
 
 
 class Turn(Comm):
@@ -17,7 +17,7 @@ class Turn(Comm):
         return ["cpu", "cuda"]
 
     def share(self, value, device=None):
-        if isinstance(value, Holding):
+        if isinstance(value, LocalShards):
             return [declaration.holding for declaration in self.world["declared"]]
         return [value] * self.size
 
