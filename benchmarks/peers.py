@@ -13,7 +13,7 @@ from torch import Tensor
 
 import mxshard as mx
 from mxshard.formats.blocks import Stack
-from mxshard.formats.plane_part import PlanePart
+from mxshard.formats.format import PlanePart
 from mxshard.tensors import reference
 
 
@@ -54,14 +54,14 @@ def check_fragments(shard: mx.Shard, result: mx.MXShard, recipe: mx.Recipe) -> N
     assert shard.master is not None and shard.offset is not None
     fragments = [getattr(result, plane) for plane in recipe.planes]
     targets = [
-        PlanePart(plane, _zeros(fragment.data), _zeros(fragment.scales), fragment.first_row)
-        for plane, fragment in zip(recipe.planes, fragments, strict=True)
+        PlanePart(format, _zeros(fragment.data), _zeros(fragment.scales), fragment.first_row)
+        for format, fragment in zip(recipe.formats, fragments, strict=True)
     ]
     master = shard.master.detach().view(-1)
     reference.cast(master, Stack.of(shard.shape), shard.offset, targets, recipe, measure=True, write=True)
     for fragment, target in zip(fragments, targets, strict=True):
-        check_bytes(f"{target.plane} data against the torch path", fragment.data, target.data)
-        check_bytes(f"{target.plane} scales against the torch path", fragment.scales, target.grid)
+        check_bytes(f"{target.format.kind} data against the torch path", fragment.data, target.data)
+        check_bytes(f"{target.format.kind} scales against the torch path", fragment.scales, target.grid)
 
 
 def check_whole(x: Tensor, result: mx.MXTensor, recipe: mx.Recipe) -> None:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from mxshard.formats.blocks import Stack
-from mxshard.formats.plane_part import PlanePart
+from mxshard.formats.format import PlanePart
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import format_of, launch
@@ -79,7 +79,7 @@ def cast(
     shard: torch.Tensor, stack: Stack, start: int, targets: Sequence[PlanePart], recipe: Recipe, *, measure: bool
 ) -> None:
     """The twin of `reference.cast` with `write`, for whole grids. `targets` are the recipe's planes."""
-    given = {target.plane: (target.data, target.grid, target.grid.shape[-1]) for target in targets}
+    given = {target.format.kind: (target.data, target.grid, target.grid.shape[-1]) for target in targets}
     planes = [argument for plane in BLOCKS for argument in given.get(plane, (None, None, None))]
     stop = start + shard.numel()
     loads, stores = is_aligned(shard, start), all(is_aligned(target.data, start) for target in targets)

@@ -18,6 +18,7 @@ import triton
 import mxshard
 from mxshard.cli import selfcheck
 from mxshard.cli.world import Parser, Refusal, World, run
+from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.runtime.dispatch import uses_triton
 
 _OPERATIONS = [
@@ -44,7 +45,7 @@ def _describe(world: World) -> None:
         facts["gpu"] = f"capability {gpu.major}.{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB, {toolkit}, NCCL {nccl}"
     world.say("\n".join(f"{name:9}{value}" for name, value in facts.items()))
     paths = dict.fromkeys(_OPERATIONS, "Triton kernels" if uses_triton(world.device) else "torch")
-    plane = mxshard.quantize(torch.ones(32, 32, device=world.device), mxshard.SQUARE).planes["square"]
+    plane = mxshard.quantize(torch.ones(SQUARE_FORMAT.block, device=world.device), mxshard.SQUARE).planes["square"]
     paths["matmul"] = _PRODUCTS[mxshard.matmul_path(plane, plane)]
     world.say("\nPaths\n" + "\n".join(f"  {name:48}{path}" for name, path in paths.items()))
 

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from mxshard.cli.weight_batches import differs
+from mxshard.formats.format import ROW_BLOCK, SQUARE_FORMAT
 from mxshard.formats.recipe import BLOCKS, SQUARE, Recipe
 from mxshard.fsdp.enable import enable_fsdp
 from mxshard.sharded.caster import ShardCaster
@@ -44,10 +45,9 @@ def _weights() -> list[Tensor]:
 
 
 def known_vectors(device: torch.device) -> None:
-    blocks = torch.tensor([values + [0.0] * (32 - len(values)) for values, _, _ in _VECTORS], device=device)
-    plane = quantize(blocks, Recipe(("rowwise",))).planes["rowwise"]
-    rows = zip(plane.scales.view(torch.uint8).tolist(), plane.data.view(torch.uint8).tolist(), _VECTORS, strict=True)
-    for (scale,), data, (values, *expected) in rows:
+    blocks = torch.tensor([values + [0.0] * (ROW_BLOCK - len(values)) for values, _, _ in _VECTORS], device=device)
+    codes, scale_bytes = quantize(blocks, Recipe(("rowwise",))).planes["rowwise"].bytes()
+    for (scale,), data, (values, *expected) in zip(scale_bytes.tolist(), codes.tolist(), _VECTORS, strict=True):
         if (found := [scale, bytes(data[: len(values)]).hex(" ")]) != expected:
             raise ValueError(f"the block {values} has scale and data {found}, not {expected}")
 
@@ -92,7 +92,7 @@ def three_steps(device: torch.device) -> None:
         outputs = [torch.empty_like(piece, dtype=torch.uint8) for _ in scales]
         partial_cast(piece, outputs[0], outputs[1], scales[0], scales[1], rows, cols, offset)
         for output, (kind, plane) in zip(outputs, whole.planes.items(), strict=True):
-            if not torch.equal(output.cpu(), plane.data.view(torch.uint8).view(-1)[offset:][: len(piece)]):
+            if not torch.equal(output.cpu(), plane.bytes()[0].view(-1)[offset:][: len(piece)]):
                 raise ValueError(f"the {kind} data of the shard at {offset} differ from the uncut cast's")
 
 
@@ -108,7 +108,7 @@ def _layer(device: torch.device) -> nn.Linear:
     torch.manual_seed(0)
     layer = nn.Linear(96, 200, bias=False, device=device)
     with torch.no_grad():
-        layer.weight[::32] *= 2**16
+        layer.weight[:: SQUARE_FORMAT.block[0]] *= 2**16
     return layer
 
 

@@ -6,6 +6,7 @@ import statistics
 from typing import NamedTuple
 
 from mxshard.compute.choice import SHORTEST_SIDE
+from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT, SQUARE_FORMAT
 
 # An H100's rates, in operations or bytes a second, fitted to the steps in docs/results.
 _BF16_GEMM, _FP8_GEMM, _ATTENTION, _MEMORY = 670e12, 1250e12, 380e12, 2.8e12
@@ -15,7 +16,7 @@ _PER_FP8_OPERAND = 6  # measured, read again, and written in both orientations
 _OPTIMIZER_BYTES = 30  # of fused AdamW, for each master
 # The host's time for a layer, against BF16's.
 _HOST_WITH_FP8, _HOST_WITH_GRADIENTS = 0.3, 0.05
-_MXFP8_GRADIENT_BYTES = 33 / 32
+_MXFP8_GRADIENT_BYTES = ROW_FORMAT.nbytes((1, ROW_BLOCK)) / ROW_BLOCK
 
 
 class Shape(NamedTuple):
@@ -90,7 +91,7 @@ def estimate(shape: Shape, workload: Workload, options: Options) -> Step:
     """A layer's collectives overlap with its neighbour's kernels. The root's, and the first and last, do not."""
     kernels = _layer_kernels(shape, workload, options)
     forward, backward = kernels / 3, kernels * 2 / 3
-    gather = _ring(shape.in_layer * (1 if options.weights else 2), workload)
+    gather = _ring(SQUARE_FORMAT.code_bytes(shape.in_layer) if options.weights else 2 * shape.in_layer, workload)
     if options.gradients:
         reduce = _hops(shape.in_layer * _MXFP8_GRADIENT_BYTES, workload)
     else:
@@ -111,8 +112,8 @@ def _layer_kernels(shape: Shape, workload: Workload, options: Options) -> float:
     time = 7 * workload.tokens * workload.sequence * shape.query / _ATTENTION
     moved = workload.tokens * (_PER_RESIDUAL * shape.dim + _PER_HIDDEN * shape.hidden)
     moved += shape.in_layer * ((4 if options.weights else 8) + 2 + options.reduce_bytes + 6 * options.gradients)
-    for index, (inputs, outputs) in enumerate(shape.matrices()):
-        is_fp8 = options.fp8 and shape.fp8_matrices()[index]
+    for index, ((inputs, outputs), fits) in enumerate(zip(shape.matrices(), shape.fp8_matrices(), strict=True)):
+        is_fp8 = options.fp8 and fits
         time += 6 * workload.tokens * inputs * outputs / (_FP8_GEMM if is_fp8 else _BF16_GEMM)
         shares_its_input = index in (1, 2, 5)
         if is_fp8:

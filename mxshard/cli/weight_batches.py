@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import time
 from collections.abc import Mapping
@@ -12,9 +11,8 @@ import torch
 from torch import Tensor
 
 from mxshard.cli.world import World
-from mxshard.formats.blocks import scale_shape
 from mxshard.formats.ranges import clip_range
-from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.formats.recipe import Recipe
 from mxshard.runtime.checks import check_sides
 from mxshard.sharded.caster import ShardCaster
 from mxshard.sharded.shards import Shard
@@ -41,8 +39,7 @@ def elements(batch: Mapping[str, Tensor]) -> int:
 
 
 def quantized_bytes(batch: Batch, recipe: Recipe) -> int:
-    grids = (scale_shape(weight.shape, BLOCKS[plane]) for weight in batch.values() for plane in recipe.planes)
-    return len(recipe.planes) * elements(batch) + sum(map(math.prod, grids))
+    return sum(format.nbytes(weight.shape) for weight in batch.values() for format in recipe.formats)
 
 
 def split(weights: Batch, limit: int) -> list[Batch]:

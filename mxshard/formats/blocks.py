@@ -4,7 +4,7 @@ Vocabulary, used throughout the package:
 
     stack   a weight seen as some matrices of rows × cols; no block crosses from one to the next
     block   the elements that share one scale byte
-    band    the rows of one matrix that share a row of 32-high blocks
+    band    the rows of one matrix that share a row of the tallest blocks
     grid    one entry for each block; the grids of a stack's matrices lie one below the other
     shard   elements [start, stop) of the flattened weight
     seam    a block whose elements lie on more than one rank
@@ -24,14 +24,15 @@ from mxshard.formats.ranges import Ints, ceil_div, round_up
 
 Block = tuple[int, int]
 
-BAND = 32
+BAND = 32  # rows in a band, and in a kernel's tile: a multiple of every block's height
 MAX_SIDE = 2**31 - 1024
 GRID_PADDING = {"rowwise": (128, 4), "colwise": (4, 128), "square": (1, 1)}
 
 
 def scale_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
     """The shape of the compact scales of a tensor."""
-    return (*shape[:-2], ceil_div(shape[-2], block[0]), ceil_div(shape[-1], block[1]))
+    height, width = block
+    return (*shape[:-2], (shape[-2] + height - 1) // height, (shape[-1] + width - 1) // width)
 
 
 def padded_shape(height: Ints, width: Ints, plane: str) -> tuple[Ints, Ints]:
@@ -76,6 +77,11 @@ class Stack(NamedTuple):
         """The range of grid rows that a shard touches; (0, 0) if it is empty."""
         first, last = self.grid_row(start // self.cols, block), self.grid_row((stop - 1) // self.cols, block)
         return first * (stop > start), (last + 1) * (stop > start)
+
+    def scale_count(self, start: Ints, stop: Ints, block: Block) -> Ints:
+        """The scales in the grid rows that a shard touches."""
+        first, end = self.grid_rows(start, stop, block)
+        return (end - first) * self.grid(block)[1]
 
     def span(self, start: Ints, stop: Ints, block: Block) -> tuple[Ints, Ints]:
         """The shortest range of the flattened grid that holds every block a shard touches; (0, 0) if it is empty."""

@@ -63,5 +63,4 @@ class Chunks(NamedTuple):
     def scale_count(self, block: Block) -> int:
         """The most scales that a rank has in one part: the whole grid rows that it touches."""
         stack, bounds = Stack.of(self.part_shape(0)), self.bounds(0)
-        first, end = stack.grid_rows(bounds[:-1], bounds[1:], block)
-        return int((end - first).max()) * stack.grid(block)[1]
+        return int(stack.scale_count(bounds[:-1], bounds[1:], block).max())

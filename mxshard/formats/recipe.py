@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from mxshard.formats.format import BLOCKS, Format
+from mxshard.formats.format import BLOCKS, ELEMENTS, FORMATS, Format
 
-ELEMENTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 INPUTS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -49,7 +48,7 @@ class Recipe:
     @property
     def formats(self) -> tuple[Format, ...]:
         """One for each of `planes`."""
-        return tuple(Format(kind, self.element) for kind in self.planes)
+        return tuple([FORMATS[kind, self.element] for kind in self.planes])
 
 
 DEFAULT = Recipe()

@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from mxshard.formats.blocks import scale_shape
 from mxshard.formats.ranges import Ints, Runs, expand_ranges, offsets_of, round_up
-from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.formats.recipe import Recipe
 from mxshard.sharded.exchange import Exchange, GridExchange, copier
 from mxshard.sharded.packet import Packing
 from mxshard.sharded.plan import Cuts
@@ -37,12 +35,12 @@ class Assembly:
     """Two copies, of all data and of all scales, into two new buffers that the planes then view."""
 
     def __init__(self, cuts: Cuts, packing: Packing, recipe: Recipe, exchange: Exchange) -> None:
-        self._shapes, self._recipe, self._exchange = cuts.shapes, recipe, exchange
-        stack, blocks, device = cuts.stack, [BLOCKS[plane] for plane in recipe.planes], exchange.buffer.device
+        self._shapes, self._formats, self._exchange = cuts.shapes, recipe.formats, exchange
+        stack, blocks, device = cuts.stack, [format.block for format in self._formats], exchange.buffer.device
         starts, stops = cuts.patterns.starts[:, cuts.pattern], cuts.patterns.stops[:, cuts.pattern]
         packets = np.arange(len(starts))[:, None] * packing.size
         heights, widths = np.stack([stack.grid(block) for block in blocks], 1)
-        self._data_at, self._data_size = _end_to_end(np.stack([stack.numel] * len(blocks)))
+        self._data_at, self._data_size = _end_to_end(np.stack([each.code_bytes(stack.numel) for each in self._formats]))
         self._scales_at, self._scales_size = _end_to_end(heights * widths)
         runs = Runs.of(packets + packing.data, self._data_at[:, None] + starts, stops - starts)
         self._copy_data = copier(runs, device)
@@ -58,18 +56,16 @@ class Assembly:
         data, scales = packets.new_empty(self._data_size), packets.new_empty(self._scales_size)
         self._copy_data(packets, data)
         self._copy_scales(self._exchange.scales(packets), scales)
-        data, scales = data.view(self._recipe.element), scales.view(torch.float8_e8m0fnu)
-        tensors = []
-        for shape, data_at, scales_at in zip(
-            self._shapes, self._data_at.T.tolist(), self._scales_at.T.tolist(), strict=True
-        ):
-            planes = {
-                name: Plane(_view(data, start, shape), _view(scales, first, scale_shape(shape, BLOCKS[name])), name)
-                for name, start, first in zip(self._recipe.planes, data_at, scales_at, strict=True)
-            }
-            tensors.append(MXTensor(**planes))
-        return tensors
+        data, scales = data.view(self._formats[0].element), scales.view(self._formats[0].scale)
+        weights: list[dict[str, Plane]] = [{} for _ in self._shapes]
+        for format, data_at, scales_at in zip(self._formats, self._data_at, self._scales_at, strict=True):
+            for planes, shape, start, first in zip(
+                weights, self._shapes, data_at.tolist(), scales_at.tolist(), strict=True
+            ):
+                grid = view_at(scales, first, format.scale_shape(shape))
+                planes[format.kind] = Plane(view_at(data, start, shape), grid, format.kind)
+        return [MXTensor(**planes) for planes in weights]
 
 
-def _view(flat: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
+def view_at(flat: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
     return flat[start : start + math.prod(shape)].view(shape)

@@ -149,9 +149,8 @@ class ShardCaster:
     def _views(self, weight: int) -> MXShard:
         pipeline, fragments = self.pipeline, {}
         scales = pipeline.exchange.scales(self._packet)
-        for index in range(len(self.recipe.planes)):
-            plane, data, grid, first = pipeline.offsets.part_of(pipeline.plan, index, weight, self._packet, scales)
-            fragments[plane] = Fragment(data.view(self.recipe.element), grid.view(torch.float8_e8m0fnu), first)
+        for format, codes, grid, first in pipeline.offsets.parts_of(pipeline.plan, weight, self._packet, scales):
+            fragments[format.kind] = Fragment(codes.view(format.element), grid.view(format.scale), first)
         return MXShard(**fragments)
 
     @functools.cached_property

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from mxshard.formats.blocks import padded_shape
 from mxshard.formats.ranges import Ints, Runs, offsets_of
-from mxshard.formats.recipe import BLOCKS
 from mxshard.kernels.copy import prepare_copy
 from mxshard.kernels.seams import prepare_adoption
 from mxshard.runtime.dispatch import uses_triton
@@ -55,7 +54,7 @@ class GridExchange(Exchange):
     """Reduces the whole padded grids, in place. Every rank ends with all scales."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        shapes = [padded_shape(*plan.stack.grid(BLOCKS[plane]), plane) for plane in plan.planes]
+        shapes = [padded_shape(*plan.stack.grid(format.block), format.kind) for format in plan.formats]
         heights, self.pitch = np.stack(shapes, 1)
         sizes = heights * self.pitch
         self.origin = offsets_of(sizes.ravel()).reshape(sizes.shape)
@@ -69,7 +68,7 @@ class SeamExchange(Exchange):
     """Reduces only the entries that a cut crosses. Scales live in the packet, at `places`, and travel with it."""
 
     def __init__(self, plan: Plan, places: Ints, device: torch.device) -> None:
-        self.pitch = np.stack([plan.stack.grid(BLOCKS[plane])[1] for plane in plan.planes])
+        self.pitch = np.stack([plan.stack.grid(format.block)[1] for format in plan.formats])
         self.origin = places - plan.first_row * self.pitch
         entry, slot, length, total = map(np.array, zip(*plan.seams, strict=True))
         runs = Runs.of(self.origin[:, None] + entry, offsets_of(total)[:, None, None] + slot, length)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT
 from mxshard.formats.ranges import ceil_div, round_up
 from mxshard.formats.recipe import DEFAULT
 from mxshard.kernels import gradients as gradients_kernel
@@ -51,17 +52,19 @@ class PartLayout:
         cast: list[slice] = []
         for length, is_cast in pieces:
             ranges, start = cast if is_cast else self.exact, self.length
-            if ranges and ranges[-1].stop == start and not (is_cast and (start - ranges[-1].start) % 32):
+            if ranges and ranges[-1].stop == start and not (is_cast and (start - ranges[-1].start) % ROW_BLOCK):
                 start = ranges.pop().start
             self.length += length
             if self.length > start:
                 ranges.append(slice(start, self.length))
-        blocks, first = sum(ceil_div(each.stop - each.start, 32) for each in cast), 0
+        elements = sum(round_up(each.stop - each.start, ROW_BLOCK) for each in cast)
+        self.packet_size = round_up(ROW_FORMAT.nbytes((1, elements)), 16)
         self.runs: list[Run] = []
+        codes_at, scales_at = 0, ROW_FORMAT.code_bytes(elements)
         for each in cast:
-            self.runs.append(Run(each.start, each.stop - each.start, 32 * first, 32 * blocks + first))
-            first += ceil_div(each.stop - each.start, 32)
-        self.packet_size = round_up(33 * blocks, 16)
+            self.runs.append(Run(each.start, each.stop - each.start, codes_at, scales_at))
+            blocks = ceil_div(each.stop - each.start, ROW_BLOCK)
+            codes_at, scales_at = codes_at + ROW_FORMAT.code_bytes(blocks * ROW_BLOCK), scales_at + blocks
 
 
 def cast_parts(parts: Tensor, own: int, layout: PartLayout) -> Tensor:
@@ -75,11 +78,9 @@ def cast_parts(parts: Tensor, own: int, layout: PartLayout) -> Tensor:
     for elements, codes, scales in _windows(layout):
         for peer, packet in zip(others, packets, strict=True):
             x = parts[peer, :, elements].float()
-            blocks = pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+            blocks = pad(x, (0, -x.shape[1] % ROW_BLOCK)).unflatten(1, (-1, ROW_BLOCK))
             packet[:, scales] = byte = reference.scale_bytes(blocks.abs().amax(2), DEFAULT)
-            # The inverse of the scale. In uint8, 254 - 255 is 255 again: NaN.
-            scaled = blocks * reference.powers_of_two(254 - byte)[:, :, None]
-            packet[:, codes] = reference.encode(scaled, DEFAULT.element).flatten(1)
+            packet[:, codes] = reference.encode_blocks(blocks, byte[:, :, None], ROW_FORMAT.element).flatten(1)
     return packets
 
 
@@ -94,7 +95,6 @@ def sum_parts(
         for run in layout.runs:
             gradients_kernel.add_up(parts, own, packets, run, out, factor, divisor)
         return
-    values = torch.arange(256, dtype=torch.uint8).view(DEFAULT.element).float()
     for elements, codes, scales in _windows(layout):
         own_part = parts[own, :, elements].float()
         total = torch.zeros_like(own_part)
@@ -103,18 +103,19 @@ def sum_parts(
                 total += own_part
                 continue
             packet = packets[peer - (peer > own)]
-            blocks = values.index_select(0, packet[:, codes].flatten().int()).view(len(packet), -1, 32)
+            blocks = reference.values_of(packet[:, codes], ROW_FORMAT.element).view(len(packet), -1, ROW_BLOCK)
             total += (blocks * reference.powers_of_two(packet[:, scales])[:, :, None]).flatten(1)[:, : total.shape[1]]
         out[:, elements] = total.mul_(factor).div_(divisor)
 
 
 def _windows(layout: PartLayout) -> Iterator[tuple[slice, slice, slice]]:
     """The elements, codes and scales of the runs, in pieces that stay in the cache."""
+    code_bytes = ROW_FORMAT.code_bytes
     for start, length, codes_at, scales_at in layout.runs:
         for low in range(0, length, reference.WINDOW):
             high = min(low + reference.WINDOW, length)
             yield (
                 slice(start + low, start + high),
-                slice(codes_at + low, codes_at + round_up(high, 32)),
-                slice(scales_at + low // 32, scales_at + ceil_div(high, 32)),
+                slice(codes_at + code_bytes(low), codes_at + code_bytes(round_up(high, ROW_BLOCK))),
+                slice(scales_at + low // ROW_BLOCK, scales_at + ceil_div(high, ROW_BLOCK)),
             )

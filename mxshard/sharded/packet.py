@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mxshard.formats.chunks import Chunks
+from mxshard.formats.format import Format
 from mxshard.formats.ranges import Ints, offsets_of, round_up
-from mxshard.formats.recipe import BLOCKS
 from mxshard.sharded.plan import Cuts
 
 VECTOR = 16  # bytes in the widest load or store
@@ -25,28 +25,21 @@ class Packing(NamedTuple):
     size: int
 
 
-def _scale_bytes(cuts: Cuts, plane: str) -> Ints:
-    """[ranks, patterns]"""
-    stack, starts, stops, *_ = cuts.patterns
-    first, last = stack.grid_rows(starts, stops, BLOCKS[plane])
-    return (last - first) * stack.grid(BLOCKS[plane])[1]
-
-
 def pack_tightly(cuts: Cuts, planes: Sequence[str], with_scales: bool, ranks: slice) -> Packing:
     """Each rank's fragments end to end, after one vector that is left for the caster's status.
 
     A fragment starts at the same offset from an alignment boundary as its shard does in the weight, so stores are
     aligned wherever the weight is cut. Offsets are worked out for `ranks` only; the size fits every rank.
     """
-    length = cuts.patterns.stops - cuts.patterns.starts
+    stack, starts, stops, *_ = cuts.patterns
+    formats = [Format(plane) for plane in planes]
+    length = formats[0].code_bytes(stops - starts)
     align = np.select([length == 0, length < _LARGE], [1, VECTOR], default=LINE)
     room = length + align - 1
-    sizes = np.stack([room + _scale_bytes(cuts, plane) * with_scales for plane in planes])
+    sizes = np.stack([room + stack.scale_count(starts, stops, format.block) * with_scales for format in formats])
     bytes_of_each_rank = sizes.sum(0) @ np.bincount(cuts.pattern)
     largest = VECTOR + bytes_of_each_rank.max()
-    start, align, room, sizes = (
-        v[..., ranks, :][..., cuts.pattern] for v in (cuts.patterns.starts, align, room, sizes)
-    )
+    start, align, room, sizes = (v[..., ranks, :][..., cuts.pattern] for v in (starts, align, room, sizes))
     plane_sizes = sizes.sum(2, keepdims=True)
     plane_starts = VECTOR + plane_sizes.cumsum(0) - plane_sizes
     base = plane_starts + offsets_of(sizes)
@@ -82,9 +75,10 @@ class EvenPacking(NamedTuple):
 
 
 def pack_evenly(weights: Sequence[Chunks], planes: Sequence[str]) -> EvenPacking:
-    in_part = [max(chunks.scale_count(BLOCKS[plane]) for plane in planes) for chunks in weights]
+    formats = [Format(plane) for plane in planes]
+    in_part = [max(chunks.scale_count(format.block) for format in formats) for chunks in weights]
     scale_sizes = np.array([chunks.parts for chunks in weights]) * in_part
-    data_sizes = round_up(np.array([chunks.parts * chunks.elements for chunks in weights]), LINE)
+    data_sizes = round_up(np.array([formats[0].code_bytes(chunks.parts * chunks.elements) for chunks in weights]), LINE)
     scales_end = round_up(VECTOR + int(scale_sizes.sum()), LINE)
     scales, data = VECTOR + offsets_of(scale_sizes), scales_end + offsets_of(data_sizes)
     places = tuple(map(ChunkPlace, weights, data.tolist(), scales.tolist(), in_part))

@@ -72,7 +72,7 @@ class Pipeline:
     ) -> None:
         self.comm, self.recipe, self.device = comm, recipe, device
         self._layouts, self._offloaded = layouts, offloaded
-        self.plan = plan = Plan(cuts, comm.rank, recipe.planes, exchange)
+        self.plan = plan = Plan(cuts, comm.rank, recipe.formats, exchange)
         self.exchange: Exchange = (
             SeamExchange(plan, packing.scales[:, 0], device) if exchange == "seams" else GridExchange(plan, device)
         )

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mxshard.formats.blocks import Block, Stack
+from mxshard.formats.format import Format
 from mxshard.formats.ranges import Ints, offsets_of
-from mxshard.formats.recipe import BLOCKS
 
 
 class Patterns(NamedTuple):
@@ -94,16 +94,16 @@ class Plan:
     their scales exchanged, and then cast. With `exchange="grids"` the whole shard is head.
     """
 
-    def __init__(self, cuts: Cuts, rank: int, planes: Sequence[str], exchange: str) -> None:
-        self.stack, self.planes = cuts.stack, planes
+    def __init__(self, cuts: Cuts, rank: int, formats: Sequence[Format], exchange: str) -> None:
+        self.stack, self.formats = cuts.stack, formats
         self.start, self.stop = cuts.patterns.starts[rank, cuts.pattern], cuts.patterns.stops[rank, cuts.pattern]
         self.owned: list[int] = np.flatnonzero(self.stop > self.start).tolist()
-        touched = [self.stack.grid_rows(self.start, self.stop, BLOCKS[plane]) for plane in planes]
+        touched = [self.stack.grid_rows(self.start, self.stop, format.block) for format in formats]
         self.first_row, self.end_row = np.stack(touched, 1)  # [planes, weights] the range of grid rows touched
         self.seams: list[Seams] = []
         first = last = self.stop
         if exchange == "seams":
-            self.seams = [find_seams(cuts, rank, BLOCKS[plane]) for plane in planes]
+            self.seams = [find_seams(cuts, rank, format.block) for format in formats]
             head, tail = np.any([seams.length for seams in self.seams], axis=0)
             first = np.where(head, np.minimum(self.stack.band_around(self.start)[1], self.stop), self.start)
             last = np.where(tail, np.maximum(self.stack.band_around(self.stop - 1)[0], first), self.stop)

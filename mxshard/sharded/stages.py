@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.blocks import Stack
-from mxshard.formats.plane_part import PlanePart
+from mxshard.formats.format import PlanePart
 from mxshard.formats.ranges import Ints, expand_ranges
 from mxshard.formats.recipe import BLOCKS, INPUTS, Recipe
 from mxshard.kernels import cast_many
@@ -51,15 +51,14 @@ class OutputOffsets(NamedTuple):
     origin: Ints  # of grid row 0, in the scales
     pitch: Ints
 
-    def part_of(self, plan: Plan, index: int, weight: int, packet: Tensor, scales: Tensor) -> PlanePart:
-        """Views of one shard's part of the `index`-th plane."""
-        data, origin, pitch = (int(field[index, weight]) for field in self)
-        first, end = int(plan.first_row[index, weight]), int(plan.end_row[index, weight])
-        width = plan.stack.pick(weight).grid(BLOCKS[plan.planes[index]])[1]
-        grid = scales[origin + first * pitch : origin + end * pitch].view(-1, pitch)[:, :width]
-        return PlanePart(
-            plan.planes[index], packet[data : data + int(plan.stop[weight] - plan.start[weight])], grid, first
-        )
+    def parts_of(self, plan: Plan, weight: int, packet: Tensor, scales: Tensor) -> Iterator[PlanePart]:
+        """Views of one shard's part of each plane."""
+        stack, length = plan.stack.pick(weight), int(plan.stop[weight] - plan.start[weight])
+        places = zip(*(field[:, weight].tolist() for field in (*self, plan.first_row, plan.end_row)), strict=True)
+        for format, (data, origin, pitch, first, end) in zip(plan.formats, places, strict=True):
+            grid = scales[origin + first * pitch : origin + end * pitch].view(-1, pitch)
+            codes = packet[data : data + format.code_bytes(length)]
+            yield PlanePart(format, codes, grid[:, : stack.grid(format.block)[1]], first)
 
 
 class Stages(Protocol):
@@ -85,7 +84,7 @@ class TorchStages:
                 if start == stop:
                     continue
                 part = slice(start - plan.start[weight], stop - plan.start[weight])
-                whole = [self._offsets.part_of(plan, i, weight, packet, scales) for i in range(len(plan.planes))]
+                whole = self._offsets.parts_of(plan, weight, packet, scales)
                 targets = [target._replace(data=target.data[part]) for target in whole]
                 stack = plan.stack.pick(weight)
                 reference.cast(master[part], stack, start, targets, self._recipe, measure=measure, write=write)
@@ -104,8 +103,8 @@ class TritonStages:
         self._start, self._stop = plan.start[plan.owned], plan.stop[plan.owned]
         jobs = np.zeros((len(plan.owned), cast_many.FIELDS.value), dtype=np.int64)
         jobs[:, :6] = np.stack(extent(self._stack, self._start, self._stop), 1)
-        for plane, data, origin, pitch in zip(plan.planes, *offsets, strict=True):
-            field = cast_many.FIRST_PLANE.value + cast_many.PLANE_FIELDS.value * list(BLOCKS).index(plane)
+        for format, data, origin, pitch in zip(plan.formats, *offsets, strict=True):
+            field = cast_many.FIRST_PLANE.value + cast_many.PLANE_FIELDS.value * list(BLOCKS).index(format.kind)
             jobs[:, field : field + 3] = np.stack([data - plan.start, origin, pitch], 1)[plan.owned]
             assert not (jobs[:, field] % 16 * (self._stack.cols % 16 == 0)).any(), "regular tiles need aligned stores"
         self._jobs = torch.from_numpy(jobs).to(device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mxshard.formats.blocks import GRID_PADDING, Stack, padded_shape
-from mxshard.formats.plane_part import PlanePart
-from mxshard.formats.recipe import BLOCKS, DEFAULT, Recipe
+from mxshard.formats.format import FORMATS, Format, PlanePart
+from mxshard.formats.recipe import DEFAULT, Recipe
 from mxshard.kernels import amax as amax_kernel
 from mxshard.kernels import scales as scales_kernel
 from mxshard.runtime.agreement import agree_through_store
@@ -33,12 +32,7 @@ def _matrix(rows: Any, cols: Any) -> Stack:
 
 @functools.lru_cache(maxsize=4096)
 def _grid_shape(stack: Stack, plane: str) -> tuple[int, int]:
-    return padded_shape(*stack.grid(BLOCKS[plane]), plane)
-
-
-@functools.cache
-def _with_planes(recipe: Recipe, planes: tuple[str, ...]) -> Recipe:
-    return dataclasses.replace(recipe, planes=planes)
+    return padded_shape(*stack.grid(Format(plane).block), plane)
 
 
 def _check_shard(shard: Any, stack: Stack, start_offset: Any) -> int:
@@ -88,7 +82,7 @@ def partial_amax(
     for plane, grid in grids.items():
         _check_grid(f"amax_{plane}", grid, (shard.dtype,), shard, stack, plane)
     for plane, grid in grids.items():
-        if shard.numel() < stack.numel or grid.shape != stack.grid(BLOCKS[plane]):
+        if shard.numel() < stack.numel or grid.shape != stack.grid(FORMATS[plane, DEFAULT.element].block):
             grid.zero_()
     (amax_kernel if uses_triton(shard.device) else reference).partial_amax(shard.detach(), stack, start, grids)
 
@@ -167,10 +161,12 @@ def partial_cast(
         check_tensor(f"out_{plane}", out, (torch.uint8, recipe.element), shard.device)
         if out.shape != shard.shape:
             raise ValueError(f"out_{plane} has shape {tuple(out.shape)}; give it the shard's, {tuple(shard.shape)}")
-        _check_grid(f"scale_{plane}", scale, (torch.uint8, torch.float8_e8m0fnu), shard, stack, plane)
+        format = FORMATS[plane, recipe.element]
+        _check_grid(f"scale_{plane}", scale, (torch.uint8, format.scale), shard, stack, plane)
         assert scale is not None
-        targets.append(PlanePart(plane, out.view(torch.uint8), scale.view(torch.uint8)))
+        targets.append(PlanePart(format, out.view(torch.uint8), scale.view(torch.uint8)))
     if not targets:
         raise ValueError("out_rowwise and out_colwise are both None; pass at least one output")
-    recipe = _with_planes(recipe, tuple(target.plane for target in targets))
+    planes = tuple(target.format.kind for target in targets)
+    recipe = ops.recipe_of(planes, recipe.element, recipe.rounding, recipe.round_through)
     ops.cast_shard(shard.detach(), stack, start, targets, recipe, measure=False)

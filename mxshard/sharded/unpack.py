@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxshard.formats.blocks import Stack, scale_shape
+from mxshard.formats.blocks import Stack
+from mxshard.formats.format import ROW_BLOCK, SQUARE_FORMAT, Format
 from mxshard.formats.ranges import round_up
-from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.formats.recipe import Recipe
 from mxshard.kernels import unpack as unpack_kernel
 from mxshard.kernels.unpack import GatheredStack
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.runtime.profiling import profiled
+from mxshard.sharded.assembly import view_at
 from mxshard.sharded.packet import ChunkPlace
 from mxshard.tensors.operands import largest_scale
-from mxshard.tensors.ops import decode_into
+from mxshard.tensors.planes import Plane
 
 _ALIGNMENT = 256  # elements
 
@@ -49,7 +51,7 @@ class Unpacker:
         for index, place in enumerate(places):
             scales_at = self.size + round_up(math.prod(place.chunks.shape), _ALIGNMENT)
             self.slots.append(Slot(self.size, scales_at, 4 * index))  # the compiler wants its inputs 16 bytes apart
-            scales = math.prod(scale_shape(place.chunks.shape, BLOCKS["square"])) if self._keeps_planes else 0
+            scales = math.prod(SQUARE_FORMAT.scale_shape(place.chunks.shape)) if self._keeps_planes else 0
             self.size = scales_at + round_up(scales, _ALIGNMENT)
         self._launches: dict[tuple[Recipe, int], _Launches] = {}
 
@@ -78,16 +80,16 @@ class Unpacker:
         return launches
 
     def _unpack_in_torch(self, packets: Tensor, recipe: Recipe, out: Tensor) -> None:
-        (plane,) = recipe.planes
+        (format,) = recipe.formats
         for place, slot in zip(self._places, self.slots, strict=True):
-            data, scales = _assemble(packets, place, plane)
-            elements = out[slot.elements :][: data.numel()].view(data.shape)
+            data, scales = _assemble(packets, place, format)
+            elements = view_at(out, slot.elements, data.shape)
             if self._keeps_planes:
                 elements.copy_(data)
-                out[slot.scales :][: scales.numel()] = scales.view(-1)
+                view_at(out, slot.scales, scales.shape).copy_(scales)
                 out.view(torch.float32)[slot.largest_scale] = largest_scale(scales)
             else:
-                decode_into(data, scales, elements, plane, recipe.element)
+                Plane.of_bytes(data, scales, format).decode_into(elements)
 
 
 def _jobs(place: ChunkPlace, slot: Slot, packet_size: int) -> Iterator[GatheredStack]:
@@ -117,28 +119,26 @@ def _jobs(place: ChunkPlace, slot: Slot, packet_size: int) -> Iterator[GatheredS
             data=place.data + rank * packet_size,
             scales=place.scales + rank * packet_size,
             out=slot.elements + left,
-            out_scales=slot.scales + left // 32,
+            out_scales=slot.scales + left // ROW_BLOCK,
         )
 
 
-def _assemble(packets: Tensor, place: ChunkPlace, plane: str) -> tuple[Tensor, Tensor]:
+def _assemble(packets: Tensor, place: ChunkPlace, format: Format) -> tuple[Tensor, Tensor]:
     """One weight's data and compact scales, as bytes."""
-    chunks, block = place.chunks, BLOCKS[plane]
+    chunks, block = place.chunks, format.block
     holders = list(filter(chunks.length_on, range(chunks.ranks)))
-
-    def read(rank: int, start: int, shape: tuple[int, ...]) -> Tensor:
-        return packets[rank, start : start + math.prod(shape)].view(shape)
-
     if chunks.by_columns:
-        data = [read(rank, place.data, chunks.part_shape(rank)) for rank in holders]
-        grids = [read(rank, place.scales, scale_shape(chunks.part_shape(rank), block)) for rank in holders]
+        data = [view_at(packets[rank], place.data, chunks.part_shape(rank)) for rank in holders]
+        grids = [view_at(packets[rank], place.scales, format.scale_shape(chunks.part_shape(rank))) for rank in holders]
         return torch.cat(data, -1), torch.cat(grids, -1)
     stack, bounds = Stack.of(chunks.part_shape(0)), chunks.bounds(0).tolist()
     height, width = stack.grid(block)
     elements, scales = packets.new_empty(chunks.parts, stack.numel), packets.new_empty(chunks.parts, height * width)
     for rank in holders:
         start, stop = bounds[rank : rank + 2]
-        elements[:, start:stop] = read(rank, place.data, (chunks.parts, chunks.elements))[:, : stop - start]
+        elements[:, start:stop] = view_at(packets[rank], place.data, (chunks.parts, chunks.elements))[:, : stop - start]
         low, high = (row * width for row in stack.grid_rows(start, stop, block))
-        scales[:, low:high] = read(rank, place.scales, (chunks.parts, place.scales_in_part))[:, : high - low]
-    return elements.view(chunks.shape), scales.view(scale_shape(chunks.shape, block))
+        scales[:, low:high] = view_at(packets[rank], place.scales, (chunks.parts, place.scales_in_part))[
+            :, : high - low
+        ]
+    return elements.view(chunks.shape), scales.view(format.scale_shape(chunks.shape))

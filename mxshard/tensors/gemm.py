@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType, scaled_mm
 
+from mxshard.formats.format import ROW_BLOCK
 from mxshard.runtime.checks import check_dtype
 from mxshard.tensors.planes import Plane
 
@@ -57,7 +58,7 @@ def matmul_path(
         raise ValueError(f"a is on device {a.data.device} and b is on {b.data.device}; use one device")
     if k != depth:
         raise ValueError(f"a gives [{m}, {k}] and b gives [{depth}, {n}]; check transpose_a and transpose_b")
-    fits = a.data.dtype == b.data.dtype == torch.float8_e4m3fn and m * n * k > 0 and k % 32 == 0 and n % 16 == 0
+    fits = a.data.dtype == b.data.dtype == torch.float8_e4m3fn and m * n * k > 0 and k % ROW_BLOCK == 0 and n % 16 == 0
     return "native" if fits and has_mxfp8_gemm(a.data.device) else "decode"
 
 

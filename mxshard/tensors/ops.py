@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxshard.formats.blocks import Stack, scale_shape
-from mxshard.formats.plane_part import PlanePart
-from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.formats.blocks import Stack
+from mxshard.formats.format import FORMATS, Format, PlanePart
+from mxshard.formats.recipe import Recipe
 from mxshard.kernels import cast as cast_kernel
 from mxshard.kernels import dequantize as dequantize_kernel
 from mxshard.runtime.dispatch import operator, uses_triton
@@ -29,7 +29,7 @@ def cast_shard(
     if uses_triton(shard.device):
         cast_kernel.cast(shard, stack, start, targets, recipe, measure=measure)
     else:
-        flat = [PlanePart(plane, data.view(-1), grid.flatten(0, -2)) for plane, data, grid, _ in targets]
+        flat = [PlanePart(format, data.view(-1), grid.flatten(0, -2)) for format, data, grid, _ in targets]
         reference.cast(shard.view(-1), stack, start, flat, recipe, measure=measure, write=True)
 
 
@@ -37,32 +37,37 @@ def decode_into(data: Tensor, scales: Tensor, out: Tensor, plane: str, element: 
     """Decodes the contiguous bytes of a whole plane into `out`, which has its shape."""
     if not out.numel():
         return
+    format = FORMATS[plane, element]
     with profiled("decode"):
         if uses_triton(out.device):
             skews = data.data_ptr() % 16, out.data_ptr() % 16
-            dequantize_kernel.prepare(out.shape, plane, element, out.device, out.dtype, skews)(data, scales, out)
+            dequantize_kernel.prepare(out.shape, format, out.device, out.dtype, skews)(data, scales, out)
         else:
             stack = Stack.of(out.shape)
-            source = PlanePart(plane, data.view(-1), scales.view(stack.grid(BLOCKS[plane])))
-            reference.decode(source, element, stack, 0, out.view(-1))
+            source = PlanePart(format, data.view(-1), scales.view(stack.grid(format.block)))
+            reference.decode(source, stack, out.view(-1))
 
 
-def _empty_planes(x: Tensor, planes: str, *_: Any, **__: Any) -> list[Tensor]:
-    outputs, shape = [], tuple(x.shape)
-    for plane in planes.split(","):
-        outputs.append(torch.empty(*shape, dtype=torch.uint8, device=x.device))
-        outputs.append(torch.empty(*scale_shape(shape, BLOCKS[plane]), dtype=torch.uint8, device=x.device))
-    return outputs
+@functools.cache
+def _recipe_and_formats(planes: str, *options: Any) -> tuple[Recipe, tuple[Format, ...]]:
+    recipe = Recipe(tuple(planes.split(",")), *options)
+    return recipe, recipe.formats
 
 
-@operator(_empty_planes)
+def _empty_planes(x: Tensor, formats: Sequence[Format]) -> list[Tensor]:
+    shape, device = tuple(x.shape), x.device
+    shapes = [each for format in formats for each in (shape, format.scale_shape(shape))]
+    return [torch.empty(*each, dtype=torch.uint8, device=device) for each in shapes]
+
+
+@operator(lambda x, *options: _empty_planes(x, _recipe_and_formats(*options)[1]))
 def quantize(
     x: Tensor, planes: str, element: torch.dtype, rounding: str, round_through: torch.dtype | None
 ) -> list[Tensor]:
     """Data and scale bytes of each of the comma-separated planes in turn."""
-    recipe = recipe_of(tuple(planes.split(",")), element, rounding, round_through)
-    outputs = _empty_planes(x, planes)
-    targets = list(map(PlanePart, recipe.planes, outputs[::2], outputs[1::2]))
+    recipe, formats = _recipe_and_formats(planes, element, rounding, round_through)
+    outputs = _empty_planes(x, formats)
+    targets = list(map(PlanePart, formats, outputs[::2], outputs[1::2]))
     cast_shard(x, Stack.of(x.shape), 0, targets, recipe, measure=True)
     return outputs
 

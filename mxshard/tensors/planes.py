@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxshard.formats.blocks import scale_shape
-from mxshard.formats.format import Format
+from mxshard.formats.format import FORMATS, ROW_BLOCK, Format
 from mxshard.formats.recipe import BLOCKS, DEFAULT, ELEMENTS, Recipe
 from mxshard.runtime.checks import check_dtype, check_recipe, check_sides, check_tensor
 from mxshard.tensors import ops
@@ -37,7 +36,7 @@ class Plane:
 
     @property
     def format(self) -> Format:
-        return Format(self.kind, self.data.dtype)
+        return FORMATS[self.kind, self.data.dtype]
 
     @property
     def shape(self) -> torch.Size:
@@ -50,28 +49,28 @@ class Plane:
 
     # Plain pickle cannot restore FP8 tensors, so the state holds bytes.
     def __getstate__(self) -> tuple[Tensor, torch.dtype, Tensor, str]:
-        return self.data.view(torch.uint8), self.data.dtype, self.scales.view(torch.uint8), self.kind
+        codes, scale_bytes = self.bytes()
+        return codes, self.data.dtype, scale_bytes, self.kind
 
     def __setstate__(self, state: tuple[Tensor, torch.dtype, Tensor, str]) -> None:
         data, element, scales, kind = state
-        vars(self).update(data=data.view(element), scales=scales.view(torch.float8_e8m0fnu), kind=kind)
+        vars(self).update(vars(self.of_bytes(data, scales, Format(kind, element))))
 
     def _check(self) -> None:
         if self.kind not in BLOCKS:
             raise ValueError(f"kind must be one of {tuple(BLOCKS)}; got {self.kind!r}")
         check_tensor("data", self.data, ELEMENTS, meta=True)
         check_sides("data", self.data.shape)
-        check_tensor("scales", self.scales, (torch.float8_e8m0fnu,), self.data.device, meta=True)
-        if self.scales.shape != (shape := scale_shape(self.data.shape, BLOCKS[self.kind])):
+        format = self.format
+        check_tensor("scales", self.scales, (format.scale,), self.data.device, meta=True)
+        if self.scales.shape != (shape := format.scale_shape(self.data.shape)):
             raise ValueError(f"scales has shape {tuple(self.scales.shape)}; pass the compact scales, of shape {shape}")
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Each element times its scale, rounded once to `dtype`."""
         self._check()
         check_dtype("the result", dtype)
-        return ops.dequantize(
-            self.data.view(torch.uint8), self.scales.view(torch.uint8), self.kind, self.data.dtype, dtype
-        )
+        return ops.dequantize(*self.bytes(), self.kind, self.data.dtype, dtype)
 
     def decode_into(self, out: Tensor) -> None:
         """As `dequantize`, into a contiguous tensor of the plane's shape. Nothing is checked."""
@@ -93,7 +92,7 @@ class Plane:
     def _arranged(self, orientation: str | None, swizzled: bool) -> Tensor:
         orientation, length = self._orient(orientation)
         grid = arrange_scales(self.scales.view(torch.uint8), self.kind, orientation, length, swizzled)
-        return grid.view(torch.float8_e8m0fnu)
+        return grid.view(self.scales.dtype)
 
     def padded_scales(self, orientation: str | None = None) -> Tensor:
         """Each matrix's scales, padded with zeros to multiples of (128, 4) if rowwise and of (4, 128) if colwise.
@@ -120,8 +119,10 @@ class Plane:
         orientation, length = self._orient(orientation)
         check_dtype("the result", dtype)
         rowwise, shape = orientation == "rowwise", tuple(self.data.shape)
-        if shape[-1 if rowwise else -2] % 32:
-            raise ValueError(f"data has shape {shape}, and torchao has no ragged blocks; pad it to a multiple of 32")
+        if shape[-1 if rowwise else -2] % ROW_BLOCK:
+            raise ValueError(
+                f"data has shape {shape}, and torchao has no ragged blocks; pad it to a multiple of {ROW_BLOCK}"
+            )
         if not rowwise and len(shape) > 2:
             raise ValueError(f"data has shape {shape}, and torchao has no colwise stacks; convert each matrix")
         from torchao.prototype.mx_formats.mx_tensor import MXTensor as TorchaoTensor
@@ -133,7 +134,7 @@ class Plane:
         data, grid = (self.data, grid) if rowwise else (self.data.T.contiguous(), grid.T)
         tensor = TorchaoTensor.from_qdata_and_scales(
             data,
-            grid.contiguous().view(torch.float8_e8m0fnu),
+            grid.contiguous().view(self.scales.dtype),
             dtype,
             kernel_preference=KernelPreference.EMULATED if kernel_preference is None else kernel_preference,
         )
@@ -170,8 +171,7 @@ def quantize(x: Tensor, recipe: Recipe = DEFAULT) -> MXTensor:
     check_sides("x", x.shape)
     check_recipe(recipe)
     outputs = ops.quantize(x, ",".join(recipe.planes), recipe.element, recipe.rounding, recipe.round_through)
-    planes = {
-        name: Plane(outputs[2 * i].view(recipe.element), outputs[2 * i + 1].view(torch.float8_e8m0fnu), name)
-        for i, name in enumerate(recipe.planes)
-    }
+    planes = {}
+    for format, codes, scale_bytes in zip(recipe.formats, outputs[::2], outputs[1::2], strict=True):
+        planes[format.kind] = Plane.of_bytes(codes, scale_bytes, format)
     return MXTensor(**planes)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mxshard.formats.blocks import BAND, Block, Stack
-from mxshard.formats.plane_part import PlanePart
+from mxshard.formats.format import PlanePart
 from mxshard.formats.ranges import ceil_div, round_up
 from mxshard.formats.recipe import BLOCKS, Recipe
 
@@ -46,6 +46,18 @@ def encode(scaled: Tensor, element: torch.dtype) -> Tensor:
     largest = torch.finfo(element).max
     data = scaled.clamp_(-largest, largest).to(element).view(torch.uint8)
     return data.masked_fill_(scaled.isnan(), 0x7F) if scaled.sum().isnan() else data
+
+
+def encode_blocks(blocks: Tensor, byte: Tensor, element: torch.dtype) -> Tensor:
+    """The codes of float32 blocks under their scale bytes."""
+    # The inverse of the scale. In uint8, 254 - 255 is 255 again: NaN.
+    return encode(blocks * powers_of_two(254 - byte), element)
+
+
+def values_of(codes: Tensor, element: torch.dtype) -> Tensor:
+    """The float32 value of each code, unscaled."""
+    table = torch.arange(256, dtype=torch.uint8, device=codes.device).view(element).float()
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 class Window(NamedTuple):
@@ -148,26 +160,20 @@ def cast(
     """With `measure`, fills the grids with the shard's own scales. With `write`, encodes it under the grids' scales."""
     for window in windows(stack, start, start + shard.numel()):
         x = round_through(window.read(shard, start), recipe)
-        for plane, data, grid, first in targets:
-            blocks = window.to_blocks(x, BLOCKS[plane])
+        for format, data, grid, first in targets:
+            blocks = window.to_blocks(x, format.block)
             if measure:
-                rows, entries = window.entries(grid, first, BLOCKS[plane])
+                rows, entries = window.entries(grid, first, format.block)
                 entries.copy_(scale_bytes(_amax(blocks)[rows], recipe))
             if write:
-                # The inverse of the scale. In uint8, 254 - 255 is 255 again: NaN.
-                scaled = blocks * powers_of_two(254 - window.scales(grid, first, BLOCKS[plane], blocks))
-                window.write(data, start, window.from_blocks(encode(scaled, recipe.element)))
+                codes = encode_blocks(blocks, window.scales(grid, first, format.block, blocks), format.element)
+                window.write(data, start, window.from_blocks(codes))
 
 
-def decode(source: PlanePart, element: torch.dtype, stack: Stack, start: int, out: Tensor) -> None:
-    """Decodes one plane of a shard into the flat `out`."""
-    plane, data, grid, first = source
-    values = torch.arange(256, dtype=torch.uint8, device=data.device).view(element).float()
-    for window in windows(stack, start, start + data.numel()):
-        codes = window.read(data, start)
-        blocks = window.to_blocks(values.index_select(0, codes.flatten().int()).view(codes.shape), BLOCKS[plane])
-        window.write(
-            out,
-            start,
-            window.from_blocks(blocks.mul_(powers_of_two(window.scales(grid, first, BLOCKS[plane], blocks)))),
-        )
+def decode(source: PlanePart, stack: Stack, out: Tensor) -> None:
+    """Decodes a whole plane into the flat `out`."""
+    format, data, grid, first = source
+    for window in windows(stack, 0, data.numel()):
+        blocks = window.to_blocks(values_of(window.read(data, 0), format.element), format.block)
+        blocks.mul_(powers_of_two(window.scales(grid, first, format.block, blocks)))
+        window.write(out, 0, window.from_blocks(blocks))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mxshard.formats.blocks import padded_shape
+from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT
 from mxshard.formats.ranges import round_up
 from mxshard.formats.recipe import ELEMENTS, Recipe
 from mxshard.kernels import rows as rows_kernel
@@ -28,7 +29,7 @@ def _is_swizzled(layout: Any) -> bool:
 
 
 def _scale_count(rows: int, cols: int, swizzled: bool) -> int:
-    height, width = padded_shape(rows, cols // 32, "rowwise") if swizzled else (rows, cols // 32)
+    height, width = padded_shape(rows, cols // ROW_BLOCK, "rowwise") if swizzled else (rows, cols // ROW_BLOCK)
     return height * width
 
 
@@ -59,12 +60,12 @@ def _dequantize_rows(data: Tensor, scales: Tensor, swizzled: bool, element: torc
         out = torch.empty_like(data, dtype=dtype, memory_format=torch.contiguous_format)
         rows_kernel.dequantize(data, scales, out, ops.recipe_of(ROWWISE.planes, element), swizzled)
         return out
-    grid = unswizzle(scales, data.shape[0], data.shape[1] // 32) if swizzled else scales
+    grid = unswizzle(scales, data.shape[0], data.shape[1] // ROW_BLOCK) if swizzled else scales
     return ops.dequantize(data, grid, "rowwise", element, dtype)
 
 
 def quantize_rows(
-    x: Tensor, alignment: int = 32, layout: str = "swizzled", recipe: Recipe = ROWWISE
+    x: Tensor, alignment: int = ROW_BLOCK, layout: str = "swizzled", recipe: Recipe = ROWWISE
 ) -> tuple[Tensor, Tensor]:
     """Casts a contiguous tensor, flattened to [M, K], to MXFP8 with 1×32 blocks.
 
@@ -79,16 +80,16 @@ def quantize_rows(
     check_tensor("x", x, meta=True)
     shape = x.shape
     check_sides("x", shape)
-    alignment = check_int("alignment", alignment, 32)
-    if alignment % 32:
-        raise ValueError(f"alignment must be a multiple of 32; got {alignment}")
+    alignment = check_int("alignment", alignment, ROW_BLOCK)
+    if alignment % ROW_BLOCK:
+        raise ValueError(f"alignment must be a multiple of {ROW_BLOCK}; got {alignment}")
     check_sides("a row of x, padded to alignment,", (1, round_up(shape[-1], alignment)))
     check_recipe(recipe)
     if recipe.planes != ROWWISE.planes:
         raise ValueError(f"recipe has planes {recipe.planes}; use planes=('rowwise',), or call mxshard.quantize")
     swizzled = _is_swizzled(layout)
     data, scales = _quantize_rows(x, alignment, swizzled, recipe.element, recipe.rounding, recipe.round_through)
-    return data.view(recipe.element), scales.view(torch.float8_e8m0fnu)
+    return data.view(recipe.element), scales.view(ROW_FORMAT.scale)
 
 
 def dequantize_rows(
@@ -97,10 +98,12 @@ def dequantize_rows(
     """Decodes what `quantize_rows` made with the same `layout`, to [M, padded K]. Scales may also be uint8."""
     check_tensor("data", data, ELEMENTS, meta=True)
     shape = data.shape
-    if len(shape) != 2 or shape[1] % 32:
-        raise ValueError(f"data has shape {tuple(shape)}; pass a matrix whose rows are padded to a multiple of 32")
+    if len(shape) != 2 or shape[1] % ROW_BLOCK:
+        raise ValueError(
+            f"data has shape {tuple(shape)}; pass a matrix whose rows are padded to a multiple of {ROW_BLOCK}"
+        )
     check_sides("data", shape)
-    check_tensor("scales", scales, (torch.float8_e8m0fnu, torch.uint8), data.device, meta=True)
+    check_tensor("scales", scales, (ROW_FORMAT.scale, torch.uint8), data.device, meta=True)
     check_dtype("the result", dtype)
     swizzled = _is_swizzled(layout)
     if scales.shape != (count := _scale_count(shape[0], shape[1], swizzled),):

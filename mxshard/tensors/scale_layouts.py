@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mxshard.formats.blocks import padded_shape
+from mxshard.formats.format import ROW_BLOCK
 from mxshard.runtime.dispatch import operator
 
 
 def repeat_square(grid: Tensor, orientation: str, length: int) -> Tensor:
     """A grid of square blocks as that of the 1×32 blocks of `length` rows, or the 32×1 blocks of as many columns."""
     axis = -2 if orientation == "rowwise" else -1
-    return grid.repeat_interleave(32, axis).narrow(axis, 0, length)
+    return grid.repeat_interleave(ROW_BLOCK, axis).narrow(axis, 0, length)
 
 
 def _pad_grid(grid: Tensor, plane: str) -> Tensor:
@@ -39,7 +40,8 @@ def unswizzle(scales: Tensor, height: int, width: int) -> Tensor:
     return padded[:height, :width].contiguous()
 
 
-def _arrange(grid: Tensor, kind: str, orientation: str, length: int, swizzled: bool) -> Tensor:
+def _arrange_scales(grid: Tensor, kind: str, orientation: str, length: int, swizzled: bool) -> Tensor:
+    """The compact scale bytes of a plane, padded and perhaps swizzled. `length` is as for `repeat_square`."""
     if kind == "square":
         grid = repeat_square(grid, orientation, length)
     if not swizzled:
@@ -48,7 +50,4 @@ def _arrange(grid: Tensor, kind: str, orientation: str, length: int, swizzled: b
 
 
 # An operator, because Inductor cannot generate code whose result is viewed as E8M0.
-@operator(_arrange)
-def arrange_scales(grid: Tensor, kind: str, orientation: str, length: int, swizzled: bool) -> Tensor:
-    """The compact scale bytes of a plane, padded and perhaps swizzled. `length` is as for `repeat_square`."""
-    return _arrange(grid, kind, orientation, length, swizzled)
+arrange_scales = operator(fake=_arrange_scales)(_arrange_scales)

@@ -85,7 +85,7 @@ def launch_everything():
     for dtype in (torch.bfloat16, torch.uint8):
         unpacker = Unpacker(packing.places, dtype)
         unpacker(packets, mx.SQUARE, torch.empty(unpacker.size, dtype=dtype))
-    exchange = SeamExchange(Plan(packing.own(0)[0], 0, ["square"], "seams"), np.array([[16]]), x.device)
+    exchange = SeamExchange(Plan(packing.own(0)[0], 0, mx.SQUARE.formats, "seams"), np.array([[16]]), x.device)
     exchange.adopt(packets[0], exchange.buffer)
     data, *_ = operands.cast_operand(x, None, torch.float8_e5m2, True, True)
     data = data.view(torch.uint8)
