@@ -1,4 +1,4 @@
-"""The largest magnitude that a shard holds in each block."""
+"""The largest magnitude that a shard holds in each block, and the E8M0 scale byte of such an amax."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import triton
 import triton.language as tl
 
 from mxshard.formats.blocks import Stack
-from mxshard.formats.recipe import DEFAULT
+from mxshard.formats.ranges import ceil_div
+from mxshard.formats.recipe import DEFAULT, Recipe
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import format_of, launch
 from mxshard.kernels.tiles import COLWISE, ROWWISE, Extent, Tile
-from mxshard.kernels.tiling import extent, is_aligned, tile_ranges, tiling
+from mxshard.kernels.tiling import launch_on_tiles
+
+_CHUNK = 2048
 
 
 @triton.jit
@@ -57,16 +60,23 @@ def partial_amax(shard: torch.Tensor, stack: Stack, start: int, grids: dict[str,
     """The twin of `reference.partial_amax`."""
     given = {plane: (grid, grid.shape[1]) for plane, grid in grids.items()}
     planes = *given.get("rowwise", (None, None)), *given.get("colwise", (None, None))
-    stop = start + shard.numel()
-    for first, count, rows in tile_ranges(stack, start, stop, "amax"):
-        tile_options = tiling("amax", rows, is_aligned(shard, start), True)
-        arguments = shard, *planes, first, *extent(stack, start, stop)
-        launch(
-            amax_kernel,
-            (count,),
-            shard.device,
-            *arguments,
-            FORMAT=format_of(DEFAULT, shard.device),
-            TILING=tile_options,
-            warps=tile_options.warps,
-        )
+    launch_on_tiles(amax_kernel, "amax", shard, stack, start, planes, True, FORMAT=format_of(DEFAULT, shard.device))
+
+
+@triton.jit
+def scales_kernel(
+    amax: tl.tensor, scales: tl.tensor, count: tl.tensor, FORMAT: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
+    x = formats.round_through(formats.widen(tl.load(amax + index, index < count, other=0.0)), FORMAT)
+    tl.store(scales + index, formats.choose_scale(formats.as_float(formats.magnitude(x)), FORMAT)[0], index < count)
+
+
+def scale_bytes(amax: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+    """The twin of `reference.scale_bytes`."""
+    scales, count = torch.empty_like(amax, dtype=torch.uint8), amax.numel()
+    number_format = format_of(recipe, amax.device)
+    launch(
+        scales_kernel, (ceil_div(count, _CHUNK),), amax.device, amax, scales, count, FORMAT=number_format, CHUNK=_CHUNK
+    )
+    return scales

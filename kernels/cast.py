@@ -12,9 +12,9 @@ from mxshard.formats.blocks import Stack
 from mxshard.formats.format import PlanePart
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats, tiles
-from mxshard.kernels.launcher import format_of, launch
+from mxshard.kernels.launcher import format_of
 from mxshard.kernels.tiles import COLWISE, ROWWISE, SQUARE, Extent, Tile
-from mxshard.kernels.tiling import Rows, extent, is_aligned, tile_ranges, tiling
+from mxshard.kernels.tiling import is_aligned, launch_on_tiles
 
 
 @triton.jit
@@ -81,20 +81,5 @@ def cast(
     """The twin of `reference.cast` with `write`, for whole grids. `targets` are the recipe's planes."""
     given = {target.format.kind: (target.data, target.grid, target.grid.shape[-1]) for target in targets}
     planes = [argument for plane in BLOCKS for argument in given.get(plane, (None, None, None))]
-    stop = start + shard.numel()
-    loads, stores = is_aligned(shard, start), all(is_aligned(target.data, start) for target in targets)
-    for first, count, rows in tile_ranges(stack, start, stop, "cast"):
-        rows = Rows.ANY if rows is Rows.RAGGED and not measure else rows
-        tile_options = tiling("cast", rows, loads, stores)
-        arguments = shard, *planes, first, *extent(stack, start, stop)
-        number_format = format_of(recipe, shard.device)
-        launch(
-            cast_kernel,
-            (count,),
-            shard.device,
-            *arguments,
-            MEASURE=measure,
-            FORMAT=number_format,
-            TILING=tile_options,
-            warps=tile_options.warps,
-        )
+    stores, number_format = all(is_aligned(target.data, start) for target in targets), format_of(recipe, shard.device)
+    launch_on_tiles(cast_kernel, "cast", shard, stack, start, planes, stores, MEASURE=measure, FORMAT=number_format)

@@ -6,6 +6,8 @@ parts are neither cast nor sent. `sharded/gradient_packets.py` describes the pac
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -17,6 +19,15 @@ from mxshard.kernels.launcher import format_of, launch
 
 # (blocks of a program, elements in a thread's vector, warps), tuned on Hopper
 SHAPES = {"cast": (128, 8, 4), "sum": (64, 16, 4)}
+
+
+class Run(NamedTuple):
+    """Neighbouring elements of a part that are cast, and where their packet holds them."""
+
+    start: int
+    length: int
+    codes_at: int
+    scales_at: int
 
 
 @triton.jit
@@ -99,12 +110,7 @@ def sum_gradients_kernel(
 
 
 def _launch(
-    job: str,
-    parts: torch.Tensor,
-    own: int,
-    packets: torch.Tensor,
-    run: tuple[int, int, int, int],
-    *others: torch.Tensor | float,
+    job: str, parts: torch.Tensor, own: int, packets: torch.Tensor, run: Run, *others: torch.Tensor | float
 ) -> None:
     (blocks, vector, warps), (start, length, codes_at, scales_at), (peers, kept, _) = SHAPES[job], run, parts.shape
     kernel, depth = (cast_gradients_kernel, peers - 1) if job == "cast" else (sum_gradients_kernel, 1)
@@ -125,17 +131,11 @@ def _launch(
     )
 
 
-def cast(parts: torch.Tensor, own: int, packets: torch.Tensor, run: tuple[int, int, int, int]) -> None:
+def cast(parts: torch.Tensor, own: int, packets: torch.Tensor, run: Run) -> None:
     _launch("cast", parts, own, packets, run)
 
 
 def add_up(
-    parts: torch.Tensor,
-    own: int,
-    packets: torch.Tensor,
-    run: tuple[int, int, int, int],
-    out: torch.Tensor,
-    factor: float,
-    divisor: float,
+    parts: torch.Tensor, own: int, packets: torch.Tensor, run: Run, out: torch.Tensor, factor: float, divisor: float
 ) -> None:
     _launch("sum", parts, own, packets, run, len(parts), out, out.stride(0), factor, divisor)

@@ -7,11 +7,11 @@ import functools
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from mxshard.formats.blocks import BAND, Block, Stack
 from mxshard.formats.ranges import Ints
-from mxshard.kernels.launcher import KernelConstant
+from mxshard.kernels.launcher import KernelConstant, launch
 
 
 class Rows(enum.Enum):
@@ -84,7 +84,7 @@ def tiling(job: str, rows: Rows, loads: bool, stores: bool, skew_loads: bool = F
     )
 
 
-def is_aligned(shard: torch.Tensor, start: int) -> bool:
+def is_aligned(shard: Tensor, start: int) -> bool:
     return (shard.data_ptr() - start * shard.element_size()) % 16 == 0
 
 
@@ -109,3 +109,16 @@ def tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[int
         ranges += [(first, odd - first, rows), (odd, 1, Rows.ANY)]
         first = odd + 1
     return [*ranges, (first, last - first, rows)]
+
+
+def launch_on_tiles(
+    kernel: Any, job: str, shard: Tensor, stack: Stack, start: int, outputs: Any, stores: bool, **constants: Any
+) -> None:
+    """Runs `kernel` on every tile of a shard. `stores` is as in `Tiling`, and `TILING` follows `constants`."""
+    stop, device = start + shard.numel(), shard.device
+    loads, bounds = is_aligned(shard, start), extent(stack, start, stop)
+    for first, count, rows in tile_ranges(stack, start, stop, job):
+        if constants.get("MEASURE") is False and rows is Rows.RAGGED:  # see `Rows.RAGGED`
+            rows = Rows.ANY
+        constants["TILING"] = tiles = tiling(job, rows, loads, stores)
+        launch(kernel, (count,), device, shard, *outputs, first, *bounds, warps=tiles.warps, **constants)

@@ -56,13 +56,11 @@ class FileOutput:
     def _check_path(self) -> None:
         """Of the files in the source's folder, only an earlier cast may be replaced."""
         output, source = self._path, self._source
-        if output.exists() and any(map(output.samefile, source.files)):
+        is_beside_source = source.folder and output.parent.is_dir() and output.parent.samefile(source.folder)
+        is_read = output.exists() and any(map(output.samefile, source.files))
+        if is_read or (is_beside_source and output.is_file() and not is_cast(output)):
             raise ValueError(f"--output {output} is a file of the source; name another")
-        if source.folder is None or not output.parent.is_dir() or not output.parent.samefile(source.folder):
-            return
-        if output.is_file() and not is_cast(output):
-            raise ValueError(f"--output {output} is a file of the source; name another")
-        if output.name == WHOLE_FILE:
+        if is_beside_source and output.name == WHOLE_FILE:
             raise ValueError(f"--output {output} would be loaded in place of the source beside it; name another")
 
 

@@ -16,12 +16,8 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
 
 def first_export_option(args: argparse.Namespace) -> str | None:
     """One of those that were passed, if any."""
-    given = {
-        "--overwrite": args.overwrite,
-        "--dynamic-activations": args.dynamic_activations,
-        "--experts": args.experts,
-    }
-    return next((option for option, value in given.items() if value), None)
+    given = (name for name in ("overwrite", "dynamic_activations", "experts") if getattr(args, name))
+    return next((f"--{name.replace('_', '-')}" for name in given), None)
 
 
 def layout_options(args: argparse.Namespace) -> LayoutOptions:

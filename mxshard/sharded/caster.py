@@ -17,7 +17,7 @@ from mxshard.runtime.dispatch import never_traced
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.assembly import Assembly
 from mxshard.sharded.masters import MasterLayout
-from mxshard.sharded.packet import Packing, pack_tightly
+from mxshard.sharded.packet import pack_tightly
 from mxshard.sharded.pipeline import FirstPass, Pipeline
 from mxshard.sharded.shards import Shard, agree_on_cuts
 from mxshard.tensors.planes import MXTensor
@@ -71,12 +71,11 @@ class ShardCaster:
         comm = group if isinstance(group, Comm) else Comm(group)
         self._cuts, self.device = agree_on_cuts(shards, recipe, exchange, comm)
         self.shards, self.recipe, self.exchange = tuple(shards), recipe, exchange
-        self._packing = self._pack(slice(comm.rank, comm.rank + 1))
-        held = {index: shard.master for index, shard in enumerate(shards) if shard.master is not None}
-        self.masters = [master for master in held.values() if master.numel()]
-        layouts = [
-            MasterLayout(f"shards[{index}].master", master.numel()) for index, master in held.items() if master.numel()
-        ]
+        self._packing = pack_tightly(self._cuts, recipe.planes, exchange == "seams", slice(comm.rank, comm.rank + 1))
+        given = {f"shards[{index}].master": shard.master for index, shard in enumerate(shards)}
+        held = {name: master for name, master in given.items() if master is not None and master.numel()}
+        self.masters = list(held.values())
+        layouts = [MasterLayout(name, master.numel()) for name, master in held.items()]
         with torch.inference_mode(False):
             self.pipeline = Pipeline(self._cuts, self._packing, recipe, exchange, comm, self.device, layouts)
             # Byte 0 tells the other ranks, in `gather`, whether the rest holds a finished cast.
@@ -134,9 +133,6 @@ class ShardCaster:
         self._set_valid(True)
         return list(self._fragments)
 
-    def _pack(self, ranks: slice) -> Packing:
-        return pack_tightly(self._cuts, self.recipe.planes, self.exchange == "seams", ranks)
-
     def _set_valid(self, valid: bool) -> None:
         if valid != self._valid:
             self._packet[:1].fill_(valid)
@@ -155,4 +151,5 @@ class ShardCaster:
 
     @functools.cached_property
     def _assembly(self) -> Assembly:
-        return Assembly(self._cuts, self._pack(slice(None)), self.recipe, self.pipeline.exchange)
+        packing = pack_tightly(self._cuts, self.recipe.planes, self.exchange == "seams", slice(None))
+        return Assembly(self._cuts, packing, self.recipe, self.pipeline.exchange)

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from mxshard.formats.blocks import padded_shape
 from mxshard.formats.ranges import Ints, Runs, offsets_of
-from mxshard.kernels.copy import prepare_copy
-from mxshard.kernels.seams import prepare_adoption
+from mxshard.kernels.copy import prepare_adoption, prepare_copy
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.sharded.plan import Plan
 
@@ -41,7 +40,7 @@ class Exchange:
     pitch: Ints  # [planes, weights] bytes from one grid row to the next
 
     def scales(self, packet: Tensor) -> Tensor:
-        raise NotImplementedError
+        return self.buffer
 
     def send(self, packet: Tensor) -> None:
         pass
@@ -59,9 +58,6 @@ class GridExchange(Exchange):
         sizes = heights * self.pitch
         self.origin = offsets_of(sizes.ravel()).reshape(sizes.shape)
         self.buffer = torch.zeros(int(sizes.sum()), dtype=torch.uint8, device=device)
-
-    def scales(self, packet: Tensor) -> Tensor:
-        return self.buffer
 
 
 class SeamExchange(Exchange):

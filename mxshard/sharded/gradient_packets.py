@@ -17,6 +17,7 @@ from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT
 from mxshard.formats.ranges import ceil_div, round_up
 from mxshard.formats.recipe import DEFAULT
 from mxshard.kernels import gradients as gradients_kernel
+from mxshard.kernels.gradients import Run
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.tensors import reference
 
@@ -26,15 +27,6 @@ class Piece(NamedTuple):
 
     length: int
     is_cast: bool
-
-
-class Run(NamedTuple):
-    """Neighbouring elements of a part that are cast, and where their packet holds them."""
-
-    start: int
-    length: int
-    codes_at: int
-    scales_at: int
 
 
 class PartLayout:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -40,16 +41,8 @@ class LocalShards(NamedTuple):
     pieces: Ints  # [weights, 3] start, stop, and index of the dtype in INPUTS
 
 
-class Declaration(NamedTuple):
-    """A rank's checked arguments. All but `holding` must be the same on every rank."""
-
-    recipe: Recipe
-    exchange: str
-    shapes: list[tuple[int, ...]]
-    holding: LocalShards
-
-
-def declare(shards: Any, recipe: Any, exchange: Any, comm: Comm) -> Declaration:
+def declare(shards: Any, recipe: Any, exchange: Any, comm: Comm) -> tuple[list[tuple[int, ...]], LocalShards]:
+    """Checks this rank's arguments. Returns the shapes of the weights, and what it holds of them."""
     check_recipe(recipe)
     if exchange not in ("seams", "grids"):
         raise ValueError(f"exchange must be 'seams' or 'grids'; got {exchange!r}")
@@ -74,7 +67,7 @@ def declare(shards: Any, recipe: Any, exchange: Any, comm: Comm) -> Declaration:
             comm.check_device(f"{name}.master", device)
         start = check_offset(f"{name}.offset", shard.offset, shard.master.numel(), shape)
         pieces[index] = start, start + shard.master.numel(), INPUTS.index(shard.master.dtype)
-    return Declaration(recipe, exchange, shapes, LocalShards(device.type if device else None, pieces))
+    return shapes, LocalShards(device.type if device else None, pieces)
 
 
 def _local_device(shards: Any) -> torch.device | None:
@@ -83,24 +76,21 @@ def _local_device(shards: Any) -> torch.device | None:
     return tensors[0].device if tensors else None
 
 
-def _facts(declaration: Declaration) -> Facts:
-    facts = {
-        "the recipe": declaration.recipe,
-        "the exchange": declaration.exchange,
-        "the number of shards": len(declaration.shapes),
-    }
-    return facts | {f"shards[{index}].shape": shape for index, shape in enumerate(declaration.shapes)}
+def _facts(recipe: Recipe, exchange: str, shapes: Sequence[tuple[int, ...]]) -> Facts:
+    facts = {"the recipe": recipe, "the exchange": exchange, "the number of shards": len(shapes)}
+    return facts | {f"shards[{index}].shape": shape for index, shape in enumerate(shapes)}
 
 
 def agree_on_cuts(shards: Sequence[Shard], recipe: Recipe, exchange: str, comm: Comm) -> tuple[Cuts, torch.device]:
     """Every rank's intervals, and this rank's device. Every rank sees the same facts, so all raise or none does."""
     device = _local_device(shards)
-    own = agree(comm, lambda: declare(shards, recipe, exchange, comm), _facts, device)
-    holdings = comm.share(own.holding, device)
-    starts, stops, dtypes = np.stack([holding.pieces for holding in holdings]).transpose(2, 0, 1)
-    cuts = Cuts(own.shapes, starts, stops)
+    check = functools.partial(declare, shards, recipe, exchange, comm)
+    shapes, own = agree(comm, check, lambda declared: _facts(recipe, exchange, declared[0]), device)
+    ranks = comm.share(own, device)
+    starts, stops, dtypes = np.stack([rank.pieces for rank in ranks]).transpose(2, 0, 1)
+    cuts = Cuts(shapes, starts, stops)
     _check_one_dtype_for_each_weight(dtypes, held=stops > starts)
-    kind, *others = sorted({holding.device_type for holding in holdings if holding.device_type})
+    kind, *others = sorted({rank.device_type for rank in ranks if rank.device_type})
     if others:
         raise ValueError("ranks disagree on the device of their masters: some use the CPU and some CUDA. Use the same.")
     if device is None or device.type != kind:

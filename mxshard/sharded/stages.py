@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -61,20 +61,13 @@ class OutputOffsets(NamedTuple):
             yield PlanePart(format, codes, grid[:, : stack.grid(format.block)[1]], first)
 
 
-class Stages(Protocol):
-    def bind(self, masters: Sequence[Tensor]) -> None:
-        """Sets the checked masters of `plan.owned`. The caller keeps them alive."""
-
-    def run(self, stage: Stage, packet: Tensor, scales: Tensor) -> None: ...
-
-
 class TorchStages:
     def __init__(self, plan: Plan, offsets: OutputOffsets, recipe: Recipe) -> None:
         self._plan, self._offsets, self._recipe = plan, offsets, recipe
-        self._masters: list[Tensor] = []
 
     def bind(self, masters: Sequence[Tensor]) -> None:
-        self._masters = [master.detach().view(-1) for master in masters]
+        """Sets the checked, flat masters of `plan.owned`. The caller keeps them alive."""
+        self._masters = masters
 
     def run(self, stage: Stage, packet: Tensor, scales: Tensor) -> None:
         plan, (measure, write) = self._plan, stage.value
@@ -199,3 +192,6 @@ class TritonStages:
             irregular |= holds(np.maximum(self._stop - OVERREAD, 0)) & ~aligned[weight] & ~ragged
         kinds = [_Access.IRREGULAR, _Access.RAGGED, _Access.ALIGNED]
         return np.select([irregular, ragged, aligned[weight]], kinds, _Access.UNALIGNED_INPUT)
+
+
+Stages = TorchStages | TritonStages

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,13 +100,15 @@ def _check(x: Any, scale: Any, element: Any) -> None:
         _check_scalar("scale", scale, x.device)
 
 
-def _check_with_group(comm: Comm, x: Any, scale: Any, element: Any, check: bool) -> None:
-    def describe() -> str:
-        _check(x, scale, element)
-        comm.check_device("x", x.device)
-        return f"{element} on {x.device.type} with {'no' if scale is None else 'a'} scale"
+def _describe(comm: Comm, x: Any, scale: Any, element: Any) -> str:
+    _check(x, scale, element)
+    comm.check_device("x", x.device)
+    return f"{element} on {x.device.type} with {'no' if scale is None else 'a'} scale"
 
-    if check:
+
+def check_arguments(comm: Comm, describe: Callable[[], str], compare: bool) -> None:
+    """`describe` checks this rank's arguments. With `compare`, all ranks raise if one does or their texts differ."""
+    if compare:
         agree_through_store(comm, describe)
     else:
         describe()
@@ -134,7 +138,7 @@ def quantize_per_tensor(
     if comm is None:
         _check(x, scale, element)
     else:
-        _check_with_group(comm, x, scale, element, check)
+        check_arguments(comm, partial(_describe, comm, x, scale, element), check)
     if scale is None:
         amax = tensor_amax(x)
     else:

@@ -18,7 +18,7 @@ class Turn(Comm):
 
     def share(self, value, device=None):
         if isinstance(value, LocalShards):
-            return [declaration.holding for declaration in self.world["declared"]]
+            return [local for _, local in self.world["declared"]]
         return [value] * self.size
 
     def max(self, values):
