@@ -16,9 +16,8 @@ from mxshard.runtime.comm import Comm
 from mxshard.runtime.dispatch import never_traced
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.assembly import Assembly
-from mxshard.sharded.masters import MasterLayout
 from mxshard.sharded.packet import pack_tightly
-from mxshard.sharded.pipeline import FirstPass, Pipeline
+from mxshard.sharded.pipeline import FirstPass, MasterLayout, Pipeline
 from mxshard.sharded.shards import Shard, agree_on_cuts
 from mxshard.tensors.planes import MXTensor
 

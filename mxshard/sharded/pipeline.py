@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mxshard.formats.recipe import Recipe
+from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.exchange import Exchange, GridExchange, SeamExchange
-from mxshard.sharded.masters import MasterLayout, MasterWatch
 from mxshard.sharded.packet import Packing
 from mxshard.sharded.plan import Cuts, Plan
 from mxshard.sharded.stages import OutputOffsets, Stage, Stages, TorchStages, TritonStages
@@ -21,6 +23,39 @@ from mxshard.sharded.stages import OutputOffsets, Stage, Stages, TorchStages, Tr
 # Runs once the masters are known to be valid. It may return stages to replace those that read each element
 # first, and these may update the masters as they go.
 FirstPass = Callable[[], Stages | None]
+
+_READINGS = Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous, operator.attrgetter("dtype")
+
+
+class MasterWatch:
+    """Kernels hold the masters' addresses. This notices that their memory was replaced, freed, shrunk or reshaped."""
+
+    def __init__(self, masters: Sequence[Tensor]) -> None:
+        self._storages = [master.untyped_storage() for master in masters]
+        self._state = self._read(masters)
+
+    def unchanged(self, masters: Sequence[Tensor]) -> bool:
+        return self._read(masters) == self._state
+
+    def _read(self, masters: Sequence[Tensor]) -> list[list[Any]]:
+        """All that a kernel assumes of the masters. It is read at every cast, so the loops are left to `map`."""
+        sizes = list(map(torch.UntypedStorage.nbytes, self._storages))
+        return [sizes, *(list(map(reading, masters)) for reading in _READINGS)]  # type: ignore[arg-type]
+
+
+class MasterLayout(NamedTuple):
+    """What a cast expects of one master."""
+
+    name: str  # in errors
+    length: int
+    parts: int = 1  # it is this many equal shards, of as many weights of the plan
+
+    def check(self, master: Tensor, device: torch.device | None) -> None:
+        check_tensor(self.name, master, device=device)
+        if master.numel() != self.length:
+            raise ValueError(
+                f"{self.name} now has {master.numel()} elements, not {self.length}; restore it, or plan the cast again"
+            )
 
 
 @functools.cache

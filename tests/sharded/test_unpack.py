@@ -12,9 +12,8 @@ from turns import Turn
 import mxshard as mx
 from mxshard.formats.chunks import Chunks
 from mxshard.sharded.exchange import STALE_SEAMS
-from mxshard.sharded.masters import MasterLayout
 from mxshard.sharded.packet import pack_evenly
-from mxshard.sharded.pipeline import Pipeline
+from mxshard.sharded.pipeline import MasterLayout, Pipeline
 from mxshard.sharded.unpack import Unpacker
 
 
