@@ -43,6 +43,7 @@ class Format(NamedTuple):
 FORMATS = {(kind, element): Format(kind, element) for kind in BLOCKS for element in ELEMENTS}
 ROW_FORMAT, SQUARE_FORMAT = Format("rowwise"), Format("square")
 ROW_BLOCK = ROW_FORMAT.block[1]  # elements in a rowwise block
+NAN_BYTE = 0xFF  # NaN as a scale, where it is the largest byte, and as a code
 
 
 class PlanePart(NamedTuple):

@@ -42,7 +42,8 @@ class Assembly:
         heights, widths = np.stack([stack.grid(block) for block in blocks], 1)
         self._data_at, self._data_size = _end_to_end(np.stack([each.code_bytes(stack.numel) for each in self._formats]))
         self._scales_at, self._scales_size = _end_to_end(heights * widths)
-        runs = Runs.of(packets + packing.data, self._data_at[:, None] + starts, stops - starts)
+        first, end = np.stack([(each.code_bytes(starts), each.code_bytes(stops)) for each in self._formats], 1)
+        runs = Runs.of(packets + packing.data, self._data_at[:, None] + first, end - first)
         self._copy_data = copier(runs, device)
         if isinstance(exchange, GridExchange):
             runs = _unpadding(exchange, heights, widths, self._scales_at)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.blocks import padded_shape
+from mxshard.formats.format import NAN_BYTE
 from mxshard.formats.ranges import Ints, Runs, offsets_of
 from mxshard.kernels.copy import prepare_adoption, prepare_copy
 from mxshard.runtime.dispatch import uses_triton
@@ -93,7 +94,7 @@ class SeamExchange(Exchange):
         for entry, slot, length in zip(*(field.tolist() for field in self._runs), strict=True):
             scales, slots = packet[entry : entry + length], slice(slot, slot + length)
             moved = scales != self.buffer[slots]
-            scales.copy_(agreed[slots].masked_fill(moved, 0xFF))
+            scales.copy_(agreed[slots].masked_fill(moved, NAN_BYTE))
             if moved.any():
                 packet[0] = STALE_SEAMS
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mxshard.formats.format import NAN_BYTE
 from mxshard.formats.recipe import Recipe
 from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.comm import Comm
@@ -172,7 +173,7 @@ class Pipeline:
             try:
                 masters = self.bind(masters)
             except (TypeError, ValueError):
-                packet.fill_(0xFF)
+                packet.fill_(NAN_BYTE)
                 raise
             packet[:1].zero_()
             self._stages.run(Stage.FUSED, packet, packet)
@@ -207,4 +208,4 @@ class Pipeline:
     def _join_exchange_without_casting(self) -> None:
         """Sends the scale of NaN, so the blocks that other ranks share with this one decode to NaN."""
         if self.exchange.buffer.numel():
-            self.comm.max(self.exchange.buffer.fill_(0xFF))
+            self.comm.max(self.exchange.buffer.fill_(NAN_BYTE))

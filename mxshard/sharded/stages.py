@@ -76,11 +76,14 @@ class TorchStages:
                 start, stop = int(starts[weight]), int(stops[weight])
                 if start == stop:
                     continue
-                part = slice(start - plan.start[weight], stop - plan.start[weight])
+                low, high = start - plan.start[weight], stop - plan.start[weight]
                 whole = self._offsets.parts_of(plan, weight, packet, scales)
-                targets = [target._replace(data=target.data[part]) for target in whole]
+                targets = [
+                    PlanePart(format, codes[format.code_bytes(low) : format.code_bytes(high)], grid, first)
+                    for format, codes, grid, first in whole
+                ]
                 stack = plan.stack.pick(weight)
-                reference.cast(master[part], stack, start, targets, self._recipe, measure=measure, write=write)
+                reference.cast(master[low:high], stack, start, targets, self._recipe, measure=measure, write=write)
 
 
 class TritonStages:
@@ -98,7 +101,7 @@ class TritonStages:
         jobs[:, :6] = np.stack(extent(self._stack, self._start, self._stop), 1)
         for format, data, origin, pitch in zip(plan.formats, *offsets, strict=True):
             field = cast_many.FIRST_PLANE.value + cast_many.PLANE_FIELDS.value * list(BLOCKS).index(format.kind)
-            jobs[:, field : field + 3] = np.stack([data - plan.start, origin, pitch], 1)[plan.owned]
+            jobs[:, field : field + 3] = np.stack([data - format.code_bytes(plan.start), origin, pitch], 1)[plan.owned]
             assert not (jobs[:, field] % 16 * (self._stack.cols % 16 == 0)).any(), "regular tiles need aligned stores"
         self._jobs = torch.from_numpy(jobs).to(device)
         self._masters = torch.zeros(len(jobs), dtype=torch.int64, device=device)

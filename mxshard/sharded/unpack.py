@@ -49,7 +49,10 @@ class Unpacker:
         self.slots: list[Slot] = []
         self.size = round_up(16 * len(places), _ALIGNMENT) if self._keeps_planes else 0
         for index, place in enumerate(places):
-            scales_at = self.size + round_up(math.prod(place.chunks.shape), _ALIGNMENT)
+            count = math.prod(place.chunks.shape)
+            scales_at = self.size + round_up(
+                SQUARE_FORMAT.code_bytes(count) if self._keeps_planes else count, _ALIGNMENT
+            )
             self.slots.append(Slot(self.size, scales_at, 4 * index))  # the compiler wants its inputs 16 bytes apart
             scales = math.prod(SQUARE_FORMAT.scale_shape(place.chunks.shape)) if self._keeps_planes else 0
             self.size = scales_at + round_up(scales, _ALIGNMENT)
