@@ -12,7 +12,7 @@ from mxshard.formats.recipe import DEFAULT, Recipe
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import format_of, launch
 from mxshard.kernels.tiles import COLWISE, ROWWISE, Extent, Tile
-from mxshard.kernels.tiling import launch_on_tiles
+from mxshard.kernels.tiling import is_aligned, shard_launches
 
 _CHUNK = 2048
 
@@ -60,7 +60,9 @@ def partial_amax(shard: torch.Tensor, stack: Stack, start: int, grids: dict[str,
     """The twin of `reference.partial_amax`."""
     given = {plane: (grid, grid.shape[1]) for plane, grid in grids.items()}
     planes = *given.get("rowwise", (None, None)), *given.get("colwise", (None, None))
-    launch_on_tiles(amax_kernel, "amax", shard, stack, start, planes, True, FORMAT=format_of(DEFAULT, shard.device))
+    stop, device, format = start + shard.numel(), shard.device, format_of(DEFAULT, shard.device)
+    for grid, place, options in shard_launches("amax", stack, start, stop, is_aligned(shard, start), True):
+        launch(amax_kernel, grid, device, shard, *planes, *place, FORMAT=format, TILING=options, warps=options.warps)
 
 
 @triton.jit

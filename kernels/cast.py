@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -12,9 +13,9 @@ from mxshard.formats.blocks import Stack
 from mxshard.formats.format import PlanePart
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats, tiles
-from mxshard.kernels.launcher import format_of
+from mxshard.kernels.launcher import format_of, launch
 from mxshard.kernels.tiles import COLWISE, ROWWISE, SQUARE, Extent, Tile
-from mxshard.kernels.tiling import is_aligned, launch_on_tiles
+from mxshard.kernels.tiling import is_aligned, shard_launches
 
 
 @triton.jit
@@ -81,5 +82,8 @@ def cast(
     """The twin of `reference.cast` with `write`, for whole grids. `targets` are the recipe's planes."""
     given = {target.format.kind: (target.data, target.grid, target.grid.shape[-1]) for target in targets}
     planes = [argument for plane in BLOCKS for argument in given.get(plane, (None, None, None))]
-    stores, number_format = all(is_aligned(target.data, start) for target in targets), format_of(recipe, shard.device)
-    launch_on_tiles(cast_kernel, "cast", shard, stack, start, planes, stores, MEASURE=measure, FORMAT=number_format)
+    loads, stores = is_aligned(shard, start), all(is_aligned(target.data, start) for target in targets)
+    device = shard.device
+    constants: dict[str, Any] = {"MEASURE": measure, "FORMAT": format_of(recipe, device)}
+    for grid, place, options in shard_launches("cast", stack, start, start + shard.numel(), loads, stores, measure):
+        launch(cast_kernel, grid, device, shard, *planes, *place, **constants, TILING=options, warps=options.warps)

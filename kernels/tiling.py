@@ -7,11 +7,11 @@ import functools
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from mxshard.formats.blocks import BAND, Block, Stack
 from mxshard.formats.ranges import Ints
-from mxshard.kernels.launcher import KernelConstant, launch
+from mxshard.kernels.launcher import KernelConstant
 
 
 class Rows(enum.Enum):
@@ -84,7 +84,7 @@ def tiling(job: str, rows: Rows, loads: bool, stores: bool, skew_loads: bool = F
     )
 
 
-def is_aligned(shard: Tensor, start: int) -> bool:
+def is_aligned(shard: torch.Tensor, start: int) -> bool:
     return (shard.data_ptr() - start * shard.element_size()) % 16 == 0
 
 
@@ -98,8 +98,7 @@ def is_odd_cut(cut: Ints, cols: Ints) -> Ints:
     return cut % np.where(cols % 16, cols, 16) != 0
 
 
-@functools.lru_cache(maxsize=4096)
-def tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[int, int, Rows]]:
+def _tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[int, int, Rows]]:
     """A shard's tiles as (first, count, rows). A tile with an odd cut is set apart, so that the rest stay fast."""
     block, rows = tile_shape(job), Rows.of_length(stack.cols)
     first, last = stack.span(start, stop, block)
@@ -111,14 +110,13 @@ def tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[int
     return [*ranges, (first, last - first, rows)]
 
 
-def launch_on_tiles(
-    kernel: Any, job: str, shard: Tensor, stack: Stack, start: int, outputs: Any, stores: bool, **constants: Any
-) -> None:
-    """Runs `kernel` on every tile of a shard. `stores` is as in `Tiling`, and `TILING` follows `constants`."""
-    stop, device = start + shard.numel(), shard.device
-    loads, bounds = is_aligned(shard, start), extent(stack, start, stop)
-    for first, count, rows in tile_ranges(stack, start, stop, job):
-        if constants.get("MEASURE") is False and rows is Rows.RAGGED:  # see `Rows.RAGGED`
-            rows = Rows.ANY
-        constants["TILING"] = tiles = tiling(job, rows, loads, stores)
-        launch(kernel, (count,), device, shard, *outputs, first, *bounds, warps=tiles.warps, **constants)
+@functools.lru_cache(maxsize=4096)
+def shard_launches(
+    job: str, stack: Stack, start: int, stop: int, loads: bool, stores: bool, measures: bool = True
+) -> list[tuple[tuple[int], tuple[int, ...], Tiling]]:
+    """The launches that cover a shard, each as its grid, its first tile followed by the extent, and its `TILING`."""
+    launches = []
+    for first, count, rows in _tile_ranges(stack, start, stop, job):
+        rows = Rows.ANY if rows is Rows.RAGGED and not measures else rows
+        launches.append(((count,), (first, *extent(stack, start, stop)), tiling(job, rows, loads, stores)))
+    return launches

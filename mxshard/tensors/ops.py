@@ -37,11 +37,11 @@ def decode_into(data: Tensor, scales: Tensor, out: Tensor, plane: str, element: 
     """Decodes the contiguous bytes of a whole plane into `out`, which has its shape."""
     if not out.numel():
         return
-    format = FORMATS[plane, element]
+    format, device = FORMATS[plane, element], out.device
     with profiled("decode"):
-        if uses_triton(out.device):
+        if uses_triton(device):
             skews = data.data_ptr() % 16, out.data_ptr() % 16
-            dequantize_kernel.prepare(out.shape, format, out.device, out.dtype, skews)(data, scales, out)
+            dequantize_kernel.prepare(out.shape, format, device, out.dtype, skews)(data, scales, out)
         else:
             stack = Stack.of(out.shape)
             source = PlanePart(format, data.view(-1), scales.view(stack.grid(format.block)))
@@ -55,9 +55,11 @@ def _recipe_and_formats(planes: str, *options: Any) -> tuple[Recipe, tuple[Forma
 
 
 def _empty_planes(x: Tensor, formats: Sequence[Format]) -> list[Tensor]:
-    shape, device = tuple(x.shape), x.device
-    shapes = [each for format in formats for each in (shape, format.scale_shape(shape))]
-    return [torch.empty(*each, dtype=torch.uint8, device=device) for each in shapes]
+    outputs, shape, device = [], tuple(x.shape), x.device
+    for format in formats:
+        outputs.append(torch.empty(*shape, dtype=torch.uint8, device=device))
+        outputs.append(torch.empty(*format.scale_shape(shape), dtype=torch.uint8, device=device))
+    return outputs
 
 
 @operator(lambda x, *options: _empty_planes(x, _recipe_and_formats(*options)[1]))

@@ -60,10 +60,10 @@ class Plane:
         if self.kind not in BLOCKS:
             raise ValueError(f"kind must be one of {tuple(BLOCKS)}; got {self.kind!r}")
         check_tensor("data", self.data, ELEMENTS, meta=True)
-        check_sides("data", self.data.shape)
-        format = self.format
+        format, sides = self.format, tuple(self.data.shape)
+        check_sides("data", sides)
         check_tensor("scales", self.scales, (format.scale,), self.data.device, meta=True)
-        if self.scales.shape != (shape := format.scale_shape(self.data.shape)):
+        if self.scales.shape != (shape := format.scale_shape(sides)):
             raise ValueError(f"scales has shape {tuple(self.scales.shape)}; pass the compact scales, of shape {shape}")
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -172,6 +172,6 @@ def quantize(x: Tensor, recipe: Recipe = DEFAULT) -> MXTensor:
     check_recipe(recipe)
     outputs = ops.quantize(x, ",".join(recipe.planes), recipe.element, recipe.rounding, recipe.round_through)
     planes = {}
-    for format, codes, scale_bytes in zip(recipe.formats, outputs[::2], outputs[1::2], strict=True):
-        planes[format.kind] = Plane.of_bytes(codes, scale_bytes, format)
+    for index, kind in enumerate(recipe.planes):
+        planes[kind] = Plane.of_bytes(outputs[2 * index], outputs[2 * index + 1], FORMATS[kind, recipe.element])
     return MXTensor(**planes)
