@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from mxshard.formats.blocks import Stack
-from mxshard.formats.format import Format
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import Prepared, format_of
@@ -41,7 +40,12 @@ def dequantize_kernel(
 
 @functools.lru_cache(maxsize=4096)
 def prepare(
-    shape: tuple[int, ...], format: Format, device: torch.device, dtype: torch.dtype, skews: tuple[int, int]
+    shape: tuple[int, ...],
+    plane: str,
+    element: torch.dtype,
+    device: torch.device,
+    dtype: torch.dtype,
+    skews: tuple[int, int],
 ) -> Prepared:
     """A launch on (data, grid, out).
 
@@ -49,11 +53,11 @@ def prepare(
     """
     stack = Stack.of(shape)
     programs = math.prod(stack.grid(tile_shape("decode")))
-    sizes = stack.grid(format.block)[1], stack.rows, stack.cols, stack.matrices * stack.rows
+    sizes = stack.grid(BLOCKS[plane])[1], stack.rows, stack.cols, stack.matrices * stack.rows
     tile_options = tiling("decode", Rows.of_length(stack.cols), skews[0] == 0, skews[1] == 0)
     constants = {
-        "PLANE": list(BLOCKS).index(format.kind),
-        "FORMAT": format_of(Recipe((format.kind,), format.element), device),
+        "PLANE": list(BLOCKS).index(plane),
+        "FORMAT": format_of(Recipe((plane,), element), device),
         "TILING": tile_options,
     }
     return Prepared(dequantize_kernel, (programs,), device, *sizes, warps=tile_options.warps, **constants)

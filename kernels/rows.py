@@ -91,26 +91,20 @@ def dequantize_rows_kernel(
     tl.store(out + index, formats.narrow(x, out.dtype.element_ty, FORMAT.native), inside)
 
 
-def _plan(job: str, out: torch.Tensor, recipe: Recipe, swizzled: bool) -> tuple[tuple[int], dict[str, Any]]:
-    (height, width, warps, vector), (rows, cols) = SHAPES[job], out.shape
+def _run(kernel: Any, job: str, out: torch.Tensor, recipe: Recipe, swizzled: bool, *arguments: Any) -> None:
+    (height, width, warps, vector), (rows, cols), device = SHAPES[job], out.shape, out.device
     tiles = ceil_div(round_up(rows, 128) if swizzled else rows, height) * ceil_div(cols, width)
-    number_format, vector = format_of(recipe, out.device), vector // out.itemsize
-    return (tiles,), {
-        "FORMAT": number_format,
-        "SWIZZLED": swizzled,
-        "HEIGHT": height,
-        "WIDTH": width,
-        "VECTOR": vector,
-        "warps": warps,
-    }
+    options: dict[str, Any] = {"FORMAT": format_of(recipe, device), "SWIZZLED": swizzled}
+    options.update(HEIGHT=height, WIDTH=width, VECTOR=vector // out.itemsize)
+    launch(kernel, (tiles,), device, *arguments, warps=warps, **options)
 
 
 def quantize(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, recipe: Recipe, swizzled: bool) -> None:
     """Writes every byte of `data` and `scales`, their padding included."""
-    (grid, options), (rows, cols) = _plan("quantize", data, recipe, swizzled), data.shape
-    launch(quantize_rows_kernel, grid, x.device, x, data, scales, rows, cols // 32, x.shape[-1], **options)
+    rows, cols = data.shape
+    _run(quantize_rows_kernel, "quantize", data, recipe, swizzled, x, data, scales, rows, cols // 32, x.shape[-1])
 
 
 def dequantize(data: torch.Tensor, scales: torch.Tensor, out: torch.Tensor, recipe: Recipe, swizzled: bool) -> None:
-    (grid, options), (rows, cols) = _plan("dequantize", out, recipe, swizzled), data.shape
-    launch(dequantize_rows_kernel, grid, out.device, data, scales, out, rows, cols // 32, **options)
+    rows, cols = data.shape
+    _run(dequantize_rows_kernel, "dequantize", out, recipe, swizzled, data, scales, out, rows, cols // 32)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,21 +36,15 @@ def decode_into(data: Tensor, scales: Tensor, out: Tensor, plane: str, element: 
     """Decodes the contiguous bytes of a whole plane into `out`, which has its shape."""
     if not out.numel():
         return
-    format, device = FORMATS[plane, element], out.device
+    device = out.device
     with profiled("decode"):
         if uses_triton(device):
             skews = data.data_ptr() % 16, out.data_ptr() % 16
-            dequantize_kernel.prepare(out.shape, format, device, out.dtype, skews)(data, scales, out)
+            dequantize_kernel.prepare(out.shape, plane, element, device, out.dtype, skews)(data, scales, out)
         else:
-            stack = Stack.of(out.shape)
+            stack, format = Stack.of(out.shape), FORMATS[plane, element]
             source = PlanePart(format, data.view(-1), scales.view(stack.grid(format.block)))
             reference.decode(source, stack, out.view(-1))
-
-
-@functools.cache
-def _recipe_and_formats(planes: str, *options: Any) -> tuple[Recipe, tuple[Format, ...]]:
-    recipe = Recipe(tuple(planes.split(",")), *options)
-    return recipe, recipe.formats
 
 
 def _empty_planes(x: Tensor, formats: Sequence[Format]) -> list[Tensor]:
@@ -62,12 +55,13 @@ def _empty_planes(x: Tensor, formats: Sequence[Format]) -> list[Tensor]:
     return outputs
 
 
-@operator(lambda x, *options: _empty_planes(x, _recipe_and_formats(*options)[1]))
+@operator(lambda x, planes, element, *_: _empty_planes(x, [FORMATS[kind, element] for kind in planes.split(",")]))
 def quantize(
     x: Tensor, planes: str, element: torch.dtype, rounding: str, round_through: torch.dtype | None
 ) -> list[Tensor]:
     """Data and scale bytes of each of the comma-separated planes in turn."""
-    recipe, formats = _recipe_and_formats(planes, element, rounding, round_through)
+    recipe = recipe_of(tuple(planes.split(",")), element, rounding, round_through)
+    formats = recipe.formats
     outputs = _empty_planes(x, formats)
     targets = list(map(PlanePart, formats, outputs[::2], outputs[1::2]))
     cast_shard(x, Stack.of(x.shape), 0, targets, recipe, measure=True)
