@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from mxshard.formats.blocks import Stack
-from mxshard.formats.plane_part import PlanePart
+from mxshard.formats.format import PlanePart
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import format_of, launch
 from mxshard.kernels.tiles import COLWISE, ROWWISE, SQUARE, Extent, Tile
-from mxshard.kernels.tiling import Rows, extent, is_aligned, tile_ranges, tiling
+from mxshard.kernels.tiling import is_aligned, shard_launches
 
 
 @triton.jit
@@ -79,22 +80,10 @@ def cast(
     shard: torch.Tensor, stack: Stack, start: int, targets: Sequence[PlanePart], recipe: Recipe, *, measure: bool
 ) -> None:
     """The twin of `reference.cast` with `write`, for whole grids. `targets` are the recipe's planes."""
-    given = {target.plane: (target.data, target.grid, target.grid.shape[-1]) for target in targets}
+    given = {target.format.kind: (target.data, target.grid, target.grid.shape[-1]) for target in targets}
     planes = [argument for plane in BLOCKS for argument in given.get(plane, (None, None, None))]
-    stop = start + shard.numel()
     loads, stores = is_aligned(shard, start), all(is_aligned(target.data, start) for target in targets)
-    for first, count, rows in tile_ranges(stack, start, stop, "cast"):
-        rows = Rows.ANY if rows is Rows.RAGGED and not measure else rows
-        tile_options = tiling("cast", rows, loads, stores)
-        arguments = shard, *planes, first, *extent(stack, start, stop)
-        number_format = format_of(recipe, shard.device)
-        launch(
-            cast_kernel,
-            (count,),
-            shard.device,
-            *arguments,
-            MEASURE=measure,
-            FORMAT=number_format,
-            TILING=tile_options,
-            warps=tile_options.warps,
-        )
+    device = shard.device
+    constants: dict[str, Any] = {"MEASURE": measure, "FORMAT": format_of(recipe, device)}
+    for grid, place, options in shard_launches("cast", stack, start, start + shard.numel(), loads, stores, measure):
+        launch(cast_kernel, grid, device, shard, *planes, *place, **constants, TILING=options, warps=options.warps)

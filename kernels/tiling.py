@@ -98,8 +98,7 @@ def is_odd_cut(cut: Ints, cols: Ints) -> Ints:
     return cut % np.where(cols % 16, cols, 16) != 0
 
 
-@functools.lru_cache(maxsize=4096)
-def tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[int, int, Rows]]:
+def _tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[int, int, Rows]]:
     """A shard's tiles as (first, count, rows). A tile with an odd cut is set apart, so that the rest stay fast."""
     block, rows = tile_shape(job), Rows.of_length(stack.cols)
     first, last = stack.span(start, stop, block)
@@ -109,3 +108,15 @@ def tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[int
         ranges += [(first, odd - first, rows), (odd, 1, Rows.ANY)]
         first = odd + 1
     return [*ranges, (first, last - first, rows)]
+
+
+@functools.lru_cache(maxsize=4096)
+def shard_launches(
+    job: str, stack: Stack, start: int, stop: int, loads: bool, stores: bool, measures: bool = True
+) -> list[tuple[tuple[int], tuple[int, ...], Tiling]]:
+    """The launches that cover a shard, each as its grid, its first tile followed by the extent, and its `TILING`."""
+    launches = []
+    for first, count, rows in _tile_ranges(stack, start, stop, job):
+        rows = Rows.ANY if rows is Rows.RAGGED and not measures else rows
+        launches.append(((count,), (first, *extent(stack, start, stop)), tiling(job, rows, loads, stores)))
+    return launches

@@ -1,4 +1,4 @@
-"""The two ways in which ranks settle the scales of the blocks they share.
+"""The two ways in which ranks all-reduce the scales of the blocks they share.
 
 Both reduce amax as E8M0 bytes: these are monotone in amax, with NaN on top, so their MAX is the byte of the MAX.
 """
@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.blocks import padded_shape
+from mxshard.formats.format import NAN_BYTE
 from mxshard.formats.ranges import Ints, Runs, offsets_of
-from mxshard.formats.recipe import BLOCKS
-from mxshard.kernels.copy import prepare_copy
-from mxshard.kernels.seams import prepare_adoption
+from mxshard.kernels.copy import prepare_adoption, prepare_copy
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.sharded.plan import Plan
 
@@ -42,7 +41,7 @@ class Exchange:
     pitch: Ints  # [planes, weights] bytes from one grid row to the next
 
     def scales(self, packet: Tensor) -> Tensor:
-        raise NotImplementedError
+        return self.buffer
 
     def send(self, packet: Tensor) -> None:
         pass
@@ -55,25 +54,22 @@ class GridExchange(Exchange):
     """Reduces the whole padded grids, in place. Every rank ends with all scales."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        shapes = [padded_shape(*plan.stack.grid(BLOCKS[plane]), plane) for plane in plan.planes]
+        shapes = [padded_shape(*plan.stack.grid(format.block), format.kind) for format in plan.formats]
         heights, self.pitch = np.stack(shapes, 1)
         sizes = heights * self.pitch
         self.origin = offsets_of(sizes.ravel()).reshape(sizes.shape)
         self.buffer = torch.zeros(int(sizes.sum()), dtype=torch.uint8, device=device)
-
-    def scales(self, packet: Tensor) -> Tensor:
-        return self.buffer
 
 
 class SeamExchange(Exchange):
     """Reduces only the entries that a cut crosses. Scales live in the packet, at `places`, and travel with it."""
 
     def __init__(self, plan: Plan, places: Ints, device: torch.device) -> None:
-        self.pitch = np.stack([plan.stack.grid(BLOCKS[plane])[1] for plane in plan.planes])
+        self.pitch = np.stack([plan.stack.grid(format.block)[1] for format in plan.formats])
         self.origin = places - plan.first_row * self.pitch
         entry, slot, length, total = map(np.array, zip(*plan.seams, strict=True))
         runs = Runs.of(self.origin[:, None] + entry, offsets_of(total)[:, None, None] + slot, length)
-        # Whole rows inside one band have the same seams at their head and at their tail. `adopt` must meet them once.
+        # Whole rows inside one band have the same seams at their head and at their tail. `adopt` must visit them once.
         self._runs = runs = Runs(*np.unique(np.stack(runs), axis=1))
         self._send, self._receive = copier(runs, device), copier(Runs(runs.target, runs.source, runs.length), device)
         self.buffer = torch.zeros(int(total.sum()), dtype=torch.uint8, device=device)
@@ -90,7 +86,7 @@ class SeamExchange(Exchange):
     def adopt(self, packet: Tensor, agreed: Tensor) -> None:
         """Replaces this rank's own seam scales in `packet` by `agreed`, the outcome of an earlier exchange.
 
-        `buffer` still holds what this rank offered then. A scale that has moved since becomes NaN, and sets the status.
+        `buffer` still holds this rank's input to it. A scale that has changed since becomes NaN, and sets the status.
         """
         if uses_triton(packet.device):
             self._adoption(packet, self.buffer, agreed)
@@ -98,7 +94,7 @@ class SeamExchange(Exchange):
         for entry, slot, length in zip(*(field.tolist() for field in self._runs), strict=True):
             scales, slots = packet[entry : entry + length], slice(slot, slot + length)
             moved = scales != self.buffer[slots]
-            scales.copy_(agreed[slots].masked_fill(moved, 0xFF))
+            scales.copy_(agreed[slots].masked_fill(moved, NAN_BYTE))
             if moved.any():
                 packet[0] = STALE_SEAMS
 

@@ -3,24 +3,60 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mxshard.formats.format import NAN_BYTE
 from mxshard.formats.recipe import Recipe
+from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.exchange import Exchange, GridExchange, SeamExchange
-from mxshard.sharded.masters import MasterLayout, MasterWatch
 from mxshard.sharded.packet import Packing
 from mxshard.sharded.plan import Cuts, Plan
 from mxshard.sharded.stages import OutputOffsets, Stage, Stages, TorchStages, TritonStages
 
-# Runs once the masters are known to be sound. It may return stages to stand in for those that read each element
+# Runs once the masters are known to be valid. It may return stages to replace those that read each element
 # first, and these may update the masters as they go.
 FirstPass = Callable[[], Stages | None]
+
+_READINGS = Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous, operator.attrgetter("dtype")
+
+
+class MasterWatch:
+    """Kernels hold the masters' addresses. This notices that their memory was replaced, freed, shrunk or reshaped."""
+
+    def __init__(self, masters: Sequence[Tensor]) -> None:
+        self._storages = [master.untyped_storage() for master in masters]
+        self._state = self._read(masters)
+
+    def unchanged(self, masters: Sequence[Tensor]) -> bool:
+        return self._read(masters) == self._state
+
+    def _read(self, masters: Sequence[Tensor]) -> list[list[Any]]:
+        """All that a kernel assumes of the masters. It is read at every cast, so the loops are left to `map`."""
+        sizes = list(map(torch.UntypedStorage.nbytes, self._storages))
+        return [sizes, *(list(map(reading, masters)) for reading in _READINGS)]  # type: ignore[arg-type]
+
+
+class MasterLayout(NamedTuple):
+    """What a cast expects of one master."""
+
+    name: str  # in errors
+    length: int
+    parts: int = 1  # it is this many equal shards, of as many weights of the plan
+
+    def check(self, master: Tensor, device: torch.device | None) -> None:
+        check_tensor(self.name, master, device=device)
+        if master.numel() != self.length:
+            raise ValueError(
+                f"{self.name} now has {master.numel()} elements, not {self.length}; restore it, or plan the cast again"
+            )
 
 
 @functools.cache
@@ -72,7 +108,7 @@ class Pipeline:
     ) -> None:
         self.comm, self.recipe, self.device = comm, recipe, device
         self._layouts, self._offloaded = layouts, offloaded
-        self.plan = plan = Plan(cuts, comm.rank, recipe.planes, exchange)
+        self.plan = plan = Plan(cuts, comm.rank, recipe.formats, exchange)
         self.exchange: Exchange = (
             SeamExchange(plan, packing.scales[:, 0], device) if exchange == "seams" else GridExchange(plan, device)
         )
@@ -103,7 +139,7 @@ class Pipeline:
         return masters
 
     def cast(self, masters: Sequence[Tensor], packet: Tensor, first_pass: FirstPass | None = None) -> None:
-        """Collective. If a master is unsound or `first_pass` raises, this rank raises and no other is left waiting."""
+        """Collective. If a master is invalid or `first_pass` raises, this rank raises and no other is left waiting."""
         with profiled("cast"):
             try:
                 masters = self.bind(masters)
@@ -114,30 +150,30 @@ class Pipeline:
             self._run(packet, first_stages or self._stages)
 
     def measure_seams(self, masters: Sequence[Tensor], scratch: Tensor) -> bool:
-        """The first half of a cast whose exchange the caller makes: leaves this rank's offer in `exchange.buffer`.
+        """The first half of a cast whose exchange the caller makes: leaves this rank's scales in `exchange.buffer`.
 
-        `scratch` stands in for the packet, and needs to reach only to the end of its scales. Returns whether the
-        masters are sound.
+        `scratch` replaces the packet, and needs to reach only to the end of its scales. Returns whether the
+        masters are valid.
         """
         try:
             masters = self.bind(masters)
         except (TypeError, ValueError):
-            return False  # the second half meets the same fault, and tells the other ranks
+            return False  # the second half raises the same error, and tells the other ranks
         self._stages.run(Stage.MEASURE, scratch, scratch)
         self.exchange.send(scratch)
         return True
 
     def cast_with_seams(self, masters: Sequence[Tensor], packet: Tensor, agreed: Tensor) -> None:
-        """The second half, given the maximum of all ranks' offers. It may be repeated, and makes no collective.
+        """The second half, given the maximum of all ranks' scales. It may be repeated, and makes no collective.
 
-        The packet's first byte is its status. If a master is unsound, the packet is all NaN and this raises.
+        The packet's first byte is its status. If a master is invalid, the packet is all NaN and this raises.
         """
         assert isinstance(self.exchange, SeamExchange)
         with profiled("cast"):
             try:
                 masters = self.bind(masters)
             except (TypeError, ValueError):
-                packet.fill_(0xFF)
+                packet.fill_(NAN_BYTE)
                 raise
             packet[:1].zero_()
             self._stages.run(Stage.FUSED, packet, packet)
@@ -172,4 +208,4 @@ class Pipeline:
     def _join_exchange_without_casting(self) -> None:
         """Sends the scale of NaN, so the blocks that other ranks share with this one decode to NaN."""
         if self.exchange.buffer.numel():
-            self.comm.max(self.exchange.buffer.fill_(0xFF))
+            self.comm.max(self.exchange.buffer.fill_(NAN_BYTE))

@@ -4,7 +4,7 @@ import torch
 
 import mxshard as mx
 from mxshard.runtime.comm import Comm
-from mxshard.sharded.shards import Holding, declare
+from mxshard.sharded.shards import LocalShards, declare
 
 
 class Turn(Comm):
@@ -17,8 +17,8 @@ class Turn(Comm):
         return ["cpu", "cuda"]
 
     def share(self, value, device=None):
-        if isinstance(value, Holding):
-            return [declaration.holding for declaration in self.world["declared"]]
+        if isinstance(value, LocalShards):
+            return [local for _, local in self.world["declared"]]
         return [value] * self.size
 
     def max(self, values):
