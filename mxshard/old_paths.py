@@ -9,59 +9,42 @@ from typing import Any
 
 import torch
 
-# Each old module, and the modules that now hold its contents.
+# The modules that kept their file names, by their old package and their new one.
+_SAME_FILE_NAME = {
+    ("", "cli"): ["selfcheck", "world"],
+    ("", "formats"): ["recipe"],
+    ("", "optim"): ["adamw"],
+    ("", "policy"): ["report", "selection"],
+    ("", "runtime"): ["checks", "comm", "dispatch"],
+    ("", "sharded"): ["assembly", "caster", "exchange", "pipeline", "plan", "shards", "stages"],
+    ("", "tensors"): ["ops", "per_head", "per_tensor", "reference", "rows"],
+    ("checkpoints.", "exporting"): ["exporter", "exports", "folder_writer", "weight_stream"],
+    ("checkpoints.", "exporting.models"): ["architecture", "built_in_llama", "transformers_models"],
+    ("checkpoints.", "storage"): ["manifest"],
+    ("training.", "optim"): ["adamw", "after_step"],
+    ("training.", "policy"): ["report"],
+    ("zero.", "zero.state"): ["flat_slice"],
+}
+# Each old module, and the modules that now hold its contents. A package comes before its modules.
 MOVED = {
-    "adamw": ["optim.adamw"],
-    "assembly": ["sharded.assembly"],
     "batches": ["cli.weight_batches"],
-    "caster": ["sharded.caster"],
-    "checks": ["runtime.checks"],
-    "comm": ["runtime.comm"],
-    "dispatch": ["runtime.dispatch"],
-    "exchange": ["sharded.exchange"],
     "layout": ["formats.blocks", "formats.ranges"],
     "matmul": ["tensors.gemm"],
-    "ops": ["tensors.ops"],
     "packet": ["sharded.packet", "formats.ranges"],
     "partial": ["sharded.three_steps"],
-    "per_head": ["tensors.per_head"],
-    "per_tensor": ["tensors.per_tensor"],
-    "pipeline": ["sharded.pipeline"],
-    "plan": ["sharded.plan"],
-    "recipe": ["formats.recipe"],
-    "reference": ["tensors.reference"],
-    "report": ["policy.report"],
-    "rows": ["tensors.rows"],
-    "selection": ["policy.selection"],
-    "selfcheck": ["cli.selfcheck"],
-    "shards": ["sharded.shards"],
     "source": ["storage.checkpoint"],
-    "stages": ["sharded.stages"],
     "step": ["optim.after_step"],
     "swizzle": ["tensors.scale_layouts"],
     "tensor": ["tensors.planes"],
-    "world": ["cli.world"],
     "zero.piece": ["zero.state.flat_slice"],
-    "zero.flat_slice": ["zero.state.flat_slice"],
     "checkpoints": [],
-    "checkpoints.architecture": ["exporting.models.architecture"],
-    "checkpoints.built_in_llama": ["exporting.models.built_in_llama"],
     "checkpoints.export_report": ["exporting.report"],
-    "checkpoints.exporter": ["exporting.exporter"],
-    "checkpoints.exports": ["exporting.exports"],
-    "checkpoints.folder_writer": ["exporting.folder_writer"],
-    "checkpoints.manifest": ["storage.manifest"],
     "checkpoints.source": ["storage.checkpoint"],
     "checkpoints.source_files": ["storage.checkpoint_files"],
     "checkpoints.storage": ["storage.quantized_file"],
-    "checkpoints.transformers_models": ["exporting.models.transformers_models"],
-    "checkpoints.weight_stream": ["exporting.weight_stream"],
     "training": [],
-    "training.adamw": ["optim.adamw"],
-    "training.after_step": ["optim.after_step"],
     "training.compute": ["policy.options", "compute.choice"],
-    "training.report": ["policy.report"],
-}
+} | {old + name: [f"{new}.{name}"] for (old, new), names in _SAME_FILE_NAME.items() for name in names}
 _RENAMED = {"Piece": "FlatSlice", "Target": "PlanePart"}
 _PICKLED = ["recipe.Recipe", "tensor.MXTensor", "tensor.Plane", "zero.piece.Piece", "zero.flat_slice.FlatSlice"]
 
