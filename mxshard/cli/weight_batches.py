@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mxshard.cli.world import World
+from mxshard.exporting.gathering import split_into_buckets
 from mxshard.formats.ranges import clip_range
 from mxshard.formats.recipe import Recipe
 from mxshard.runtime.checks import check_sides
@@ -44,16 +45,9 @@ def quantized_bytes(batch: Batch, recipe: Recipe) -> int:
 
 def split(weights: Batch, limit: int) -> list[Batch]:
     """Runs of weights with at most `limit` elements. A weight that has more is a batch of its own."""
-    batches: list[Batch] = []
-    room = 0
     for name, weight in weights.items():
         check_sides(name, weight.shape)
-        if weight.numel() > room:
-            batches.append({})
-            room = limit
-        batches[-1][name] = weight
-        room -= weight.numel()
-    return batches
+    return split_into_buckets(weights, limit)
 
 
 def check_memory(batch: Batch, recipe: Recipe, world: World) -> None:

@@ -1,25 +1,41 @@
-"""Makes a model's tensors whole on every rank, a bucket at a time."""
+"""Makes a model's tensors whole on every rank, a bucket at a time.
+
+The flat pieces of one group travel in one all-gather: MXFP8 for those that are cast, and then the others. Every rank
+knows every rank's bounds, so planning needs no collective.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from mxshard.exporting.flat_pieces import Finish, WantedPiece, start_pieces
 from mxshard.exporting.scattered import cast_scattered
+from mxshard.formats.ranges import Runs, offsets_of, round_up
 from mxshard.formats.recipe import Recipe
+from mxshard.runtime.comm import Comm
+from mxshard.runtime.profiling import profiled
+from mxshard.sharded.assembly import Assembly
+from mxshard.sharded.exchange import copier
+from mxshard.sharded.masters import MasterLayout
+from mxshard.sharded.packet import LINE, Packing, pack_tightly
+from mxshard.sharded.pipeline import Pipeline
+from mxshard.sharded.plan import Cuts
 from mxshard.tensors.planes import Plane, quantize
 from mxshard.weights.masters import Master, assemble, stored_plane
 
+Finish = Callable[[], dict[str, Plane | Tensor]]  # waits for a gather, and returns its tensors
+Shaped = TypeVar("Shaped", Master, Tensor)
 
-def split_into_buckets(tensors: Mapping[str, Master], limit: int) -> list[dict[str, Master]]:
+
+def split_into_buckets(tensors: Mapping[str, Shaped], limit: int) -> list[dict[str, Shaped]]:
     """Runs of tensors with at most `limit` elements. A tensor that has more is a bucket of its own."""
-    buckets: list[dict[str, Master]] = []
+    buckets: list[dict[str, Shaped]] = []
     room = -1
     for name, tensor in tensors.items():
         if math.prod(tensor.shape) > room:
@@ -38,11 +54,12 @@ def start_bucket(
 
     Flat pieces leave at once, and any other tensor is gathered at the finish. All come in new memory.
     """
-    pieces: defaultdict[object, list[WantedPiece]] = defaultdict(list)
-    for name, (values, shape, _, _, cut) in bucket.items():
-        if cut is not None:
-            pieces[cut.comm.group].append(WantedPiece(name, values, cut, shape, dtypes.get(name)))
-    started = [start_pieces(wanted, recipe, device) for wanted in pieces.values()]
+    by_group: dict[object, tuple[Comm, dict[str, Master]]] = {}
+    for name, master in bucket.items():
+        if master.cut is not None:
+            _, pieces = by_group.setdefault(master.cut.comm.group, (master.cut.comm, {}))
+            pieces[name] = master
+    started = [_start_pieces(pieces, dtypes, recipe, comm, device) for comm, pieces in by_group.values()]
 
     @torch.no_grad()
     def finish() -> dict[str, Plane | Tensor]:
@@ -62,9 +79,84 @@ def _whole(master: Master, dtype: torch.dtype | None, recipe: Recipe, device: to
     if master.is_held_as_bytes:
         return stored_plane(values).dequantize(dtype) if dtype else stored_plane(values)
     if isinstance(values, DTensor):
-        return (
-            assemble(values.to_local().to(device, dtype), values) if dtype else cast_scattered(values, recipe, device)
-        )
+        if dtype:
+            return assemble(values.to_local().to(device, dtype), values)
+        return cast_scattered(values, recipe, device)
     if dtype:
         return values.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
     return quantize(values.to(device).contiguous(), recipe).planes[recipe.planes[0]]
+
+
+def _start_pieces(
+    pieces: Mapping[str, Master], dtypes: Mapping[str, torch.dtype], recipe: Recipe, comm: Comm, device: torch.device
+) -> Finish:
+    """Collective over `comm`, which all the pieces lie on. The recipe has one plane."""
+    size = 0
+    parts: list[_CastPart | _PlainPart] = []
+    if cast := {name: each for name, each in pieces.items() if name not in dtypes}:
+        parts.append(cast_part := _CastPart(cast, recipe, comm, device))
+        size = round_up(cast_part.size, LINE)
+    if plain := {name: each._replace(dtype=dtypes[name]) for name, each in pieces.items() if name in dtypes}:
+        parts.append(plain_part := _PlainPart(plain, size, comm))
+        size = plain_part.end
+    packet = torch.zeros(size, dtype=torch.uint8, device=device)
+    for part in parts:
+        part.pack(packet)
+    with profiled("gather"):
+        packets, work = comm.start_gather(packet)
+
+    def finish() -> dict[str, Plane | Tensor]:
+        if work is not None:
+            work.wait()
+        return {name: whole for part in parts for name, whole in part.unpack(packets, size).items()}
+
+    return finish
+
+
+class _CastPart:
+    """The start of a packet."""
+
+    def __init__(self, pieces: Mapping[str, Master], recipe: Recipe, comm: Comm, device: torch.device) -> None:
+        self._names, self._recipe = list(pieces), recipe
+        bounds = np.stack([each.cut.bounds for each in pieces.values() if each.cut], 1)
+        self._cuts = Cuts([each.shape for each in pieces.values()], bounds[:-1], bounds[1:])
+        self._packing = data, scales, self.size = pack_tightly(self._cuts, recipe.planes, True, slice(None))
+        owned = {name: each.values for name, each in pieces.items() if each.values.numel()}
+        self._masters = [values.to(device).contiguous() for values in owned.values()]
+        layouts = [MasterLayout(name, values.numel()) for name, values in owned.items()]
+        own = Packing(data[:, [comm.rank]], scales[:, [comm.rank]], self.size)
+        self._pipeline = Pipeline(self._cuts, own, recipe, "seams", comm, device, layouts)
+
+    def pack(self, packet: Tensor) -> None:
+        self._pipeline.cast(self._masters, packet)
+        self._masters = []  # those of an offloaded model are copies
+
+    def unpack(self, packets: Tensor, packet_size: int) -> dict[str, Plane]:
+        packing = Packing(*self._packing[:2], packet_size)
+        tensors = Assembly(self._cuts, packing, self._recipe, self._pipeline.exchange)(packets)
+        return {name: tensor.planes[self._recipe.planes[0]] for name, tensor in zip(self._names, tensors, strict=True)}
+
+
+class _PlainPart:
+    """The rest of a packet, from byte `start` on. Each piece is converted to its `dtype`."""
+
+    def __init__(self, pieces: Mapping[str, Master], start: int, comm: Comm) -> None:
+        self._pieces, self._rank = pieces, comm.rank
+        self._bounds = np.stack([each.cut.bounds * each.dtype.itemsize for each in pieces.values() if each.cut], 1)
+        self._lengths = np.diff(self._bounds, axis=0)  # [ranks, tensors] in bytes, as are the bounds
+        rooms = round_up(self._lengths, LINE)
+        self._places, self.end = start + offsets_of(rooms), start + int(rooms.sum(1).max())
+
+    def pack(self, packet: Tensor) -> None:
+        places, lengths = self._places[self._rank].tolist(), self._lengths[self._rank].tolist()
+        for each, place, length in zip(self._pieces.values(), places, lengths, strict=True):
+            packet[place : place + length].view(each.dtype).copy_(each.values.flatten())
+
+    def unpack(self, packets: Tensor, packet_size: int) -> dict[str, Tensor]:
+        sizes = self._bounds[-1]
+        rooms = round_up(sizes, LINE)
+        starts, memory = offsets_of(rooms), packets.new_empty(int(rooms.sum()))
+        sources = self._places + packet_size * np.arange(len(self._places))[:, None]
+        copier(Runs.of(sources, starts + self._bounds[:-1], self._lengths), packets.device)(packets, memory)
+        places = zip(self._pieces.items(), starts.tolist(), (starts + sizes).tolist(), strict=True)
+        return {name: memory[start:stop].view(each.dtype).view(each.shape) for (name, each), start, stop in places}
