@@ -54,8 +54,7 @@ def export(
         group: The ranks that make the call. By default those that share the source, or all for a plain model.
     """
     options = LayoutOptions(dynamic_activations, experts)
-    exporter = Exporter(source, Request(select, exclude, recipe, options, bucket_size, group))
-    _warn_of_decoded_weights(exporter)
+    exporter = _plan_and_warn(source, Request(select, exclude, recipe, options, bucket_size, group))
     exporter.write(folder, overwrite, file_size, tokenizer)
     return exporter.report
 
@@ -76,11 +75,11 @@ def export_weights(
     The tensors share no memory with the model, and may be kept. The arguments are those of `export`.
     """
     options = LayoutOptions(dynamic_activations, experts)
-    exporter = Exporter(source, Request(select, exclude, recipe, options, bucket_size, group))
-    _warn_of_decoded_weights(exporter)
-    return WeightStream(exporter)
+    return WeightStream(_plan_and_warn(source, Request(select, exclude, recipe, options, bucket_size, group)))
 
 
-def _warn_of_decoded_weights(exporter: Exporter) -> None:
+def _plan_and_warn(source: nn.Module | ZeroOptimizer, request: Request) -> Exporter:
+    exporter = Exporter(source, request)
     for note in exporter.report.notes():
         warnings.warn(f"Of the cast weights, {note}", stacklevel=3)
+    return exporter

@@ -80,7 +80,7 @@ class FolderWriter:
         layout.architecture.write_configs(self.draft)
         config = _in_bf16(json.loads((self.draft / CONFIG).read_bytes())) | {"dtype": "bfloat16"}
         _write_json(self.draft / CONFIG, config | {"quantization_config": report.quantization_config})
-        self._files: list[list[str]] = []  # the names in each file that has been written
+        self._files: dict[Path, list[str]] = {}  # the names in each file that has been written
         self._waiting: dict[str, Tensor] = {}
         self._waiting_bytes = self._total_bytes = 0
 
@@ -97,9 +97,9 @@ class FolderWriter:
     def finish(self) -> None:
         self._write_file()
         places = {}
-        for number, names in enumerate(self._files, 1):
+        for number, (unnumbered, names) in enumerate(self._files.items(), 1):
             file_name = f"model-{number:05}-of-{len(self._files):05}.safetensors"
-            self._unnumbered(number).rename(self.draft / file_name)
+            unnumbered.rename(self.draft / file_name)
             places.update(dict.fromkeys(names, file_name))
         metadata = {"total_size": self._total_bytes, VERSION_KEY: VERSION}
         _write_json(self.draft / INDEX, {"metadata": metadata, "weight_map": places})
@@ -107,12 +107,9 @@ class FolderWriter:
             sync(path)
         self._publish()
 
-    def _unnumbered(self, number: int) -> Path:
-        return self.draft / f"{number}.safetensors"
-
     def _write_file(self) -> None:
-        self._files.append(list(self._waiting))
-        path = self._unnumbered(len(self._files))
+        path = self.draft / f"{len(self._files)}.safetensors"
+        self._files[path] = list(self._waiting)
         try:
             save_file(self._waiting, path, {"format": "pt"})
         except SafetensorError as error:

@@ -16,14 +16,12 @@ from torch import Tensor
 
 from mxshard.exporting.models.architecture import Architecture, Route, Tensors
 from mxshard.exporting.report import ExportReport
-from mxshard.formats.format import Format
+from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT
 from mxshard.formats.recipe import Recipe
 from mxshard.tensors.planes import Plane
 from mxshard.tensors.scale_layouts import repeat_square
 
 FORMAT = "mxfp8-quantized"
-_STORED = Format("rowwise")
-_, _BLOCK = _STORED.block
 EXPERTS = "decoded", "mxfp8"
 
 _EXPERTS_DECODED = 'transformers cannot load experts as MXFP8; for an engine that can, ask for experts as "mxfp8"'
@@ -52,7 +50,7 @@ def why_the_recipe_does_not_fit(recipe: Recipe) -> str | None:
     """Of several planes, the first is that of the forward pass, and the one that is exported."""
     if recipe.planes[0] == "colwise":
         return "the layout has no colwise blocks"
-    return None if recipe.element == torch.float8_e4m3fn else "the layout has no E5M2"
+    return None if recipe.element == ROW_FORMAT.element else "the layout has no E5M2"
 
 
 class CompressedLayout:
@@ -98,7 +96,7 @@ class CompressedLayout:
                 scales = repeat_square(scales, "rowwise", whole.shape[-2])
             stored_scales = _follow(route, {name: scales})
             for key, data in _follow(route, {name: codes}).items():
-                yield key, data.view(_STORED.element)
+                yield key, data.view(ROW_FORMAT.element)
                 # A conversion may have squeezed out a single column.
                 yield f"{key}_scale", stored_scales[key].view(*data.shape[:-1], -1)
             return
@@ -109,8 +107,8 @@ class CompressedLayout:
     def _obstacle(self, route: Route, recipe: Recipe) -> str | None:
         if reason := route.obstacle or why_the_recipe_does_not_fit(recipe):
             return reason
-        if any(shape[-1] % _BLOCK for shape in route.outputs.values()):
-            return f"its rows are not a multiple of {_BLOCK} long"
+        if any(shape[-1] % ROW_BLOCK for shape in route.outputs.values()):
+            return f"its rows are not a multiple of {ROW_BLOCK} long"
         return _EXPERTS_DECODED if route.holds_experts and self._options.experts == "decoded" else None
 
     def _decode_what_is_fused_with_others(self) -> None:
@@ -128,7 +126,7 @@ class CompressedLayout:
     def _bytes_of(self, route: Route) -> int:
         name, elements = route.inputs[0], sum(map(math.prod, route.outputs.values()))
         if name in self._mxfp8:
-            return sum(map(_STORED.nbytes, route.outputs.values()))
+            return sum(map(ROW_FORMAT.nbytes, route.outputs.values()))
         return elements * self.dtypes.get(name, torch.bfloat16).itemsize
 
     def _ignored_modules(self) -> list[str]:
@@ -141,12 +139,11 @@ class CompressedLayout:
             else:
                 matrices = (key for key, shape in route.outputs.items() if len(shape) == 2)
                 stored += [key.removesuffix(".weight") for key in matrices if key.endswith(".weight")]
-        return list(
-            dict.fromkeys([*(name for name in self.architecture.linear_modules if name not in packed), *stored])
-        )
+        unpacked = [name for name in self.architecture.linear_modules if name not in packed]
+        return list(dict.fromkeys([*unpacked, *stored]))
 
     def _config(self) -> dict[str, Any]:
-        blocks = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": _BLOCK, "symmetric": True}
+        blocks = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": ROW_BLOCK, "symmetric": True}
         weights = blocks | {"dynamic": False, "scale_dtype": "torch.uint8"}
         activations = weights | {"dynamic": True} if self._options.dynamic_activations else None
         group = {"targets": ["Linear"], "format": FORMAT, "weights": weights, "input_activations": activations}

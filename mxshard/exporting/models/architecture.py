@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from mxshard.policy.patterns import plain_name
+from mxshard.policy.selection import modules_of
 
 CONFIG = "config.json"
 NOT_LINEAR = "not the weight of a linear layer"
@@ -85,8 +86,7 @@ def direct_route(name: str, member: Member, stored_names: list[str]) -> Route:
 
 
 def linear_modules_of(model: nn.Module) -> list[str]:
-    modules = model.named_modules(remove_duplicate=False)
-    return [plain_name(name) for name, module in modules if isinstance(module, nn.Linear)]
+    return [name for name, module in modules_of(model).items() if isinstance(module, nn.Linear)]
 
 
 def plain_architecture(model: nn.Module, members: Mapping[str, Member]) -> Architecture:

@@ -37,19 +37,17 @@ def model_of_checkpoint(source: Source, source_name: str | None, config: str | N
     if source_name is None:
         raise ValueError("the built-in model has no config.json, so nothing could load its export; pass a source")
     if source.training and config is None and is_built_in(source.training.model_name):
-        return CheckpointModel(
-            llama_architecture(source.training.model_name, source.tensors), source.tensors, set(), {}
-        )
+        architecture = llama_architecture(source.training.model_name, source.tensors)
+        return CheckpointModel(architecture, source.tensors, set(), {})
     folder = _folder_with_configs(config or (source.training.model_name if source.training else source_name))
     model = model_without_weights(folder)
     members = members_of(model)
-    architecture = pretrained_architecture(model, members)._replace(
-        write_configs=functools.partial(_copy_files, folder)
-    )
+    copy_configs = functools.partial(_copy_files, folder)
+    architecture = pretrained_architecture(model, members)._replace(write_configs=copy_configs)
     buffers = {name for name, member in members.items() if not isinstance(member.tensor, nn.Parameter)}
-    if source.training:
-        return CheckpointModel(architecture, _with_ties(source.tensors, members), buffers, dict(model.named_modules()))
-    return _as_stored(CheckpointModel(architecture, source.tensors, buffers, dict(model.named_modules())), model)
+    tensors = _with_ties(source.tensors, members) if source.training else source.tensors
+    in_memory = CheckpointModel(architecture, tensors, buffers, dict(model.named_modules()))
+    return in_memory if source.training else _as_stored(in_memory, model)
 
 
 def _folder_with_configs(name: str) -> Path:
