@@ -9,7 +9,7 @@ from torch import nn
 
 from mxshard.compute.choice import plan
 from mxshard.formats.recipe import SQUARE, Recipe
-from mxshard.fsdp.frozen_loading import guard_loading
+from mxshard.fsdp.frozen import guard_loading
 from mxshard.fsdp.gather import GroupGather
 from mxshard.fsdp.gradients import GroupReduction, gradient_bytes
 from mxshard.fsdp.passes import Passes

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mxshard.compute.tensor_parallel import restore_forward, use_local_products
 from mxshard.formats.chunks import Chunks
 from mxshard.fsdp.consumers import Consumer
-from mxshard.fsdp.frozen_shards import FrozenShards
+from mxshard.fsdp.frozen import FrozenShards
 from mxshard.fsdp.passes import Passes
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param

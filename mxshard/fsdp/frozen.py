@@ -1,17 +1,23 @@
-"""The frozen weights of one FSDP2 group under `frozen="mxfp8"`: one packet, cast once, in place of their masters."""
+"""Weights under `frozen="mxfp8"`: one packet for each group, cast once, in place of their masters."""
 
 from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param, read_sharded
 from mxshard.fsdp.seams import GroupCast, exchange_seams
+from mxshard.policy.patterns import plain_name
+from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.packet import ChunkPlace, EvenPacking
 from mxshard.weights.byte_backed import THAW, UNFROZEN, ByteBacked, Encoding
@@ -81,8 +87,38 @@ def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, mast
         return parts[:, : math.prod(shape) // chunks.parts].view(shape)
 
     grid = format.scale_shape((*shape[:-2], rows_above + shape[-2], shape[-1]))
-    codes, scales = (
-        view(place.data, format.code_bytes(chunks.elements), shape),
-        view(place.scales, place.scales_in_part, grid),
-    )
+    codes = view(place.data, format.code_bytes(chunks.elements), shape)
+    scales = view(place.scales, place.scales_in_part, grid)
     return ByteBacked(codes, scales, Encoding(format, True, rows_above), master.dtype)
+
+
+def guard_loading(model: nn.Module, frozen: dict[str, Param], comms: Sequence[Comm]) -> RemovableHandle:
+    """Makes all ranks refuse other values for the `frozen` weights, before anything is loaded.
+
+    A state dict without them, such as an adapter's, loads with no collective.
+    """
+
+    def before_loading(state: dict[str, Any], prefix: str, *_: Any) -> None:
+        names = {key: plain_name(key.removeprefix(prefix)) for key in state if key.startswith(prefix)}
+        given = {key: frozen[name] for key, name in names.items() if name in frozen}
+        if given:
+            agree(comms, lambda: _check_values_are_held(state, given))
+        # The dict is torch's own copy. With `assign=True`, the given tensors would take the place of the bytes.
+        state.update({key: param.sharded for key, param in given.items()})
+
+    return model._register_load_state_dict_pre_hook(before_loading)
+
+
+def _check_values_are_held(state: dict[str, Any], params: dict[str, Param]) -> None:
+    for key, param in params.items():
+        if not _is_held(state[key], param):
+            raise ValueError(
+                f'{key} in state_dict is not the sharded weight that frozen="mxfp8" holds as bytes. {THAW}'
+            )
+
+
+def _is_held(value: Tensor, param: Param) -> bool:
+    shard, sharded = param.master(), param.sharded
+    if not (isinstance(value, DTensor) and isinstance(sharded, DTensor) and isinstance(shard, ByteBacked)):
+        return False
+    return (value.shape, value.placements) == (sharded.shape, sharded.placements) and shard.holds(value.to_local())
