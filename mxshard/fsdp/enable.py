@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 
 from torch import nn
@@ -28,11 +29,11 @@ _Cast = dict[Group, dict[str, Param]]  # in FSDP2's order
 
 
 class FSDPHandle:
-    """What `enable_fsdp` did to a model. `print(handle)` shows the report."""
+    """What `enable_fsdp` did to a model. `print(handle)` shows the report. `remove()` clears `is_attached`."""
 
     def __init__(self, model: nn.Module, policy: Policy, planned: Report, cast: _Cast, comms: list[Comm]) -> None:
         self._reductions = agree(comms, lambda: _reductions(cast, policy)) if policy.gradients == "mxfp8" else []
-        self.policy, self._planned, self._passes, self._attached = policy, planned, Passes(), True
+        self.policy, self._planned, self._passes, self.is_attached = policy, planned, Passes(), True
         kind = GroupGather if policy.recipe and len(policy.recipe.planes) == 1 else TwoPlaneGather
         self._gathers = [kind(group, params, policy, self._passes, planned) for group, params in cast.items()]
         for gather in self._gathers:
@@ -45,35 +46,26 @@ class FSDPHandle:
 
     def report(self) -> Report:
         """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
-        mxfp8, bf16, exchanged = map(sum, zip(*(gather.step_bytes() for gather in self._gathers), strict=True))
+        totals = Counter(gradient_bytes({each.group: each.params.values() for each in self._gathers}, self._reductions))
+        for gather in self._gathers:
+            totals.update(gather.step_bytes())
+        cast = {name: param.shape for gather in self._gathers for name, param in gather.params.items()}
         notes = dict.fromkeys(filter(None, (gather.note() for gather in self._gathers)))
-        return self._planned.replace(
-            cast={name: param.shape for gather in self._gathers for name, param in gather.params.items()},
-            mxfp8_bytes=mxfp8,
-            bf16_bytes=bf16,
-            exchange_bytes=exchanged,
-            notes=(*notes, *self._planned.notes),
-            **gradient_bytes({gather.group: gather.params.values() for gather in self._gathers}, self._reductions),
-        )
+        return self._planned.replace(cast=cast, notes=(*notes, *self._planned.notes), **totals)
 
     def remove(self) -> None:
         """Restores FSDP2's own collectives. Call it on every rank, between steps.
 
         Weights that were held as bytes become plain shards of their decoded values.
         """
-        if self._attached:
+        if self.is_attached:
             _check_between_steps([param for gather in self._gathers for param in gather.group.params])
             for gather in self._gathers:
                 gather.detach()
             self._passes.detach()
             if self._guard is not None:
                 self._guard.remove()
-            self._attached = False
-
-    @property
-    def is_attached(self) -> bool:
-        """False after `remove()`."""
-        return self._attached
+            self.is_attached = False
 
     def exchange_at_every_gather(self) -> None:
         """For a model that changes its masters inside a forward or backward pass. Call it on every rank."""

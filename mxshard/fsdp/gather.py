@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,12 +24,6 @@ from mxshard.sharded.packet import ChunkPlace, EvenPacking, pack_evenly
 
 # A group may hold parameters of a module below it, and nothing leads from that module to the group.
 attached_gathers: weakref.WeakSet[GroupGather] = weakref.WeakSet()
-
-
-class StepBytes(NamedTuple):
-    mxfp8: int
-    bf16: int
-    exchanged: int
 
 
 class GroupGather:
@@ -130,31 +123,28 @@ class GroupGather:
 
     def _make_consumers(self) -> list[Consumer]:
         """At the first gather, since the model may be converted to another dtype until then."""
-        members: dict[torch.dtype, list[str]] = {}
+        members: dict[torch.dtype, dict[Param, ChunkPlace]] = {}
         for name, param in self.params.items():
-            members.setdefault(torch.uint8 if name in self._fp8 else param.compute_dtype, []).append(name)
-        return [
-            Consumer(
-                [self.params[name] for name in names], [self._places[name] for name in names], dtype, self.group.device
-            )
-            for dtype, names in members.items()
-        ]
+            dtype = torch.uint8 if name in self._fp8 else param.compute_dtype
+            members.setdefault(dtype, {})[param] = self._places[name]
+        return [Consumer(places, dtype, self.group.device) for dtype, places in members.items()]
 
     def planes_sent(self) -> list[str]:
         """One entry for each gather of a step."""
         return [self.recipe.planes[0]] * (1 + self.group.gathers_in_backward)
 
-    def step_bytes(self) -> StepBytes:
+    def step_bytes(self) -> dict[str, int]:
+        """The fields of a `Report` about weights."""
         ranks, sent = self._comm.size, self.planes_sent()
         if ranks == 1:
-            return StepBytes(0, 0, 0)
+            return {}
         elements = ranks * sum(place.chunks.parts * place.chunks.elements for place in self._places.values())
         exchanged = sum(
             len(cast.agreed) * (sent.count(plane) if cast.exchanges_at_every_gather else 1)
             for plane, cast in self.casts.items()
         )
         bf16 = (1 + self.group.gathers_in_backward) * 2 * elements
-        return StepBytes(len(sent) * ranks * self.packet_size, bf16, exchanged)
+        return {"mxfp8_bytes": len(sent) * ranks * self.packet_size, "bf16_bytes": bf16, "exchange_bytes": exchanged}
 
     def note(self) -> str | None:
         """What in the set-up cancels the saving."""

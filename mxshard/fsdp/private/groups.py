@@ -14,7 +14,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 from mxshard.fsdp.private.all_gather import AllGather, Gather
 from mxshard.fsdp.private.params import Param, expect, expect_fields
-from mxshard.fsdp.private.reduce_scatter import Reduce, ReduceScatter, has_default_reduce_scatter
+from mxshard.fsdp.private.reduce_scatter import Reduce, ReduceScatter
 
 _GROUP_FIELDS = (
     *("fsdp_params", "modules", "mesh_info", "post_forward_mesh_info", "device", "device_handle", "comm_ctx"),
@@ -42,6 +42,8 @@ class Group:
         # None where parameters are only replicated, and so never gathered.
         self.process_group: dist.ProcessGroup | None = getattr(group.mesh_info, "shard_process_group", None)
         self.is_replicated: bool = getattr(group.mesh_info, "replicate_mesh_size", 1) > 1
+        self.reshards_to_fewer_ranks = group.post_forward_mesh_info not in (None, group.mesh_info)
+        self.has_default_reduce_scatter = type(group._reduce_scatter_comm) is collectives.DefaultReduceScatter
         self._reduce_scatter: ReduceScatter | None = None
 
     @property
@@ -56,14 +58,6 @@ class Group:
     def gathers_in_backward(self) -> bool:
         kept_by_default = self._is_root and self._state._auto_reshard_after_forward
         return self._group.post_forward_mesh_info is not None and not kept_by_default
-
-    @property
-    def reshards_to_fewer_ranks(self) -> bool:
-        return self._group.post_forward_mesh_info not in (None, self._group.mesh_info)
-
-    def reshard(self) -> None:
-        self._group.wait_for_unshard()
-        self._group._to_sharded()
 
     @property
     def is_sharded(self) -> bool:
@@ -82,10 +76,14 @@ class Group:
     def is_in_a_pass(self) -> bool:
         return self._state._state_ctx.iter_forward_root is not None or _in_backward()
 
-    def take_over(self, gather: Gather, cast: Collection[Param]) -> None:
-        self.reshard()
+    def _reshard_and_drop_buffers(self) -> None:
+        self._group.wait_for_unshard()
+        self._group._to_sharded()
         for param in self.params:
             param.forget_unsharded()
+
+    def take_over(self, gather: Gather, cast: Collection[Param]) -> None:
+        self._reshard_and_drop_buffers()
         all_gather = AllGather(self._group, gather, [param for param in self.params if param not in cast])
         post_backward = self._group.post_backward
 
@@ -99,22 +97,16 @@ class Group:
         self._group.wait_for_unshard = torch.compiler.disable(all_gather.finish)
         self._group.post_backward = torch.compiler.disable(announce_and_reduce)
 
-    @property
-    def has_default_reduce_scatter(self) -> bool:
-        return has_default_reduce_scatter(self._group)
-
     def take_over_reduction(self, reduce: Reduce) -> None:
         """After `take_over`."""
         self._reduce_scatter = ReduceScatter(self._group, self.params, reduce)
 
     def hand_back(self) -> None:
-        self.reshard()
+        self._reshard_and_drop_buffers()
         if self._reduce_scatter is not None:
             self._reduce_scatter.remove()
             self._reduce_scatter = None
         del self._group.unshard, self._group.wait_for_unshard, self._group.post_backward
-        for param in self.params:
-            param.forget_unsharded()
 
     def compiles_a_checkpoint(self) -> bool:
         """Whether the modules show both; `tracing_a_checkpoint` finds the cases that do not show."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
 
 from mxshard.fsdp.private.params import Param, expect
 
@@ -16,10 +15,6 @@ Reduce = Callable[[Tensor, Tensor, Any, Any, tuple[Param, ...]], None]
 
 # Newer releases of torch choose and order the gradients in this method. Earlier ones do it inside `post_backward`.
 _TAKE = "_take_unsharded_grads_to_reduce"
-
-
-def has_default_reduce_scatter(group: Any) -> bool:
-    return type(group._reduce_scatter_comm) is DefaultReduceScatter
 
 
 class ReduceScatter:
