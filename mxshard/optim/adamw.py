@@ -129,18 +129,17 @@ class FusedAdamW(torch.optim.AdamW):
             if group["amsgrad"]:
                 raise ValueError("FusedAdamW has no amsgrad; use torch.optim.AdamW with mxshard.cast_after_step")
             for index, param in enumerate(group["params"]):
-                name = f"parameter {index} of group {number}"
-                check_tensor(name, param, device=self.caster.device)
-                state = self.state.get(param, {})
-                for key, value in ("grad", param.grad), *((key, state.get(key)) for key in ("exp_avg", "exp_avg_sq")):
-                    if value is not None:
-                        check_tensor(
-                            f"{key} of {name}", value, INPUTS if key == "grad" else (param.dtype,), param.device
-                        )
-                        if value.shape != param.shape:
-                            raise ValueError(
-                                f"{key} of {name} has shape {tuple(value.shape)}, not {tuple(param.shape)}"
-                            )
+                self._check_parameter(f"parameter {index} of group {number}", param)
+
+    def _check_parameter(self, name: str, param: Tensor) -> None:
+        check_tensor(name, param, device=self.caster.device)
+        state = self.state.get(param, {})
+        for key in ("grad", "exp_avg", "exp_avg_sq"):
+            value, dtypes = (param.grad, INPUTS) if key == "grad" else (state.get(key), (param.dtype,))
+            if value is not None:
+                check_tensor(f"{key} of {name}", value, dtypes, param.device)
+                if value.shape != param.shape:
+                    raise ValueError(f"{key} of {name} has shape {tuple(value.shape)}, not {tuple(param.shape)}")
 
     def _first_pass(self) -> Stages | None:
         """Advances the state and updates all but the masters, whose update is left to the stages returned."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from mxshard.formats.format import ROW_BLOCK
 from mxshard.formats.recipe import INPUTS
 from mxshard.policy.patterns import plain_name
 
@@ -27,7 +28,6 @@ _LORA = re.compile(r"lora_?(a|b|up|down|embedding_a|embedding_b)", re.IGNORECASE
 # What PEFT puts between a module's name and its parameter, and what a parametrization puts around the parameter.
 _ADAPTER_PARTS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 _PARAMETRIZATION = re.compile(r"\bparametrizations\.([^.]+)\.original\d*$")
-_TINY_SIDE = 32
 _FP32_MARKS = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
 
 
@@ -95,8 +95,8 @@ class DefaultRule:
                 return role
         if obstacle := why_it_cannot_be_cast(tensor):
             return obstacle
-        if min(tensor.shape[-2:]) < _TINY_SIDE:
-            return f"tiny matrices: a side is under {_TINY_SIDE}"
+        if min(tensor.shape[-2:]) < ROW_BLOCK:
+            return f"tiny matrices: a side is under {ROW_BLOCK}"
         for name in names:
             place = self._place(name)
             if place.is_in(nn.modules.conv._ConvNd) or (tensor.dim() > 2 and "conv" in place.module_name):

@@ -28,10 +28,6 @@ class Weight(NamedTuple):
     param: nn.Parameter
     uses: list[Use]
 
-    @property
-    def names(self) -> list[str]:
-        return [".".join(use.path) for use in self.uses]
-
 
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
@@ -48,9 +44,8 @@ def weights_of(model: nn.Module) -> list[Weight]:
     for prefix, module in modules.items():
         parent = modules[prefix.rpartition(".")[0]] if prefix else None
         for leaf, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
-            found.setdefault(id(param), Weight(leaf, param, [])).uses.append(
-                Use(tuple(leaf.split(".")), module, parent)
-            )
+            weight = found.setdefault(id(param), Weight(leaf, param, []))
+            weight.uses.append(Use(tuple(leaf.split(".")), module, parent))
     return list(found.values())
 
 
@@ -63,7 +58,7 @@ def choose(
     """
     if select is not None and not callable(select):
         raise TypeError(f"select must be a function of (name, param), or None; got {select!r}")
-    params = {name: weight.param for weight in weights_of(model) for name in weight.names}
+    params = {".".join(use.path): weight.param for weight in weights_of(model) for use in weight.uses}
     offered = {weight.name for weight in weights}
 
     def by_select(names: list[str], param: Any) -> str | None:
