@@ -114,12 +114,10 @@ class DeepSpeedHandle:
         return self._planned.replace(mxfp8_bytes=mxfp8, bf16_bytes=bf16, exchange_bytes=exchanged, notes=notes)
 
     def master_view(self) -> MasterView:
-        masters = {
-            id(param): Master(
-                master, tuple(param.shape), param.dtype, self.policy if name in self._planned.cast else None, cut
-            )
-            for name, param, master, cut in self._placed
-        }
+        masters = {}
+        for name, param, master, cut in self._placed:
+            policy = self.policy if name in self._planned.cast else None
+            masters[id(param)] = Master(master, tuple(param.shape), param.dtype, policy, cut)
         return MasterView(self.model, [Comm(None)], self._placed[0].param.device, masters)
 
     @contextlib.contextmanager

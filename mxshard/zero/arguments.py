@@ -13,7 +13,7 @@ from mxshard.policy.options import Policy
 from mxshard.policy.selection import Weight, choose
 from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.comm import Comm
-from mxshard.weights.byte_backed import ByteBacked
+from mxshard.weights.byte_backed import ByteBacked, Geometry
 from mxshard.zero.buckets import Role
 from mxshard.zero.state.checkpoint import options_of
 
@@ -84,7 +84,7 @@ def check_no_shared_memory(weights: Sequence[Weight]) -> None:
                 f"{earlier.name} and {weight.name} are two parameters in the same memory. Tie them by assigning the "
                 "parameter itself (b.weight = a.weight) and not its .data, or give one a clone."
             )
-        reach = 1 + sum((side - 1) * stride for side, stride in zip(param.shape, param.stride(), strict=True))
+        reach = Geometry(param.shape, param.stride()).end
         # The gaps of a strided view may belong to another parameter.
         end = param.data_ptr() + (param.nbytes if reach == param.numel() else param.itemsize)
         if end > earlier_end:

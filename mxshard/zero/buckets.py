@@ -6,18 +6,20 @@ Masters are FP32. Those of frozen weights, which no step changes, keep the dtype
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from mxshard.formats.format import ROW_BLOCK
 from mxshard.formats.ranges import clip_range, round_up
+from mxshard.policy.report import Report
 from mxshard.policy.selection import Weight
 from mxshard.runtime.comm import Comm
 
 # Parameters and shares start on multiples of this, so that the kernels use vectors and cuts miss rowwise blocks.
-_ALIGNMENT = 32
+_ALIGNMENT = ROW_BLOCK
 
 
 class Role(enum.Enum):
@@ -63,9 +65,8 @@ class Bucket:
         self.size = round_up(sum(rooms), _ALIGNMENT * comm.size)
         share = self.size // comm.size
         dtype = kind.dtype if kind.role is Role.FROZEN else torch.float32
-        self.masters = torch.zeros(
-            share, dtype=dtype, device="meta" if kind.is_held_as_bytes else weights[0].param.device
-        )
+        device = "meta" if kind.is_held_as_bytes else weights[0].param.device
+        self.masters = torch.zeros(share, dtype=dtype, device=device)
         self.slots: list[Slot] = []
         at, first = 0, comm.rank * share
         for (name, param, _), room in zip(weights, rooms, strict=True):
@@ -78,20 +79,15 @@ class Bucket:
                 slot.master.copy_(slot.piece_of(param))
             at += room
 
-    def gather(self, dtype: torch.dtype, comm: Comm) -> list[Tensor]:
-        """The whole masters, in their parameters' shapes."""
-        return self.join(self.masters.to(dtype), comm)
-
-    def join(self, share: Tensor, comm: Comm) -> list[Tensor]:
+    def gather(self, share: Tensor, comm: Comm) -> list[Tensor]:
         """Whole tensors in the parameters' shapes, from a `share` of each rank that is laid out as its masters are."""
         flat = comm.gather(share)
         return [flat[slot.whole].view(slot.shape) for slot in self.slots]
 
     def store(self, slot: Slot, piece: Tensor) -> None:
         """Sets a master. Narrow masters become FP32 if they would round the piece."""
-        if self.masters.dtype not in (torch.float32, piece.dtype) and not torch.equal(
-            piece.to(self.masters.dtype).to(piece.dtype), piece
-        ):
+        dtype = self.masters.dtype
+        if dtype not in (torch.float32, piece.dtype) and not torch.equal(piece.to(dtype).to(piece.dtype), piece):
             self.masters = self.masters.float()
             for each in self.slots:
                 each.master.data = self.masters[each.own]
@@ -99,18 +95,14 @@ class Bucket:
 
 
 def make_buckets(
-    weights: Sequence[Weight],
-    skipped: Collection[str],
-    roles: Mapping[str, Role],
-    held_as_bytes: Collection[str],
-    bucket_size: int,
-    comm: Comm,
+    weights: Sequence[Weight], planned: Report, roles: Mapping[str, Role], bucket_size: int, comm: Comm
 ) -> list[Bucket]:
     """Buckets of about `bucket_size` elements, in the order in which a backward pass is likely to fill them."""
     members: list[tuple[Kind, list[Weight]]] = []
     filling: dict[Kind, tuple[list[Weight], int]] = {}
+    held_as_bytes = set(planned.frozen)
     for weight in reversed(weights):
-        kind = Kind(weight.name not in skipped, roles[weight.name], weight.param.dtype, weight.name in held_as_bytes)
+        kind = Kind(weight.name in planned.cast, roles[weight.name], weight.param.dtype, weight.name in held_as_bytes)
         chosen, size = filling.pop(kind, ([], 0))
         chosen.append(weight)
         if (size := size + weight.param.numel()) >= bucket_size:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from mxshard.policy.selection import Weight, weights_of
-from mxshard.weights.byte_backed import UNFROZEN
+from mxshard.weights.byte_backed import UNFROZEN, ByteBacked
 
 CARRY_OVER = "To keep full precision, pass the old one's full_state_dict() to the new one's load_full_state_dict()."
 _REBUILD = "Change the model before building ZeroOptimizer, or build a new one."
@@ -19,20 +19,14 @@ _IS_TRAINABLE = operator.attrgetter("requires_grad")
 
 
 class ModelWatch:
-    def __init__(
-        self,
-        model: nn.Module,
-        weights: Sequence[Weight],
-        groups: Sequence[dict[str, Any]],
-        held_as_bytes: Collection[str],
-    ) -> None:
+    def __init__(self, model: nn.Module, weights: Sequence[Weight], groups: Sequence[dict[str, Any]]) -> None:
         self._model, self.weights = model, weights
         self._params = [weight.param for weight in weights]
         self._forms = list(map(_FORM, self._params))
         self._listed = _listed(groups)
         listed = set(map(id, self._listed))
         self._frozen = [each for each in weights if id(each.param) in listed and not each.param.requires_grad]
-        self._held_as_bytes = {name: param for name, param, _ in weights if name in held_as_bytes}
+        self._held_as_bytes = {name: p for name, p, _ in weights if isinstance(p, ByteBacked) and p.encoding.is_frozen}
         self._remember_the_tree()
 
     def fault(self, groups: Sequence[dict[str, Any]]) -> str | None:
@@ -60,9 +54,9 @@ class ModelWatch:
                     return f"{weight.name} was {_describe(*before)} and is now {_describe(*now)}. {_REBUILD}"
         return None
 
-    def replaced(self, present: Sequence[Weight] = ()) -> list[str]:
-        """The parameters that have left the model, whose weights are `present` if the caller has listed them."""
-        ids = {id(weight.param) for weight in present or weights_of(self._model)}
+    def replaced(self) -> list[str]:
+        """The parameters that have left the model."""
+        ids = {id(weight.param) for weight in weights_of(self._model)}
         return [name for name, param, _ in self.weights if id(param) not in ids]
 
     def _remember_the_tree(self) -> None:
@@ -73,13 +67,13 @@ class ModelWatch:
         return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), self._tables)))
 
     def _find_a_replaced_parameter(self) -> str | None:
-        present, known = weights_of(self._model), set(map(id, self._params))
-        if replaced := self.replaced(present):
+        if replaced := self.replaced():
             return (
                 f"{replaced[0]} was replaced or removed, as by load_state_dict(assign=True) or a new head, so its "
                 f"master trains nothing. {_REBUILD}"
             )
-        for name, param, _ in present:
+        known = set(map(id, self._params))
+        for name, param, _ in weights_of(self._model):
             if id(param) not in known and param.requires_grad and param.numel() and param.is_floating_point():
                 return f"{name} was added to the model, and its gradient would not be averaged. {_REBUILD}"
         return None

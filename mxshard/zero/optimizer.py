@@ -40,6 +40,10 @@ from mxshard.zero.state.checkpoint import CheckpointState, options_of
 from mxshard.zero.state.model_state import ModelState
 
 _MANY_PLANES = "Gathering more than one plane saves nothing against BF16, and the model holds only the first."
+_OVERWRITTEN = (
+    "was changed outside ZeroOptimizer, whose masters would overwrite it. Load weights before building the optimizer, "
+    "or with optimizer.load_full_state_dict."
+)
 
 
 class ZeroOptimizer(Optimizer):
@@ -129,7 +133,7 @@ class ZeroOptimizer(Optimizer):
             comm.broadcast(tensor.data, self._device)
         roles = arguments.roles_of(weights, self.param_groups)
         fp8, held = set(self._planned.fp8), set(self._planned.frozen)
-        self._buckets = make_buckets(weights, self._planned.skipped, roles, held, bucket_size, comm)
+        self._buckets = make_buckets(weights, self._planned, roles, bucket_size, comm)
         self._held = FrozenPlanes([weight for weight in weights if weight.name in held], recipe, fp8, param_dtype)
         _convert(model, param_dtype)
         for weight in (weight for weight in weights if weight.name in fp8 and weight.name not in held):
@@ -137,10 +141,11 @@ class ZeroOptimizer(Optimizer):
         self._gradients = Gradients(self._buckets, reduce_dtype, shared, reducer)
         self._publishers = {role: BucketPublisher(self._buckets, role, recipe, keep_planes, comm) for role in Role}
         self._trained, self._frozen = self._publishers[Role.TRAINED], self._publishers[Role.FROZEN]
+        self._write_watches = self._trained.writes, self._frozen.writes
         self._inner = self._make_inner(optimizer_class, defaults)
-        self._watch = ModelWatch(model, weights, self.param_groups, held)
+        self._watch = ModelWatch(model, weights, self.param_groups)
         self._model_state = ModelState(model, self._buckets, self._held, comm)
-        self._checkpoint = CheckpointState(self._model_state, self._inner, trial_step, comm, self._device)
+        self._checkpoint = CheckpointState(self._model_state, self._inner, trial_step, self._device)
         self._publish()
         owners.add(self)
         if self._gradients.inherited and recipe is not None:
@@ -229,20 +234,18 @@ class ZeroOptimizer(Optimizer):
         """Raises, as a step would, if the model no longer holds what the masters stand for."""
         self._check_model_is_intact()
         self._model_state.follow_left_out()
-        comm, publishers, masters = self._comm, (self._trained, self._frozen), {}
-        if any(comm.share(any(publisher.writes.written() for publisher in publishers), self._device)):
-            for publisher in publishers:
-                publisher.check_unchanged()
+        if any(self._comm.share(any(watch.written() for watch in self._write_watches), self._device)):
+            self._check_values_are_unchanged()
+        masters = {}
         for bucket in self._buckets:
+            policy = self.policy if bucket.cast else None
             for slot in bucket.slots:
-                cut = FlatCut.in_buffer(slot.whole.start, slot.shape.numel(), len(bucket.masters), comm)
-                master = Master(
-                    slot.master, tuple(slot.shape), slot.param.dtype, self.policy if bucket.cast else None, cut
-                )
+                cut = FlatCut.in_buffer(slot.whole.start, slot.shape.numel(), len(bucket.masters), self._comm)
+                held = Master(slot.param, tuple(slot.shape), slot.param.dtype, policy)
                 masters[id(slot.param)] = (
-                    master._replace(values=slot.param, cut=None) if bucket.is_held_as_bytes else master
+                    held if bucket.is_held_as_bytes else held._replace(values=slot.master, cut=cut)
                 )
-        return MasterView(self.model, [comm], self._device, masters)
+        return MasterView(self.model, [self._comm], self._device, masters)
 
     @property
     def is_attached(self) -> bool:
@@ -276,9 +279,8 @@ class ZeroOptimizer(Optimizer):
 
     def remove(self) -> None:
         """Leaves the model's gradients alone from now on. The optimizer can still be saved, but not stepped."""
-        was_attached = self._gradients.attached
-        self._gradients.detach()
-        if was_attached:
+        if self._gradients.attached:
+            self._gradients.detach()
             make_plain(weight.param for weight in self._watch.weights)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -310,26 +312,23 @@ class ZeroOptimizer(Optimizer):
         if not self._gradients.attached:
             raise ValueError("this ZeroOptimizer was removed, or replaced by a newer one on the same model; use that")
         fault = self._watch.fault(self.param_groups)
-        watches = self._trained.writes, self._frozen.writes
         changes = []
-        if fault or any(watch.versions_or_addresses_differ() for watch in watches):
+        if fault or any(watch.versions_or_addresses_differ() for watch in self._write_watches):
             changes = [torch.ones((), dtype=torch.bool, device=self._device)]
         elif compares_values:
-            changes = [change for watch in watches for change in watch.values_differ()]
+            changes = [change for watch in self._write_watches for change in watch.values_differ()]
         totals = self._gradients.finish(call, changes)
         if totals.model_changed:
             self._raise_together(fault)
             agree(self._comm, lambda: arguments.check_no_shared_memory(self._watch.weights), device=self._device)
-            self._trained.check_unchanged()
-            self._frozen.check_unchanged()
+            self._check_values_are_unchanged()
         return totals
 
     def _warn_if_the_model_differs(self, call: str, replaced: Sequence[str] = ()) -> None:
         """Not an error: the masters may be just what is wanted, as while the model holds an average of its weights."""
         if not self._gradients.attached:
             return
-        watches = self._trained.writes, self._frozen.writes
-        if names := replaced or [name for watch in watches for name in watch.with_other_values()]:
+        if names := replaced or [name for watch in self._write_watches for name in watch.with_other_values()]:
             warnings.warn(
                 f"{names[0]} was changed outside ZeroOptimizer, and {call} holds its master, without that change. To "
                 "restore weights, such as the best ones, pass them to optimizer.load_full_state_dict.",
@@ -339,6 +338,11 @@ class ZeroOptimizer(Optimizer):
     def _check_model_is_intact(self) -> None:
         end_failed_passes()
         self._raise_together(self._watch.model_fault())
+
+    def _check_values_are_unchanged(self) -> None:
+        for publisher in (each for each in (self._trained, self._frozen) if each.params):
+            changed = publisher.changed_from_outside()
+            self._raise_together(f"{changed[0]} {_OVERWRITTEN}" if changed else None)
 
     def _raise_together(self, fault: str | None) -> None:
         def check() -> None:

@@ -84,6 +84,5 @@ def _decode_entries(module: nn.Module, state: dict[str, Any], prefix: str, _: An
     for leaf, param in module._parameters.items():
         entry = state.get(prefix + leaf)
         if isinstance(entry, ByteBacked) and not isinstance(entry, nn.Parameter):
-            state[prefix + leaf] = (
-                entry.decoded() if param is not None and param.requires_grad else entry.decoded().cpu()
-            )
+            is_trained = param is not None and param.requires_grad
+            state[prefix + leaf] = entry.decoded() if is_trained else entry.decoded().cpu()

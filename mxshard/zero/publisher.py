@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from mxshard.formats.recipe import Recipe
-from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.shards import Shard
 from mxshard.tensors.planes import MXTensor
@@ -43,14 +42,14 @@ class BucketPublisher(Publisher):
         del gathered  # before anything else needs memory
         for bucket in self._uncast:
             params: list[torch.Tensor] = [slot.param for slot in bucket.slots]
-            torch._foreach_copy_(params, bucket.gather(params[0].dtype, self.comm))
+            torch._foreach_copy_(params, bucket.gather(bucket.masters.to(params[0].dtype), self.comm))
         if self.params:
             torch.autograd.graph.increment_version(list(self.params.values()))
         self.writes.remember(for_one_step=self._role is Role.TRAINED)
 
     @torch.no_grad()
-    def check_unchanged(self) -> None:
-        """Raises on all ranks if a write from outside changed a value, which the next step would silently undo."""
+    def changed_from_outside(self) -> list[str]:
+        """The parameters whose new values the next step would silently undo. Collective."""
         # After a move every parameter is compared, and the device may have no room for a second model.
         room = "cpu" if self.writes.any_has_moved() else None
         written = [name for name in self.writes.written() if not isinstance(self.params[name], ByteBacked)]
@@ -59,13 +58,4 @@ class BucketPublisher(Publisher):
         changed = [name for name, value in theirs.items() if not torch.equal(value, self.params[name].to(value.device))]
         for name in changed:
             self.params[name].copy_(theirs[name])
-
-        def check() -> None:
-            if changed:
-                raise ValueError(
-                    f"{changed[0]} was changed outside ZeroOptimizer, whose masters would overwrite it. Load weights "
-                    "before building the optimizer, or with optimizer.load_full_state_dict."
-                )
-
-        if self.params:
-            agree(self.comm, check, device=next(iter(self.params.values())).device)
+        return changed

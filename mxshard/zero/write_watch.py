@@ -12,7 +12,7 @@ from torch import Tensor
 from mxshard.kernels.samples import prepare_sampling
 from mxshard.runtime.checksums import checksums
 from mxshard.runtime.dispatch import uses_triton
-from mxshard.weights.byte_backed import ByteBacked
+from mxshard.weights.byte_backed import ByteBacked, Geometry
 
 _LONGEST_STRIDE = 509  # a prime, so that the samples visit every column of a tall weight
 
@@ -40,8 +40,8 @@ class Sampler:
 
 def _samples_of(tensor: Tensor) -> Tensor:
     """Evenly spaced words of all that lies between its first element and its last, whatever its strides."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    words = tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,)).view(torch.int16)
+    reach = Geometry(tensor.shape, tensor.stride()).end if tensor.numel() else 0
+    words = tensor.detach().as_strided((reach,), (1,)).view(torch.int16)
     step = min(tensor.shape[1:].numel() - 1, _LONGEST_STRIDE)
     # The low word of a decoded FP32 weight is zero, so each FP32 row is sampled in a high word too.
     if tensor.itemsize == 4 and step % 2 == 0:

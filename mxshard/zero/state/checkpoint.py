@@ -24,7 +24,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mxshard.runtime.agreement import agree
-from mxshard.runtime.comm import Comm
 from mxshard.zero.buckets import Slot
 from mxshard.zero.state.flat_slice import FlatSlice
 from mxshard.zero.state.model_state import ModelState
@@ -43,15 +42,11 @@ class CheckpointState:
     """Moves masters, buffers and the state of `inner`, which steps on the masters, to and from a state dict."""
 
     def __init__(
-        self,
-        model: ModelState,
-        inner: Optimizer,
-        trial_step: Callable[[Groups], Optimizer],
-        comm: Comm,
-        device: torch.device,
+        self, model: ModelState, inner: Optimizer, trial_step: Callable[[Groups], Optimizer], device: torch.device
     ) -> None:
         """`trial_step` steps an optimizer like `inner` on a parameter of two elements in each group."""
-        self._model, self._inner, self._trial_step, self._comm, self._device = model, inner, trial_step, comm, device
+        self._model, self._inner, self._trial_step = model, inner, trial_step
+        self._comm, self._device = model.comm, device
         by_master = {id(slot.master): slot for slot in model.slots.values()}
         self._members = [[by_master[id(master)] for master in group["params"]] for group in inner.param_groups]
 
@@ -70,16 +65,12 @@ class CheckpointState:
             elif len(entry.master):
                 model[key] = FlatSlice(self._model.piece(entry), entry.shape, entry.start)
         # Loading fills the tensors of a new optimizer's state dict, so those must exist before its first step.
-        stepped = self._stepped(groups)
-        state = {
-            slot.name: {
-                key: _stored(slot, self._inner.state.get(slot.master, {}).get(key), example)
-                for key, example in blank.items()
-            }
-            for slot, blank in stepped
-            if blank
-        }
-        started = {slot.name: bool(self._inner.state.get(slot.master)) for slot, _ in stepped}
+        state, started = {}, {}
+        for slot, blank in self._stepped(groups):
+            live = self._inner.state.get(slot.master, {})
+            started[slot.name] = bool(live)
+            if blank:
+                state[slot.name] = {key: _stored(slot, live.get(key), example) for key, example in blank.items()}
         options = tuple(options_of(group) | {"params": self._names(group)} for group in groups)
         return {"version": VERSION, "model": model, "states": state, "started": started, "param_groups": options}
 
@@ -102,8 +93,8 @@ class CheckpointState:
             raise ValueError("state_dict has other parameter groups; build the optimizer as it was when it was saved")
 
     def _check_contents(self, stored: Mapping[str, Any]) -> None:
-        entries = self._model.entries()
-        pieces = [(key, slot, stored["model"].get(key)) for key, slot in entries.items() if isinstance(slot, Slot)]
+        slots = self._model.slots_by_key()
+        pieces = [(key, slot, stored["model"].get(key)) for key, slot in slots.items()]
         for slot, blank in self._stepped(stored["param_groups"]):
             state = stored["states"].get(slot.name, {})
             if state.keys() != blank.keys():
@@ -114,8 +105,7 @@ class CheckpointState:
         for key, slot, piece in pieces:
             if not _fits(slot, piece):
                 raise ValueError(f"state_dict lacks this rank's piece of {key}. {_SAME}")
-        absent = [key for key, entry in entries.items() if isinstance(entry, Slot) and not len(entry.master)]
-        self._model.check(stored["model"], optional=absent)
+        self._model.check(stored["model"], optional=[key for key, slot in slots.items() if not len(slot.master)])
 
     @torch.no_grad()
     def load(self, stored: Mapping[str, Any], groups: Groups) -> None:
@@ -123,11 +113,10 @@ class CheckpointState:
 
         def holds_our_pieces() -> bool:
             self._check_header(stored, groups)
-            entries = self._model.entries().items()
-            return all(_fits(slot, stored["model"].get(key)) for key, slot in entries if isinstance(slot, Slot))
+            return all(_fits(slot, stored["model"].get(key)) for key, slot in self._model.slots_by_key().items())
 
         if not all(self._comm.share(agree(self._comm, holds_our_pieces, device=self._device), self._device)):
-            stored = recut(stored, self._model.entries(), self._comm, self._device)
+            stored = recut(stored, self._model.slots_by_key(), self._comm, self._device)
         agree(self._comm, lambda: self._check_contents(stored), device=self._device)
         self._model.load(stored["model"])
         for group, options in zip(groups, stored["param_groups"], strict=True):

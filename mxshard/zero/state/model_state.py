@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mxshard.policy.selection import plain_name
+from mxshard.policy.patterns import plain_name
 from mxshard.runtime.comm import Comm
 from mxshard.zero.buckets import Bucket, Role, Slot
 from mxshard.zero.plane_parameters import FrozenPlanes
@@ -42,7 +42,7 @@ class _Place(NamedTuple):
 
 class ModelState:
     def __init__(self, model: nn.Module, buckets: Sequence[Bucket], frozen: FrozenPlanes, comm: Comm) -> None:
-        self._model, self._buckets, self._frozen, self._comm = model, buckets, frozen, comm
+        self._model, self._buckets, self._frozen, self.comm = model, buckets, frozen, comm
         self.slots = {id(slot.param): slot for bucket in buckets for slot in bucket.slots}
 
     def entries(self) -> dict[str, Slot | Any]:
@@ -55,6 +55,9 @@ class ModelState:
                 if identity not in present:  # it has left the model, but its master is still worth saving
                     state[slot.name] = slot.param
         return {plain_name(key): self.slots.get(id(value), value) for key, value in state.items()}
+
+    def slots_by_key(self) -> dict[str, Slot]:
+        return {key: entry for key, entry in self.entries().items() if isinstance(entry, Slot)}
 
     def _listed_by_the_model(self) -> dict[str, Any] | None:
         """The model's own state dict, if every parameter is in it."""
@@ -95,7 +98,7 @@ class ModelState:
             wholes: Iterable[Tensor] = (
                 (self._frozen.values(slot.name) for slot in bucket.slots)
                 if bucket.is_held_as_bytes
-                else bucket.gather(torch.float32, self._comm)
+                else bucket.gather(bucket.masters.float(), self.comm)
             )
             for slot, master in zip(bucket.slots, wholes, strict=True) if keep else ():
                 masters[id(slot.param)] = master.to("cpu", copy=True)
@@ -140,7 +143,7 @@ class ModelState:
         if self._listed_by_the_model() is None:
             values = self._through_the_load_hooks(values)
         # Of a tied weight's names, safetensors keeps one.
-        names = {key: entry.name for key, entry in self.entries().items() if isinstance(entry, Slot)}
+        names = {key: slot.name for key, slot in self.slots_by_key().items()}
         given = {name: values[key] for key, name in names.items() if key in values}
         values = {key: given[name] for key, name in names.items() if name in given} | values
         self.check(values)
@@ -193,12 +196,10 @@ class ModelState:
             for key, value in others.items():
                 places[key].set(value)
         else:
-            self._model.load_state_dict(
-                {key: others[plain_name(key)] for key in listed if plain_name(key) in others}, strict=False
-            )
-        given = {
-            entry.name: values[key] for key, entry in entries.items() if isinstance(entry, Slot) and len(entry.master)
-        }
+            spelled = {key: others[plain_name(key)] for key in listed if plain_name(key) in others}
+            self._model.load_state_dict(spelled, strict=False)
+        slots = {key: entry for key, entry in entries.items() if isinstance(entry, Slot)}
+        given = {slot.name: values[key] for key, slot in slots.items() if len(slot.master)}
         for bucket in self._buckets:
             pieces = ((slot, _piece_in(given[slot.name], slot)) for slot in bucket.slots if slot.name in given)
             if bucket.is_held_as_bytes:
@@ -211,7 +212,7 @@ class ModelState:
         share = torch.zeros_like(bucket.masters, dtype=torch.float32, device=bucket.slots[0].param.device)
         for slot, piece in pieces:
             share[slot.own] = piece
-        for slot, whole in zip(bucket.slots, bucket.join(share, self._comm), strict=True):
+        for slot, whole in zip(bucket.slots, bucket.gather(share, self.comm), strict=True):
             self._frozen.load(slot.name, whole)
 
 

@@ -27,12 +27,13 @@ class _Range(NamedTuple):
     dtype: torch.dtype
 
 
-def recut(stored: Mapping[str, Any], entries: Mapping[str, Any], comm: Comm, device: torch.device) -> dict[str, Any]:
-    """`stored`, cut as `entries` are. A tensor that the ranks' pieces do not cover is left as it was. Collective."""
-    slots = {key: entry for key, entry in entries.items() if isinstance(entry, Slot)}
+def recut(stored: Mapping[str, Any], slots: Mapping[str, Slot], comm: Comm, device: torch.device) -> dict[str, Any]:
+    """`stored`, cut as `slots` are. A tensor that the ranks' pieces do not cover is left as it was. Collective."""
     by_name = {slot.name: slot for slot in slots.values()}
     mine = agree(comm, lambda: _flatten(stored), device=device)
-    outlines = comm.share({path: _outline(value) for path, value in mine.items() if _travels(path, value)}, device)
+    # Every rank has its own buffers. Step counts are small, and only the ranks that had a piece hold them.
+    sent = {path: _outline(value) for path, value in mine.items() if isinstance(value, FlatSlice) or path[0] != "model"}
+    outlines = comm.share(sent, device)
     result = dict(mine)
     for path in dict.fromkeys(path for outline in outlines for path in outline):
         found = [outline[path] for outline in outlines if path in outline]
@@ -59,11 +60,6 @@ def _nest(flat: Mapping[Path, Any]) -> dict[str, Any]:
     return nested
 
 
-def _travels(path: Path, value: Any) -> bool:
-    """Every rank has its own buffers. Step counts are small, and only the ranks that had a piece hold them."""
-    return isinstance(value, FlatSlice) or path[0] != "model"
-
-
 def _outline(value: Any) -> Any:
     if isinstance(value, FlatSlice):
         return _Range(value.start, len(value.flat), tuple(value.shape), value.dtype)
@@ -74,12 +70,9 @@ def _cover(ranges: Sequence[Any], shape: Sequence[int]) -> bool:
     """Whether the ranges hold each element exactly once."""
     if not all(isinstance(each, _Range) and (each.shape, each.dtype) == (shape, ranges[0].dtype) for each in ranges):
         return False
-    end = 0
-    for each in sorted(ranges, key=lambda each: (each.start, each.length)):
-        if each.length and each.start != end:
-            return False
-        end += each.length
-    return end == math.prod(shape)
+    held = sorted((each.start, each.start + each.length) for each in ranges if each.length)
+    starts, stops = [start for start, _ in held], [stop for _, stop in held]
+    return [0, *stops] == [*starts, math.prod(shape)]
 
 
 def _join(piece: FlatSlice | None, like: _Range, comm: Comm, device: torch.device) -> Tensor:
