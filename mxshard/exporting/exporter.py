@@ -77,9 +77,8 @@ class Exporter:
                 delay=_QUIET_SECONDS,
                 leave=False,
             ):
-                entries = self.start(bucket)()
-                self.view.together(functools.partial(writer.add, entries) if writer else lambda: None)
-            self.view.together(writer.finish if writer else lambda: None)
+                self.view.together(functools.partial(_add, writer, self.start(bucket)()))
+            self.view.together(lambda: writer.finish() if writer else None)
 
     def _plan(self, request: Request, describe: Describe) -> Facts:
         request.options.check()
@@ -114,3 +113,8 @@ class Exporter:
         if tokenizer is not None:
             tokenizer.save_pretrained(writer.draft)
         return writer
+
+
+def _add(writer: FolderWriter | None, entries: Iterator[tuple[str, Tensor]]) -> None:
+    if writer:
+        writer.add(entries)

@@ -23,4 +23,8 @@ def cast_after_step(optimizer: torch.optim.Optimizer, caster: ShardCaster) -> Re
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer; got {type(optimizer).__name__}")
     check_caster(caster)
-    return optimizer.register_step_post_hook(lambda *_: caster.cast())
+
+    def cast(*_: Any) -> None:
+        caster.cast()
+
+    return optimizer.register_step_post_hook(cast)
