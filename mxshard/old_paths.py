@@ -45,7 +45,7 @@ MOVED = {
     "training": [],
     "training.compute": ["policy.options", "compute.choice"],
 } | {old + name: [f"{new}.{name}"] for (old, new), names in _SAME_FILE_NAME.items() for name in names}
-_RENAMED = {"Piece": "FlatSlice", "Target": "PlanePart"}
+_RENAMED = {"Piece": "FlatSlice", "Source": "Checkpoint", "Target": "PlanePart"}
 _PICKLED = ["recipe.Recipe", "tensor.MXTensor", "tensor.Plane", "zero.piece.Piece", "zero.flat_slice.FlatSlice"]
 
 
@@ -58,8 +58,9 @@ class _MovedModule(types.ModuleType):
             for home in MOVED[self.__name__.removeprefix("mxshard.")]:
                 contents |= vars(importlib.import_module(f"mxshard.{home}"))
             contents["__all__"] = [each for each in contents if not each.startswith("_")]
-            if (current := _RENAMED.get(name, name)) in contents:
-                return contents[current]
+            for current in (name, _RENAMED.get(name)):
+                if current in contents:
+                    return contents[current]
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from mxshard.compute.products import Casts, Operand, Products, WeightBytes, products_for
 from mxshard.runtime.dispatch import is_traced
+from mxshard.tensors.operands import unpadded
 from mxshard.weights.byte_backed import ByteBacked
 
 _unsafe_view = torch.ops.aten._unsafe_view.default
@@ -70,7 +71,7 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(data_over_tokens, scales_over_tokens, *weight_bytes)
         ctx.in_dim, ctx.native, ctx.is_transposed = in_dim, native, is_transposed
         ctx.x_shape, ctx.dtypes = x.shape, (x.dtype, weight.dtype)
-        y = products_for(native).forward(Operand(data, scales), weight_bytes, in_dim, bias, dtype)
+        y = products_for(native).times_weight(Operand(data, scales), weight_bytes, in_dim, bias, dtype)
         # As in torch's own linear, the result is not a view: a write in place would drop the hooks of one.
         return y if x.dim() == 2 else _unsafe_view(y, (*x.shape[:-1], y.shape[1]))
 
@@ -85,10 +86,12 @@ class _Linear(torch.autograd.Function):
         if wants_x or wants_weight:
             casts = products.cast(grad.contiguous(), True, wants_x, wants_weight)
         if wants_x:
-            grad_x = products.input_gradient(casts.over_features, weight, ctx.in_dim, ctx.dtypes[0]).view(ctx.x_shape)
+            grad_x = products.times_weight(casts.over_features, weight, 1 - ctx.in_dim, None, ctx.dtypes[0]).view(
+                ctx.x_shape
+            )
         if wants_weight:
-            x = Operand(data, scales)
-            grad_weight = products.weight_gradient(casts.over_tokens, x, weight, ctx.in_dim, ctx.dtypes[1])
+            left, right = (casts.over_tokens, Operand(data, scales))[:: 1 if ctx.in_dim == 1 else -1]
+            grad_weight = unpadded(products.outer(left, right, ctx.dtypes[1]), *weight.data.shape)
             grad_weight = grad_weight.t() if ctx.is_transposed else grad_weight
         grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
         return grad_x, grad_weight, grad_bias, *[None] * 8

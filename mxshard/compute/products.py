@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from mxshard.formats.format import Format
+from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT, SQUARE_FORMAT, Format
 from mxshard.formats.recipe import Recipe
 from mxshard.runtime.dispatch import is_traced
 from mxshard.tensors import operands
@@ -40,66 +41,58 @@ class WeightBytes(NamedTuple):
 class PerTensorProducts:
     """Hopper, Ada and the CPU: one scale for each operand."""
 
-    ACTIVATION, GRADIENT = E4M3, E5M2
-
-    @classmethod
-    def cast(cls, x: Tensor, is_gradient: bool, over_features: bool, over_tokens: bool) -> Casts:
+    @staticmethod
+    def cast(x: Tensor, is_gradient: bool, over_features: bool, over_tokens: bool) -> Casts:
         # The compiler fuses a reduction of rows into the kernel that makes `x`, which saves a pass over it. One of the
         # whole tensor it splits in its own way, and then runs apart.
         row_maxima = x.detach().abs().amax(-1).contiguous() if is_traced(x) else None
-        element = cls.GRADIENT if is_gradient else cls.ACTIVATION
+        element = E5M2 if is_gradient else E4M3
         plain, transposed, scale = operands.cast_operand(x, row_maxima, element, over_features, over_tokens)
         return Casts(Operand(plain, scale), Operand(transposed, scale))
 
-    @classmethod
-    def forward(cls, x: Operand, weight: WeightBytes, in_dim: int, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return operands.multiply_by_plane(*x, *weight, in_dim, bias, dtype, True)
+    @staticmethod
+    def times_weight(
+        a: Operand, weight: WeightBytes, summed_dim: int, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """The forward product may use the tensor cores' own, shorter, running sums."""
+        shifted, cols = operands.shift_plane(*weight, summed_dim, a.scales), weight.data.shape[1 - summed_dim]
+        if bias is not None:
+            bias = pad(bias, (0, -cols % 16)) if cols % 16 else bias.contiguous()
+        product = operands.multiply(*a, shifted, weight.largest, bias, dtype, a.data.dtype == E4M3)
+        return operands.unpadded(product, a.data.shape[0], cols)
 
-    @classmethod
-    def input_gradient(cls, grad: Operand, weight: WeightBytes, in_dim: int, dtype: torch.dtype) -> Tensor:
-        return operands.multiply_by_plane(*grad, *weight, 1 - in_dim, None, dtype, False)
-
-    @classmethod
-    def weight_gradient(cls, grad: Operand, x: Operand, weight: WeightBytes, in_dim: int, dtype: torch.dtype) -> Tensor:
-        left, right = (grad, x) if in_dim == 1 else (x, grad)
-        rows, cols = weight.data.shape
-        return operands.multiply_operands(*left, *right, rows, cols, dtype)
+    @staticmethod
+    def outer(left: Operand, right: Operand, dtype: torch.dtype) -> Tensor:
+        return operands.multiply(*left, right.data.t(), right.scales, None, dtype, False)
 
 
 _ROWWISE, _COLWISE, _BOTH = Recipe(("rowwise",)), Recipe(("colwise",)), Recipe()
-_, _BLOCK = Format("rowwise").block
 
 
 class BlockProducts:
     """Blackwell: the MXFP8 GEMM takes the plane as it is, and E4M3 operands with a scale for each 32 elements."""
 
-    @classmethod
-    def cast(cls, x: Tensor, is_gradient: bool, over_features: bool, over_tokens: bool) -> Casts:
+    @staticmethod
+    def cast(x: Tensor, is_gradient: bool, over_features: bool, over_tokens: bool) -> Casts:
         recipe = _BOTH if over_features and over_tokens else _ROWWISE if over_features else _COLWISE
         x = x.detach().view(-1, x.shape[-1])
-        planes = quantize(operands.padded(x, _BLOCK), recipe)
+        planes = quantize(operands.padded(x, ROW_BLOCK), recipe)
         return Casts(_operand(planes.rowwise, x, len(x)), _operand(planes.colwise, x, None))
 
-    @classmethod
-    def forward(cls, x: Operand, weight: WeightBytes, in_dim: int, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        product = cls._times_weight(x, weight, in_dim, dtype)
+    @staticmethod
+    def times_weight(
+        a: Operand, weight: WeightBytes, summed_dim: int, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        plane = Plane.of_bytes(operands.padded(weight.data, ROW_BLOCK), weight.scales, SQUARE_FORMAT)
+        product = matmul(Plane.of_bytes(*a, ROW_FORMAT), plane, dtype, transpose_b=summed_dim == 1)
+        product = operands.unpadded(product, len(a.data), weight.data.shape[1 - summed_dim])
         return product if bias is None else product + bias
 
-    @classmethod
-    def input_gradient(cls, grad: Operand, weight: WeightBytes, in_dim: int, dtype: torch.dtype) -> Tensor:
-        return cls._times_weight(grad, weight, 1 - in_dim, dtype)
-
-    @classmethod
-    def weight_gradient(cls, grad: Operand, x: Operand, weight: WeightBytes, in_dim: int, dtype: torch.dtype) -> Tensor:
-        left, right = (grad, x) if in_dim == 1 else (x, grad)
-        product = matmul(_plane(*left, "colwise"), _plane(*right, "colwise"), dtype, transpose_a=True)
-        return operands.unpadded(product, *weight.data.shape)
-
     @staticmethod
-    def _times_weight(a: Operand, weight: WeightBytes, summed_dim: int, dtype: torch.dtype) -> Tensor:
-        plane = _plane(operands.padded(weight.data, _BLOCK), weight.scales, "square")
-        product = matmul(_plane(*a, "rowwise"), plane, dtype, transpose_b=summed_dim == 1)
-        return operands.unpadded(product, len(a.data), weight.data.shape[1 - summed_dim])
+    def outer(left: Operand, right: Operand, dtype: torch.dtype) -> Tensor:
+        return matmul(
+            Plane.of_bytes(*left, Format("colwise")), Plane.of_bytes(*right, Format("colwise")), dtype, transpose_a=True
+        )
 
 
 Products = type[PerTensorProducts] | type[BlockProducts]
@@ -113,7 +106,3 @@ def _operand(plane: Plane | None, like: Tensor, rows: int | None) -> Operand:
     if plane is None:
         return Operand(like.new_empty(0), like.new_empty(0))
     return Operand(*(each[:rows] for each in plane.bytes()))
-
-
-def _plane(data: Tensor, scales: Tensor, kind: str) -> Plane:
-    return Plane.of_bytes(data, scales, Format(kind))

@@ -22,9 +22,8 @@ from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.assembly import Assembly
 from mxshard.sharded.exchange import copier
-from mxshard.sharded.masters import MasterLayout
 from mxshard.sharded.packet import LINE, Packing, pack_tightly
-from mxshard.sharded.pipeline import Pipeline
+from mxshard.sharded.pipeline import MasterLayout, Pipeline
 from mxshard.sharded.plan import Cuts
 from mxshard.tensors.planes import Plane, quantize
 from mxshard.weights.masters import Master, assemble, stored_plane

@@ -17,7 +17,7 @@ from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param, read_sharded
 from mxshard.fsdp.seams import GroupCast, exchange_seams
 from mxshard.policy.patterns import plain_name
-from mxshard.runtime.agreement import agree
+from mxshard.runtime.agreement import refuse_together
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.packet import ChunkPlace, EvenPacking
 from mxshard.weights.byte_backed import THAW, UNFROZEN, ByteBacked, Encoding
@@ -102,19 +102,13 @@ def guard_loading(model: nn.Module, frozen: dict[str, Param], comms: Sequence[Co
         names = {key: plain_name(key.removeprefix(prefix)) for key in state if key.startswith(prefix)}
         given = {key: frozen[name] for key, name in names.items() if name in frozen}
         if given:
-            agree(comms, lambda: _check_values_are_held(state, given))
+            other = next((key for key, param in given.items() if not _is_held(state[key], param)), None)
+            fault = f'{other} in state_dict is not the sharded weight that frozen="mxfp8" holds as bytes. {THAW}'
+            refuse_together(comms, other and fault)
         # The dict is torch's own copy. With `assign=True`, the given tensors would take the place of the bytes.
         state.update({key: param.sharded for key, param in given.items()})
 
     return model._register_load_state_dict_pre_hook(before_loading)
-
-
-def _check_values_are_held(state: dict[str, Any], params: dict[str, Param]) -> None:
-    for key, param in params.items():
-        if not _is_held(state[key], param):
-            raise ValueError(
-                f'{key} in state_dict is not the sharded weight that frozen="mxfp8" holds as bytes. {THAW}'
-            )
 
 
 def _is_held(value: Tensor, param: Param) -> bool:

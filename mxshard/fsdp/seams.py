@@ -14,9 +14,8 @@ from mxshard.runtime.checksums import checksums
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.exchange import STALE_SEAMS
-from mxshard.sharded.masters import MasterLayout
 from mxshard.sharded.packet import EvenPacking
-from mxshard.sharded.pipeline import Pipeline
+from mxshard.sharded.pipeline import MasterLayout, Pipeline
 
 
 class GroupCast:

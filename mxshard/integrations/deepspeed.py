@@ -99,11 +99,10 @@ class DeepSpeedHandle:
             (engine.optimizer, "update_lp_params", self._with_mxfp8_gather),
             (engine.optimizer, "_restore_from_bit16_weights", self._unless_decoded),
             (engine, "offload_states", self._refuse_offload),
-            (engine, "save_checkpoint", self._with_uncast_weights),
-            (engine, "save_16bit_model", self._with_uncast_weights),
-            (engine, "load_checkpoint", self._with_uncast_weights),
         ]:
             self._undo.enter_context(_replaced(owner, name, functools.partial(wrapper, getattr(owner, name))))
+        for name in ("save_checkpoint", "save_16bit_model", "load_checkpoint"):
+            self._undo.enter_context(_replaced(engine, name, self.uncast_weights()(getattr(engine, name))))
         self._optimizer.update_lp_params()
 
     def report(self) -> Report:
@@ -164,10 +163,6 @@ class DeepSpeedHandle:
         if not self._is_casting:
             return method(*args, **kwargs)
         with _replaced(sys.modules[type(self._optimizer).__module__], _GATHER, self._publish):
-            return method(*args, **kwargs)
-
-    def _with_uncast_weights(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.uncast_weights():
             return method(*args, **kwargs)
 
     def _unless_decoded(self, rebuild_masters: Callable[[], None]) -> None:

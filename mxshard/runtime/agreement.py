@@ -66,6 +66,16 @@ def agree(
     return cast(Result, result)
 
 
+def refuse_together(comms: Comm | Sequence[Comm], fault: str | None, device: torch.device | None = None) -> None:
+    """Raises a ValueError on all ranks if any has a fault."""
+
+    def check() -> None:
+        if fault is not None:
+            raise ValueError(fault)
+
+    agree(comms, check, device=device)
+
+
 def _first_fault(comm: Comm, fault: str | None, facts: dict[str, str], device: torch.device | None) -> str | None:
     """The lowest rank's fault, or else the first difference between the ranks' facts. The same on every rank."""
     digest = hashlib.sha256(repr(facts).encode()).digest()
@@ -88,12 +98,12 @@ def _describe_difference(first: dict[str, str], other: dict[str, str], rank: int
     return f"ranks disagree on the place of {name} in the order: see ranks 0 and {rank}. Use the same on every rank."
 
 
-def agree_through_store(comm: Comm, describe: Callable[[], str]) -> None:
-    """Raises on all ranks unless `describe` returns the same text on each.
+def agree_through_store(comm: Comm, describe: Callable[[], str], compare: bool = True) -> None:
+    """Raises on all ranks unless `describe` returns the same text on each. Without `compare` it only runs.
 
     It goes through the group's key-value store, so it adds no collective and never waits for a device.
     """
-    if comm.size == 1:
+    if comm.size == 1 or not compare:
         describe()
         return
     wait_for_gloo_at_exit()

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mxshard.runtime.agreement import agree_through_store
 from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.dispatch import never_traced
 from mxshard.runtime.nodes import check_ranks_per_node, hops_of
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
-from mxshard.tensors.per_tensor import check_arguments
 
 
 def reduce_runs(
@@ -77,7 +77,7 @@ def reduce_scatter(
         kind = "AVG" if op == dist.ReduceOp.AVG else "SUM"
         return f"{kind} of {input.numel()} elements on {input.device.type} with ranks_per_node={ranks_per_node}"
 
-    check_arguments(comm, describe, check)
+    agree_through_store(comm, describe, check)
     layout, hops = PartLayout([Piece(output.numel(), True)]), hops_of(comm, ranks_per_node, input.device)
     reduce_runs(
         output.detach(), input.detach(), layout, hops, divisor=float(comm.size if op == dist.ReduceOp.AVG else 1)

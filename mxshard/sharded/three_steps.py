@@ -14,11 +14,11 @@ from mxshard.formats.blocks import GRID_PADDING, Stack, padded_shape
 from mxshard.formats.format import FORMATS, Format, PlanePart
 from mxshard.formats.recipe import DEFAULT, Recipe
 from mxshard.kernels import amax as amax_kernel
+from mxshard.runtime.agreement import agree_through_store
 from mxshard.runtime.checks import check_dtype, check_int, check_offset, check_recipe, check_sides, check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.dispatch import never_traced, uses_triton
 from mxshard.tensors import ops, reference
-from mxshard.tensors.per_tensor import check_arguments
 
 _E5M2 = Recipe(element=torch.float8_e5m2)
 
@@ -107,7 +107,7 @@ def all_reduce_amax(
                 comm.check_device(f"grids[{index}]", device := grid.device)
         return f"grids {[None if g is None else (tuple(g.shape), g.dtype, g.device.type) for g in grids]}"
 
-    check_arguments(comm, describe, check)
+    agree_through_store(comm, describe, check)
     flat = [grid.detach().view(-1) for grid in grids if grid is not None]
     if comm.size == 1 or not flat:
         return

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -34,13 +34,6 @@ class Slot(NamedTuple):
     largest_scale: int  # counted in float32s
 
 
-class _Launches(list[Any]):
-    """A list that can be referred to weakly."""
-
-
-_shared_launches: weakref.WeakValueDictionary[Any, _Launches] = weakref.WeakValueDictionary()  # layers repeat
-
-
 class Unpacker:
     """Fills a buffer of `dtype` with decoded weights; or, if that is uint8, with their square planes as they are."""
 
@@ -56,7 +49,7 @@ class Unpacker:
             self.slots.append(Slot(self.size, scales_at, 4 * index))  # the compiler wants its inputs 16 bytes apart
             scales = math.prod(SQUARE_FORMAT.scale_shape(place.chunks.shape)) if self._keeps_planes else 0
             self.size = scales_at + round_up(scales, _ALIGNMENT)
-        self._launches: dict[tuple[Recipe, int], _Launches] = {}
+        self._launches: dict[tuple[Recipe, int], Any] = {}
 
     def __call__(self, packets: Tensor, recipe: Recipe, out: Tensor) -> None:
         """`packets` is [ranks, bytes], and holds the one plane of `recipe`."""
@@ -68,19 +61,9 @@ class Unpacker:
                 out[: 16 * len(self.slots)].zero_()
             key = recipe, packets.shape[1]
             if key not in self._launches:
-                self._launches[key] = self._prepare(*key, out.device)
+                self._launches[key] = _prepare(self._places, tuple(self.slots), self._dtype, *key, out.device)
             for launch in self._launches[key]:
                 launch(packets, out)
-
-    def _prepare(self, recipe: Recipe, packet_size: int, device: torch.device) -> _Launches:
-        key = self._places, self._dtype, recipe, packet_size, device
-        launches = _shared_launches.get(key)
-        if launches is None:
-            pairs = zip(self._places, self.slots, strict=True)
-            jobs = [job for place, slot in pairs for job in _jobs(place, slot, packet_size)]
-            launches = _Launches(unpack_kernel.prepare(jobs, packet_size, recipe, self._dtype, device))
-            _shared_launches[key] = launches
-        return launches
 
     def _unpack_in_torch(self, packets: Tensor, recipe: Recipe, out: Tensor) -> None:
         (format,) = recipe.formats
@@ -93,6 +76,12 @@ class Unpacker:
                 out.view(torch.float32)[slot.largest_scale] = largest_scale(scales)
             else:
                 Plane.of_bytes(data, scales, format).decode_into(elements)
+
+
+@functools.lru_cache(16)  # layers repeat
+def _prepare(places: Any, slots: Any, dtype: torch.dtype, recipe: Recipe, size: int, device: torch.device) -> Any:
+    jobs = [job for place, slot in zip(places, slots, strict=True) for job in _jobs(place, slot, size)]
+    return unpack_kernel.prepare(jobs, size, recipe, dtype, device)
 
 
 def _jobs(place: ChunkPlace, slot: Slot, packet_size: int) -> Iterator[GatheredStack]:

@@ -33,9 +33,6 @@ class Checkpoint(NamedTuple):
         return self.training.load(tensors) if self.training else dict(tensors)
 
 
-Source = Checkpoint  # its name in release 0.1.0
-
-
 def open_source(name: str | None) -> Checkpoint:
     """Refuses a checkpoint that is incomplete or already quantized."""
     if name is None:

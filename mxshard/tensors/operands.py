@@ -102,7 +102,7 @@ def _emulate_scaled_mm(
     return (product if bias is None else product.add_(bias)).to(dtype)
 
 
-def _multiply(
+def multiply(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
 ) -> Tensor:
     """`a @ b + bias` of FP8 matrices. `fast` lets the tensor cores keep their own, shorter, running sums."""
@@ -112,28 +112,3 @@ def _multiply(
     if bias is not None and dtype == torch.float32:  # cuBLAS adds no bias to an FP32 result
         return torch._scaled_mm(a, b, a_scale, b_scale, None, None, dtype, fast) + bias
     return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, dtype, fast)
-
-
-def multiply_by_plane(
-    a: Tensor,
-    a_scale: Tensor,
-    data: Tensor,
-    scales: Tensor,
-    largest: Tensor,
-    summed_dim: int,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    fast: bool,
-) -> Tensor:
-    """An operand times a square plane, summed over the plane's dimension `summed_dim`."""
-    shifted, cols = shift_plane(data, scales, largest, summed_dim, a_scale), data.shape[1 - summed_dim]
-    if bias is not None:
-        bias = pad(bias, (0, -cols % 16)) if cols % 16 else bias.contiguous()
-    return unpadded(_multiply(a, a_scale, shifted, largest, bias, dtype, fast), a.shape[0], cols)
-
-
-def multiply_operands(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, rows: int, cols: int, dtype: torch.dtype
-) -> Tensor:
-    """`a @ b.T`, which is `rows` by `cols` without its padding."""
-    return unpadded(_multiply(a, a_scale, b.t(), b_scale, None, dtype, False), rows, cols)

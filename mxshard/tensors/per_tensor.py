@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -106,14 +105,6 @@ def _describe(comm: Comm, x: Any, scale: Any, element: Any) -> str:
     return f"{element} on {x.device.type} with {'no' if scale is None else 'a'} scale"
 
 
-def check_arguments(comm: Comm, describe: Callable[[], str], compare: bool) -> None:
-    """`describe` checks this rank's arguments. With `compare`, all ranks raise if one does or their texts differ."""
-    if compare:
-        agree_through_store(comm, describe)
-    else:
-        describe()
-
-
 def quantize_per_tensor(
     x: Tensor,
     scale: Tensor | float | None = None,
@@ -138,7 +129,7 @@ def quantize_per_tensor(
     if comm is None:
         _check(x, scale, element)
     else:
-        check_arguments(comm, partial(_describe, comm, x, scale, element), check)
+        agree_through_store(comm, partial(_describe, comm, x, scale, element), check)
     if scale is None:
         amax = tensor_amax(x)
     else:

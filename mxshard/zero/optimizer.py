@@ -21,7 +21,7 @@ from mxshard.optim.adamw import FusedAdamW
 from mxshard.policy.options import Policy, check_compute
 from mxshard.policy.report import Report
 from mxshard.policy.selection import Select, check_model, weights_of
-from mxshard.runtime.agreement import Facts, agree
+from mxshard.runtime.agreement import Facts, agree, refuse_together
 from mxshard.runtime.checks import check_dtype, check_int
 from mxshard.runtime.comm import Comm
 from mxshard.tensors.planes import MXTensor
@@ -319,7 +319,7 @@ class ZeroOptimizer(Optimizer):
             changes = [change for watch in self._write_watches for change in watch.values_differ()]
         totals = self._gradients.finish(call, changes)
         if totals.model_changed:
-            self._raise_together(fault)
+            refuse_together(self._comm, fault, self._device)
             agree(self._comm, lambda: arguments.check_no_shared_memory(self._watch.weights), device=self._device)
             self._check_values_are_unchanged()
         return totals
@@ -337,19 +337,12 @@ class ZeroOptimizer(Optimizer):
 
     def _check_model_is_intact(self) -> None:
         end_failed_passes()
-        self._raise_together(self._watch.model_fault())
+        refuse_together(self._comm, self._watch.model_fault(), self._device)
 
     def _check_values_are_unchanged(self) -> None:
         for publisher in (each for each in (self._trained, self._frozen) if each.params):
             changed = publisher.changed_from_outside()
-            self._raise_together(f"{changed[0]} {_OVERWRITTEN}" if changed else None)
-
-    def _raise_together(self, fault: str | None) -> None:
-        def check() -> None:
-            if fault is not None:
-                raise ValueError(fault)
-
-        agree(self._comm, check, device=self._device)
+            refuse_together(self._comm, f"{changed[0]} {_OVERWRITTEN}" if changed else None, self._device)
 
     def _publish(self) -> None:
         for publisher in self._publishers.values():

@@ -14,7 +14,7 @@ from mxshard.exporting.models.architecture import CONFIG, NOT_LINEAR, TIED, Arch
 from mxshard.exporting.models.built_in_llama import is_built_in, llama_architecture
 from mxshard.exporting.models.transformers_models import model_without_weights, pretrained_architecture
 from mxshard.policy.selection import tied_names
-from mxshard.storage.checkpoint import Source
+from mxshard.storage.checkpoint import Checkpoint
 from mxshard.storage.checkpoint_files import fetch, visible_files
 
 _COPIED_FILES = [
@@ -32,7 +32,7 @@ class CheckpointModel(NamedTuple):
     modules: dict[str, nn.Module]
 
 
-def model_of_checkpoint(source: Source, source_name: str | None, config: str | None) -> CheckpointModel:
+def model_of_checkpoint(source: Checkpoint, source_name: str | None, config: str | None) -> CheckpointModel:
     """`config` names a folder or a hub model, in place of the one that the source belongs to."""
     if source_name is None:
         raise ValueError("the built-in model has no config.json, so nothing could load its export; pass a source")
