@@ -12,12 +12,14 @@ from mxshard.sharded.caster import Fragment, MXShard, ShardCaster
 from mxshard.sharded.reduction import reduce_scatter
 from mxshard.sharded.shards import Shard
 from mxshard.sharded.three_steps import all_reduce_amax, amax_grids, compute_scales, partial_amax, partial_cast
+from mxshard.sources.spreading import spread_masters
 from mxshard.storage.quantized_file import load_quantized, save_quantized
 from mxshard.tensors.gemm import matmul, matmul_path
 from mxshard.tensors.per_head import dequantize_per_head, quantize_per_head
 from mxshard.tensors.per_tensor import dequantize_per_tensor, quantize_per_tensor
 from mxshard.tensors.planes import MXTensor, Plane, quantize
 from mxshard.tensors.rows import dequantize_rows, quantize_rows
+from mxshard.weights.health import Health
 from mxshard.zero.optimizer import ZeroOptimizer
 
 old_paths.install()
@@ -30,6 +32,7 @@ __all__ = [
     "FSDPHandle",
     "Fragment",
     "FusedAdamW",
+    "Health",
     "MXShard",
     "MXTensor",
     "Plane",
@@ -59,4 +62,5 @@ __all__ = [
     "quantize_rows",
     "reduce_scatter",
     "save_quantized",
+    "spread_masters",
 ]

@@ -12,6 +12,7 @@ from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.fsdp.frozen_loading import guard_loading
 from mxshard.fsdp.gather import GroupGather
 from mxshard.fsdp.gradients import GroupReduction, gradient_bytes
+from mxshard.fsdp.masters import master_view
 from mxshard.fsdp.passes import Passes
 from mxshard.fsdp.private.groups import Group, groups_of
 from mxshard.fsdp.private.params import Param
@@ -23,6 +24,7 @@ from mxshard.runtime.agreement import Facts, agree
 from mxshard.runtime.checks import check_dtype, check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.nodes import hops_of
+from mxshard.weights.health import Health, HealthCheck
 
 _Cast = dict[Group, dict[str, Param]]  # in FSDP2's order
 
@@ -33,6 +35,7 @@ class FSDPHandle:
     def __init__(self, model: nn.Module, policy: Policy, planned: Report, cast: _Cast, comms: list[Comm]) -> None:
         self._reductions = agree(comms, lambda: _reductions(cast, policy)) if policy.gradients == "mxfp8" else []
         self.policy, self._planned, self._passes, self._attached = policy, planned, Passes(), True
+        self._model, self._health = model, HealthCheck()
         kind = GroupGather if policy.recipe and len(policy.recipe.planes) == 1 else TwoPlaneGather
         self._gathers = [kind(group, params, policy, self._passes, planned) for group, params in cast.items()]
         for gather in self._gathers:
@@ -55,6 +58,12 @@ class FSDPHandle:
             notes=(*notes, *self._planned.notes),
             **gradient_bytes({gather.group: gather.params.values() for gather in self._gathers}, self._reductions),
         )
+
+    def health(self) -> Health:
+        """Whether quantization is hurting: print it for the worst few weights. Call it on every rank, between steps."""
+        if not self._attached:
+            raise ValueError("this handle was removed, so nothing is cast; call enable_fsdp again")
+        return self._health(master_view(self._model), self.policy.recipe)
 
     def remove(self) -> None:
         """Restores FSDP2's own collectives. Call it on every rank, between steps.

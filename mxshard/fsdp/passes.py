@@ -19,6 +19,7 @@ from mxshard.fsdp.statuses import LateStatuses
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.step_hooks import before_any_step, parameter_ids
 from mxshard.sharded.exchange import BAD_FROZEN_WEIGHT, BAD_MASTER, STALE_SEAMS
+from mxshard.weights.starting_points import StartWatch
 
 # Reading a status makes the host wait for the gather. On a GPU, only the first passes do so. They also
 # notice changes that move no scale yet, so a model that makes them in every pass is found out in time.
@@ -37,11 +38,12 @@ class Passes:
         self._begun: Counter[tuple[nn.Module, ...]] = Counter()  # blocks that are their own roots each have passes
         self._is_early, self._backward_seen = True, False
         self._late = LateStatuses()
+        self._starts: dict[tuple[GroupCast, ...], StartWatch] = {}  # for each scope, and each device of its masters
         self._fault: Exception | None = None  # what was wrong with this rank's masters
 
     def attach(self, model: nn.Module, casts: Iterable[GroupCast]) -> None:
         self._casts = list(casts)
-        self._stop_watching = watch_passes(model, self._begin_forward)
+        self._stop_watching = watch_passes(model, self._begin_forward, self._sample_masters)
         self._remove_hook = before_any_step(self._before_step)
 
     def detach(self) -> None:
@@ -93,6 +95,8 @@ class Passes:
         """An optimizer may step on a group as soon as its gradients are reduced."""
         for cast in casts:
             cast.has_current_seams = False
+            for watch in self._starts.values():
+                watch.finish(cast.params)
         if not self._backward_seen:
             self._backward_seen = True
             self._late.fetch()
@@ -118,6 +122,15 @@ class Passes:
         self._scope = self._scopes[outermost]
         for cast in self._scope:
             cast.has_current_seams = False
+
+    def _sample_masters(self) -> None:
+        """The samples reach the host during the forward pass, and are read when a group's backward pass ends."""
+        for offloaded in (False, True) if torch.is_grad_enabled() else ():
+            if casts := tuple(cast for cast in self._scope if cast.is_offloaded == offloaded):
+                if casts not in self._starts:
+                    self._starts[casts] = StartWatch(casts[0].recipe)
+                params = (pair for cast in casts for pair in cast.params.items())
+                self._starts[casts].start({name: each.master() for name, each in params if each.sharded.requires_grad})
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         current = [cast for cast in self._casts if cast.has_current_seams]

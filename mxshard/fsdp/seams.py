@@ -32,7 +32,7 @@ class GroupCast:
             if stop > start:
                 self._held.append(param)
                 layouts.append(MasterLayout(name, chunks.parts * (stop - start), chunks.parts))
-        offloaded = any(param.offloaded for param in params.values())
+        self.is_offloaded = offloaded = any(param.offloaded for param in params.values())
         with torch.inference_mode(False):
             self._pipeline = Pipeline(*packing.own(comm.rank), recipe, "seams", comm, group.device, layouts, offloaded)
             self.agreed = torch.zeros_like(self._pipeline.exchange.buffer)

@@ -25,6 +25,7 @@ from mxshard.runtime.agreement import agree
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.shards import Shard
+from mxshard.weights.health import Health, HealthCheck
 from mxshard.weights.masters import FlatCut, Master, MasterView, owners
 from mxshard.weights.publisher import Publisher
 
@@ -86,7 +87,7 @@ class DeepSpeedHandle:
     def __init__(self, engine: Any, policy: Policy, placed: list[_Placed], planned: Report) -> None:
         self.model, self.policy, self.is_attached = engine.module, policy, True
         self._optimizer, self._placed, self._planned, self._is_casting = engine.optimizer, placed, planned, True
-        self._addresses = self._partition_addresses()
+        self._addresses, self._health = self._partition_addresses(), HealthCheck()
         self._publishers = [
             _PartitionPublisher([each for each in placed if each.cut.comm.group is group], planned.skipped, policy)
             for group in dict.fromkeys(each.cut.comm.group for each in placed)
@@ -95,7 +96,7 @@ class DeepSpeedHandle:
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(_replaced(engine, "_mxshard_handle", self))
         for owner, name, wrapper in [
-            (engine.optimizer, "step", self._with_mxfp8_gather),
+            (engine.optimizer, "step", self._step),
             (engine.optimizer, "update_lp_params", self._with_mxfp8_gather),
             (engine.optimizer, "_restore_from_bit16_weights", self._unless_decoded),
             (engine, "offload_states", self._refuse_offload),
@@ -112,6 +113,10 @@ class DeepSpeedHandle:
         bf16 = sum(param.nbytes for each in self._publishers if each.comm.size > 1 for param in each.params.values())
         notes = (_UNEVEN,) if mxfp8 > 0.75 * bf16 else ()
         return self._planned.replace(mxfp8_bytes=mxfp8, bf16_bytes=bf16, exchange_bytes=exchanged, notes=notes)
+
+    def health(self) -> Health:
+        """Whether quantization is hurting: print it for the worst few weights. Call it on every rank."""
+        return self._health(self.master_view(), self.policy.recipe)
 
     def master_view(self) -> MasterView:
         masters = {
@@ -161,6 +166,12 @@ class DeepSpeedHandle:
             raise RuntimeError("DeepSpeed's masters have moved in memory; use an optimizer that updates them in place")
         for publisher in self._publishers:
             publisher.publish()
+
+    def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as preparing:
+            for publisher in self._publishers:
+                preparing.enter_context(publisher.preparing_masters())
+        return self._with_mxfp8_gather(step, *args, **kwargs)
 
     def _with_mxfp8_gather(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_casting:

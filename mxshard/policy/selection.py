@@ -72,6 +72,7 @@ def choose(
     rule = DefaultRule(params, modules_of(model)).reason if select is None else by_select
     reasons = reasons_to_skip(params, rule, excluded_names("exclude", params, exclude))
     skipped = {weight.name: reasons[weight.name] for weight in weights if weight.name in reasons}
+    _check_not_quantized(weights_of(model), {weight.name for weight in weights} - skipped.keys())
     _check_choice(weights, skipped)
     return skipped
 
@@ -93,6 +94,17 @@ def reasons_to_skip(
         if reason := rule(names, tensors[names[0]]) if excluded.isdisjoint(names) else "excluded":
             reasons.update(dict.fromkeys(names, reason))
     return reasons
+
+
+def _check_not_quantized(weights: list[Weight], chosen: set[str]) -> None:
+    """Beside a quantized weight, what looks like a weight to cast is its scales."""
+    holders = {use.module for weight in weights if weight.name in chosen for use in weight.uses}
+    for name, param, uses in weights:
+        if param.dim() >= 2 and param.itemsize == 1 and (not chosen or uses[0].module in holders):
+            raise ValueError(
+                f"model is already quantized: {name} is {param.dtype}. Load it with dequantize=True in its "
+                "quantization_config, and then call mxshard.spread_masters."
+            )
 
 
 def _check_choice(weights: list[Weight], skipped: dict[str, str]) -> None:

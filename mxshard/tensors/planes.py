@@ -155,7 +155,7 @@ class MXTensor:
         return {name: plane for name in BLOCKS if (plane := getattr(self, name)) is not None}
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Decodes the plane of the forward pass: square, or else rowwise, or else colwise."""
+        """Decodes the square plane, or else the rowwise one, or else the colwise one."""
         plane = self.square or self.rowwise or self.colwise
         if plane is None:
             raise ValueError("this MXTensor holds no plane; make one with mxshard.quantize")

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from mxshard.formats.ranges import Ints
 from mxshard.policy.options import Policy
@@ -56,6 +56,46 @@ class Master(NamedTuple):
     def is_held_as_bytes(self) -> bool:
         return isinstance(local_part(self.values), ByteBacked)
 
+    def comms(self) -> list[Comm]:
+        """The groups whose ranks together hold all of it."""
+        if isinstance(self.values, DTensor):
+            return [Comm(group) for group in self.values.device_mesh.get_all_groups()]
+        return [self.cut.comm] if self.cut else []
+
+    def local_indices(self, indices: Tensor) -> Tensor:
+        """Where this rank's flattened part has these elements of the flattened tensor; -1 for those of other ranks."""
+        if not isinstance(self.values, DTensor):
+            own = self._own_range()
+            return (indices - own.start).masked_fill((indices < own.start) | (indices >= own.stop), -1)
+        local, is_held = torch.zeros_like(indices), torch.ones_like(indices, dtype=torch.bool)
+        for dim, index in enumerate(torch.unravel_index(indices, self.shape)):
+            held = own_indices(self.values, dim).cpu()
+            place = indices.new_full((self.shape[dim],), -1).index_copy_(0, held, torch.arange(len(held), device="cpu"))
+            local, is_held = local * len(held) + place[index], is_held & (place[index] >= 0)
+        return local.masked_fill(~is_held, -1)
+
+    def gather(self, device: torch.device) -> Tensor:
+        """A copy of the whole tensor. Collective."""
+        if isinstance(self.values, DTensor):
+            return assemble(local_part(self.values).detach().clone(), self.values)
+        whole = torch.zeros(self.shape, dtype=self.values.dtype, device=device)
+        whole.view(-1)[self._own_range()] = self.values.detach().reshape(-1)
+        for comm in self.comms():
+            comm.sum(whole.view(torch.uint8))  # each byte comes from one rank, so its bits are kept
+        return whole
+
+    def store(self, whole: Tensor) -> None:
+        """Sets this rank's part."""
+        if isinstance(self.values, DTensor):
+            mesh, placements = self.values.device_mesh, self.values.placements
+            part = distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
+        else:
+            part = whole.view(-1)[self._own_range()].view_as(self.values)
+        local_part(self.values).detach().copy_(part)
+
+    def _own_range(self) -> slice:
+        return self.cut.of_rank(self.cut.comm.rank) if self.cut else slice(0, self.values.numel())
+
 
 class MasterView(NamedTuple):
     """`comms` is the group that shares the model, or the group along each dimension of a mesh; or none.
@@ -98,6 +138,13 @@ def owners_of(model: nn.Module) -> list[MasterOwner]:
 
 def local_part(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def own_indices(tensor: DTensor, dim: int) -> Tensor:
+    """Which indices of a dimension this rank holds. torch cuts a row of numbers as it cut the tensor."""
+    numbers = torch.arange(tensor.shape[dim]).view([-1 if each == dim else 1 for each in range(tensor.dim())])
+    placements = [each if getattr(each, "dim", None) == dim else Replicate() for each in tensor.placements]
+    return distribute_tensor(numbers, tensor.device_mesh, placements, src_data_rank=None).to_local().flatten()
 
 
 def assemble(local: Tensor, like: DTensor) -> Tensor:

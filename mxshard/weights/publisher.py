@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
-from mxshard.formats.recipe import Recipe
+from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.caster import ShardCaster
 from mxshard.sharded.shards import Shard
 from mxshard.tensors.planes import MXTensor, Plane
 from mxshard.weights.byte_backed import ByteBacked
+from mxshard.weights.starting_points import StartWatch
 
 
 class Publisher:
@@ -22,6 +24,15 @@ class Publisher:
     ) -> None:
         self.params, self.comm, self._cast = params, comm, list(shards)
         self.caster = ShardCaster(list(shards.values()), recipe, comm) if shards and recipe else None
+        self._masters = {name: shard.master for name, shard in shards.items() if shard.master is not None}
+        self._starts = StartWatch(recipe or SQUARE)
+
+    @contextlib.contextmanager
+    def preparing_masters(self) -> Iterator[None]:
+        """Readies them for an update. If the body waits for the device, this adds no wait of its own."""
+        self._starts.start(self._masters)
+        yield
+        self._starts.finish(self._masters)
 
     def gather(self, *, cast: bool = False) -> dict[str, MXTensor]:
         """Collective. Without `cast`, the caster's last cast is used."""

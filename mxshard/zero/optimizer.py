@@ -26,6 +26,7 @@ from mxshard.runtime.checks import check_dtype, check_int
 from mxshard.runtime.comm import Comm
 from mxshard.tensors.planes import MXTensor
 from mxshard.weights.byte_backed import ByteBacked
+from mxshard.weights.health import Health, HealthCheck
 from mxshard.weights.masters import FlatCut, Master, MasterView, owners
 from mxshard.zero import arguments
 from mxshard.zero.buckets import Role, make_buckets
@@ -39,7 +40,10 @@ from mxshard.zero.publisher import BucketPublisher
 from mxshard.zero.state.checkpoint import CheckpointState, options_of
 from mxshard.zero.state.model_state import ModelState
 
-_MANY_PLANES = "Gathering more than one plane saves nothing against BF16, and the model holds only the first."
+_MANY_PLANES = (
+    "Gathering more than one plane saves nothing against BF16, and the model holds only the first: rowwise, or else "
+    "colwise. Decode that plane of planes() to get its values."
+)
 
 
 class ZeroOptimizer(Optimizer):
@@ -141,6 +145,7 @@ class ZeroOptimizer(Optimizer):
         self._watch = ModelWatch(model, weights, self.param_groups, held)
         self._model_state = ModelState(model, self._buckets, self._held, comm)
         self._checkpoint = CheckpointState(self._model_state, self._inner, trial_step, comm, self._device)
+        self._health = HealthCheck()
         self._publish()
         owners.add(self)
         if self._gradients.inherited and recipe is not None:
@@ -163,7 +168,8 @@ class ZeroOptimizer(Optimizer):
             raise ValueError(NO_GRAD_SCALER)
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        totals = self._finish("step()", compares_values=True)
+        with self._trained.preparing_masters():
+            totals = self._finish("step()", compares_values=True)
         if self.skip_nonfinite and not math.isfinite(totals.norm):
             self.skipped_steps += 1
             warnings.warn(f"ZeroOptimizer skipped a step: the gradient norm is {totals.norm}", stacklevel=1)
@@ -224,6 +230,10 @@ class ZeroOptimizer(Optimizer):
             notes=self._planned.notes + (_MANY_PLANES,) * has_many_planes,
             **self._gradients.shares.step_bytes(),
         )
+
+    def health(self) -> Health:
+        """Whether quantization is hurting: print it for the worst few weights."""
+        return self._health(self.master_view(), self.policy.recipe)
 
     def master_view(self) -> MasterView:
         """Raises, as a step would, if the model no longer holds what the masters stand for."""

@@ -20,6 +20,7 @@ LAYERS = [
     ["compute"],
     ["fsdp", "zero"],
     ["exporting"],
+    ["sources"],
     ["integrations"],
     ["cli"],
 ]

@@ -129,8 +129,13 @@ def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def watch_passes(model: nn.Module, begin: Callable[[tuple[nn.Module, ...]], None]) -> Callable[[], None]:
-    """Calls `begin` with the outermost sharded modules of each forward pass. Returns a function that stops this."""
+def watch_passes(
+    model: nn.Module, begin: Callable[[tuple[nn.Module, ...]], None], begun: Callable[[], None]
+) -> Callable[[], None]:
+    """Calls `begin` with the outermost sharded modules of each forward pass. Returns a function that stops this.
+
+    `begun` follows, once FSDP2 has found any masters that a loader replaced.
+    """
     states = {id(state): state for _, state in _states_of(model)}.values()
 
     def watch(state: Any) -> None:
@@ -138,9 +143,12 @@ def watch_passes(model: nn.Module, begin: Callable[[tuple[nn.Module, ...]], None
 
         def announce_and_run(*args: Any) -> Any:
             # A forward pass that raised has left its root behind.
-            if state._state_ctx.iter_forward_root in (None, state) and not _in_backward():
-                begin(state._modules)
-            return root_pre_forward(*args)
+            if state._state_ctx.iter_forward_root not in (None, state) or _in_backward():
+                return root_pre_forward(*args)
+            begin(state._modules)
+            inputs = root_pre_forward(*args)
+            begun()
+            return inputs
 
         state._root_pre_forward = announce_and_run
 

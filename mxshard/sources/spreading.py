@@ -1,0 +1,126 @@
+"""`spread_masters`: the cure for a start from weights that were already quantized."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+import zlib
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mxshard.exporting.live_model import Source, view_of
+from mxshard.formats.blocks import BAND
+from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.policy.selection import choose, weights_of
+from mxshard.runtime.checks import check_int, check_recipe
+from mxshard.tensors.planes import Plane, quantize
+from mxshard.weights.masters import Master, MasterView
+from mxshard.weights.starting_points import sample_of, was_quantized
+
+_SPREAD_AT_ONCE = 1 << 22
+
+
+def spread_masters(
+    source: Source, *, seed: int = 0, recipe: Recipe | None = None, group: dist.ProcessGroup | None = None
+) -> list[str]:
+    """Moves each master that was quantized before to a seeded place inside its rounding interval.
+
+    The cast keeps its bytes, and small updates then change it as often as they should. The result does not depend on
+    how the masters are cut. Call it on every rank, after the weights are loaded.
+
+    Args:
+        source: A model, sharded or not, or a `ZeroOptimizer`, as for `export`.
+        recipe: For a source that does not train with one yet. By default, `SQUARE`.
+        group: As for `export`.
+
+    Returns:
+        The names of the weights that were spread. Frozen weights, and those that were never quantized, are left.
+    """
+    view = view_of(source, group)
+
+    def check_and_choose() -> dict[str, tuple[Master, Recipe]]:
+        check_int("seed", seed, 0)
+        return _trained_and_cast(view, recipe)
+
+    spread = []
+    chosen = view.together(check_and_choose, lambda chosen: {"seed": seed, "the trained weights": list(chosen)})
+    with torch.no_grad():
+        for name, (master, its_recipe) in chosen.items():
+            whole = master.gather(view.device)
+            if _is_quantized(whole, its_recipe):
+                _spread(whole, its_recipe, zlib.crc32(f"{seed} {name}".encode()))
+                master.store(whole)
+                spread.append(name)
+    if not spread:
+        warnings.warn("spread_masters changed nothing, since no trained weight was quantized before", stacklevel=2)
+    return spread
+
+
+def _trained_and_cast(view: MasterView, given: Recipe | None) -> dict[str, tuple[Master, Recipe]]:
+    check_recipe(given or SQUARE)
+    weights, chosen = weights_of(view.model), {}
+    is_training = any(master.policy for master in view.masters.values())
+    skipped = {} if is_training else choose(view.model, weights, None)
+    for name, param, _ in weights:
+        master = view.master_of(param)
+        if not param.requires_grad or name in skipped or (is_training and not master.policy):
+            continue
+        recipe = (master.policy and master.policy.recipe) or given or SQUARE
+        if given not in (None, recipe):
+            raise ValueError(f"recipe is {given}, but source trains with {recipe}; leave recipe out")
+        if master.values.is_meta:
+            raise ValueError(f"{name} is on the meta device, and has no values; load the weights first")
+        chosen[name] = master, recipe
+    return chosen
+
+
+def _is_quantized(whole: Tensor, recipe: Recipe) -> bool:
+    sample = sample_of(whole).float().cpu().view(torch.int32).numpy()
+    return was_quantized(sample) or torch.equal(quantize(whole, recipe).dequantize(whole.dtype), whole)
+
+
+def _spread(whole: Tensor, recipe: Recipe, key: int) -> None:
+    """In place, some bands at a time."""
+    rows, start = max(_SPREAD_AT_ONCE // whole.shape[-1] // BAND, 1) * BAND, 0
+    for x in itertools.chain.from_iterable(matrix.split(rows) for matrix in whole.view(-1, *whole.shape[-2:])):
+        planes = quantize(x, recipe).planes.values()
+        lows, highs = zip(*(_interval(x, plane, recipe) for plane in planes), strict=True)
+        # The ends are ties, and a value must not reach them when it is rounded to a narrower dtype.
+        margin = 0.51 * max(torch.finfo(x.dtype).eps, torch.finfo(recipe.round_through or x.dtype).eps, 2**-20)
+        low, high = torch.stack(lows).amax(0) * (1 + margin), torch.stack(highs).amin(0) * (1 - margin)
+        places = _uniform(torch.arange(start, start + x.numel(), device=x.device).view_as(x), key)
+        moved = torch.where(low > 0, (low + places * (high - low)).copysign(x).to(x.dtype), x)
+        # Where a dtype's or a scale's range ends, the intervals are not as regular, and such elements stay.
+        for old, new in zip(planes, quantize(moved, recipe).planes.values(), strict=True):
+            keeps_bytes = (old.bytes()[0] == new.bytes()[0]) & (_scale_of_each(old) == _scale_of_each(new))
+            moved = torch.where(keeps_bytes, moved, x)
+        x.copy_(moved)
+        start += x.numel()
+
+
+def _interval(x: Tensor, plane: Plane, recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """The magnitudes between which each element keeps its code, and its block keeps its scale."""
+    codes = torch.arange(128, dtype=torch.uint8).view(recipe.element).float().to(x.device)
+    values = codes[codes.isfinite()]
+    edges = torch.cat([values[:1], (values[1:] + values[:-1]) / 2, values[-1:]])
+    code, scale = (plane.bytes()[0] & 0x7F).long().clamp(max=len(values) - 1), _scale_of_each(plane)
+    largest = torch.finfo(recipe.element).max
+    least_amax = scale * (largest / 2 if recipe.rounding == "up" else 2 ** math.floor(math.log2(largest)))
+    sets_the_scale = x.abs() > least_amax if recipe.rounding == "up" else x.abs() >= least_amax
+    return torch.maximum(edges[code] * scale, least_amax * sets_the_scale), edges[code + 1] * scale
+
+
+def _scale_of_each(plane: Plane) -> Tensor:
+    (height, width), (rows, cols) = plane.format.block, plane.shape
+    return plane.scales.float().repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :cols]
+
+
+def _uniform(indices: Tensor, key: int) -> Tensor:
+    """A hash of each index, as a float32 in [0, 1). Unlike torch's generators, it is the same on every device."""
+    bits = (indices ^ (indices >> 32) ^ key) & 0xFFFFFFFF
+    for _ in range(3):
+        bits = ((bits ^ (bits >> 16)) * 0x45D9F3B + key) & 0xFFFFFFFF
+    return (bits >> 8).float() / (1 << 24)

@@ -1,0 +1,155 @@
+"""Whether quantization is hurting, judged on a sample of whole blocks that does not depend on the cut."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxshard.formats.blocks import BAND, Stack
+from mxshard.formats.ranges import ceil_div
+from mxshard.formats.recipe import Recipe
+from mxshard.policy.selection import weights_of
+from mxshard.runtime.comm import Comm
+from mxshard.tensors.planes import quantize
+from mxshard.weights.masters import Master, MasterView, local_part
+from mxshard.weights.starting_points import is_in_16_bits, move_off_ties
+
+_TILES = 4  # along each side of a weight's sample; a tile is a band high and as wide
+_SIDE = _TILES * BAND
+_SHOWN = 3
+_NOT_HELD = torch.iinfo(torch.int32).min  # the bits of -0.0, which any other value exceeds
+
+
+class WeightHealth(NamedTuple):
+    """The figures of one weight.
+
+    Attributes:
+        error: The norm of the cast's error, over that of the master.
+        flushed: The share of the master's nonzero elements whose cast is zero.
+        movement: How far the cast has moved along the master's move since the last call, over the length of that move.
+            1 is right. None at the first call, or if the master has not moved.
+    """
+
+    error: float
+    flushed: float
+    movement: float | None
+
+
+@dataclass(frozen=True)
+class Health:
+    """`weights` has each cast weight that has a master, by name. Print it for the worst few."""
+
+    weights: dict[str, WeightHealth]
+
+    def summary(self) -> dict[str, float]:
+        """For a logger: the mean and the worst of each figure."""
+        figures = {}
+        for figure in WeightHealth._fields:
+            if ranked := [getattr(self.weights[name], figure) for name in self._worst_first(figure)]:
+                figures |= {f"{figure}_mean": statistics.fmean(ranked), f"{figure}_worst": ranked[0]}
+        return figures
+
+    def _worst_first(self, figure: str) -> list[str]:
+        values = {name: value for name, each in self.weights.items() if (value := getattr(each, figure)) is not None}
+        ideal = 1 if figure == "movement" else 0
+        return sorted(values, key=lambda name: -math.inf if math.isnan(values[name]) else -abs(values[name] - ideal))
+
+    def __str__(self) -> str:
+        worst = dict.fromkeys(name for figure in WeightHealth._fields for name in self._worst_first(figure)[:_SHOWN])
+        means = [self.summary().get(f"{figure}_mean") for figure in WeightHealth._fields]
+        rows = {name: self.weights[name] for name in worst} | {f"mean of {len(self.weights)}": means}
+        width = max(map(len, ["weight", *rows]))
+        lines = [f"{'weight':{width}}   error  flushed  movement"]
+        for name, (error, flushed, movement) in rows.items():
+            moved = "-" if movement is None else f"{movement:.2f}"
+            lines.append(f"{name:{width}}  {error or 0:6.2%}  {flushed or 0:7.2%}  {moved:>8}")
+        return "\n".join(lines)
+
+
+class HealthCheck:
+    """It holds nothing, and costs nothing, until it is first called."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, tuple[Tensor, Tensor]] = {}  # of this rank's part: in the sample, and in the master
+        self._earlier: dict[str, Tensor] = {}
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def __call__(self, view: MasterView, recipe: Recipe | None) -> Health:
+        """Collective. Every rank gets the same result."""
+        named = {name: view.master_of(param) for name, param, _ in weights_of(view.model)}
+        masters = {name: each for name, each in named.items() if each.policy and not each.is_held_as_bytes}
+        if recipe is None or not masters:
+            return Health({})
+        samples = view.together(
+            lambda: {name: self._own_part(name, each, view.device) for name, each in masters.items()}
+        )
+        by_ranks: dict[tuple[object, ...], list[str]] = {}
+        for name, master in masters.items():
+            by_ranks.setdefault(tuple(comm.group for comm in master.comms()), []).append(name)
+        for groups, names in by_ranks.items():
+            stacked = torch.stack([samples[name] for name in names])
+            for group in groups:
+                Comm(group).max(stacked)  # type: ignore[arg-type]
+            samples.update(zip(names, stacked, strict=True))
+        now = torch.stack(list(samples.values())).view(torch.float32).view(-1, _SIDE, _SIDE)
+        earlier = [self._earlier.get(name, sample) for name, sample in zip(masters, now.cpu(), strict=True)]
+        self._earlier = dict(zip(masters, now.cpu(), strict=True))
+        before = _as_first_updated(torch.stack(earlier), now, recipe)
+        figures = _figures(before, now, lambda x: quantize(x, recipe).planes[recipe.planes[0]].dequantize())
+        return Health(dict(zip(masters, figures, strict=True)))
+
+    def _own_part(self, name: str, master: Master, device: torch.device) -> Tensor:
+        """The float32 bits of the sample's elements that this rank holds."""
+        if master.values.is_meta:
+            raise ValueError(f"{name} is on the meta device, and has no values; load the weights first")
+        values = local_part(master.values).detach().reshape(-1)
+        if name not in self._places:
+            indices = _sampled_indices(Stack.of(master.shape))
+            local = master.local_indices(indices.clamp(min=0)).masked_fill(indices < 0, -1)
+            self._places[name] = (local >= 0).nonzero().view(-1).to(device), local[local >= 0].to(values.device)
+        in_sample, in_master = self._places[name]
+        held = values[in_master.to(values.device)].to(device, torch.float32).view(torch.int32)
+        return torch.full((_SIDE * _SIDE,), _NOT_HELD, dtype=torch.int32, device=device).index_copy_(0, in_sample, held)
+
+
+def _sampled_indices(stack: Stack) -> Tensor:
+    """Flat indices of tiles that are spread evenly over the weight, and -1 beyond its edges."""
+
+    def along(length: int, repeats: int) -> Tensor:
+        tiles, across = repeats * ceil_div(length, BAND), ceil_div(length, BAND)
+        chosen = torch.arange(_TILES, device="cpu")[:, None] * max(tiles - 1, _TILES - 1) // (_TILES - 1)
+        inner = chosen % across * BAND + torch.arange(BAND, device="cpu")
+        return (chosen // across * length + inner).masked_fill((inner >= length) | (chosen >= tiles), -1).view(-1)
+
+    rows, cols = along(stack.rows, stack.matrices)[:, None], along(stack.cols, 1)
+    return (rows * stack.cols + cols).masked_fill((rows < 0) | (cols < 0), -1).view(-1)
+
+
+def _as_first_updated(before: Tensor, now: Tensor, recipe: Recipe) -> Tensor:
+    """Moving a checkpoint's ties is no update, so it must not count as the masters' movement."""
+    bits, moved = before.view(torch.int32).flatten(1).numpy(), before.clone()
+    for index in is_in_16_bits(bits).nonzero()[0]:
+        move_off_ties(moved[index], bits[index], recipe)
+    before, moved = before.to(now.device), moved.to(now.device)
+    return torch.where((now - moved).abs() < (now - before).abs(), moved, before)
+
+
+def _figures(before: Tensor, now: Tensor, cast: Callable[[Tensor], Tensor]) -> list[WeightHealth]:
+    cast_now, move = cast(now), (now - before).double()
+    terms = (
+        *((cast_now - now).double().square(), now.double().square()),
+        *((cast_now == 0) & (now != 0), now != 0),
+        *((cast_now - cast(before)) * move, move.square()),
+    )
+    sums = torch.stack([term.sum((1, 2), dtype=torch.float64) for term in terms], 1).tolist()
+    return [
+        WeightHealth(math.sqrt(error / (norm or 1)), flushed / (nonzero or 1), along / moved if moved else None)
+        for error, norm, flushed, nonzero, along, moved in sums
+    ]

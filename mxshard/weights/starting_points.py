@@ -1,0 +1,115 @@
+"""Masters that were loaded from fewer bits, and so lie at special places in their rounding intervals.
+
+One BF16 value in 16 is a tie between two E4M3 values. The smallest update would flip half of those by a whole step, so
+they are first moved off the tie. A value that was already quantized is in the middle of its interval, and never flips.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mxshard.formats.ranges import Ints
+from mxshard.formats.recipe import Recipe
+
+SAMPLES = 256  # of each master
+_MANTISSA, _EXPONENT = 0x007FFFFF, 0x7F800000
+_BELOW_FP16, _BELOW_BF16 = 0x1FFF, 0xFFFF  # the bits of a float32 that those dtypes lack
+_TIES_BEYOND_CHANCE = 4  # in a sample, as of a master of which only some rows were loaded
+_MOVED_AT_ONCE = 1 << 22
+
+
+def _step_of(recipe: Recipe) -> int:
+    """From one element to the next, in the bits of a float32. Scales are powers of two, and do not change it."""
+    return int(torch.finfo(recipe.element).eps * (_MANTISSA + 1))
+
+
+def move_off_ties(master: Tensor, sample: Ints, recipe: Recipe) -> None:
+    """Moves each tie by just under half a step of the dtype that `sample` came from, to the side that it rounds to.
+
+    So neither the cast nor the 16-bit value changes, and a tie is as far from flipping as in 16-bit training.
+    """
+    is_fp16 = (sample[sample & _BELOW_FP16 == 0] & _BELOW_BF16).any()
+    step, distance = _step_of(recipe), (_BELOW_FP16 if is_fp16 else _BELOW_BF16) // 2
+    for bits in master.detach().view(-1).view(torch.int32).split(_MOVED_AT_ONCE):
+        is_tie = (bits & (step - 1) == step // 2) & (bits & _EXPONENT != 0)
+        bits += is_tie * torch.where(bits & step != 0, distance, -distance).int()
+
+
+def is_in_16_bits(samples: Ints) -> Ints:
+    """For each row of float32 bits."""
+    return samples.any(-1) & ~(samples & _BELOW_FP16).any(-1)
+
+
+def was_quantized(sample: Ints) -> bool:
+    """Whether these float32 bits have many values but few mantissas, as FP8 or FP4 under a few scales gives."""
+    values = sample[sample & _EXPONENT != 0]
+    mantissas = len(np.unique(values & _MANTISSA))
+    return len(values) >= max(SAMPLES // 4, 4 * mantissas) and len(np.unique(values)) >= 10
+
+
+def sample_of(master: Tensor) -> Tensor:
+    """A view of at most `SAMPLES` elements. The stride is odd, so that they come from many columns."""
+    return master.detach().view(-1)[:: max(master.numel() // SAMPLES - 1, 0) | 1][:SAMPLES]
+
+
+class StartWatch:
+    """Finds such masters before each update, since nothing tells reliably that a master has been loaded.
+
+    It keeps nothing that a resumed run would lack, and communicates nothing. Trained values never look so by chance.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._is_first, self._has_warned = recipe, True, False
+        self._addresses: list[int] = []
+        self._views: list[Tensor] = []
+        self._copy: Tensor | None = None
+        self._copied: torch.cuda.Event | None = None
+        self._due: dict[str, Ints] = {}
+
+    def start(self, masters: Mapping[str, Tensor]) -> None:
+        """Starts to copy a sample of each master to the host. They lie on one device."""
+        self._copy, self._due = None, {}
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return
+        if (addresses := list(map(Tensor.data_ptr, masters.values()))) != self._addresses:
+            self._addresses = addresses
+            # The cast reports a master that is unsound, on all ranks.
+            self._masters = {name: each for name, each in masters.items() if each.data_ptr() and each.is_contiguous()}
+            views = list(map(sample_of, self._masters.values()))
+            self._views = [each for view in views for each in (view, view.new_zeros(SAMPLES - len(view))) if len(each)]
+        if self._views:
+            samples = torch.cat(self._views).float()
+            self._copy = samples.to("cpu", non_blocking=True)
+            self._copied = torch.cuda.current_stream(samples.device).record_event() if samples.is_cuda else None
+
+    def finish(self, names: Collection[str]) -> None:
+        """Prepares the named masters for an update."""
+        if self._copy is not None:
+            if self._copied is not None:
+                self._copied.synchronize()
+            self._examine(self._copy.view(torch.int32).view(-1, SAMPLES).numpy())
+            self._copy, self._is_first = None, False
+        for name in self._due.keys() & names if self._due else ():
+            move_off_ties(self._masters[name], self._due.pop(name), self._recipe)
+
+    def _examine(self, samples: Ints) -> None:
+        step = _step_of(self._recipe)
+        is_loaded = is_in_16_bits(samples) | ((samples & (step - 1) == step // 2).sum(1) >= _TIES_BEYOND_CHANCE)
+        names = list(self._masters)
+        for index in np.flatnonzero(is_loaded | self._is_first):
+            name, sample = names[index], samples[index]
+            is_rounded = self._masters[name].dtype != torch.float32 or self._recipe.round_through == torch.bfloat16
+            if is_loaded[index] and not is_rounded:
+                self._due[name] = sample
+            if not self._has_warned and was_quantized(sample):
+                self._has_warned = True
+                warnings.warn(
+                    f"{name} was quantized before, so small updates do not change its cast, and training stalls. "
+                    "Call mxshard.spread_masters on the model or the ZeroOptimizer, after the weights are loaded.",
+                    stacklevel=1,
+                )

@@ -1,0 +1,299 @@
+"""Fine-tuning from a 16-bit checkpoint, and from one that was quantized, on real ranks."""
+
+import copy
+import warnings
+
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from ranks import BACKENDS, rank_device, run_ranks
+from sharding import masters_of, shard
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import mxshard as mx
+from mxshard.weights.starting_points import move_off_ties
+
+SHAPES = (200, 330), (3, 70, 96)
+RECIPES = [
+    mx.SQUARE,
+    mx.Recipe(),
+    mx.Recipe(("rowwise",), torch.float8_e5m2),
+    mx.Recipe(("square",), rounding="floor"),
+    mx.Recipe(("colwise",), round_through=torch.bfloat16),
+]
+
+
+def weights(seed=0, dtype=torch.bfloat16):
+    generator = torch.Generator().manual_seed(seed)
+    return {f"{i}.weight": (torch.randn(s, generator=generator) / 50).to(dtype).float() for i, s in enumerate(SHAPES)}
+
+
+DIRECTIONS = {name: each.sign() for name, each in weights(7, torch.float32).items()}
+
+
+def cast(weight, recipe=mx.SQUARE):
+    return oracle.round_trip(weight, recipe.planes[0], recipe, torch.float32)
+
+
+class Drifting(nn.Module):
+    """Under SGD, each element moves by the rate, in its own direction."""
+
+    def __init__(self, name, values):
+        super().__init__()
+        self.name, self.weight = name, nn.Parameter(values.clone())
+
+    def forward(self, loss):
+        self.seen = self.weight.detach().cpu().clone()
+        return loss - (self.weight * DIRECTIONS[self.name].to(self.weight.device)).sum()
+
+
+class Run:
+    def __init__(self, kind, start, lr=1e-8, **options):
+        self.kind = kind
+        self.model = nn.Sequential(*(Drifting(*pair) for pair in start.items())).to(rank_device())
+        if kind == "zero":
+            self.source = self.handle = self.optimizer = mx.ZeroOptimizer(self.model, torch.optim.SGD, lr=lr)
+        else:
+            self.source, self.handle = self.model, mx.enable_fsdp(shard(self.model, **options))
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=lr)
+
+    def step(self):
+        """Returns the weights that the pass saw."""
+        self.model(torch.zeros((), device=rank_device())).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return {layer.name: layer.seen for layer in self.model}
+
+    def masters(self):
+        return self.optimizer.full_state_dict() if self.kind == "zero" else copy.deepcopy(masters_of(self.model))
+
+    def load(self, values):
+        """Under FSDP2, in a way that changes no version counter and calls no hook."""
+        if self.kind == "zero":
+            return self.optimizer.load_full_state_dict(values)
+        for name, param in self.model.named_parameters():
+            part = distribute_tensor(values[name], param.device_mesh, param.placements, src_data_rank=None)
+            param.data.to_local().data.copy_(part.to_local())
+
+    def state(self):
+        return {"optimizer": self.optimizer} if self.kind == "zero" else self.model.state_dict()
+
+
+def movement(before, after, drift):
+    return torch.cat([((after[name] - before[name]) * DIRECTIONS[name]).view(-1) for name in before]).mean() / drift
+
+
+def assert_equal(ours, theirs):
+    for name in theirs:
+        oracle.assert_same_bits(ours[name], theirs[name])
+
+
+def assert_starts_as_in_16_bits(run, start, dtype):
+    first, second = run.step(), run.step()
+    assert_equal(first, {name: cast(each) for name, each in start.items()})
+    masters = run.masters()
+    # Only elements of the rate's own size change: on the ties, one in 32 would.
+    assert all((first[name] != second[name])[start[name].abs() > 1e-3].sum() == 0 for name in start)
+    assert all((masters[name] != start[name]).any() for name in start)
+    assert all(torch.allclose(masters[name], start[name], torch.finfo(dtype).eps / 2, 3e-8) for name in start)
+    return masters
+
+
+def fine_tunes(folder):
+    results = []
+    for kind in ("fsdp", "zero"):
+        run = Run(kind, weights())
+        results.append(assert_starts_as_in_16_bits(run, weights(), torch.bfloat16))
+        for seed, dtype in enumerate((torch.float16, torch.bfloat16, torch.bfloat16)):
+            run.load(weights(seed // 2, dtype))
+            results.append(assert_starts_as_in_16_bits(run, weights(seed // 2, dtype), dtype))
+
+        run = Run(kind, weights(), lr=1e-4)
+        first = run.step()
+        dcp.save(run.state(), checkpoint_id=folder / kind)
+        dcp.load((resumed := Run(kind, weights(1), lr=1e-4)).state(), checkpoint_id=folder / kind)
+        for _ in range(3):
+            assert_equal(resumed.step(), last := run.step())
+        assert_equal(resumed.masters(), run.masters())
+        assert 0.85 < movement(first, last, 3e-4) < 1.15
+
+        scratch = weights(dtype=torch.float32)
+        scratch["0.weight"][5, 5] = 17 / 1024  # a tie by chance
+        (run := Run(kind, scratch, lr=2**-20)).step()
+        assert_equal(run.masters(), {name: each + DIRECTIONS[name] * 2**-20 for name, each in scratch.items()})
+    return results
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_small_updates_do_not_flip_ties_at_any_world_size(backend, tmp_path):
+    results = [run_ranks(world, fine_tunes, tmp_path / str(world), backend=backend)[0] for world in (1, 3)]
+    for ours, theirs in zip(*results, strict=True):
+        assert_equal(ours, theirs)
+
+
+def other_ways_to_train():
+    start = weights()
+    offloaded = Run("fsdp", start, offload_policy=CPUOffloadPolicy(pin_memory=rank_device().type == "cuda"))
+    expected = assert_starts_as_in_16_bits(offloaded, start, torch.bfloat16)
+
+    by_hand = Run("fsdp", start)
+    for _ in range(2):
+        by_hand.model(torch.zeros((), device=rank_device())).backward()
+        for param in by_hand.model.parameters():
+            param.data.add_(param.grad, alpha=-1e-8)
+            param.grad = None
+    assert_equal(by_hand.masters(), expected)
+
+    widened = {name: each.clone() for name, each in start.items()}
+    widened["0.weight"][:, 300:] = weights(dtype=torch.float32)["0.weight"][:, 300:]
+    run = Run("zero", widened)
+    assert (run.step()["0.weight"] != run.step()["0.weight"]).float().mean() < 1e-3
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_offloaded_masters_updates_by_hand_and_partly_loaded_weights(backend):
+    run_ranks(2, other_ways_to_train, backend=backend)
+
+
+@pytest.mark.parametrize("recipe", RECIPES[:4], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_moving_ties_keeps_the_bytes_and_the_values_of_every_16_bit_number(recipe, dtype):
+    numbers = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).float()
+    shuffled = numbers[torch.randperm(2**16, generator=torch.Generator().manual_seed(0))].nan_to_num(0, 0, 0)
+    for start in (numbers.view(-1, 32), numbers.view(-1, 256), shuffled.view(-1, 64)):
+        move_off_ties(moved := start.clone(), start.view(-1).view(torch.int32).numpy(), recipe)
+        assert (moved != start).sum() > 100
+        oracle.assert_exact(mx.quantize(moved, recipe), start, recipe)
+        oracle.assert_same_bits(moved.to(dtype), start.to(dtype))
+
+
+def test_the_documented_cure_for_a_shard_caster():
+    master, recipe = weights()["0.weight"], mx.Recipe(("square",), round_through=torch.bfloat16)
+    caster = mx.ShardCaster([mx.Shard(master.view(-1), master.shape)], recipe)
+    before, is_large = cast(master), master.abs() > 1e-3
+    master += 1e-8 * DIRECTIONS["0.weight"]
+    caster.cast()
+    assert torch.equal(caster.gather()[0].dequantize()[is_large], before[is_large])
+
+
+def four_bits(weight):
+    """E2M1 under one scale that is no power of two."""
+    values, scale = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), weight.abs().max() / 6
+    return (values[(weight.abs()[..., None] / scale - values).abs().argmin(-1)] * scale).copysign(weight)
+
+
+def starts_from_quantized_weights():
+    results = []
+    for kind in ("fsdp", "zero"):
+        for quantized in (cast, four_bits):
+            start = {name: quantized(each) for name, each in weights().items()}
+            with pytest.warns(UserWarning, match=r"\.weight was quantized before.*mxshard\.spread_masters"):
+                first = (run := Run(kind, start, lr=2e-5)).step()
+            assert movement(first, run.step(), 2e-5) < 0.2
+
+            run = Run(kind, start, lr=2e-5)
+            assert mx.spread_masters(run.source) == list(start)
+            results.append(run.masters())
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*spread_masters")
+                assert_equal(run.step(), first)
+                assert 0.8 < movement(first, run.step(), 2e-5) < 1.2
+
+        run = Run(kind, weights())
+        with pytest.warns(UserWarning, match="changed nothing"):
+            assert mx.spread_masters(run.source) == []
+        assert_equal(run.masters(), weights())
+        with pytest.raises(TypeError, match="seed must be an integer"):
+            mx.spread_masters(run.source, seed=0 if dist.get_rank() else "1")
+        with pytest.raises(ValueError, match="leave recipe out"):
+            mx.spread_masters(run.source, recipe=mx.Recipe())
+    start = {name: cast(each) for name, each in weights().items()}
+    run = Run(
+        "fsdp", start, shard_placement_fn=lambda param: Shard(param.dim() - 2 if dist.get_world_size() < 3 else 0)
+    )
+    mx.spread_masters(run.source)
+    return [*results, run.masters()]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_quantized_start_warns_and_spreading_cures_it_whatever_the_cut(backend):
+    plain = nn.Sequential(*(Drifting(name, cast(each)) for name, each in weights().items()))
+    mx.spread_masters(plain)
+    for results in run_ranks(2, starts_from_quantized_weights, backend=backend):
+        for result in results[::2]:
+            assert_equal(result, plain.state_dict())
+        assert_equal(results[1], results[3])
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_spreading_keeps_the_bytes(device, recipe, dtype):
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(100, 130, generator=generator) * torch.exp2(2 * torch.randn(100, 130, generator=generator) - 8)
+    values[:32, :32], values[40, 40], values[70, 70] = 0, torch.nan, -0.0
+    start, results = cast(values, recipe).to(dtype), []
+    for seed in (0, 0, 1):
+        model = nn.Sequential(Drifting("0.weight", start)).to(device)
+        mx.spread_masters(model, seed=seed, recipe=recipe)
+        results.append(model[0].weight.detach().cpu().nan_to_num())
+        oracle.assert_exact(mx.quantize(model[0].weight.detach(), recipe), start, recipe)
+    assert (results[0] != start.nan_to_num()).float().mean() > 0.6
+    assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])
+
+
+def checks_health():
+    start, results = weights(), []
+    start["1.weight"][:, ::32, ::32] = 2.0**13  # the rest of each block is then near or under its smallest element
+    layouts = [("zero", {}), ("fsdp", {})]
+    if dist.get_world_size() == 4:
+        mesh = init_device_mesh(rank_device().type, (2, 2), mesh_dim_names=("replicate", "shard"))
+        layouts.append(("fsdp", {"mesh": mesh, "shard_placement_fn": lambda param: Shard(param.dim() - 2)}))
+    for kind, options in layouts:
+        run = Run(kind, start, lr=2e-4, **options)
+        first = run.handle.health()
+        run.step()
+        with torch.inference_mode():
+            results.append((first, run.handle.health(), run.handle.health()))
+    return results
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_health_is_the_same_on_every_rank_and_for_every_cut(backend):
+    results = [each for world in (1, 4) for rank in run_ranks(world, checks_health, backend=backend) for each in rank]
+    assert all(each == results[0] for each in results)
+    first, moved, still = results[0]
+    start = weights()["0.weight"]
+    sound, damaged = first.weights.values()
+    assert sound.error == pytest.approx(float((cast(start) - start).norm() / start.norm()), rel=0.05)
+    assert sound.flushed == 0 and 0.7 < damaged.flushed < 1
+    assert sound.movement is None and still.weights["0.weight"].movement is None
+    assert 0.85 < moved.weights["0.weight"].movement < 1.15
+    assert moved.summary()["flushed_worst"] == moved.weights["1.weight"].flushed and len(first.summary()) == 4
+    assert [line.split()[0] for line in str(moved).splitlines()] == ["weight", "0.weight", "1.weight", "mean"]
+
+
+def test_health_of_a_small_weight_is_exact_and_shows_a_stall():
+    model = nn.Sequential(nn.Linear(100, 70, bias=False))
+    model[0].weight.data = start = cast(weights()["0.weight"][:70, :100])
+    optimizer = mx.ZeroOptimizer(model, torch.optim.SGD, lr=1e-7)
+    assert optimizer.health().weights == {"0.weight": (0, 0, None)}
+    (model[0].weight * (start.abs() > 1e-3)).sum().backward()
+    with pytest.warns(UserWarning, match="spread_masters"):
+        optimizer.step()
+    master = optimizer.full_state_dict()["0.weight"].double()
+    error = ((cast(master) - master).norm() / master.norm()).item()
+    assert optimizer.health().weights["0.weight"] == (pytest.approx(error), 0, 0)
+
+
+@pytest.mark.parametrize("scales", [(2, 2), (32, 32)])
+def test_a_model_that_is_still_quantized_is_refused(scales):
+    layer = nn.Module()
+    layer.weight = nn.Parameter(torch.zeros(64, 64, dtype=torch.float8_e4m3fn), requires_grad=False)
+    layer.weight_scale_inv = nn.Parameter(torch.ones(scales))
+    with pytest.raises(ValueError, match=r"already quantized: 0\.weight .*dequantize=True"):
+        mx.ZeroOptimizer(nn.Sequential(layer), torch.optim.SGD)
