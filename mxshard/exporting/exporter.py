@@ -17,13 +17,14 @@ from tqdm import tqdm
 from mxshard.exporting.folder_writer import FolderWriter
 from mxshard.exporting.gathering import split_into_buckets, start_bucket
 from mxshard.exporting.layouts.compressed_tensors import CompressedLayout, LayoutOptions
-from mxshard.exporting.live_model import Source, read_source, view_of
+from mxshard.exporting.live_model import read_source
 from mxshard.exporting.models.architecture import Architecture, Member, plain_architecture
 from mxshard.exporting.models.transformers_models import is_pretrained, pretrained_architecture
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.selection import Select
 from mxshard.runtime.agreement import Facts
 from mxshard.runtime.checks import check_int
+from mxshard.sources.view import Source, view_of
 from mxshard.tensors.planes import Plane
 from mxshard.weights.masters import Master
 

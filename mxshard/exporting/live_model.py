@@ -7,8 +7,6 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
@@ -17,15 +15,10 @@ from mxshard.exporting.models.architecture import Member, members_of
 from mxshard.exporting.models.transformers_models import is_pretrained
 from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import SQUARE, Recipe
-from mxshard.fsdp.masters import master_view
 from mxshard.policy.selection import Select, choose, weights_of
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
-from mxshard.weights.byte_backed import ByteBacked
-from mxshard.weights.masters import FlatCut, Master, MasterView, local_part, owners_of
-from mxshard.zero.optimizer import ZeroOptimizer
-
-Source = nn.Module | ZeroOptimizer
+from mxshard.weights.masters import FlatCut, Master, MasterView, local_part
 
 
 class LiveModel(NamedTuple):
@@ -37,33 +30,6 @@ class LiveModel(NamedTuple):
     cast: list[str]
     recipe: Recipe  # with only the plane of the forward pass
     stepped: set[int]  # the identities of the parameters, as an optimizer may list them
-
-
-def view_of(source: Source, group: dist.ProcessGroup | None = None) -> MasterView:
-    """Collective, and raises on all ranks if `source` is not one. With no `group`, a plain model is on all ranks."""
-    if isinstance(source, ZeroOptimizer):
-        view = source.master_view()
-    elif isinstance(source, nn.Module):
-        engines = [owner for owner in owners_of(source) if not isinstance(owner, ZeroOptimizer)]
-        view = engines[0].master_view()._replace(model=source) if engines else master_view(source)
-    else:
-        view = MasterView(source, [], torch.device("cpu"), {})
-    given = Comm(group)
-    needed = {rank for comm in view.comms if comm.group for rank in dist.get_process_group_ranks(comm.group)}
-    if group is not None and (missing := needed - set(dist.get_process_group_ranks(group))):
-        raise ValueError(f"group lacks rank {min(missing)}, which shares source with this one; leave group out")
-    view = view._replace(comms=view.comms if view.comms and group is None else [given])
-    view.together(lambda: _check_source(source, view))
-    return view
-
-
-def _check_source(source: Source, view: MasterView) -> None:
-    if not isinstance(source, (nn.Module, ZeroOptimizer)):
-        raise TypeError(f"source must be a torch.nn.Module or an mxshard.ZeroOptimizer; got {type(source).__name__}")
-    if source is view.model and any(isinstance(owner, ZeroOptimizer) for owner in owners_of(view.model)):
-        raise ValueError("source is a model whose masters a ZeroOptimizer holds; pass that optimizer as source")
-    if any(isinstance(param, ByteBacked) and id(param) not in view.masters for param in view.model.parameters()):
-        raise ValueError("source has weights that a ZeroOptimizer left as bytes; export before dropping it")
 
 
 def read_source(view: MasterView, select: Select | None, exclude: Sequence[str], recipe: Recipe | None) -> LiveModel:

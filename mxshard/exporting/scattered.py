@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from mxshard.formats.blocks import Block
 from mxshard.formats.recipe import Recipe
@@ -19,7 +19,7 @@ from mxshard.runtime.comm import Comm
 from mxshard.sharded.three_steps import partial_cast
 from mxshard.tensors.planes import Plane, quantize
 from mxshard.tensors.scale_layouts import arrange_scales
-from mxshard.weights.masters import assemble
+from mxshard.weights.masters import assemble, own_indices
 
 
 class _Spread(NamedTuple):
@@ -45,13 +45,6 @@ def cast_scattered(master: DTensor, recipe: Recipe, device: torch.device) -> Pla
     return Plane.of_bytes(assemble(data, master), grid, format)
 
 
-def _own_indices(master: DTensor, dim: int, device: torch.device) -> Tensor:
-    """Which indices of a dimension this rank holds. torch cuts a row of numbers as it cut the weight."""
-    numbers = torch.arange(master.shape[dim], device=device).view(_along(dim, master.dim()))
-    placements = [each if getattr(each, "dim", None) == dim else Replicate() for each in master.placements]
-    return distribute_tensor(numbers, master.device_mesh, placements, src_data_rank=None).to_local().flatten()
-
-
 def _along(dim: int, dims: int) -> list[int]:
     return [-1 if each == dim else 1 for each in range(dims)]
 
@@ -59,7 +52,7 @@ def _along(dim: int, dims: int) -> list[int]:
 def _spread(local: Tensor, master: DTensor, block: Block) -> _Spread:
     shape, blocks, places = [], [], []
     for dim, side in enumerate([*[1] * (local.dim() - 2), *block]):
-        indices = _own_indices(master, dim, local.device)
+        indices = own_indices(master, dim).to(local.device)
         touched, position = torch.unique(indices // side, return_inverse=True)
         shape.append(len(touched) * side)
         blocks.append(touched.view(_along(dim, local.dim())))

@@ -13,6 +13,7 @@ from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.fsdp.frozen import guard_loading
 from mxshard.fsdp.gather import GroupGather
 from mxshard.fsdp.gradients import GroupReduction, gradient_bytes
+from mxshard.fsdp.masters import master_view
 from mxshard.fsdp.passes import Passes
 from mxshard.fsdp.private.groups import Group, groups_of
 from mxshard.fsdp.private.params import Param
@@ -24,6 +25,7 @@ from mxshard.runtime.agreement import Facts, agree
 from mxshard.runtime.checks import check_dtype, check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.nodes import hops_of
+from mxshard.weights.health import Health, HealthCheck
 
 _Cast = dict[Group, dict[str, Param]]  # in FSDP2's order
 
@@ -34,6 +36,7 @@ class FSDPHandle:
     def __init__(self, model: nn.Module, policy: Policy, planned: Report, cast: _Cast, comms: list[Comm]) -> None:
         self._reductions = agree(comms, lambda: _reductions(cast, policy)) if policy.gradients == "mxfp8" else []
         self.policy, self._planned, self._passes, self.is_attached = policy, planned, Passes(), True
+        self._model, self._health = model, HealthCheck()
         kind = GroupGather if policy.recipe and len(policy.recipe.planes) == 1 else TwoPlaneGather
         self._gathers = [kind(group, params, policy, self._passes, planned) for group, params in cast.items()]
         for gather in self._gathers:
@@ -52,6 +55,12 @@ class FSDPHandle:
         cast = {name: param.shape for gather in self._gathers for name, param in gather.params.items()}
         notes = dict.fromkeys(filter(None, (gather.note() for gather in self._gathers)))
         return self._planned.replace(cast=cast, notes=(*notes, *self._planned.notes), **totals)
+
+    def health(self) -> Health:
+        """Whether quantization is hurting: print it for the worst few weights. Call it on every rank, between steps."""
+        if not self.is_attached:
+            raise ValueError("this handle was removed, so nothing is cast; call enable_fsdp again")
+        return self._health(master_view(self._model), self.policy.recipe)
 
     def remove(self) -> None:
         """Restores FSDP2's own collectives. Call it on every rank, between steps.
@@ -100,7 +109,7 @@ def enable_fsdp(
         gradients: With "mxfp8", the cast weights' gradients travel as MXFP8, and are summed in FP32.
         frozen: With "mxfp8", cast weights that need no gradient are cast now, and only their bytes are kept.
         ranks_per_node: How many ranks of the job share a node, for the two hops of MXFP8 gradients. By default it is
-            found from their host names.
+            found from their host names and boot ids.
     """
     check_model(model)
     groups = groups_of(model)

@@ -19,6 +19,7 @@ LAYERS = [
     ["weights"],
     ["compute"],
     ["fsdp", "zero"],
+    ["sources"],
     ["exporting"],
     ["integrations"],
     ["cli"],
