@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import uuid
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -15,6 +17,9 @@ from mxshard.exporting.exporter import Exporter
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.step_hooks import before_any_step, parameter_ids
 from mxshard.runtime.store import PASSED, StoreBarrier
+from mxshard.runtime.waiting import GAVE_UP, PeerWatch
+
+_FIX = "Read it to the same point on every rank."
 
 
 class WeightStream(Iterator[tuple[str, Tensor]]):
@@ -36,9 +41,10 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
         comms, device = exporter.view.comms, exporter.view.device
         if (size := math.prod(comm.size for comm in comms)) > 1:
             name = uuid.uuid4().hex  # a random name is fresh in a store that has outlived a restart
-            for comm in comms:
-                name = comm.share(name, device)[0]
-            world, self._timeout = Comm(None), comms[0].timeout()
+            with PeerWatch(comms).explaining():
+                for comm in comms:
+                    name = comm.share(name, device)[0]
+            world = Comm(None)
             self._barrier = StoreBarrier(world.store(), size, f"mxshard/export/{name}")
             self._leave = weakref.finalize(self, self._barrier.close, f"rank {world.rank} has stopped reading it")
             self._leave.atexit = False
@@ -59,19 +65,21 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
         self._entries = iter(())
         self._remove_hook()
         if self._barrier is not None:
-            self._leave()
+            with contextlib.suppress(dist.DistNetworkError):  # without a store, nobody waits in it
+                self._leave()
 
     def _before_step(self, optimizer: Optimizer) -> None:
         self._has_stepped |= not self._exporter.model.stepped.isdisjoint(parameter_ids(optimizer))
 
     def _wait_for_all_ranks(self, barrier: StoreBarrier) -> None:
-        barrier.arrive()
-        try:
-            result = barrier.wait(self._timeout)
-        except RuntimeError:
-            result = barrier.decide(f"a rank did not ask for more within {self._timeout}")
+        watch = PeerWatch(self._exporter.view.comms, "export_weights", _FIX)
+        with watch.explaining():
+            barrier.arrive()
+            result = barrier.wait(watch)
+        if result.startswith(GAVE_UP):
+            raise watch.error(result)
         if result != PASSED:
-            raise RuntimeError(f"the export cannot go on: {result}. Read it to the same point on every rank.")
+            raise RuntimeError(f"the export cannot go on: {result}. {_FIX}")
         barrier.next_round()
 
     def _next_bucket(self) -> Iterator[tuple[str, Tensor]]:

@@ -12,11 +12,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar, cast
 
 import torch
-import torch.distributed as dist
 
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.peers import remember_processes, this_process
 from mxshard.runtime.shutdown import wait_for_gloo_at_exit
 from mxshard.runtime.store import PASSED, StoreBarrier
+from mxshard.runtime.waiting import GAVE_UP, PeerWatch
 
 Result = TypeVar("Result")
 Facts = Mapping[str, object]  # what must be the same on every rank, by a name that fits "ranks disagree on ..."
@@ -54,13 +55,16 @@ def agree(
     wait_for_gloo_at_exit()
     result, cause, fault = None, None, None
     described: dict[str, str] = {}
-    try:
-        result = action()
-        described = {name: str(value) for name, value in facts(result).items()}
-    except Exception as error:  # whatever it is, the other ranks must hear of it or they would wait for ever
-        cause, fault = error, _as_fault(error, comms[0].rank)
-    for comm in comms:
-        fault = _first_fault(comm, fault, described, device)
+    watch = PeerWatch(comms)
+    with watch.watching():  # a rank that is busy with `action` is not absent
+        try:
+            result = action()
+            described = {name: str(value) for name, value in facts(result).items()}
+        except Exception as error:  # whatever it is, the other ranks must hear of it or they would wait for ever
+            cause, fault = error, _as_fault(error, comms[0].rank)
+        with watch.explaining():
+            for comm in comms:
+                fault = _first_fault(comm, fault, described, device)
     if fault is not None:
         raise _as_error(fault) from cause
     return cast(Result, result)
@@ -69,7 +73,8 @@ def agree(
 def _first_fault(comm: Comm, fault: str | None, facts: dict[str, str], device: torch.device | None) -> str | None:
     """The lowest rank's fault, or else the first difference between the ranks' facts. The same on every rank."""
     digest = hashlib.sha256(repr(facts).encode()).digest()
-    faults, digests = zip(*comm.share((fault, digest), device), strict=True)
+    faults, digests, processes = zip(*comm.share((fault, digest, this_process()), device), strict=True)
+    remember_processes(processes)
     if any(faults):
         return next(filter(None, faults))
     other = next((rank for rank in range(comm.size) if digests[rank] != digests[0]), None)
@@ -97,7 +102,23 @@ def agree_through_store(comm: Comm, describe: Callable[[], str]) -> None:
         describe()
         return
     wait_for_gloo_at_exit()
-    barrier = comm.cached("agreement", lambda: StoreBarrier(comm.store(), comm.size, _fresh_prefix(comm)))
+    watch = PeerWatch([comm])
+    with watch.explaining():
+        result, cause = _compare_in_store(comm, describe, watch)
+    if result.startswith(GAVE_UP):
+        raise watch.error(result) from cause
+    if result != PASSED:
+        raise _as_error(result) from cause
+
+
+def _compare_in_store(comm: Comm, describe: Callable[[], str], watch: PeerWatch) -> tuple[str, Exception | None]:
+    """The barrier's result, and this rank's own error."""
+    barriers: dict[str, StoreBarrier] = comm.cached("agreement", dict)  # at most one, by its prefix
+    if is_first_call := not barriers:
+        if (prefix := _fresh_prefix(comm, watch)).startswith(GAVE_UP):
+            return prefix, None
+        barriers[prefix] = StoreBarrier(comm.store(), comm.size, prefix)
+    [(prefix, barrier)] = barriers.items()
     barrier.next_round()
     first_key, cause = barrier.add_key("first"), None
     try:
@@ -109,35 +130,38 @@ def agree_through_store(comm: Comm, describe: Callable[[], str]) -> None:
         cause = error
         barrier.decide(_as_fault(error, comm.rank))
     barrier.arrive()
-    if (fault := barrier.wait(comm.timeout())) != PASSED:
+    if (result := barrier.wait(watch)) != PASSED and not result.startswith(GAVE_UP):
         # The store may end with the first process that raises, so none does until all have read the fault.
         barrier.next_round()
         barrier.arrive()
-        barrier.wait(comm.timeout())
-        raise _as_error(fault) from cause
+        barrier.wait(watch)
+    elif is_first_call and comm.rank and result == PASSED:
+        remember_processes(comm.store().compare_set(f"{prefix}/joined", "", "").decode().splitlines())
+    return result, cause
 
 
-def _fresh_prefix(comm: Comm) -> str:
-    """A prefix that no earlier run has used, the same on every rank.
+def _fresh_prefix(comm: Comm, watch: PeerWatch) -> str:
+    """A prefix that no earlier run has used, the same on every rank; or else why this rank gave up.
 
     torchrun keeps its store when it restarts the ranks, so any key that is already there may be a dead rank's. Each
     rank therefore draws a new ticket, and trusts only rank 0's answer to that ticket.
     """
-    store, timeout = comm.store(), comm.timeout()
+    store, process = comm.store(), this_process()
     if comm.rank:
-        answer_key = f"mxshard/answer/{store.add('mxshard/tickets', 1)}"
-        store.wait([answer_key], timeout)
-        prefix = store.get(answer_key).decode()
-        store.add(f"{prefix}/joined", 1)
+        prefix = watch.read(store, f"mxshard/answer/{store.add('mxshard/tickets', 1)}")
+        if not prefix.startswith(GAVE_UP):
+            store.append(f"{prefix}/joined", process)  # type: ignore[attr-defined]
         return prefix
     prefix, answered = f"mxshard/{uuid.uuid4().hex}", 0
-    deadline = time.monotonic() + timeout.total_seconds()
-    while store.add(f"{prefix}/joined", 0) < comm.size - 1:
-        if time.monotonic() > deadline:
-            raise dist.DistStoreError(f"timeout after {timeout}: some ranks did not make this call; make it on all")
-        drawn = store.add("mxshard/tickets", 0)
-        for ticket in range(answered + 1, drawn + 1):
-            store.set(f"mxshard/answer/{ticket}", prefix)
-        answered = drawn
-        time.sleep(0.002)
+    reasons: list[str] = []
+    with watch.watching(reasons.append):
+        while (joined := store.compare_set(f"{prefix}/joined", "", process)).count(b"\n") < comm.size:
+            if reasons:
+                return reasons[0]
+            drawn = store.add("mxshard/tickets", 0)
+            for ticket in range(answered + 1, drawn + 1):
+                store.set(f"mxshard/answer/{ticket}", prefix)
+            answered = drawn
+            time.sleep(0.002)
+    remember_processes(joined.decode().splitlines())
     return prefix

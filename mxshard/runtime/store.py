@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import datetime
-
 import torch.distributed as dist
+
+from mxshard.runtime.waiting import PeerWatch
 
 PASSED = "passed"
 
@@ -50,11 +50,9 @@ class StoreBarrier:
             self._result = found.decode()
         return self._result == PASSED
 
-    def wait(self, timeout: datetime.timedelta) -> str:
+    def wait(self, watch: PeerWatch) -> str:
         """The round's result."""
-        if self._result is None:
-            self._store.wait([self._result_key], timeout)
-        return self._result or self._store.get(self._result_key).decode()
+        return self._result or watch.read(self._store, self._result_key)
 
     def close(self, reason: str) -> None:
         """Aborts the round, and waits for nobody. The last rank to close the barrier deletes its keys."""

@@ -1,12 +1,13 @@
 """The first write to a store barrier stands, and its keys do not pile up."""
 
-import datetime
-
 import torch.distributed as dist
 
 from mxshard.runtime.store import PASSED, StoreBarrier
 
-TIMEOUT = datetime.timedelta(seconds=5)
+
+class NoWait:
+    def read(self, store, key):
+        return store.get(key).decode()
 
 
 def test_a_barrier_passes_until_a_rank_leaves_and_the_last_to_close_deletes_its_keys():
@@ -16,13 +17,13 @@ def test_a_barrier_passes_until_a_rank_leaves_and_the_last_to_close_deletes_its_
         first.arrive()
         assert not first.has_passed()
         second.arrive()
-        assert first.decide("too late") == second.wait(TIMEOUT) == PASSED
+        assert first.decide("too late") == second.wait(NoWait()) == PASSED
         assert store.num_keys() == 2
         first.next_round()
         second.next_round()
     first.close("left")
     second.arrive()
-    assert second.wait(TIMEOUT) == "left"
+    assert second.wait(NoWait()) == "left"
     second.close("left too")
     assert store.num_keys() == 0
 
@@ -32,4 +33,4 @@ def test_ranks_with_different_tags_never_pass():
     first, second = (StoreBarrier(store, 2, "test", tag) for tag in "ab")
     first.arrive()
     second.arrive()
-    assert first.decide("left") == second.wait(TIMEOUT) == "left"
+    assert first.decide("left") == second.wait(NoWait()) == "left"
