@@ -15,6 +15,8 @@ from torch.distributed import distributed_c10d as c10d
 
 T = TypeVar("T")
 
+_PRIVATE = "-mxshard-"  # in the name of each group that mxshard makes
+
 _caches: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()  # by process group
 
 
@@ -55,7 +57,8 @@ class Comm:
 
     def timeout(self) -> datetime.timedelta:
         assert self.group is not None
-        return self.group._get_backend(torch.device(self.devices()[0])).options._timeout
+        options = getattr(self.group._get_backend(torch.device(self.devices()[0])), "options", None)
+        return c10d.default_pg_timeout if options is None else options._timeout
 
     def check_device(self, name: str, device: torch.device) -> None:
         if device.type not in self.devices():
@@ -126,7 +129,7 @@ class Comm:
 class PrivateComm(Comm):
     """The ranks of `parent`, or its `members`, on a new communicator. Building it is collective over `parent` alone.
 
-    Only torch holds the new group, so `destroy_process_group()` ends its threads even if this object lives on.
+    Only torch holds the new group, so destroying `parent` ends its threads even if this object lives on.
     """
 
     def __init__(self, parent: Comm, device: torch.device, members: range | None = None) -> None:
@@ -134,10 +137,12 @@ class PrivateComm(Comm):
         members = members or range(parent.size)
         self.rank, self.size = members.index(parent.rank), len(members)
         # A random name is fresh in a store that has outlived a restart.
-        name = parent.share(f"{parent.group.group_name}-mxshard-{uuid.uuid4().hex}", device)[members[0]]
+        name = parent.share(f"{parent.group.group_name}{_PRIVATE}{uuid.uuid4().hex}", device)[members[0]]
         # MPI makes a communicator only with the help of every process.
         is_mpi = dist.get_backend(parent.group) == "mpi"
         self._group = weakref.ref(parent.group if is_mpi else _duplicate(parent.group, members, name, device))
+        if device.type == "cuda":  # NCCL allocates its buffers at first use, when memory may be at its peak
+            self.gather(torch.zeros(1, device=device))
 
     @property
     def group(self) -> dist.ProcessGroup:  # type: ignore[override]
@@ -146,23 +151,59 @@ class PrivateComm(Comm):
         return group
 
 
+class _GroupNames(dict[dist.ProcessGroup, str]):
+    """Up to 2.13, torch hashes this table's length into the name of a new group, so ours must not count."""
+
+    def __len__(self) -> int:
+        return sum(_PRIVATE not in name for name in self.values())
+
+
+class _GroupRanks(dict[int, int]):
+    """torch has no hook for the end of a group, but drops this table then. A plain dict cannot have a finalizer."""
+
+
 def _duplicate(group: dist.ProcessGroup, members: range, name: Any, device: torch.device) -> dist.ProcessGroup:
     """`dist.new_group` needs every rank of the job, or else ranks that have all made equally many groups."""
     world, everyone = c10d._get_default_group(), dist.get_process_group_ranks(group)
     ranks, place = [everyone[member] for member in members], members.index(group.rank())
     backend, store = dist.get_backend(group), c10d._get_default_store()
     options = getattr(group._get_backend(device), "options", None)
-    timeout = c10d.default_pg_timeout if options is None else options._timeout
+    settings: dict[str, Any] = {
+        "backend_options": _inherit_options(options),
+        "timeout": c10d.default_pg_timeout if options is None else options._timeout,
+        "pg_tag": name,  # without one, functional collectives could pick this group by its ranks
+        "device_id": device if "nccl" in _backends(group).get(device.type, "") and device.index is not None else None,
+        "group_desc": "mxshard",
+    }
     # With a device bound to it, the world's NCCL communicator would be split, which also needs every rank.
     bound_device, world.bound_device_id = world.bound_device_id, None
     try:
-        duplicate: Any = c10d._new_process_group_helper(
-            len(ranks), place, ranks, backend, store, name, timeout=timeout, group_desc="mxshard"
-        )[0]
+        duplicate: Any = c10d._new_process_group_helper(len(ranks), place, ranks, backend, store, name, **settings)[0]
     finally:
         world.bound_device_id = bound_device
-    c10d._world.pg_group_ranks[duplicate] = {rank: index for index, rank in enumerate(ranks)}
+    if type(getattr(c10d, "_pg_names", None)) is dict:
+        c10d._pg_names = _GroupNames(c10d._pg_names)  # type: ignore[assignment]
+    tables = c10d._world.pg_group_ranks
+    tables[duplicate] = {rank: index for index, rank in enumerate(ranks)}
+    if not isinstance(tables[group], _GroupRanks):
+        tables[group] = _GroupRanks(tables[group])
+    weakref.finalize(tables[group], _destroy, duplicate).atexit = False
     return duplicate
+
+
+def _inherit_options(options: Any) -> Any:
+    """NCCL's options, without the parent's name and the group that it was split from. torch gives gloo none."""
+    if not (hasattr(options, "config") and hasattr(options, "is_high_priority_stream")):
+        return None
+    inherited = type(options)()
+    for name in ("config", "is_high_priority_stream", "_timeout"):
+        setattr(inherited, name, getattr(options, name))
+    return inherited
+
+
+def _destroy(group: dist.ProcessGroup) -> None:
+    if group in c10d._world.pg_map:  # else torch is destroying all groups
+        dist.destroy_process_group(group)
 
 
 def count_other_collectives(comm: Comm, device: torch.device) -> int:
