@@ -12,6 +12,7 @@ from torch import Tensor
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.nodes import Hops
 from mxshard.sharded.gradient_packets import PartLayout, Piece
 from mxshard.sharded.reduction import reduce_runs, reduced_bytes
 
@@ -19,8 +20,9 @@ _COPIED_AT_ONCE = 1 << 24  # elements that are not cast, which may be a whole em
 
 
 class GroupReduction:
-    def __init__(self, group: Group, cast: Collection[Param], hops: Sequence[Comm]) -> None:
+    def __init__(self, group: Group, cast: Collection[Param], hops: Hops) -> None:
         self._group, self._cast, self._hops = group, set(cast), hops
+        self.node_size = hops.node_size
         self._layout: tuple[tuple[Param, ...], PartLayout] = (), PartLayout(())  # the latest
 
     def attach(self) -> None:
@@ -79,4 +81,5 @@ def gradient_bytes(cast: Mapping[Group, Collection[Param]], reductions: Sequence
         plain += part * ranks if ranks > 1 else 0
         between_replicas += part if group.is_replicated else 0
     sent = sum(reduction.step_bytes() for reduction in reductions) if reductions else plain
-    return {"gradient_bytes": sent, "plain_gradient_bytes": plain, "replica_bytes": between_replicas}
+    sizes = {"gradient_bytes": sent, "plain_gradient_bytes": plain, "replica_bytes": between_replicas}
+    return sizes | {"node_size": max((reduction.node_size for reduction in reductions), default=0)}

@@ -25,6 +25,7 @@ class Report:
         gradient_bytes: The input of one rank's reduce-scatters in a step, for the weights that are cast.
         plain_gradient_bytes: What that would be without `gradients="mxfp8"`.
         replica_bytes: Under HSDP, the input of the replicas' all-reduces for those weights, which is not cast.
+        node_size: Under `gradients="mxfp8"`, how many ranks of a shard group were taken to share a node; otherwise 0.
     """
 
     cast: dict[str, tuple[int, ...]]
@@ -39,6 +40,7 @@ class Report:
     gradient_bytes: int = 0
     plain_gradient_bytes: int = 0
     replica_bytes: int = 0
+    node_size: int = 0
 
     def replace(self, **changes: Any) -> Report:
         """A copy that shares no dict with this one."""
@@ -63,9 +65,10 @@ class Report:
             ours, plain = self.mxfp8_bytes + self.gradient_bytes, self.bf16_bytes + self.plain_gradient_bytes
             is_uncast = self.gradient_bytes == self.plain_gradient_bytes
             against = ", uncast" if is_uncast else f" against {self.plain_gradient_bytes:,}"
+            nodes = f" Ranks that share a node: {self.node_size}." if self.node_size else ""
             lines.append(
                 f"Gradients of the cast weights, each step: {self.gradient_bytes:,} bytes{against}. With the "
-                f"all-gather, that is {ours / plain:.3f} of the bytes without mxshard."
+                f"all-gather, that is {ours / plain:.3f} of the bytes without mxshard.{nodes}"
             )
         if self.replica_bytes:
             lines.append(f"The replicas also all-reduce {self.replica_bytes:,} bytes of those gradients, uncast.")

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import socket
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
 
 from mxshard.runtime.checks import check_int
 from mxshard.runtime.comm import Comm, PrivateComm
+from mxshard.runtime.peers import this_machine
+
+
+class Hops(list[Comm]):
+    """The ranks that this one sums with, in turn, and how many of the whole group's ranks share a node."""
+
+    def __init__(self, comms: Iterable[Comm], node_size: int) -> None:
+        super().__init__(comms)
+        self.node_size = node_size
 
 
 def check_ranks_per_node(ranks_per_node: object) -> None:
@@ -29,7 +38,9 @@ def node_size(comm: Comm, ranks_per_node: int | None, device: torch.device) -> i
 
 def _find_node_size(comm: Comm, ranks_per_node: int | None, device: torch.device) -> int:
     if ranks_per_node is None:
-        nodes = comm.share(socket.gethostname(), device)
+        machines = comm.share(this_machine(), device)
+        names_suffice = len(dict(machines)) == len(set(machines))
+        nodes = [host if names_suffice else f"{host} (boot id {boot_id})" for host, boot_id in machines]
     else:
         nodes = [f"node {rank // ranks_per_node}" for rank in dist.get_process_group_ranks(comm.group)]
     sizes = [(node, len(list(ranks))) for node, ranks in itertools.groupby(nodes)]
@@ -47,16 +58,21 @@ def _find_node_size(comm: Comm, ranks_per_node: int | None, device: torch.device
     return sizes[0][1]
 
 
-def hops_of(comm: Comm, ranks_per_node: int | None, device: torch.device) -> list[Comm]:
-    """The ranks that this one sums with, in turn. The first call is collective.
-
-    Across nodes these are the ranks of its node, and then those in its place on the other nodes.
-    """
+def hops_of(comm: Comm, ranks_per_node: int | None, device: torch.device) -> Hops:
+    """Across nodes: the ranks of this node, then those in this rank's place on each. The first call is collective."""
     size = node_size(comm, ranks_per_node, device)
     if size in (1, comm.size):
-        return [comm]
+        return Hops([_connect_pairs(comm, device)], size)
     if dist.get_backend(comm.group) == "mpi":
         raise ValueError("MXFP8 gradients take two hops across nodes, which needs NCCL or gloo; pass ranks_per_node=1")
     node, place = divmod(comm.rank, size)
     members = range(node * size, (node + 1) * size), range(place, comm.size, size)
-    return comm.cached(("hops", size), lambda: [PrivateComm(comm, device, each) for each in members])
+    hops = (_connect_pairs(PrivateComm(comm, device, each), device) for each in members)
+    return comm.cached(("hops", size, device), lambda: Hops(hops, size))
+
+
+def _connect_pairs(hop: Comm, device: torch.device) -> Comm:
+    """NCCL allocates the buffers between two ranks when they first swap. In a backward pass, memory is at its peak."""
+    if device.type == "cuda" and isinstance(hop, PrivateComm):
+        hop.swap(torch.zeros(hop.size - 1, 1, device=device))
+    return hop

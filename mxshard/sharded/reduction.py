@@ -65,8 +65,8 @@ def reduce_scatter(
         output: This rank's part of the result. It may be this rank's part of `input`.
         input: One part for each rank, end to end. Each part is cast in blocks of 32 from its start.
         op: `ReduceOp.SUM` or `ReduceOp.AVG`.
-        ranks_per_node: How many ranks of the job share a node. By default it is found from their host names. Across
-            nodes, each node sums first and casts that sum again, so that its network carries one byte an element.
+        ranks_per_node: How many ranks of the job share a node. By default it is found from host names and boot ids.
+            Across nodes, each node sums first and casts that sum again, so its network carries one byte an element.
         check: Compares the ranks' arguments first, as `all_reduce_amax` does.
     """
     comm = Comm(group)

@@ -23,12 +23,13 @@ class BackgroundReducer:
 
     def __init__(self, comm: Comm, ranks_per_node: int | None, device: torch.device) -> None:
         self._hops = hops_of(comm, ranks_per_node, device)
+        self.node_size = self._hops.node_size
         if device.type == "cuda":
             self._stream = torch.cuda.Stream(device, priority=-1)
             return
         self._thread = ThreadPoolExecutor(1, "mxshard-reduce")
         if self._hops == [comm]:  # the main thread's collectives would interleave with the thread's
-            self._hops = [PrivateComm(comm, device)]
+            self._hops[0] = PrivateComm(comm, device)
 
     def start(self, summed: Tensor, whole: Tensor) -> Callable[[], object]:
         """Returns the call that orders the result before what follows it. Keep both tensors until then."""

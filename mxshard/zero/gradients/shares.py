@@ -88,7 +88,8 @@ class GradientShares:
         shares = [bucket.size // self._comm.size for bucket in self._buckets if bucket.cast and self._comm.size > 1]
         plain = sum(shares) * self._comm.size * self._dtype.itemsize
         sent = plain if self._reducer is None else sum(map(self._reducer.bytes_for, shares))
-        return {"gradient_bytes": sent, "plain_gradient_bytes": plain}
+        node_size = 0 if self._reducer is None else self._reducer.node_size
+        return {"gradient_bytes": sent, "plain_gradient_bytes": plain, "node_size": node_size}
 
     def _pack(self, bucket: int, gradients: Sequence[Tensor | None]) -> Tensor:
         whole = self.flats[bucket].new_zeros(self._buckets[bucket].size, dtype=self._dtype)
