@@ -49,7 +49,7 @@ class Health:
 
     def summary(self) -> dict[str, float]:
         """For a logger: the mean and the worst of each figure."""
-        figures = {}
+        figures: dict[str, float] = {}
         for figure in WeightHealth._fields:
             if ranked := [getattr(self.weights[name], figure) for name in self._worst_first(figure)]:
                 figures |= {f"{figure}_mean": statistics.fmean(ranked), f"{figure}_worst": ranked[0]}
