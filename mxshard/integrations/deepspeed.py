@@ -95,6 +95,7 @@ class DeepSpeedHandle:
         owners.add(self)
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(_replaced(engine, "_mxshard_handle", self))
+        self._undo.enter_context(self.model.register_state_dict_pre_hook(self._warn_if_decoded))
         for owner, name, wrapper in [
             (engine.optimizer, "step", self._step),
             (engine.optimizer, "update_lp_params", self._with_mxfp8_gather),
@@ -190,6 +191,14 @@ class DeepSpeedHandle:
                 "refresh_fp32_params() inside `with handle.uncast_weights():`"
             )
         rebuild_masters()
+
+    def _warn_if_decoded(self, *_: Any) -> None:
+        if self._is_casting:  # one rank alone may ask, so the masters cannot be gathered here
+            warnings.warn(
+                "state_dict() holds decoded MXFP8 weights, not the masters; save inside `with handle.uncast_weights():`"
+                " on every rank, or under Trainer use MXShardCallback in place of enable",
+                stacklevel=1,
+            )
 
     def _refuse_offload(self, *args: Any, **kwargs: Any) -> None:
         raise RuntimeError(
