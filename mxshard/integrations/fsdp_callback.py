@@ -3,19 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
+from mxshard.fsdp.enable import enable_fsdp
 from mxshard.policy.options import Policy
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
 
 # The handle lies on the model, because a model outlives its trainer and that trainer's callbacks.
 _RECORD = "_mxshard_enabled"
+
+
+def sharded_modules(model: nn.Module) -> list[Any]:
+    """The outermost comes first."""
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+def record_handle(model: nn.Module, handle: Any) -> None:
+    setattr(next(iter(sharded_modules(model)), model), _RECORD, handle)
+
+
+def attached_handle(model: nn.Module) -> Any:
+    """The handle that a callback made for this model, unless it has been removed."""
+    handle = getattr(next(iter(sharded_modules(model)), model), _RECORD, None)
+    return handle if handle and handle.is_attached else None
 
 
 class FSDPCallback:
@@ -28,29 +45,37 @@ class FSDPCallback:
         if unknown := [name for name in options if name not in names]:
             raise TypeError(f"{type(self).__name__} has no option {unknown[0]!r}; use {', '.join(names)}")
         self._options = options
-        self.handle: FSDPHandle | None = None
+        self._handle: weakref.ref[Any] | None = None
 
-    def _enable(self, model: nn.Module) -> None:
+    @property
+    def handle(self) -> Any:
+        """The handle of the latest model, or None. It is held weakly, so that a callback keeps no model alive."""
+        return self._handle() if self._handle else None
+
+    def _enable(self, model: nn.Module, enable: Callable[..., Any] = enable_fsdp) -> None:
         comm = Comm(None)
         handle = agree(comm, lambda: self._earlier_handle(model), lambda found: {"whether mxshard is on": bool(found)})
         if handle is None:
             with torch.inference_mode(False):  # evaluation may come first, and training reuses the buffers
-                handle = enable_fsdp(model, **self._options)
-            setattr(self._outermost_sharded(model), _RECORD, handle)
+                handle = enable(model, **self._options)
+            record_handle(model, handle)
             if not comm.rank:
                 print(handle, flush=True)
-        self.handle = handle
+        self._handle = weakref.ref(handle)
 
-    def _outermost_sharded(self, model: nn.Module) -> nn.Module:
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                return module
-        raise ValueError(f"{type(self).__name__} needs a model under FSDP2, and this one is not; {self._how_to_shard}")
+    def _health_figures(self) -> dict[str, float]:
+        """Collective."""
+        summary = self.handle.health().summary() if self.handle and self.handle.is_attached else {}
+        return {f"mxshard/{name}": value for name, value in summary.items()}
 
-    def _earlier_handle(self, model: nn.Module) -> FSDPHandle | None:
-        """The handle that a callback made for this model, unless it has been removed."""
-        handle = getattr(self._outermost_sharded(model), _RECORD, None)
-        if handle is None or not handle.is_attached:
+    def _check_sharded(self, model: nn.Module) -> None:
+        if not sharded_modules(model):
+            name = type(self).__name__
+            raise ValueError(f"{name} needs a model under FSDP2, and this one is not; {self._how_to_shard}")
+
+    def _earlier_handle(self, model: nn.Module) -> Any:
+        self._check_sharded(model)
+        if (handle := attached_handle(model)) is None:
             return None
         for name, value in vars(Policy(**self._options)).items():
             if value != (earlier := getattr(handle.policy, name)):

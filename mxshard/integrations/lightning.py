@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from mxshard.integrations.fsdp_callback import FSDPCallback
@@ -9,6 +11,8 @@ from mxshard.integrations.fsdp_callback import FSDPCallback
 
 class MXShardCallback(FSDPCallback, Callback):
     """Calls `enable_fsdp(module, **options)` before the first batch of any stage, and prints the report on rank 0.
+
+    The loggers get the summary of `handle.health()` at every logging step of training.
 
     Attributes:
         handle: What `enable_fsdp` returned. None until the first stage starts.
@@ -32,3 +36,11 @@ class MXShardCallback(FSDPCallback, Callback):
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enable(pl_module)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        # Only the count of steps decides: one rank alone may have a logger, or have set `should_stop`.
+        step, every = trainer.fit_loop.epoch_loop._batches_that_stepped, trainer.log_every_n_steps
+        if every and (step + 1) % every == 0 and not trainer.fit_loop._should_accumulate():
+            figures = self._health_figures()
+            for logger in trainer.loggers if figures else ():
+                logger.log_metrics(figures, step=step)

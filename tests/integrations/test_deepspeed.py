@@ -1,13 +1,15 @@
 """DeepSpeed's ZeRO stages 1 and 2, on CPU ranks. docs/frameworks.md says what to install."""
 
+import copy
 import importlib.util
 import os
+import warnings
 
 import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from frameworks import act_as_launched, assert_same_weights, dataset, llama, run_example
+from frameworks import act_as_launched, assert_same_weights, dataset, llama, make_trainers_use_the_cpu, run_example
 from probes import SEEN, Model, assert_passes_saw, tokens
 from ranks import run_ranks
 from traffic import Traffic
@@ -30,7 +32,7 @@ def set_up(folder):
     backend.build_shm_op = lambda: None  # an optional all-reduce, which needs a compiler
 
 
-def engine_of(settings, model=None):
+def engine_of(settings, model=None, lr=1e-2):
     import deepspeed
 
     model = model or Model()
@@ -38,7 +40,7 @@ def engine_of(settings, model=None):
     model.odd_matrix, model.odd_vector = torch.nn.Parameter(torch.ones(3, 3)), torch.nn.Parameter(torch.ones(3))
     groups = [{"params": [param for param in model.parameters() if (param.dim() > 1) == big]} for big in (True, False)]
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}
-    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=1e-2), config=config | settings)[0]
+    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=lr), config=config | settings)[0]
 
 
 def masters_of(engine):
@@ -227,3 +229,84 @@ def train_the_example_and_experts(folder):
 @pytest.mark.slow
 def test_the_example_and_expert_parallelism(tmp_path):
     run_ranks(2, train_the_example_and_experts, tmp_path)
+
+
+def weights_changed_by_a_step(engine, names):
+    """The share of the elements, among those that are far larger than the rate."""
+    before = torch.cat([engine.module.get_parameter(name).detach().flatten() for name in names])
+    rows = torch.stack([item["input_ids"] for item in dataset()])
+    engine.backward(engine(rows, labels=rows).loss)
+    engine.step()
+    after = torch.cat([engine.module.get_parameter(name).detach().flatten() for name in names])
+    return (before != after)[before.abs() > 1e-3].float().mean()
+
+
+def check_a_start_from_bf16():
+    from mxshard.integrations.deepspeed import enable
+
+    handle = enable(engine := engine_of({}, llama().bfloat16(), lr=1e-8))
+    cast, before = handle.report().cast, masters_of(engine)
+    assert weights_changed_by_a_step(engine, cast) == 0  # on the ties, one in 32 would change
+    assert not any(torch.equal(before[name], masters_of(engine)[name]) for name in cast)
+    health = handle.health()
+    assert health.weights.keys() == cast.keys() and 0.02 < health.summary()["error_mean"] < 0.03
+    with pytest.warns(UserWarning, match=r"decoded MXFP8 weights, not the masters.*uncast_weights"):
+        return engine.module.state_dict()
+
+
+def check_a_quantized_start(decoded):
+    from mxshard.integrations.deepspeed import enable
+
+    (model := llama()).load_state_dict(decoded, strict=False)
+    cast = enable(engine := engine_of({}, copy.deepcopy(model), lr=2e-5)).report().cast
+    with pytest.warns(UserWarning, match=r"was quantized before.*spread_masters"):
+        assert weights_changed_by_a_step(engine, cast) == 0
+    handle = enable(engine := engine_of({}, model, lr=2e-5))
+    assert sorted(mx.spread_masters(engine.module)) == sorted(cast)
+    assert_model_holds(engine, masters_of(engine), cast)
+    handle.health()
+    assert weights_changed_by_a_step(engine, cast) > 0.005
+    assert 0.7 < handle.health().summary()["movement_mean"] < 1.3
+
+
+def check_trainer():
+    from accelerate import DistributedType, PartialState
+    from accelerate.state import AcceleratorState
+    from transformers import LlamaForCausalLM, Trainer, TrainingArguments
+
+    from mxshard.integrations.transformers import MXShardCallback
+
+    def initialise_with_deepspeed(state, *args, deepspeed_plugin=None, **kwargs):  # Accelerate does so on GPUs only
+        initialise(state, *args, deepspeed_plugin=deepspeed_plugin, **kwargs)
+        if deepspeed_plugin is not None:
+            state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.DEEPSPEED
+            state.deepspeed_plugins = deepspeed_plugin
+            deepspeed_plugin.select(_from_accelerator_state=True)
+
+    initialise, AcceleratorState.__init__ = AcceleratorState.__init__, initialise_with_deepspeed
+    make_trainers_use_the_cpu()
+    config = {"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}
+    settings = {"max_steps": 2, "save_steps": 2, "logging_steps": 2, "learning_rate": 1e-2, "disable_tqdm": True}
+    args, callback = TrainingArguments("run", deepspeed=config, bf16=True, **settings), MXShardCallback()
+    trainer = Trainer(llama(), args, train_dataset=dataset(), callbacks=[callback])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "state_dict.. holds decoded")
+        trainer.train()
+        trainer.save_model("saved")
+    dist.barrier()
+    masters, cast = masters_of(trainer.deepspeed), callback.handle.report().cast
+    assert len(cast) == 14 and "mxshard/error_mean" in trainer.state.log_history[0]
+    assert_model_holds(trainer.deepspeed, masters, cast)
+    for folder in ("saved", "run/checkpoint-2"):
+        saved = LlamaForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).state_dict()
+        assert_same_weights(saved, {name: master.bfloat16() for name, master in masters.items()})
+
+
+def fine_tune(folder):
+    set_up(folder)
+    check_a_quantized_start(check_a_start_from_bf16())
+    check_trainer()
+
+
+def test_fine_tuning_and_trainer(tmp_path):
+    run_ranks(2, fine_tune, tmp_path)

@@ -78,6 +78,25 @@ def check_every_stage_and_resuming(callback_type, module_type):
     assert_same_weights(*results)
 
 
+def check_logging(callback_type, module_type):
+    from lightning.pytorch.loggers.logger import DummyLogger
+
+    class Logger(DummyLogger):
+        def log_metrics(self, metrics, step):
+            received.append((step, metrics))
+
+    class Logging(module_type):
+        def training_step(self, batch):
+            self.log("loss", loss := super().training_step(batch), logger=bool(self.trainer.loggers))
+            return loss
+
+    received, settings = [], {"max_epochs": 4, "accumulate_grad_batches": 2, "log_every_n_steps": 2}
+    trainer_of(callback_type(), logger=not dist.get_rank() and Logger(), **settings).fit(Logging(llama()), loader())
+    ours = {step: metrics for step, metrics in received if "mxshard/error_mean" in metrics}
+    assert list(ours) == [step for step, metrics in received if "loss" in metrics] == [1, 3] * (not dist.get_rank())
+    assert len(received) == 2 * len(ours) and all(0.02 < each["mxshard/error_mean"] < 0.03 for each in ours.values())
+
+
 def check_refusal(callback_type, module_type):
     module = module_type(llama())
     module.configure_model = lambda: None
@@ -102,6 +121,7 @@ def train_in_every_way(folder):
         utilities._distributed_is_initialized = lambda: False
     module_type = check_the_example_and_a_second_fit(MXShardCallback)
     check_every_stage_and_resuming(MXShardCallback, module_type)
+    check_logging(MXShardCallback, module_type)
     check_refusal(MXShardCallback, module_type)
     act_as_launched(folder)  # a Trainer deletes WORLD_SIZE when it ends
     check_fabric()

@@ -1,7 +1,8 @@
 """transformers' Trainer, PEFT and Accelerate. Importing them is slow, so each test makes several checks."""
 
+import gc
 import json
-import os
+import weakref
 
 import pytest
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from frameworks import (
     act_as_launched,
     assert_same_weights,
     dataset,
+    forget_earlier_accelerators,
     llama,
     make_accelerate_shard_on_the_cpu,
     masters_of,
@@ -23,21 +25,15 @@ from ranks import BACKENDS, run_ranks
 import mxshard as mx
 
 
-def forget_earlier_accelerators():
-    from accelerate.state import AcceleratorState
-
-    AcceleratorState._reset_state(reset_partial_state=True)
-    os.environ.pop("ACCELERATE_USE_FSDP", None)
-
-
-def trainer_of(model, callback, folder="run", **settings):
+def trainer_of(model, callback, folder="run", model_init=None, **settings):
     from transformers import Trainer, TrainingArguments
 
     forget_earlier_accelerators()
     defaults = {"fsdp": True, "fsdp_config": {"version": 2}, "bf16": True, "max_steps": 2, "learning_rate": 1e-2}
     defaults |= {"per_device_train_batch_size": 2, "save_strategy": "no", "disable_tqdm": True}
     args = TrainingArguments(folder, **defaults | settings)
-    return Trainer(model, args, train_dataset=dataset(), eval_dataset=dataset(), callbacks=[callback])
+    data = {"train_dataset": dataset(), "eval_dataset": dataset()}
+    return Trainer(model, args, **data, model_init=model_init, callbacks=[callback])
 
 
 def check_the_example_and_a_second_train():
@@ -91,6 +87,48 @@ def check_refusals(callback_type):
     with pytest.raises(ValueError, match="on rank 1: exclude has 'no_such_layer'"):
         trainer_of(llama(), callback).train()
     assert callback.handle is None
+
+
+def check_logging(callback_type):
+    from transformers import TrainerCallback
+
+    class Logger(TrainerCallback):
+        def on_log(self, args, state, control, logs, **others):
+            received.append(logs | {"step": state.global_step})
+
+        def on_step_end(self, args, state, control, **others):
+            if state.global_step == 1 and not dist.get_rank():
+                trainer.log({"loss": 0.0})  # on one rank alone
+
+    for settings, steps in [({"logging_steps": 2}, [2, 4]), ({"logging_strategy": "epoch"}, [4])]:
+        received, trainer = [], trainer_of(llama(), Logger(), max_steps=4, **settings)
+        trainer.add_callback(callback_type())  # after the logger, as it is after TensorBoard's
+        trainer.train()
+        assert received == trainer.state.log_history
+        assert [entry["step"] for entry in received] == [1] * (not dist.get_rank()) + steps + [4]
+        entries = [entry for entry in received if "mxshard/error_mean" in entry]
+        assert [entry["step"] for entry in entries] == steps
+        assert all("grad_norm" in entry and 0.02 < entry["mxshard/error_mean"] < 0.03 for entry in entries)
+        assert all(0.9 < entry["mxshard/movement_mean"] < 1.1 for entry in entries[1:])
+
+
+def check_that_no_model_is_kept_alive(callback_type):
+    def model_init():
+        if callback.handle is not None:  # Trainer itself holds the last model until it has prepared the next
+            for name in ("model", "model_wrapped", "optimizer", "lr_scheduler"):
+                setattr(trainer, name, None)
+                setattr(trainer.callback_handler, name, None)
+            trainer.accelerator.free_memory()
+            gc.collect()
+            alive.append([each() is not None for each in trained])
+        return llama()
+
+    callback, alive = callback_type(), []
+    trainer = trainer_of(None, callback, model_init=model_init, max_steps=1, logging_steps=1)
+    trainer.train()
+    trained = [weakref.ref(each) for each in (trainer.model, trainer.model.model.layers[0].mlp.up_proj.weight)]
+    trainer.train()
+    assert alive == [[False, False]] and len(callback.handle.report().cast) == 14
 
 
 def check_lora():
@@ -161,6 +199,8 @@ def train_in_every_way(folder, longer_checks=False):
     check_lora()
     check_saving_and_resuming(MXShardCallback)
     check_refusals(MXShardCallback)
+    check_logging(MXShardCallback)
+    check_that_no_model_is_kept_alive(MXShardCallback)
     check_accelerate()
     if longer_checks:
         check_resuming_lora(MXShardCallback)

@@ -57,7 +57,6 @@ def make_accelerate_shard_on_the_cpu():
     """Accelerate turns FSDP on for GPUs only. This makes the same settings for CPU ranks."""
     from accelerate import DistributedType, PartialState
     from accelerate.state import AcceleratorState
-    from transformers import TrainingArguments
 
     initialise, fully_shard = AcceleratorState.__init__, torch.distributed.fsdp.fully_shard
 
@@ -73,7 +72,26 @@ def make_accelerate_shard_on_the_cpu():
 
     os.environ["ACCELERATE_USE_CPU"] = "true"
     AcceleratorState.__init__, torch.distributed.fsdp.fully_shard = initialise_with_fsdp, shard_on_the_cpu
-    TrainingArguments.__init__ = functools.partialmethod(TrainingArguments.__init__, use_cpu=True)
+    make_trainers_use_the_cpu()
+
+
+def make_trainers_use_the_cpu():
+    from transformers import TrainingArguments
+
+    finish = TrainingArguments.__post_init__  # unlike `__init__`, TRL's configurations call it
+
+    def finish_for_the_cpu(args):
+        args.use_cpu = True
+        finish(args)
+
+    TrainingArguments.__post_init__ = finish_for_the_cpu
+
+
+def forget_earlier_accelerators():
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ.pop("ACCELERATE_USE_FSDP", None)
 
 
 def set_up_accelerate():

@@ -1,0 +1,55 @@
+"""The reference model of a TRL trainer. Unless it is cast like its policy, the cast's error counts as a reward."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Any
+
+from torch import nn
+
+from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
+from mxshard.integrations.fsdp_callback import attached_handle, record_handle, sharded_modules
+from mxshard.policy.selection import weights_of
+
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
+
+
+def check_settings(args: Any) -> None:
+    if getattr(args, "precompute_ref_log_probs", False):
+        raise ValueError(
+            "precompute_ref_log_probs=True runs the reference before its weights are cast, so an untrained policy "
+            "would seem to differ from it; set precompute_ref_log_probs=False"
+        )
+
+
+def check_sharded(reference: nn.Module | None) -> None:
+    if reference is not None and not sharded_modules(reference):
+        raise ValueError(
+            "ref_model is not under FSDP2, so it cannot be cast like its policy; pass it to the trainer's constructor, "
+            'with fsdp=True and fsdp_config={"version": 2}'
+        )
+
+
+def check_both_or_neither_cast(model: nn.Module, reference: nn.Module | None) -> None:
+    if reference is not None and bool(attached_handle(model)) != bool(attached_handle(reference)):
+        raise ValueError(
+            "only one of model and ref_model is cast, so they cannot be compared; evaluate inside train() with "
+            "eval_on_start=True, or call remove() on both callback.handle and callback.reference_handle"
+        )
+
+
+def cast_like(reference: nn.Module, model: Any, handle: FSDPHandle) -> FSDPHandle:
+    """Collective. The reference keeps its masters, since `sync_ref_model` writes to them, and has no gradients."""
+    if earlier := attached_handle(reference):
+        earlier.remove()
+    options = dataclasses.replace(handle.policy, frozen="masters", gradients="exact", ranks_per_node=None)
+    cast_names = handle.report().cast
+    cast = {id(weight.param) for weight in weights_of(model) if weight.name in cast_names}
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    is_cast = {_PEFT_WRAPPERS.sub("", name): id(each.param) in cast for each in weights_of(base) for name in each.names}
+    # Adapters change the names that `select` and `exclude` see, so only another architecture is given those.
+    if all(weight.name in is_cast for weight in weights_of(reference)):
+        options = dataclasses.replace(options, select=lambda name, _: is_cast[name], exclude=())
+    record_handle(reference, reference_handle := enable_fsdp(reference, **vars(options)))
+    return reference_handle
