@@ -1,4 +1,4 @@
-"""The figures of docs/performance.md. `python -m benchmarks.plots FOLDER` draws them from the results in FOLDER."""
+"""The figures of the docs. `python -m benchmarks.plots FOLDER` draws them from the results in FOLDER."""
 
 from __future__ import annotations
 
@@ -61,10 +61,23 @@ def _losses(results: dict[str, Any]) -> Figure:
     return figure
 
 
+def _post_training(results: dict[str, Any]) -> Figure:
+    figure = Figure((9, 6), layout="constrained")
+    for row, (method, runs) in zip(figure.subplots(2, 2), results["post-training"].items(), strict=True):
+        for axes, curve, label in zip(row, ("training", "held_out"), ("training loss", "held-out loss"), strict=True):
+            for (name, run), style in zip(runs.items(), ("-", "--", ":"), strict=True):
+                axes.plot(list(map(int, run[curve])), list(run[curve].values()), style, label=name)
+            axes.set(xlabel="steps taken", ylabel=label, title=f"{method} at {results['rates'][method]:g}")
+    figure.axes[0].legend()
+    figure.suptitle(f"{results['model']}, {results['environment']['gpu']}")
+    return figure
+
+
 def draw(folder: Path) -> None:
+    plots = {"matrix": _matrix, "scaling": _scaling, "losses": _losses, "post-training": _post_training}
     for file in folder.glob("*.json"):
         results = json.loads(file.read_text())
-        for name, plot in (("matrix", _matrix), ("scaling", _scaling), ("losses", _losses)):
+        for name, plot in plots.items():
             if name in results:
                 plot(results).savefig(folder / f"{name}.png", dpi=110)
 
