@@ -27,7 +27,7 @@ def this_machine() -> tuple[str, str]:
 
 def this_process() -> str:
     """One line, for the other ranks' `remember_processes`."""
-    return f"{dist.get_rank()} {zlib.crc32(repr(this_machine()).encode())} {os.getpid()} {_start_time(os.getpid())}\n"
+    return f"{Comm(None).rank} {zlib.crc32(repr(this_machine()).encode())} {os.getpid()} {_start_time(os.getpid())}\n"
 
 
 def remember_processes(lines: Iterable[str]) -> None:

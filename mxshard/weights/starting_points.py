@@ -19,7 +19,7 @@ from mxshard.formats.recipe import Recipe
 SAMPLES = 256  # of each master
 _MANTISSA, _EXPONENT = 0x007FFFFF, 0x7F800000
 _BELOW_FP16, _BELOW_BF16 = 0x1FFF, 0xFFFF  # the bits of a float32 that those dtypes lack
-_TIES_BEYOND_CHANCE = 4  # in a sample, as of a master of which only some rows were loaded
+_LOADED_SHARE = 0.25  # of a sample, in 16 bits: it tells a master of which only a part was loaded
 _MOVED_AT_ONCE = 1 << 22
 
 
@@ -99,7 +99,8 @@ class StartWatch:
 
     def _examine(self, samples: Ints) -> None:
         step = _step_of(self._recipe)
-        is_loaded = is_in_16_bits(samples) | ((samples & (step - 1) == step // 2).sum(1) >= _TIES_BEYOND_CHANCE)
+        is_partly_loaded = is_in_16_bits(samples[..., None]).mean(1) >= _LOADED_SHARE
+        is_loaded = is_in_16_bits(samples) | (is_partly_loaded & (samples & (step - 1) == step // 2).any(1))
         names = list(self._masters)
         for index in np.flatnonzero(is_loaded | self._is_first):
             name, sample = names[index], samples[index]
@@ -110,6 +111,6 @@ class StartWatch:
                 self._has_warned = True
                 warnings.warn(
                     f"{name} was quantized before, so small updates do not change its cast, and training stalls. "
-                    "Call mxshard.spread_masters on the model or the ZeroOptimizer, after the weights are loaded.",
+                    "Call mxshard.spread_masters on the model or the ZeroOptimizer, after the load and before any step.",
                     stacklevel=1,
                 )
