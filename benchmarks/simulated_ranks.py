@@ -9,12 +9,15 @@ import copy
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import mxshard as mx
 from launch.llama import Llama
+from mxshard.compute import choice
+from mxshard.policy.options import Policy
 from mxshard.policy.selection import weights_of
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
 from mxshard.weights.publisher import fill
@@ -39,8 +42,13 @@ class SimulatedRanks:
         self._masters, self._weights = list(masters.parameters()), weights_of(self.model)
         assert not any(len(master) % ranks for master in self._masters)
         self._is_cast = [casting.weights and w.param.dim() == 2 and "layers" in w.name for w in self._weights]
+        skipped = {each.name: "" for each, is_cast in zip(self._weights, self._is_cast, strict=True) if not is_cast}
+        with mock.patch.object(choice, "SHORTEST_SIDE", 1):
+            policy = Policy(compute="fp8" if casting.products else "decoded")
+            plan = choice.Plan(policy, self._weights, skipped, self._masters[0].device)
+        plan.attach()
         for weight in itertools.compress(self._weights, self._is_cast) if casting.products else ():
-            back_by_plane(weight, mx.SQUARE, torch.bfloat16, is_fp8=True, is_frozen=False)
+            back_by_plane(weight, plan, torch.bfloat16)
         self._lengths = [master.numel() // ranks for master in self._masters]
         self._layout = PartLayout(map(Piece, self._lengths, self._is_cast))
 

@@ -13,11 +13,11 @@ from benchmarks.matrix import COLS, ROWS, SIZE, written
 from benchmarks.peers import Peers, check_bytes, check_whole
 from benchmarks.timing import Row, row
 from mxshard.formats.chunks import Chunks
-from mxshard.kernels import operands as operands_kernel
+from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.unpack import Unpacker
-from mxshard.tensors.operands import cast_operand, largest_scale, shift_plane
+from mxshard.tensors.operands import cast_tokens, largest_scale, shift_weights, transpose_tokens
 
 
 def unpacking(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
@@ -27,35 +27,37 @@ def unpacking(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
     packets[:, place.scales :][:, : place.scales_in_part] = scales.view(8, -1)
     plane = mx.Plane(data.view(torch.float8_e4m3fn), scales.view(torch.float8_e8m0fnu), "square")
     for name, expected in (("decoded", plane.dequantize(torch.bfloat16)), ("as a plane", data)):
-        unpacker = Unpacker(packing.places, expected.dtype)
-        call = functools.partial(unpacker, packets, mx.SQUARE, out := expected.new_empty(unpacker.size))
-        call()
-        check_bytes(f"unpacking {name}", out[unpacker.slots[0].elements :][:SIZE], expected)
-        yield row(f"unpack from 8 ranks: {name}", call, SIZE * (1 + expected.itemsize), bandwidth)
+        unpacker = Unpacker(packing.places, expected.dtype, data.device, [(0,)])
+        out, ready = expected.new_empty(unpacker.size), torch.empty_like(plane.data).view(-1)
+        for also, prepared in (("", ()), (", and ready", (ready, 1, 1)), (", and transposed", (ready, 1, 0))):
+            call = functools.partial(unpacker, packets, mx.SQUARE, out, *prepared)
+            call()
+            check_bytes(f"unpacking {name}", out[unpacker.slots[0].elements :][:SIZE], expected)
+            moved = SIZE * (1 + expected.itemsize + bool(prepared))
+            yield row(f"unpack from 8 ranks: {name}{also}", call, moved, bandwidth)
 
 
 def shifts(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
-    operands = data, scales, largest_scale(scales)
-    expected = shift_plane(data.cpu(), scales.cpu(), operands[2].cpu(), 1, None).T
-    for transpose in (False, True):
-        call = functools.partial(shift_plane, *operands, int(not transpose), None)
-        check_bytes("the shift against the torch path", call() if transpose else call().T, expected)
-        yield row(f"shift to one scale{', transposed' * transpose}", call, 2 * SIZE, bandwidth)
+    largest, none = largest_scale(scales), (None, None, None)
+    decoded = mx.Plane.of_bytes(data, scales, SQUARE_FORMAT).dequantize(torch.bfloat16)
+    expected = shift_weights(data.cpu(), scales.cpu(), largest.cpu(), *none, 1, None)[0].T
+    for name, weight in (("plane", (data, scales, largest)), ("BF16 weight", (decoded, None, 448 * largest))):
+        for transpose in (False, True):
+            call = functools.partial(shift_weights, *weight, *none, int(not transpose), None)
+            check_bytes("the shift against the torch path", call()[0] if transpose else call()[0].T, expected)
+            moved = SIZE * (1 + weight[0].itemsize)
+            yield row(f"shift a {name} to one scale{', transposed' * transpose}", call, moved, bandwidth)
 
 
 def activations(x: Tensor, bandwidth: float) -> Iterator[Row]:
-    expected, _, amax = mx.quantize_per_tensor(x)
-    row_maxima = x.abs().amax(-1)
-    for transposed in (False, True):
-        call = functools.partial(cast_operand, x, row_maxima, torch.float8_e4m3fn, True, transposed)
-        check_bytes("an activation against quantize_per_tensor", call()[1].T if transposed else call()[0], expected)
-        name = "cast an activation" + ", both orientations" * transposed
-        yield row(name, call, SIZE * (3 + transposed), bandwidth)
-    maxima = amax.new_empty(operands_kernel.count_of_maxima(SIZE))
-    call = functools.partial(operands_kernel.prepare_measuring(SIZE, x.device), x, maxima)
-    call()
-    check_bytes("an activation's amax", maxima.max().view(1), amax.view(1))
-    yield row("measure an activation", call, 2 * SIZE, bandwidth)
+    cast = cast_tokens(x, None, "")
+    check_bytes("tokens against the torch path", cast[0][:64], cast_tokens(x[:64].cpu(), None, "")[0])
+    yield row("cast tokens", functools.partial(cast_tokens, x, None, ""), 3 * SIZE, bandwidth)
+    hidden = torch.cat([x, x.flip(0)], 1)
+    for name, grad, moved in (("SwiGLU", None, 5), ("SwiGLU's derivative", x, 8)):
+        yield row(f"cast {name}", functools.partial(cast_tokens, hidden, grad, "silu"), moved * SIZE, bandwidth)
+    call = functools.partial(transpose_tokens, *cast, *cast_tokens(x.flip(0), None, ""))
+    yield row("transpose two operands", call, 4 * SIZE, bandwidth)
 
 
 def gradients(bandwidth: float) -> Iterator[Row]:

@@ -20,7 +20,7 @@ _DIRECT_RELEASES = "3.6.", "3.7.", "3.8.", "3.9."
 _variants: dict[tuple[Any, ...], Any] = {}
 
 # A CPU build of torch has neither, and never calls a kernel directly.
-_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 _empty_on_the_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -100,7 +100,7 @@ def launch(
     """
     if 0 in grid:
         return None
-    if device.type == "cuda" and device.index != _current_device():
+    if device.type == "cuda" and device.index != current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, device, *args, warps=warps, fuses=fuses, **constants)
     traits, words = [id(kernel), device, warps, fuses, *constants.values()], []
@@ -135,37 +135,31 @@ class Prepared:
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], device: torch.device, *fixed: Any, warps: int = 4, **constants: Any
     ) -> None:
-        self._grid, self._index = (*grid, 1, 1)[:3], device.index
-        self._launch = lambda *buffers: launch(kernel, grid, device, *buffers, *fixed, warps=warps, **constants)
+        self._grid, self._index = (*grid, 1, 1, 1)[:3], device.index
+        self._launch = lambda grid, *first: launch(kernel, grid, device, *first, *fixed, warps=warps, **constants)
         self._words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in fixed]
         self._words += constants.values()
         self._header: tuple[Any, ...] = ()
         self._run: Callable[..., None] | None = None
 
-    def __call__(self, *buffers: torch.Tensor | None) -> None:
-        if self._run is not None and self._index == _current_device() and not _is_watched():
+    def __call__(self, *buffers: torch.Tensor | None, **numbers: int) -> None:
+        self.over(self._grid[0], *buffers, **numbers)
+
+    def over(self, programs: int, *buffers: torch.Tensor | None, **numbers: int) -> None:
+        """With this many programs in the first dimension. The kernel must not be specialised on the `numbers`."""
+        grid = programs, self._grid[1], self._grid[2]
+        if self._run is not None and self._index == current_device() and not _is_watched():
             addresses = [buffer if buffer is None else buffer.data_ptr() for buffer in buffers]
-            self._run(_current_stream(self._index), *self._header, *addresses, *self._words)
-        elif (variant := self._launch(*map(_as_bytes_if_fp8, buffers))) is not None:
-            self._header, self._run = _header_of(variant), functools.partial(variant.run, *self._grid)
+            self._run(*grid, _current_stream(self._index), *self._header, *addresses, *numbers.values(), *self._words)
+        elif (variant := self._launch(grid, *map(_as_bytes_if_fp8, buffers), *numbers.values())) is not None:
+            self._header, self._run = _header_of(variant), variant.run
 
 
-def is_on_the_current_gpu(x: torch.Tensor) -> bool:
-    return x.is_cuda and x.get_device() == _current_device()
-
-
-def allocator(
-    device: torch.device,
-    is_current_gpu: bool,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...] | None = None,
-) -> Callable[[], torch.Tensor]:
-    """Makes empty tensors. While `device` is the current GPU it can do so as compiled code does, in half the time."""
-    strides = strides or torch.empty(shape, device="meta").stride()
-    if is_current_gpu:
-        return functools.partial(_empty_on_the_current_gpu, shape, strides, dtype)
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+def allocator_on(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """Makes empty tensors from (shape, strides, dtype): on the current GPU as compiled code does, in half the time."""
+    if device.type == "cuda" and device.index == current_device():
+        return _empty_on_the_current_gpu
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _as_bytes_if_fp8(buffer: torch.Tensor | None) -> torch.Tensor | None:

@@ -6,6 +6,7 @@ work   int32 [programs]: the job of each program, which unpacks one tile of it
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from mxshard.formats.ranges import ceil_div, offsets_of
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import Prepared, format_of
+from mxshard.kernels.operands import shift_codes
 from mxshard.kernels.tiles import COLWISE, ROWWISE
 
 SHAPE = 256, 4  # the width of a tile, and its warps
@@ -37,11 +39,20 @@ class GatheredStack(NamedTuple):
     out: int  # where the first element goes, and the length of a row there
     out_cols: int
     out_scales: int  # for a plane that is kept: the byte where its first scale goes
-    out_largest: int  # and the float32 that is raised to its largest scale
+    weight: int = 0  # the number of the weight that it is, or is a part of
+    product: int = -1  # if it can be left ready for a GEMM: the number of that product, and its place there
+    partner: int = 0  # the product's other weight, or else this one
+    ready: int = 0  # where the product's codes and scales start
+    ready_scales: int = 0
+    ready_top: int = 0  # the rows of the product above it, and in all
+    ready_rows: int = 0
     first_program: int = 0
 
 
 FIELDS = tl.constexpr(len(GatheredStack._fields))
+# A row of `largest`, in float32s: a weight's largest scale in each of PARTS parts; of all; and 448 times that. The
+# compiler wants its inputs 16 bytes apart.
+PARTS, BOUND, LARGEST_FIELDS = tl.constexpr(32), tl.constexpr(36), tl.constexpr(40)
 
 
 @triton.jit
@@ -58,8 +69,14 @@ def _load_job(row: tl.tensor) -> GatheredStack:
         tl.load(row + 8),
         tl.load(row + 9).to(tl.int32),
         tl.load(row + 10),
-        tl.load(row + 11),
+        tl.load(row + 11).to(tl.int32),
         tl.load(row + 12).to(tl.int32),
+        tl.load(row + 13).to(tl.int32),
+        tl.load(row + 14),
+        tl.load(row + 15).to(tl.int32),
+        tl.load(row + 16).to(tl.int32),
+        tl.load(row + 17).to(tl.int32),
+        tl.load(row + 18).to(tl.int32),
     )
 
 
@@ -74,20 +91,35 @@ def _band_of(row: tl.tensor, rows: tl.tensor) -> tl.tensor:
     return row // rows * tl.cdiv(rows, 32) + row % rows // 32
 
 
-@triton.jit(do_not_specialize=["packet_size"])
+@triton.jit
+def _largest_of(largest: tl.tensor, weight: tl.tensor, partner: tl.tensor) -> tl.tensor:
+    parts = largest + tl.arange(0, PARTS)
+    first, second = tl.load(parts + weight * LARGEST_FIELDS), tl.load(parts + partner * LARGEST_FIELDS)
+    return formats.as_float(tl.max(tl.maximum(formats.as_bits(first), formats.as_bits(second))))
+
+
+@triton.jit(do_not_specialize=["wanted", "packet_size"])
 def unpack_kernel(
     packets: tl.tensor,
     out: tl.tensor,
+    largest: tl.tensor,
+    ready: tl.tensor,
+    ready_scales: tl.tensor,
+    wanted: tl.tensor,
     work: tl.tensor,
     jobs: tl.tensor,
     packet_size: tl.tensor,
     PLANE: tl.constexpr,
     FORMAT: tl.constexpr,
     REGULAR: tl.constexpr,
+    TRANSPOSE: tl.constexpr,
     WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """A uint8 `out` keeps a square plane as it is. Any other gets the decoded values."""
+    """A uint8 `out` keeps a square plane as it is. Any other gets the decoded values.
+
+    The products whose bits are in `wanted` also go to `ready`, as `shift_weights_kernel` would write them.
+    """
     job = _load_job(jobs + tl.load(work + tl.program_id(0)) * FIELDS)
     cols, out_cols = _aligned(job.cols, REGULAR), _aligned(job.out_cols, REGULAR)
     tile, across, bands = tl.program_id(0) - job.first_program, tl.cdiv(cols, WIDTH), tl.cdiv(job.rows, 32)
@@ -124,20 +156,90 @@ def unpack_kernel(
     if out.dtype.element_ty == tl.uint8:
         tl.store(target, code, inside)
         tl.store(out + job.out_scales + band.to(tl.int64) * tl.cdiv(out_cols, 32) + entry, byte, entry < pitch)
-        largest = out.to(tl.pointer_type(tl.int32)) + job.out_largest + entry * 0
-        bits = formats.as_bits(formats.scale_value(byte.to(tl.int32)))  # in the order of the bytes, with NaN on top
-        raises = bits > tl.load(largest, cache_modifier=".cg")  # few do, so the atomics rarely queue
-        tl.atomic_max(largest, bits, raises, sem="relaxed")
     else:
-        byte = tl.reshape(byte, (32 if PLANE == ROWWISE else 1, WIDTH // 32, 32 if PLANE == COLWISE else 1))
-        x = tl.reshape(formats.decode(code, FORMAT), (32, WIDTH // 32, 32)) * formats.scale_value(byte.to(tl.int32))
+        each = tl.reshape(byte, (32 if PLANE == ROWWISE else 1, WIDTH // 32, 32 if PLANE == COLWISE else 1))
+        x = tl.reshape(formats.decode(code, FORMAT), (32, WIDTH // 32, 32)) * formats.scale_value(each.to(tl.int32))
         tl.store(target, formats.narrow(tl.reshape(x, (32, WIDTH)), out.dtype.element_ty, FORMAT.native), inside)
+    if largest is not None:  # noqa: SIM102
+        if tile == 0:
+            own = _largest_of(largest, job.weight, job.weight)
+            tl.store(largest + job.weight * LARGEST_FIELDS + PARTS, own)
+            tl.store(largest + job.weight * LARGEST_FIELDS + BOUND, own * 448.0)
+    if ready is not None:  # noqa: SIM102
+        if job.product >= 0 and (wanted >> job.product & 1) == 1:
+            scale = _largest_of(largest, job.weight, job.partner)
+            row = _aligned(job.ready_top, True) + top + tl.arange(0, 32)
+            shifted, start = shift_codes(code, byte, scale, FORMAT), ready + _aligned(job.ready, True)
+            if TRANSPOSE:
+                outer = left + tl.arange(0, WIDTH)
+                pitch_at = outer.to(tl.int64)[:, None] * _aligned(job.ready_rows, True)
+                tl.store(
+                    start + pitch_at + tl.multiple_of(row, 16)[None, :], tl.trans(shifted), (outer < cols)[:, None]
+                )
+                if job.ready_top + top == 0:
+                    tl.store(ready_scales + job.ready_scales + outer, scale, outer < cols)
+            else:
+                tl.store(start + row.to(tl.int64)[:, None] * cols + col, shifted, inside)
+                if left == 0:
+                    tl.store(ready_scales + job.ready_scales + row, scale)
+
+
+@triton.jit(do_not_specialize=["packet_size"])
+def largest_gathered_kernel(
+    packets: tl.tensor,
+    largest: tl.tensor,
+    jobs: tl.tensor,
+    first_jobs: tl.tensor,
+    packet_size: tl.tensor,
+    BANDS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The largest scale in a part of a square plane, which is a matrix."""
+    number, most = tl.load(first_jobs + tl.program_id(0)), tl.zeros((BANDS, WIDTH), tl.int32)
+    while number < tl.load(first_jobs + tl.program_id(0) + 1):
+        job = _load_job(jobs + number * FIELDS)
+        bands, pitch, step = tl.cdiv(job.rows, 32), tl.cdiv(job.cols, 32), tl.program_id(1)
+        while step < tl.cdiv(bands, BANDS) * tl.cdiv(pitch, WIDTH):
+            band = step // tl.cdiv(pitch, WIDTH) * BANDS + tl.arange(0, BANDS)[:, None]
+            entry = step % tl.cdiv(pitch, WIDTH) * WIDTH + tl.arange(0, WIDTH)[None, :]
+            rank = band * 32 // job.chunk_rows
+            row_at = rank.to(tl.int64) * packet_size + (band - rank * job.chunk_rows // 32).to(tl.int64) * pitch
+            byte = tl.load(packets + job.scales + row_at + entry, (band < bands) & (entry < pitch), other=0)
+            most = tl.maximum(most, byte.to(tl.int32))
+            step += PARTS
+        number += 1
+    tl.store(largest + tl.program_id(0) * LARGEST_FIELDS + tl.program_id(1), formats.scale_value(tl.max(most)))
+
+
+def _table(jobs: Sequence[GatheredStack], device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.array(jobs, dtype=np.int64)).to(device)
+
+
+def prepare_largest(weights: Sequence[Sequence[GatheredStack]], packet_size: int, device: torch.device) -> Prepared:
+    """A launch on (packets, largest), given each weight's jobs."""
+    first_jobs = torch.tensor([0, *itertools.accumulate(map(len, weights))], dtype=torch.int32, device=device)
+    tables = _table([job for jobs in weights for job in jobs], device), first_jobs
+    return Prepared(
+        largest_gathered_kernel,
+        (len(weights), PARTS.value),
+        device,
+        *tables,
+        packet_size,
+        BANDS=32,
+        WIDTH=128,
+        warps=16,
+    )
 
 
 def prepare(
-    jobs: Sequence[GatheredStack], packet_size: int, recipe: Recipe, dtype: torch.dtype, device: torch.device
+    jobs: Sequence[GatheredStack],
+    packet_size: int,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    device: torch.device,
+    transposes: bool,
 ) -> list[Prepared]:
-    """Launches on (packets, out): one, and a second if some rows' lengths are not multiples of 16."""
+    """Launches on the kernel's arguments up to `wanted`: one, and a second for rows of irregular length."""
     (width, warps), launches = SHAPE, []
     for regular in (True, False):
         chosen = [job for job in jobs if regular == all(n % 16 == 0 for n in (job.cols, job.out_cols, job.out))]
@@ -146,11 +248,12 @@ def prepare(
         counts = np.array([job.matrices * ceil_div(job.rows, 32) * ceil_div(job.cols, width) for job in chosen])
         table = [job._replace(first_program=first) for job, first in zip(chosen, offsets_of(counts), strict=True)]
         work = np.repeat(np.arange(len(chosen), dtype=np.int32), counts)
-        tables = torch.from_numpy(work).to(device), torch.from_numpy(np.array(table, dtype=np.int64)).to(device)
+        tables = torch.from_numpy(work).to(device), _table(table, device)
         constants = {
             "PLANE": list(BLOCKS).index(recipe.planes[0]),
             "FORMAT": format_of(recipe, device),
             "REGULAR": regular,
+            "TRANSPOSE": transposes,
             "WIDTH": width,
             "VECTOR": 16 // dtype.itemsize,
         }

@@ -34,7 +34,7 @@ def make_parser() -> Parser:
     add, default = parser.add_argument, "(default: %(default)s)"
     add("--parallel", choices=["fsdp", "zero"], default="fsdp", help=f"FSDP2 or ZeroOptimizer {default}")
     add("--precision", choices=["mxfp8", "bf16"], default="mxfp8", help=f"of the gathered weights {default}")
-    add("--compute", choices=["decoded", "fp8"], default="decoded", help=f"of large linear layers {default}")
+    add("--compute", choices=["decoded", "fp8", "auto"], default="decoded", help=f"of large linear layers {default}")
     add("--gradients", choices=["exact", "mxfp8"], default="exact", help=f"of the cast weights, as sent {default}")
     add("--ranks-per-node", type=positive, metavar="N", help="for --gradients mxfp8 (default: from the host names)")
     add("--model", metavar="NAME", help="a Hugging Face name or folder (default: a small built-in Llama)")
@@ -57,8 +57,10 @@ def prepare(args: argparse.Namespace, world: World) -> tuple[LanguageModel, Corp
     """Checks the arguments and reads what they name, on this rank alone."""
     if args.batch < world.size:
         raise ValueError(f"--batch is {args.batch}, but each of the {world.size} ranks needs a sequence; raise it")
-    if args.compute == "fp8" and args.precision != "mxfp8":
-        raise ValueError("--compute fp8 multiplies MXFP8 weights; pass --precision mxfp8, or leave --compute out")
+    if args.compute != "decoded" and args.precision != "mxfp8":
+        raise ValueError(
+            f"--compute {args.compute} multiplies MXFP8 weights; pass --precision mxfp8, or leave --compute out"
+        )
     if args.gradients == "mxfp8" and args.precision != "mxfp8":
         raise ValueError("--gradients mxfp8 is for MXFP8 weights; pass --precision mxfp8, or leave --gradients out")
     check_compute(args.compute, SQUARE, [world.device])
@@ -136,7 +138,8 @@ def train(args: argparse.Namespace, world: World) -> None:
     world.check_same("the model or the text", description)
     size = sum(parameter.numel() for parameter in model.module.parameters())
     world.say(f"Training {args.model or 'the built-in Llama'} ({size:,} parameters) on {len(corpus.tokens):,} tokens")
-    extras = ", FP8 GEMMs" * (args.compute == "fp8") + ", MXFP8 gradients" * (args.gradients == "mxfp8")
+    extras = {"fp8": ", FP8 GEMMs", "auto": ", FP8 GEMMs where they pay"}.get(args.compute, "")
+    extras += ", MXFP8 gradients" * (args.gradients == "mxfp8")
     world.say(f"{args.parallel}, {args.precision}{extras}, {world}")
     if args.gradients == "mxfp8":
         world.together(lambda: node_size(world.comm, args.ranks_per_node, world.device))

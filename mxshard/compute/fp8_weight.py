@@ -10,39 +10,49 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from mxshard.compute.linear import linear, result_dtype
-from mxshard.formats.recipe import INPUTS, SQUARE
+from mxshard.compute.arguments import can_multiply, is_transformed, result_dtype
+from mxshard.compute.nodes import Linear
+from mxshard.compute.products import prepare
+from mxshard.runtime.dispatch import is_traced
 from mxshard.tensors.gemm import has_mxfp8_gemm
-from mxshard.tensors.operands import largest_scale
-from mxshard.tensors.planes import Plane
-from mxshard.weights.byte_backed import ByteBacked, Encoding, Geometry
-
-(FORMAT,) = SQUARE.formats
+from mxshard.weights.byte_backed import ByteBacked, Encoding
 
 _MATMULS = torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
+_PRODUCTS = {*_MATMULS, F.linear, torch.addmm, Tensor.addmm}
+_DECODE = 'Use compute="auto" or "decoded" in place of compute="fp8", or leave the layer out with exclude.'
 
 
 class FP8Weight(ByteBacked):
-    """It only adds the routing of products, which costs a Python call for every use, and so is not in `ByteBacked`.
+    """It only adds the routing of products that a model's own code makes, outside `nn.Linear`.
 
-    Attributes:
-        is_transposed: Whether it is the whole matrix's transpose. None if it is some other view, which is decoded.
-        native: Whether its device has the MXFP8 GEMM.
+    That costs a Python call for every use, and so is not in `ByteBacked`. The attributes that never change are kept in
+    the instance, where reading them costs none.
     """
 
-    is_transposed: bool | None
-    native: bool
+    shape: Any = None
+    dtype: Any = None
+    device: Any = None
 
-    def __init__(self, *_: Any, **__: Any) -> None:
-        rows, cols = self.codes.shape
-        views = {Geometry((cols, rows), (1, cols)): True, Geometry((rows, cols), (cols, 1)): False}
-        self.is_transposed, self.native = views.get(self.geometry), has_mxfp8_gemm(self.codes.device)
+    def __init__(
+        self, codes: Tensor, scales: Tensor, encoding: Encoding, dtype: torch.dtype, *_: Any, **__: Any
+    ) -> None:
+        self.shape, self.dtype, self.device = torch.Size(self.geometry.shape), dtype, codes.device
 
-    @classmethod
-    def of(cls, plane: Plane, dtype: torch.dtype, *, is_frozen: bool = False) -> FP8Weight:
-        """It shares the plane's memory."""
-        codes, scales = plane.bytes()
-        return cls(codes, scales, Encoding(plane.format, is_frozen), dtype, largest=largest_scale(scales))
+    @property
+    def grad(self) -> Any:
+        """FSDP2 and ZeRO read it several times in a step."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return Tensor.grad.__get__(self)  # type: ignore[union-attr]
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            Tensor.grad.__set__(self, grad)  # type: ignore[union-attr]
+
+    def data_ptr(self) -> int:
+        if is_traced(self.codes):
+            return 0
+        raise RuntimeError(f"a kernel of its own needs this weight's memory, which holds only MXFP8 bytes. {_DECODE}")
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,9 +61,15 @@ class FP8Weight(ByteBacked):
             args, kwargs = tree_map_only(FP8Weight, torch.autograd.graph.get_gradient_edge, (args, kwargs or {}))
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            operands = _as_linear(func, args, kwargs or {})
-            if operands is not None and _fit(*operands):
-                return linear(*operands, operands[1].is_transposed, operands[1].native)
+            if func in _PRODUCTS and (operands := _as_linear(func, args, kwargs or {})) and _fit(*operands):
+                if is_transformed():
+                    raise RuntimeError(
+                        f"an FP8 layer cannot run under vmap or another transform of torch.func. {_DECODE}"
+                    )
+                x, weight, bias, summed_dim = operands
+                in_dim = 1 - summed_dim if weight.is_transposed else summed_dim
+                product = prepare(x, (weight,), result_dtype(x, x.dtype), in_dim, has_mxfp8_gemm(x.device))
+                return Linear.apply(x, weight, bias, product, weight.is_transposed)
             return func(*args, **(kwargs or {}))
 
 
@@ -66,17 +82,15 @@ def _as_linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, 
         return None
     if func is torch.addmm or func is Tensor.addmm:
         return (args[1], args[2], args[0], 0) if len(args) == 3 else None
-    return (args[0], args[1], None, 0) if func in _MATMULS else None
+    return (args[0], args[1], None, 0)
 
 
 def _fit(x: Any, weight: Any, bias: Any, summed_dim: int) -> bool:
-    """False for what torch refuses, which it then does in its own words, and for an input with no tokens."""
-    if not isinstance(weight, FP8Weight) or not isinstance(x, Tensor) or isinstance(x, FP8Weight):
-        return False
-    if weight.is_transposed is None or x.dim() == 0 or x.shape[-1] != weight.shape[summed_dim] or x.numel() == 0:
-        return False
-    if bias is not None and bias.shape != (weight.shape[1 - summed_dim],):
-        return False
-    dtype = result_dtype(weight)
-    others = [x] if bias is None else [x, bias]
-    return all(t.device == weight.device and t.dtype in INPUTS and result_dtype(t) == dtype for t in others)
+    """A view that is neither the whole matrix nor its transpose is decoded."""
+    is_whole = isinstance(weight, FP8Weight) and weight.is_transposed is not None
+    return (
+        is_whole
+        and isinstance(x, Tensor)
+        and not isinstance(x, ByteBacked)
+        and can_multiply(x, weight, bias, summed_dim)
+    )

@@ -1,108 +1,145 @@
-"""The three products of a linear layer whose weight is a square plane, on each kind of FP8 tensor core."""
+"""The three products of one weight, or of a gate and its up, on each kind of FP8 tensor core.
+
+A step may be bound by the host, so all that a layer can know in advance is in a `Product`, which it prepares once.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mxshard.compute.ready import gathered_weights
 from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT, SQUARE_FORMAT, Format
-from mxshard.formats.recipe import Recipe
-from mxshard.runtime.dispatch import is_traced
-from mxshard.tensors import operands
+from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.kernels import operands as kernels
+from mxshard.runtime.dispatch import is_eager, uses_triton
+from mxshard.tensors import ops
 from mxshard.tensors.gemm import matmul
-from mxshard.tensors.planes import Plane, quantize
+from mxshard.tensors.operands import cast_tokens, multiply, padded, shift_weights, transpose_tokens, unpadded
+from mxshard.tensors.per_tensor import tensor_amax
+from mxshard.tensors.planes import Plane
+from mxshard.weights.byte_backed import ByteBacked
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-
-
-class Operand(NamedTuple):
-    """An activation or a gradient, [tokens, features], cast for one product."""
-
-    data: Tensor
-    scales: Tensor
+# Codes and scales: the first two for a sum over the features, and the last two for a sum over the tokens.
+Operand = Sequence[Tensor]
+Matrices = Sequence[Any]  # the first six arguments of `shift_weights`
 
 
-class Casts(NamedTuple):
-    """An operand for each dimension that a product may sum over."""
+class Product(NamedTuple):
+    """It holds for inputs of one dtype, on one device.
 
-    over_features: Operand
-    over_tokens: Operand
+    Attributes:
+        in_dim: The dimension of the stored weight that the forward product sums over.
+        native: Whether it takes Blackwell's MXFP8 GEMM, and not Hopper's with a scale for each token.
+        cast_input, cast_grad, transpose: The operators of `tensors/operands.py`, or their prepared launches.
+        matrices: None if they must be read from the weights at each call.
+        take_ready: Given the summed dimension, the weights as the gather has left them for the GEMM, if it has.
+    """
 
-
-class WeightBytes(NamedTuple):
-    data: Tensor
-    scales: Tensor
-    largest: Tensor  # the largest of `scales`, as a float32 number
-
-
-class PerTensorProducts:
-    """Hopper, Ada and the CPU: one scale for each operand."""
-
-    @staticmethod
-    def cast(x: Tensor, is_gradient: bool, over_features: bool, over_tokens: bool) -> Casts:
-        # The compiler fuses a reduction of rows into the kernel that makes `x`, which saves a pass over it. One of the
-        # whole tensor it splits in its own way, and then runs apart.
-        row_maxima = x.detach().abs().amax(-1).contiguous() if is_traced(x) else None
-        element = E5M2 if is_gradient else E4M3
-        plain, transposed, scale = operands.cast_operand(x, row_maxima, element, over_features, over_tokens)
-        return Casts(Operand(plain, scale), Operand(transposed, scale))
-
-    @staticmethod
-    def times_weight(
-        a: Operand, weight: WeightBytes, summed_dim: int, bias: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        """The forward product may use the tensor cores' own, shorter, running sums."""
-        shifted, cols = operands.shift_plane(*weight, summed_dim, a.scales), weight.data.shape[1 - summed_dim]
-        if bias is not None:
-            bias = pad(bias, (0, -cols % 16)) if cols % 16 else bias.contiguous()
-        product = operands.multiply(*a, shifted, weight.largest, bias, dtype, a.data.dtype == E4M3)
-        return operands.unpadded(product, a.data.shape[0], cols)
-
-    @staticmethod
-    def outer(left: Operand, right: Operand, dtype: torch.dtype) -> Tensor:
-        return operands.multiply(*left, right.data.t(), right.scales, None, dtype, False)
+    shape: tuple[int, int]
+    in_dim: int
+    dtype: torch.dtype
+    weight_dtype: torch.dtype
+    native: bool
+    cast_input: Callable[..., Operand] = cast_tokens
+    cast_grad: Callable[..., Operand] = cast_tokens
+    transpose: Callable[..., Any] = transpose_tokens
+    matrices: Matrices | None = None
+    take_ready: Callable[[int], Operand | None] | None = None
 
 
-_ROWWISE, _COLWISE, _BOTH = Recipe(("rowwise",)), Recipe(("colwise",)), Recipe()
+def prepare(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    dtype: torch.dtype,
+    in_dim: int = 1,
+    native: bool = False,
+    before: str = "",
+    after: str = "",
+) -> Product:
+    """`before` and `after` name an activation that is fused into the cast of its input, or of its output's gradient."""
+    first = weights[0]
+    rows, cols = first.codes.shape if isinstance(first, ByteBacked) else first.shape
+    product = Product((rows * len(weights), cols), in_dim, dtype, first.dtype, native)
+    if native:
+        return product._replace(cast_input=_cast_blocks, cast_grad=_cast_blocks)
+    if not is_eager(x):
+        return product
+    bounds, take_ready = gathered_weights(weights)
+    is_fixed = bounds is not None or isinstance(first, ByteBacked)
+    product = product._replace(matrices=matrices_of(weights, bounds) if is_fixed else None, take_ready=take_ready)
+    if not uses_triton(x.device):
+        return product
+    device, inputs, outputs = x.device, product.shape[in_dim], product.shape[1 - in_dim]
+    return product._replace(
+        cast_input=kernels.token_caster(device, inputs * (2 if before else 1), before, dtype if before else x.dtype),
+        cast_grad=kernels.token_caster(device, outputs, after, *[dtype] * (2 if after else 1)),
+        transpose=kernels.token_transposer(device, *(-(-side // 16) * 16 for side in product.shape)),
+    )
 
 
-class BlockProducts:
-    """Blackwell: the MXFP8 GEMM takes the plane as it is, and E4M3 operands with a scale for each 32 elements."""
-
-    @staticmethod
-    def cast(x: Tensor, is_gradient: bool, over_features: bool, over_tokens: bool) -> Casts:
-        recipe = _BOTH if over_features and over_tokens else _ROWWISE if over_features else _COLWISE
-        x = x.detach().view(-1, x.shape[-1])
-        planes = quantize(operands.padded(x, ROW_BLOCK), recipe)
-        return Casts(_operand(planes.rowwise, x, len(x)), _operand(planes.colwise, x, None))
-
-    @staticmethod
-    def times_weight(
-        a: Operand, weight: WeightBytes, summed_dim: int, bias: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        plane = Plane.of_bytes(operands.padded(weight.data, ROW_BLOCK), weight.scales, SQUARE_FORMAT)
-        product = matmul(Plane.of_bytes(*a, ROW_FORMAT), plane, dtype, transpose_b=summed_dim == 1)
-        product = operands.unpadded(product, len(a.data), weight.data.shape[1 - summed_dim])
-        return product if bias is None else product + bias
-
-    @staticmethod
-    def outer(left: Operand, right: Operand, dtype: torch.dtype) -> Tensor:
-        return matmul(
-            Plane.of_bytes(*left, Format("colwise")), Plane.of_bytes(*right, Format("colwise")), dtype, transpose_a=True
-        )
+def for_backward(product: Product, grad: Tensor) -> Product:
+    """A backward pass may be traced, or be given a tensor subclass, although its forward pass was not."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError('an FP8 layer has no second derivative; for create_graph=True, use compute="decoded"')
+    return product if product.native or is_eager(grad) else Product(*product[:5])
 
 
-Products = type[PerTensorProducts] | type[BlockProducts]
+def matrices_of(weights: Sequence[Tensor], bounds: Sequence[Tensor] | None = None) -> Matrices:
+    """`bounds` limit the magnitudes of plain weights, which are otherwise measured."""
+    found: list[Any] = []
+    for index, weight in enumerate(weights):
+        if isinstance(weight, ByteBacked):
+            found += weight.codes, weight.scales, weight.largest
+        else:
+            values = weight.detach().contiguous()
+            found += values, None, tensor_amax(values) if bounds is None else bounds[index]
+    return (*found, None, None, None)[:6]
 
 
-def products_for(has_mxfp8_gemm: bool) -> Products:
-    return BlockProducts if has_mxfp8_gemm else PerTensorProducts
+def times_weight(
+    product: Product, a: Operand, matrices: Matrices, summed_dim: int, bias: Tensor | None = None
+) -> Tensor:
+    cols = product.shape[1 - summed_dim]
+    if product.native:
+        return _times_plane(a, matrices, summed_dim, bias, product.dtype)
+    right = None if product.take_ready is None else product.take_ready(summed_dim)
+    if right is None:
+        right = shift_weights(*matrices, summed_dim, a[1])
+    if cols % 16:
+        bias = None if bias is None else pad(bias, (0, -cols % 16))
+        return unpadded(multiply(a[0], a[1], right[0], right[1], bias, product.dtype, True), a[0].shape[0], cols)
+    return multiply(a[0], a[1], right[0], right[1], bias, product.dtype, True)
 
 
-def _operand(plane: Plane | None, like: Tensor, rows: int | None) -> Operand:
-    if plane is None:
-        return Operand(like.new_empty(0), like.new_empty(0))
-    return Operand(*(each[:rows] for each in plane.bytes()))
+def weight_gradient(product: Product, grad: Operand, x: Operand) -> Tensor:
+    """The sum over the tokens may be long, so it is not left to the tensor cores' short sums."""
+    left, right = (grad, x) if product.in_dim == 1 else (x, grad)
+    if product.native:
+        planes = [Plane.of_bytes(each[-2], each[-1], Format("colwise")) for each in (left, right)]
+        return unpadded(matmul(planes[0], planes[1], product.weight_dtype, transpose_a=True), *product.shape)
+    return unpadded(multiply(*product.transpose(*left, *right), None, product.weight_dtype, False), *product.shape)
+
+
+def _quantize(x: Tensor, recipe: Recipe) -> list[Tensor]:
+    return ops.quantize(x, ",".join(recipe.planes), recipe.element, recipe.rounding, recipe.round_through)
+
+
+def _cast_blocks(x: Tensor, *_: Any) -> Operand:
+    """E4M3 with a scale for each 32 elements, along both dimensions."""
+    rows = x.view(-1, x.shape[-1])
+    codes, scales, *over_tokens = _quantize(padded(rows, ROW_BLOCK), Recipe())
+    return codes[: len(rows)], scales[: len(rows)], *over_tokens
+
+
+def _times_plane(a: Operand, matrices: Matrices, summed_dim: int, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The MXFP8 GEMM takes the plane as it is."""
+    codes, scales = _quantize(matrices[0], SQUARE) if matrices[1] is None else matrices[:2]
+    plane = Plane.of_bytes(padded(codes, ROW_BLOCK), scales, SQUARE_FORMAT)
+    result = matmul(Plane.of_bytes(a[0], a[1], ROW_FORMAT), plane, dtype, transpose_b=summed_dim == 1)
+    result = unpadded(result, len(a[0]), codes.shape[1 - summed_dim])
+    return result if bias is None else result + bias

@@ -1,24 +1,15 @@
 """FP8 products for an `nn.Linear` whose weight is a DTensor.
 
-A DTensor hands its local weight only single products, and the weight's gradient is not among them. So the layer's
-forward is replaced by one that multiplies the local tensors, and gives the result the placements that DTensor would.
+A DTensor hands its local weight only single products, and the weight's gradient is not among them. So the layer
+multiplies the local tensors, and gives the result the placements that DTensor would.
 """
 
 from __future__ import annotations
 
-import types
+from collections.abc import Callable
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-
-
-def use_local_products(module: nn.Module) -> None:
-    module.forward = types.MethodType(_forward, module)
-
-
-def restore_forward(module: nn.Module) -> None:
-    vars(module).pop("forward", None)
 
 
 def _placements(x: Placement, weight: Placement, last: int) -> tuple[Placement, Placement, Placement, Placement]:
@@ -32,16 +23,14 @@ def _placements(x: Placement, weight: Placement, last: int) -> tuple[Placement, 
     return Replicate(), Replicate(), weight, Replicate()
 
 
-def _forward(module: nn.Linear, input: Tensor) -> Tensor:
-    weight, bias = module.weight, module.bias
-    if not (isinstance(input, DTensor) and isinstance(weight, DTensor)):
-        return F.linear(input, weight, bias)
+def local_linear(input: DTensor, weight: DTensor, bias: Tensor | None, product: Callable[..., Tensor]) -> Tensor:
+    """`product` multiplies the local input by the local weight."""
     pairs = zip(input.placements, weight.placements, strict=True)
     of_input, of_input_grad, of_weight_grad, of_output = zip(
         *[_placements(*pair, input.dim() - 1) for pair in pairs], strict=True
     )
     x = input.redistribute(placements=of_input).to_local(grad_placements=of_input_grad)
-    local = F.linear(x, weight.to_local(grad_placements=of_weight_grad))
+    local = product(x, weight.to_local(grad_placements=of_weight_grad))
     shape, strides = (*input.shape[:-1], weight.shape[0]), [1]
     for side in shape[:0:-1]:
         strides.insert(0, strides[0] * side)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from mxshard.compute.choice import plan
+from mxshard.compute.choice import Plan
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.fsdp.frozen import guard_loading
 from mxshard.fsdp.gather import GroupGather
@@ -33,16 +33,18 @@ _Cast = dict[Group, dict[str, Param]]  # in FSDP2's order
 class FSDPHandle:
     """What `enable_fsdp` did to a model. `print(handle)` shows the report. `remove()` clears `is_attached`."""
 
-    def __init__(self, model: nn.Module, policy: Policy, planned: Report, cast: _Cast, comms: list[Comm]) -> None:
+    def __init__(self, model: nn.Module, planned: Plan, cast: _Cast, comms: list[Comm]) -> None:
+        policy = planned.policy
         self._reductions = agree(comms, lambda: _reductions(cast, policy)) if policy.gradients == "mxfp8" else []
         self.policy, self._planned, self._passes, self.is_attached = policy, planned, Passes(), True
         self._model, self._health = model, HealthCheck()
         kind = GroupGather if policy.recipe and len(policy.recipe.planes) == 1 else TwoPlaneGather
-        self._gathers = [kind(group, params, policy, self._passes, planned) for group, params in cast.items()]
+        self._gathers = [kind(group, params, self._passes, planned) for group, params in cast.items()]
         for gather in self._gathers:
             gather.attach()
         for reduction in self._reductions:
             reduction.attach()
+        planned.attach()
         self._passes.attach(model, (cast for gather in self._gathers for cast in gather.casts.values()))
         held = {name: param for gather in self._gathers for name, param in gather.frozen_params.items()}
         self._guard = guard_loading(model, held, comms) if held else None
@@ -54,7 +56,7 @@ class FSDPHandle:
             totals.update(gather.step_bytes())
         cast = {name: param.shape for gather in self._gathers for name, param in gather.params.items()}
         notes = dict.fromkeys(filter(None, (gather.note() for gather in self._gathers)))
-        return self._planned.replace(cast=cast, notes=(*notes, *self._planned.notes), **totals)
+        return self._planned.report(cast=cast, notes=list(notes), **totals)
 
     def health(self) -> Health:
         """Whether quantization is hurting: print it for the worst few weights. Call it on every rank, between steps."""
@@ -72,6 +74,7 @@ class FSDPHandle:
             for gather in self._gathers:
                 gather.detach()
             self._passes.detach()
+            self._planned.detach()
             if self._guard is not None:
                 self._guard.remove()
             self.is_attached = False
@@ -105,7 +108,7 @@ def enable_fsdp(
             embeddings, the output head, router gates, norms, biases and tiny weights.
         exclude: Globs of parameter or module names, which are taken out of that selection.
         compute: "decoded" gives modules plain tensors. With "fp8", large linear layers multiply the gathered bytes on
-            FP8 tensor cores.
+            FP8 tensor cores. With "auto" they do so where that pays, by their shapes, the tokens and the device.
         gradients: With "mxfp8", the cast weights' gradients travel as MXFP8, and are summed in FP32.
         frozen: With "mxfp8", cast weights that need no gradient are cast now, and only their bytes are kept.
         ranks_per_node: How many ranks of the job share a node, for the two hops of MXFP8 gradients. By default it is
@@ -144,12 +147,12 @@ def _check_between_steps(params: list[Param]) -> None:
         raise ValueError("gradients are being accumulated and would be lost; make this call after the optimizer step")
 
 
-def _facts(chosen: tuple[Policy, Report, _Cast]) -> Facts:
-    policy, planned, _ = chosen
-    return policy.facts() | dict.fromkeys(planned.cast, "it cast") | dict.fromkeys(planned.frozen, "it frozen")
+def _facts(chosen: tuple[Plan, _Cast]) -> Facts:
+    planned, _ = chosen
+    return planned.policy.facts() | dict.fromkeys(planned.cast, "it cast") | dict.fromkeys(planned.frozen, "it frozen")
 
 
-def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Policy, Report, _Cast]:
+def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Plan, _Cast]:
     recipe = policy.recipe
     check_recipe(recipe)
     assert recipe is not None
@@ -175,7 +178,8 @@ def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Poli
             )
         skipped[name] = "not gathered by FSDP2"
     cast = {name: param for params in chosen.values() for name, param in params.items()}
-    planned = plan(policy, weights, skipped, {name for name, param in cast.items() if param.is_tensor_parallel})
+    parallel = {name: param.shape for name, param in cast.items() if param.is_tensor_parallel}
+    planned = Plan(policy, weights, skipped, groups[0].device, parallel)
     for name in planned.frozen:
         if cast[name].master().is_meta:
             raise ValueError(
@@ -183,7 +187,7 @@ def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Poli
                 "are loaded"
             )
         check_tensor(name, cast[name].master())
-    return policy, planned, chosen
+    return planned, chosen
 
 
 def _check_group(group: Group, params: dict[str, Param], recipe: Recipe, gradients: str) -> None:

@@ -6,9 +6,9 @@ import dataclasses
 import weakref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mxshard.compute.tensor_parallel import restore_forward, use_local_products
+from mxshard.compute.choice import Plan
 from mxshard.formats.chunks import Chunks
 from mxshard.fsdp.consumers import Consumer
 from mxshard.fsdp.frozen import FrozenShards
@@ -16,11 +16,10 @@ from mxshard.fsdp.passes import Passes
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param
 from mxshard.fsdp.seams import GroupCast
-from mxshard.policy.options import Policy
-from mxshard.policy.report import Report
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.packet import ChunkPlace, EvenPacking, pack_evenly
+from mxshard.tensors.gemm import has_mxfp8_gemm
 
 # A group may hold parameters of a module below it, and nothing leads from that module to the group.
 attached_gathers: weakref.WeakSet[GroupGather] = weakref.WeakSet()
@@ -29,7 +28,8 @@ attached_gathers: weakref.WeakSet[GroupGather] = weakref.WeakSet()
 class GroupGather:
     """Sends one plane for both passes. Its packet is that of the masters, followed by that of the `frozen` weights."""
 
-    def __init__(self, group: Group, params: dict[str, Param], policy: Policy, passes: Passes, planned: Report) -> None:
+    def __init__(self, group: Group, params: dict[str, Param], passes: Passes, planned: Plan) -> None:
+        policy, self._products = planned.policy, [each for each in planned.products if each[0] in params]
         assert policy.recipe is not None
         self._fp8, frozen, recipe = params.keys() & planned.fp8, params.keys() & planned.frozen, policy.recipe
         self.group, self.params, self.policy, self.recipe = group, params, policy, recipe
@@ -63,8 +63,6 @@ class GroupGather:
         if self.frozen_params:
             packing = self._add_to_packet(self.frozen_params)
             self._frozen = FrozenShards(self.group, self.frozen_params, packing, self.recipe, self._comm)
-        for module in self._tensor_parallel_layers():
-            use_local_products(module)
 
     def detach(self) -> None:
         self.group.hand_back()
@@ -72,12 +70,6 @@ class GroupGather:
         if self._frozen is not None:
             self._frozen.restore_masters()
             self._frozen = None
-        for module in self._tensor_parallel_layers():
-            restore_forward(module)
-
-    def _tensor_parallel_layers(self) -> list[nn.Module]:
-        chosen = [self.params[name] for name in self._fp8]
-        return [module for param in chosen if param.is_tensor_parallel for module in param.holders]
 
     def plane_needed(self) -> str:
         return self.recipe.planes[0]
@@ -118,16 +110,33 @@ class GroupGather:
         if not self._consumers:
             self._consumers = self._make_consumers()
         for consumer in self._consumers:
-            consumer.consume(packets, self._recipes[plane])
+            consumer.consume(packets, self._recipes[plane], self.group.in_backward)
         self.plane_held = plane
 
     def _make_consumers(self) -> list[Consumer]:
         """At the first gather, since the model may be converted to another dtype until then."""
-        members: dict[torch.dtype, dict[Param, ChunkPlace]] = {}
+        members: dict[tuple[torch.dtype, bool], list[str]] = {}
         for name, param in self.params.items():
-            dtype = torch.uint8 if name in self._fp8 else param.compute_dtype
-            members.setdefault(dtype, {})[param] = self._places[name]
-        return [Consumer(places, dtype, self.group.device) for dtype, places in members.items()]
+            if name in self._fp8 and self.policy.compute == "fp8":
+                kind = torch.uint8, True
+            else:  # FP16 would round the values that are left ready
+                kind = (
+                    param.compute_dtype,
+                    name in self._fp8 and self._can_be_ready(name) and param.compute_dtype != torch.float16,
+                )
+            members.setdefault(kind, []).append(name)
+        consumers = []
+        for (dtype, is_multiplied), names in members.items():
+            inside = [
+                each for each in self._products if all(name in names and self._can_be_ready(name) for name in each)
+            ]
+            products = [tuple(map(names.index, each)) for each in inside] if is_multiplied else None
+            places = {self.params[name]: self._places[name] for name in names}
+            consumers.append(Consumer(places, dtype, self.group.device, products))
+        return consumers
+
+    def _can_be_ready(self, name: str) -> bool:
+        return not (self.params[name].is_tensor_parallel or has_mxfp8_gemm(self.group.device))
 
     def planes_sent(self) -> list[str]:
         """One entry for each gather of a step."""

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mxshard.compute.choice import plan
+from mxshard.compute.choice import Plan
 from mxshard.formats.ranges import clip_range
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.policy.options import Policy
@@ -84,7 +84,7 @@ class _PartitionPublisher(Publisher):
 class DeepSpeedHandle:
     """What `enable` did to an engine. `print(handle)` shows the report."""
 
-    def __init__(self, engine: Any, policy: Policy, placed: list[_Placed], planned: Report) -> None:
+    def __init__(self, engine: Any, policy: Policy, placed: list[_Placed], planned: Plan) -> None:
         self.model, self.policy, self.is_attached = engine.module, policy, True
         self._optimizer, self._placed, self._planned, self._is_casting = engine.optimizer, placed, planned, True
         self._addresses, self._health = self._partition_addresses(), HealthCheck()
@@ -112,7 +112,7 @@ class DeepSpeedHandle:
         mxfp8, exchanged = map(sum, zip(*(publisher.step_bytes() for publisher in self._publishers), strict=True))
         bf16 = sum(param.nbytes for each in self._publishers if each.comm.size > 1 for param in each.params.values())
         notes = (_UNEVEN,) if mxfp8 > 0.75 * bf16 else ()
-        return self._planned.replace(mxfp8_bytes=mxfp8, bf16_bytes=bf16, exchange_bytes=exchanged, notes=notes)
+        return self._planned.report(mxfp8_bytes=mxfp8, bf16_bytes=bf16, exchange_bytes=exchanged, notes=notes)
 
     def health(self) -> Health:
         """Whether quantization is hurting: print it for the worst few weights. Call it on every rank."""
@@ -215,7 +215,7 @@ def enable(
         options: `enable_fsdp`'s other options, which are refused unless they have their defaults.
     """
 
-    def check_and_choose() -> tuple[Policy, list[_Placed], Report]:
+    def check_and_choose() -> tuple[Policy, list[_Placed], Plan]:
         _check_options(recipe, options)
         policy = Policy(recipe, select, exclude)
         _check_engine(engine)
@@ -225,7 +225,7 @@ def enable(
         skipped = choose(engine.module, [weight for weight in weights if weight.name in stepped], select, exclude)
         reason = "not in DeepSpeed's optimizer, so never gathered"
         skipped |= {weight.name: reason for weight in weights if weight.name not in stepped}
-        return policy, placed, plan(policy, weights, skipped)
+        return policy, placed, Plan(policy, weights, skipped, engine.device)
 
     chosen = agree(Comm(None), check_and_choose, lambda chosen: chosen[0].facts() | chosen[2].skipped)
     handle = DeepSpeedHandle(engine, *chosen)

@@ -48,16 +48,20 @@ class Policy:
         return {"the recipe": self.recipe} | {name: getattr(self, name) for name in names}
 
 
+def has_fp8_gemm(gpu: torch.device) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(gpu) >= (8, 9)
+
+
 def check_compute(compute: object, recipe: Recipe | None, devices: Iterable[torch.device]) -> None:
-    if compute not in ("decoded", "fp8"):
-        raise ValueError(f'compute must be "decoded" or "fp8"; got {compute!r}')
+    if compute not in ("decoded", "fp8", "auto"):
+        raise ValueError(f'compute must be "decoded", "fp8" or "auto"; got {compute!r}')
     if compute == "decoded":
         return
     if recipe is None or recipe.formats != SQUARE.formats:
-        raise ValueError(f'compute="fp8" needs one square E4M3 plane, and recipe is {recipe}; use mxshard.SQUARE')
+        raise ValueError(f'compute="{compute}" needs one square E4M3 plane, and recipe is {recipe}; use mxshard.SQUARE')
     for device in devices:
-        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
+        if compute == "fp8" and device.type == "cuda" and not has_fp8_gemm(device):
             raise ValueError(
                 f'compute="fp8" needs the FP8 tensor cores of an NVIDIA GPU from Ada or Hopper on, which '
-                f'{torch.cuda.get_device_name(device)} is not; use compute="decoded"'
+                f'{torch.cuda.get_device_name(device)} is not; use compute="auto" or "decoded"'
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -19,12 +19,13 @@ class Report:
         bf16_bytes: What they would deliver for the same weights in BF16.
         exchange_bytes: The all-reduces of seam scales in a step.
         notes: Anything in the set-up that cancels the saving.
-        fp8: Under `compute="fp8"`, the cast weights that linear layers multiply on FP8 tensor cores.
-        decoded: Under `compute="fp8"`, the reason for each cast weight that is decoded all the same.
+        fp8: Under `compute="fp8"` or `"auto"`, the cast weights that linear layers multiply on FP8 tensor cores.
+        decoded: Under those, the reason for each cast weight that is decoded all the same.
         frozen: Under `frozen="mxfp8"`, the cast weights of which only the bytes are kept.
         gradient_bytes: The input of one rank's reduce-scatters in a step, for the weights that are cast.
         plain_gradient_bytes: What that would be without `gradients="mxfp8"`.
         replica_bytes: Under HSDP, the input of the replicas' all-reduces for those weights, which is not cast.
+        paths: For each of `fp8`, how it is multiplied now, and from how many tokens under `compute="auto"`.
         node_size: Under `gradients="mxfp8"`, how many ranks of a shard group were taken to share a node; otherwise 0.
     """
 
@@ -41,14 +42,14 @@ class Report:
     plain_gradient_bytes: int = 0
     replica_bytes: int = 0
     node_size: int = 0
+    paths: dict[str, str] = field(default_factory=dict)
 
-    def replace(self, **changes: Any) -> Report:
-        """A copy that shares no dict with this one."""
-        return Report(**asdict(self) | changes)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"paths": {}} | state)  # an earlier release's pickle has none
 
     def __str__(self) -> str:
         lines = [f"Cast to MXFP8: {len(self.cast)}"]
-        uses = dict.fromkeys(self.fp8, "  FP8 GEMMs") | {
+        uses = {name: f"  {self.paths.get(name, 'FP8 GEMMs')}" for name in self.fp8} | {
             name: f"  decoded: {why}" for name, why in self.decoded.items()
         }
         uses |= {name: "  held as bytes" + uses.get(name, "") for name in self.frozen}

@@ -28,6 +28,13 @@ def is_traced(x: torch.Tensor) -> bool:
     return torch.compiler.is_compiling() or (type(x) is not torch.Tensor and is_fake(x))
 
 
+def is_eager(x: torch.Tensor) -> bool:
+    """Whether `x` is a plain tensor with memory, and nothing has to be shown the operations on it."""
+    return (
+        not torch.compiler.is_compiling() and type(x) is torch.Tensor and not (x.is_meta or is_in_torch_dispatch_mode())
+    )
+
+
 def operator(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
     """Registers a function as `torch.ops.mxshard.<its name>`; `fake` makes its outputs without computing them.
 
@@ -43,7 +50,7 @@ def operator(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callabl
 
         def call(x: torch.Tensor, *args: Any) -> Any:
             # Only a tracer needs the dispatcher, which costs as much host time as a small cast does.
-            if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or is_in_torch_dispatch_mode():
+            if not is_eager(x):
                 return registered(x.detach(), *args)
             return function(x.detach() if x.requires_grad else x, *args)
 

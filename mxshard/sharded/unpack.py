@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,78 +11,160 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxshard.formats.blocks import Stack
+from mxshard.formats.blocks import BAND, Stack
 from mxshard.formats.format import ROW_BLOCK, SQUARE_FORMAT, Format
 from mxshard.formats.ranges import round_up
 from mxshard.formats.recipe import Recipe
 from mxshard.kernels import unpack as unpack_kernel
-from mxshard.kernels.unpack import GatheredStack
+from mxshard.kernels.unpack import BOUND, LARGEST_FIELDS, PARTS, GatheredStack
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.assembly import view_at
 from mxshard.sharded.packet import ChunkPlace
-from mxshard.tensors.operands import largest_scale
+from mxshard.tensors.operands import largest_scale, shift_weights
 from mxshard.tensors.planes import Plane
 
 _ALIGNMENT = 256  # elements
+_MOST_PRODUCTS = 16  # a group with more is not one block, and a second copy of its weights would take too much memory
 
 
 class Slot(NamedTuple):
-    """One weight's offsets in the flat buffer. The last two are for a plane that is kept."""
+    """One weight's offsets in the flat buffer. That of the scales is for a plane that is kept."""
 
     elements: int
     scales: int
-    largest_scale: int  # counted in float32s
 
 
 class Unpacker:
-    """Fills a buffer of `dtype` with decoded weights; or, if that is uint8, with their square planes as they are."""
+    """Fills a buffer of `dtype` with decoded weights; or, if that is uint8, with their square planes as they are.
 
-    def __init__(self, places: Sequence[ChunkPlace], dtype: torch.dtype) -> None:
+    Args:
+        products: For weights that are multiplied in FP8: the indices of each product's, one or two of one shape.
+
+    Attributes:
+        products: Those that a call can leave ready for their GEMM.
+        ready_size: The bytes that they take.
+        largest, bounds: With products, each weight's largest scale, and 448 times that. Each call fills them.
+    """
+
+    def __init__(
+        self, places: Sequence[ChunkPlace], dtype: torch.dtype, device: torch.device, products: Any = None
+    ) -> None:
         self._places, self._dtype, self._keeps_planes = tuple(places), dtype, dtype == torch.uint8
         self.slots: list[Slot] = []
-        self.size = round_up(16 * len(places), _ALIGNMENT) if self._keeps_planes else 0
-        for index, place in enumerate(places):
+        self.size = 0
+        for place in places:
             count = math.prod(place.chunks.shape)
             scales_at = self.size + round_up(
                 SQUARE_FORMAT.code_bytes(count) if self._keeps_planes else count, _ALIGNMENT
             )
-            self.slots.append(Slot(self.size, scales_at, 4 * index))  # the compiler wants its inputs 16 bytes apart
+            self.slots.append(Slot(self.size, scales_at))
             scales = math.prod(SQUARE_FORMAT.scale_shape(place.chunks.shape)) if self._keeps_planes else 0
             self.size = scales_at + round_up(scales, _ALIGNMENT)
-        self._launches: dict[tuple[Recipe, int], Any] = {}
+        self._launches: dict[tuple[Recipe, int, int | None], Any] = {}
+        self._largest: Tensor | None = None
+        if products is not None:
+            self._largest = torch.zeros(len(places), LARGEST_FIELDS.value, dtype=torch.float32, device=device)
+            self.largest, self.bounds = ([_own(row[at.value]) for row in self._largest] for at in (PARTS, BOUND))
+            self._plan_products(products if len(products) <= _MOST_PRODUCTS else (), device)
 
-    def __call__(self, packets: Tensor, recipe: Recipe, out: Tensor) -> None:
-        """`packets` is [ranks, bytes], and holds the one plane of `recipe`."""
+    def _plan_products(self, products: Sequence[tuple[int, ...]], device: torch.device) -> None:
+        chunks = [place.chunks for place in self._places]
+        is_regular = [not (each.by_columns or each.shape[0] % BAND or each.shape[1] % 16) for each in chunks]
+        self.products = [product for product in products if all(is_regular[index] for index in product)]
+        self._shapes = [(len(each) * chunks[each[0]].shape[0], chunks[each[0]].shape[1]) for each in self.products]
+        *self._codes_at, self.ready_size = itertools.accumulate(map(math.prod, self._shapes), initial=0)
+        *self._scales_at, size = itertools.accumulate(map(max, self._shapes), initial=0)
+        # By the summed dimension. They are small, and views that are made once cost a layer nothing.
+        self._ready_scales = torch.empty(2, size, dtype=torch.float32, device=device).unbind()
+        self._scale_views = [
+            [scales[None, at : at + shape[1 - dim]] for at, shape in zip(self._scales_at, self._shapes, strict=True)]
+            for dim, scales in enumerate(self._ready_scales)
+        ]
+
+    def ready_operand(self, ready: Tensor, number: int, summed_dim: int) -> tuple[Tensor, Tensor]:
+        """What `shift_weights` would return for a product that a call has left in `ready`."""
+        (rows, cols), scales = self._shapes[number], self._scale_views[summed_dim][number]
+        shape, strides = ((cols, rows), (1, cols)) if summed_dim else ((rows, cols), (1, rows))
+        return ready.as_strided(shape, strides, self._codes_at[number]), scales
+
+    def __call__(
+        self,
+        packets: Tensor,
+        recipe: Recipe,
+        out: Tensor,
+        ready: Tensor | None = None,
+        wanted: int = 0,
+        summed_dim: int = 1,
+    ) -> None:
+        """`packets` is [ranks, bytes], and holds the one plane of `recipe`. `wanted` has a bit for each product."""
         with profiled("decode"):
             if not uses_triton(out.device):
-                self._unpack_in_torch(packets, recipe, out)
+                self._unpack_in_torch(packets, recipe, out, ready, wanted, summed_dim)
                 return
-            if self._keeps_planes:
-                out[: 16 * len(self.slots)].zero_()
-            key = recipe, packets.shape[1]
+            key = recipe, packets.shape[1], None if ready is None else summed_dim
             if key not in self._launches:
-                self._launches[key] = _prepare(self._places, tuple(self.slots), self._dtype, *key, out.device)
-            for launch in self._launches[key]:
-                launch(packets, out)
+                self._launches[key] = _prepare(
+                    self._jobs(key[1]), self._dtype, *key, self._largest is not None, out.device
+                )
+            measure, launches = self._launches[key]
+            if measure is not None:
+                measure(packets, self._largest)
+            ready_scales = None if ready is None else self._ready_scales[summed_dim]
+            for launch in launches:
+                launch(packets, out, self._largest, ready, ready_scales, wanted=wanted)
 
-    def _unpack_in_torch(self, packets: Tensor, recipe: Recipe, out: Tensor) -> None:
-        (format,) = recipe.formats
-        for place, slot in zip(self._places, self.slots, strict=True):
+    def _jobs(self, packet_size: int) -> tuple[tuple[GatheredStack, ...], ...]:
+        """Those of each weight."""
+        fields: list[dict[str, int]] = [{"weight": index} for index in range(len(self.slots))]
+        for number, product in enumerate(self.products if self._largest is not None else ()):
+            rows, starts = (
+                self._shapes[number][0],
+                {"ready": self._codes_at[number], "ready_scales": self._scales_at[number]},
+            )
+            for part, (index, partner) in enumerate(zip(product, reversed(product), strict=True)):
+                fields[index].update(
+                    starts, product=number, partner=partner, ready_top=part * rows // 2, ready_rows=rows
+                )
+        return tuple(
+            tuple(job._replace(**own) for job in _jobs(place, slot, packet_size))
+            for place, slot, own in zip(self._places, self.slots, fields, strict=True)
+        )
+
+    def _unpack_in_torch(
+        self, packets: Tensor, recipe: Recipe, out: Tensor, ready: Tensor | None, wanted: int, summed_dim: int
+    ) -> None:
+        (format,), planes = recipe.formats, {}
+        for index, (place, slot) in enumerate(zip(self._places, self.slots, strict=True)):
             data, scales = _assemble(packets, place, format)
             elements = view_at(out, slot.elements, data.shape)
             if self._keeps_planes:
                 elements.copy_(data)
                 view_at(out, slot.scales, scales.shape).copy_(scales)
-                out.view(torch.float32)[slot.largest_scale] = largest_scale(scales)
             else:
                 Plane.of_bytes(data, scales, format).decode_into(elements)
+            if self._largest is not None:
+                planes[index] = data, scales, largest_scale(scales)
+                self._largest[index, PARTS.value] = planes[index][2]
+                self._largest[index, BOUND.value] = planes[index][2] * torch.finfo(format.element).max
+        for number, product in enumerate(self.products) if ready is not None else ():
+            if wanted >> number & 1:
+                second = planes[product[1]] if len(product) > 1 else (None, None, None)
+                shifted = shift_weights(*planes[product[0]], *second, summed_dim, None)
+                torch._foreach_copy_(self.ready_operand(ready, number, summed_dim), shifted)  # type: ignore[arg-type]
 
 
-@functools.lru_cache(16)  # layers repeat
-def _prepare(places: Any, slots: Any, dtype: torch.dtype, recipe: Recipe, size: int, device: torch.device) -> Any:
-    jobs = [job for place, slot in zip(places, slots, strict=True) for job in _jobs(place, slot, size)]
-    return unpack_kernel.prepare(jobs, size, recipe, dtype, device)
+def _own(view: Tensor) -> Tensor:
+    """The same memory with a version of its own, so that autograd does not see it refilled."""
+    return view.new_empty(0).set_(view.untyped_storage(), view.storage_offset(), view.shape)  # type: ignore[call-overload]
+
+
+@functools.lru_cache(32)  # layers repeat
+def _prepare(
+    weights: Any, dtype: torch.dtype, recipe: Recipe, size: int, summed_dim: Any, measures: bool, device: torch.device
+) -> Any:
+    launches = unpack_kernel.prepare(sum(weights, ()), size, recipe, dtype, device, summed_dim == 0)
+    return unpack_kernel.prepare_largest(weights, size, device) if measures else None, launches
 
 
 def _jobs(place: ChunkPlace, slot: Slot, packet_size: int) -> Iterator[GatheredStack]:
@@ -99,7 +182,6 @@ def _jobs(place: ChunkPlace, slot: Slot, packet_size: int) -> Iterator[GatheredS
         out=slot.elements,
         out_cols=cols,
         out_scales=slot.scales,
-        out_largest=slot.largest_scale,
     )
     if not chunks.by_columns:
         yield whole

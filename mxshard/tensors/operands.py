@@ -1,31 +1,47 @@
-"""FP8 GEMMs with one scale for each operand, as Hopper and Ada have them. On the CPU, the same numbers in torch.
+"""FP8 GEMMs as Hopper and Ada have them: a scale for each token, and one for a weight. On the CPU, the same in torch.
 
-An operand is an FP8 matrix, [outer, summed], with a float32 scale. The GEMM needs the summed side padded to a multiple
-of 16, and the outer side too on the right. The compiler leaves the operators here whole. It sees the GPU's GEMM
-itself, since its own call of that takes half the host time.
+An operand is an E4M3 matrix with float32 scales. The GEMM needs the summed side padded to a multiple of 16, and the
+outer side too on the right. The compiler leaves the operators here whole. It sees the GPU's GEMM itself, since its own
+call of that takes half the host time.
 """
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
+import functools
+from typing import Any
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mxshard.formats.format import SQUARE_FORMAT
+from mxshard.formats.recipe import SQUARE
 from mxshard.kernels import operands as operands_kernel
-from mxshard.kernels.operands import kind_of, operand_shapes, shifted_layout
+from mxshard.kernels.launcher import allocator_on
+from mxshard.kernels.operands import aligned, cast_pitch, empty_transposes
 from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.dispatch import operator, uses_triton
 from mxshard.tensors import reference
-from mxshard.tensors.per_tensor import scale_for, tensor_amax
+from mxshard.tensors.per_tensor import scale_for
 from mxshard.tensors.scale_layouts import repeat_square
 
-E4M3 = torch.float8_e4m3fn
+E4M3, FP32 = SQUARE_FORMAT.element, torch.float32
+ACTIVATIONS: dict[str, Any] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+_SLOPES: dict[str, Any] = {
+    "silu": torch.ops.aten.silu_backward,
+    "gelu": torch.ops.aten.gelu_backward,
+    "gelu_tanh": functools.partial(torch.ops.aten.gelu_backward, approximate="tanh"),
+}
 
 
 def padded(x: Tensor, multiple: int) -> Tensor:
     """A matrix with zeros added to both sides."""
     short = (0, -x.shape[1] % multiple, 0, -x.shape[0] % multiple)
-    return pad(x, short) if any(short) else x
+    return F.pad(x, short) if any(short) else x
 
 
 def unpadded(product: Tensor, rows: int, cols: int) -> Tensor:
@@ -34,71 +50,119 @@ def unpadded(product: Tensor, rows: int, cols: int) -> Tensor:
     return product[:rows, :cols].clone(memory_format=torch.contiguous_format)
 
 
-def _empty_operands(
-    x: Tensor, row_maxima: Tensor | None, element: torch.dtype, plain: bool, transposed: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    shapes = operand_shapes(x.numel() // x.shape[-1], x.shape[-1], plain, transposed)
-    as_is, turned = (x.new_empty(shape, dtype=element) for shape in shapes)
-    return as_is, turned, x.new_empty((), dtype=torch.float32)
+def _allocator_like(x: Tensor) -> Any:
+    return lambda shape, strides, dtype: x.new_empty_strided(shape, strides, dtype=dtype)
 
 
-@operator(_empty_operands)
-def cast_operand(
-    x: Tensor, row_maxima: Tensor | None, element: torch.dtype, plain: bool, transposed: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows of a contiguous tensor, cast as by `quantize_per_tensor`: as they are, transposed, and their scale.
+def _empty_cast(x: Tensor, grad: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
+    tokens, pitch = x.numel() // x.shape[-1], cast_pitch(x.shape[-1], activation, grad is not None)
+    return x.new_empty((tokens, pitch), dtype=E4M3), x.new_empty((tokens, 1), dtype=FP32)
 
-    `row_maxima`, the largest magnitude in each row, spares a pass over `x`. An orientation that is not asked for
-    comes back empty.
+
+@operator(_empty_cast)
+def cast_tokens(x: Tensor, grad: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
+    """Each row of a contiguous tensor, cast as by `quantize_per_tensor`, and its scale; which is 0 for a row of zeros.
+
+    With an activation, a row holds a gate and then as many elements to multiply it by, a multiple of 16. What is cast
+    is then `activation(gate) * up`; or, given that product's `grad`, the gradient of the row.
     """
-    source, measured = kind_of(x), x if row_maxima is None else row_maxima
-    if uses_triton(source[0]):
-        of_maxima = None if row_maxima is None else kind_of(row_maxima)
-        return operands_kernel.caster(source, x.shape, of_maxima, element, plain, transposed)(x, measured)
-    as_is, turned, _ = _empty_operands(x, row_maxima, element, plain, transposed)
-    scale = scale_for(tensor_amax(measured), element)
-    codes = reference.encode(padded(x.view(-1, x.shape[-1]), 16).float() * scale, element)
-    if plain:
-        as_is.view(torch.uint8).copy_(codes[: len(as_is)])
-    if transposed:
-        turned.view(torch.uint8).copy_(codes.T)
-    return as_is, turned, scale.reciprocal()
+    if uses_triton(x.device):
+        dtypes = (x.dtype,) if grad is None else (x.dtype, grad.dtype)
+        return operands_kernel.token_caster(x.device, x.shape[-1], activation, *dtypes)(x, grad, activation)
+    rows = x.view(-1, x.shape[-1]).float()
+    if activation:
+        (gate, up), value = rows.chunk(2, 1), ACTIVATIONS[activation](rows[:, : rows.shape[1] // 2].contiguous())
+        if grad is None:
+            rows = value * up
+        else:
+            rows = torch.cat([_SLOPES[activation](grad.view_as(up) * up, gate), grad.view_as(up) * value], 1)
+    factors = scale_for(amax := rows.abs().amax(1, keepdim=True), E4M3)
+    codes = reference.encode(F.pad(rows, (0, -rows.shape[1] % 16)) * factors, E4M3)
+    return codes.view(E4M3), factors.reciprocal().masked_fill_(amax == 0, 0)
+
+
+def _empty_transposes(
+    a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return empty_transposes(_allocator_like(a), *a.shape, b.shape[1])
+
+
+@operator(_empty_transposes)
+def transpose_tokens(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The operands of `a.T @ b`, which sums over the tokens. Each is rounded again, under its largest scale."""
+    if uses_triton(a.device):
+        return operands_kernel.token_transposer(a.device, a.shape[1], b.shape[1])(a, a_scales, b, b_scales)
+    left, a_largest, right, b_largest = results = _empty_transposes(a, a_scales, b, b_scales)
+    for codes, scales, out, largest in ((a, a_scales, left.T, a_largest), (b, b_scales, right, b_largest)):
+        factors = scales * largest.copy_(scales.max()).masked_fill(largest == 0, 1).reciprocal()
+        out.view(torch.uint8).copy_(reference.encode(padded(codes.float() * factors, 16), E4M3))
+    return results
 
 
 def largest_scale(scales: Tensor) -> Tensor:
-    """The largest of some E8M0 bytes, as a float32 number."""
+    """The largest of some scale bytes, as a float32 number."""
     return reference.powers_of_two(scales.max())
 
 
-def _empty_shifted(data: Tensor, scales: Tensor, largest: Tensor, summed_dim: int, after: Tensor | None) -> Tensor:
-    return data.new_empty_strided(*shifted_layout(data.shape, summed_dim), dtype=E4M3)
+def _empty_shifted(
+    a: Tensor, a_grid: Any, a_largest: Any, b: Tensor | None, b_grid: Any, b_largest: Any, summed_dim: int, after: Any
+) -> tuple[Tensor, Tensor]:
+    new, sides = (
+        allocator_on(a.device) if type(a) is Tensor else _allocator_like(a),
+        [(side + 15) // 16 * 16 for side in a.shape],
+    )
+    sides[0] *= 1 if b is None else 2
+    summed, outer = sides[summed_dim], sides[1 - summed_dim]
+    return new((summed, outer), (1, summed), E4M3), new((1, outer), (outer, 1), FP32)
 
 
 @operator(_empty_shifted)
-def shift_plane(data: Tensor, scales: Tensor, largest: Tensor, summed_dim: int, after: Tensor | None) -> Tensor:
-    """A square E4M3 plane under its `largest` scale, as the right side of a GEMM: [summed, outer], column by column.
+def shift_weights(
+    a: Tensor,
+    a_grid: Tensor | None,
+    a_largest: Tensor,
+    b: Tensor | None,
+    b_grid: Tensor | None,
+    b_largest: Tensor | None,
+    summed_dim: int,
+    after: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """A weight, or two below each other, under one scale: the right side of a GEMM, and that scale for each column.
 
-    Scales are powers of two, so an element keeps its value unless it falls below E4M3's normal range. `after` is not
-    read: it stops a compiled forward pass from making the backward pass's copy, and keeping it.
+    A weight is a square plane's codes and scales, with the largest scale; or its decoded values, no scales, and their
+    largest magnitude. Scales are powers of two, so an element keeps its value unless it falls below E4M3's normal
+    range. `after` is not read: it stops a compiled forward pass from making the backward pass's copy, and keeping it.
     """
-    if not data.untyped_storage().nbytes():
-        check_tensor("the weight", data, (torch.uint8,))
-    shape, source = data.shape, kind_of(data)
-    if uses_triton(source[0]):
-        return operands_kernel.shifter(source, shape, summed_dim)(data, scales, largest)
-    factors = torch.exp2((scales.int() - scales.max()).float())
-    factors = repeat_square(repeat_square(factors, "rowwise", shape[0]), "colwise", shape[1])
-    codes = reference.encode(padded(data.view(E4M3).float() * factors, 16), E4M3)
-    by_outer = codes.T.contiguous() if summed_dim == 0 else codes
-    return by_outer.view(E4M3).T
+    if not a.untyped_storage().nbytes():
+        check_tensor("the weight", a, (a.dtype,))
+    codes, scales = _empty_shifted(a, a_grid, a_largest, b, b_grid, b_largest, summed_dim, after)
+    parts = [(aligned(a), a_grid, a_largest)] + ([] if b is None else [(aligned(b), b_grid, b_largest)])
+    if uses_triton(device := a.device):
+        shift = operands_kernel.weight_shifter(device, a.dtype, a.shape, len(parts), summed_dim == 0)
+        shift(*parts[0], *parts[-1], codes, scales)
+        return codes, scales
+    largest = a_largest if b_largest is None else torch.maximum(a_largest, b_largest)
+    byte = (
+        reference.scale_bytes(largest, SQUARE) if a_grid is None else largest.to(SQUARE_FORMAT.scale).view(torch.uint8)
+    )
+    shifted = torch.cat([padded(_under_scale(data, grid, byte), 16) for data, grid, _ in parts])
+    codes.view(torch.uint8).copy_(reference.encode(shifted if summed_dim == 0 else shifted.T, E4M3))
+    return codes, scales.fill_(reference.powers_of_two(byte))
+
+
+def _under_scale(data: Tensor, grid: Tensor | None, byte: Tensor) -> Tensor:
+    if grid is None:
+        return data.float() * reference.powers_of_two(254 - byte)
+    factors = repeat_square(torch.exp2((grid.int() - byte).float()), "rowwise", data.shape[0])
+    return data.view(E4M3).float() * repeat_square(factors, "colwise", data.shape[1])
 
 
 @operator(lambda a, a_scale, b, b_scale, bias, dtype: a.new_empty((a.shape[0], b.shape[1]), dtype=dtype))
 def _emulate_scaled_mm(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        product = torch.mm(a.float(), b.float()).mul_(a_scale).mul_(b_scale)
+    # In FP64 the sums are exact, so a token's result does not depend on how the library splits the rows.
+    product = torch.mm(a.double(), b.double()).float().mul_(a_scale).mul_(b_scale)
     return (product if bias is None else product.add_(bias)).to(dtype)
 
 
@@ -108,7 +172,8 @@ def multiply(
     """`a @ b + bias` of FP8 matrices. `fast` lets the tensor cores keep their own, shorter, running sums."""
     if not a.is_cuda:
         return _emulate_scaled_mm(a, a_scale, b, b_scale, bias, dtype)
-    # `F.scaled_mm` ends in the same GEMM, and adds host time.
-    if bias is not None and dtype == torch.float32:  # cuBLAS adds no bias to an FP32 result
-        return torch._scaled_mm(a, b, a_scale, b_scale, None, None, dtype, fast) + bias
-    return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, dtype, fast)
+    if dtype == torch.bfloat16 or not a_scale.dim():
+        return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, dtype, fast)  # `F.scaled_mm` adds host time
+    # With a scale for each row, the GEMM gives only BF16 on every release of torch.
+    product = torch._scaled_mm(a, b, a_scale.new_ones(()), b_scale[0, 0], None, None, FP32, fast) * a_scale
+    return (product if bias is None else product.add_(bias)).to(dtype)

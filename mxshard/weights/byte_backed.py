@@ -65,6 +65,7 @@ class ByteBacked(Tensor):
     Attributes:
         codes, scales: The bytes of the plane.
         largest: The largest of `scales`, as a float32 number. Only a weight that is multiplied in FP8 has it.
+        is_transposed: Whether such a weight is the whole matrix's transpose. None for any other view.
     """
 
     codes: Tensor
@@ -72,6 +73,7 @@ class ByteBacked(Tensor):
     largest: Any
     encoding: Encoding
     geometry: Geometry
+    is_transposed: bool | None
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
@@ -87,10 +89,20 @@ class ByteBacked(Tensor):
         geometry = geometry or Geometry.contiguous(tuple(codes.shape))
         weight = Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=codes.device)
         vars(weight).update(codes=codes, scales=scales, largest=largest, encoding=encoding, geometry=geometry)
+        sides = tuple(codes.shape)
+        wholes = {(sides[::-1], (1, sides[-1]), 0): True, (sides, (sides[-1], 1), 0): False}
+        weight.is_transposed = wholes.get(geometry)
         return weight
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
+
+    @classmethod
+    def of(cls, plane: Plane, dtype: torch.dtype, *, is_frozen: bool = False, is_multiplied: bool = True) -> Any:
+        """It shares the plane's memory."""
+        codes, scales = plane.bytes()
+        largest = largest_scale(scales) if is_multiplied else None
+        return cls(codes, scales, Encoding(plane.format, is_frozen), dtype, largest=largest)
 
     def decoded(self) -> Tensor:
         """A plain copy, with no gradient."""

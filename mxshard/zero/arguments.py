@@ -76,7 +76,7 @@ def check_weights(model: nn.Module, weights: Sequence[Weight], skipped: dict[str
 def check_no_shared_memory(weights: Sequence[Weight]) -> None:
     """Each parameter gets a master of its own, so two that share memory would overwrite each other."""
     earlier, earlier_end = None, 0
-    with_memory = [weight for weight in weights if weight.param.data_ptr()]
+    with_memory = [weight for weight in weights if not isinstance(weight.param, ByteBacked) and weight.param.data_ptr()]
     for weight in sorted(with_memory, key=lambda weight: weight.param.data_ptr()):
         param = weight.param
         if earlier and param.data_ptr() < earlier_end and (param.requires_grad or earlier.param.requires_grad):

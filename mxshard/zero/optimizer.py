@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from mxshard.compute.choice import plan
+from mxshard.compute.choice import Plan
+from mxshard.compute.layers import unbind
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.optim.adamw import FusedAdamW
 from mxshard.policy.options import Policy, check_compute
@@ -68,6 +69,7 @@ class ZeroOptimizer(Optimizer):
             ones that are left out are not cast, and their gradients are averaged for another optimizer.
         exclude: Globs of parameter or module names, taken out of the selection.
         compute: With "fp8", large linear layers hold only their MXFP8 bytes, and multiply them on FP8 tensor cores.
+            With "auto" they hold decoded weights, and use FP8 where that pays.
         gradients: With "mxfp8", the cast weights' gradients travel as MXFP8, and are summed in FP32.
         frozen: With "mxfp8", cast weights that need no gradient have no masters, and the model holds only their bytes.
         ranks_per_node: For the two hops of MXFP8 gradients, as in `enable_fsdp`.
@@ -119,7 +121,7 @@ class ZeroOptimizer(Optimizer):
             check_compute(compute, recipe, [self._device])
             skipped = arguments.uncast_weights(model, weights, roles, policy)
             arguments.check_weights(model, weights, skipped, comm)
-            self._planned = plan(policy, weights, skipped)
+            self._planned = Plan(policy, weights, skipped, self._device)
             Optimizer.__init__(self, groups, trial_step(groups).defaults)
             options = recipe, compute, frozen, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
             facts: dict[str, object] = {"the optimizer": optimizer_class.__name__, "the options": options}
@@ -133,15 +135,18 @@ class ZeroOptimizer(Optimizer):
         self._comm = comm = shared.comm
         reducer = shared.reducer(ranks_per_node) if gradients == "mxfp8" else None
         make_plain(model.parameters())
+        unbind(model)
         for tensor in (*model.parameters(), *model.buffers()):
             comm.broadcast(tensor.data, self._device)
         roles = arguments.roles_of(weights, self.param_groups)
-        fp8, held = set(self._planned.fp8), set(self._planned.frozen)
+        held = set(self._planned.frozen)
         self._buckets = make_buckets(weights, self._planned, roles, bucket_size, comm)
-        self._held = FrozenPlanes([weight for weight in weights if weight.name in held], recipe, fp8, param_dtype)
+        self._held = FrozenPlanes([weight for weight in weights if weight.name in held], self._planned, param_dtype)
         _convert(model, param_dtype)
-        for weight in (weight for weight in weights if weight.name in fp8 and weight.name not in held):
-            back_by_plane(weight, SQUARE, weight.param.dtype, is_fp8=True, is_frozen=False)
+        for weight in (weight for weight in weights if compute == "fp8" and weight.name not in held):
+            if weight.name in self._planned.fp8:
+                back_by_plane(weight, self._planned, weight.param.dtype)
+        self._planned.attach()
         self._gradients = Gradients(self._buckets, reduce_dtype, shared, reducer)
         self._publishers = {role: BucketPublisher(self._buckets, role, recipe, keep_planes, comm) for role in Role}
         self._trained, self._frozen = self._publishers[Role.TRAINED], self._publishers[Role.FROZEN]
@@ -228,11 +233,11 @@ class ZeroOptimizer(Optimizer):
         (gathered, exchanged), caster = self._trained.step_bytes(), self._trained.caster
         elements = sum(bucket.size for bucket in self._buckets if bucket.cast and bucket.role is Role.TRAINED)
         has_many_planes = caster is not None and len(caster.recipe.planes) > 1
-        return self._planned.replace(
+        return self._planned.report(
             mxfp8_bytes=gathered,
             bf16_bytes=2 * elements if gathered else 0,
             exchange_bytes=exchanged,
-            notes=self._planned.notes + (_MANY_PLANES,) * has_many_planes,
+            notes=(_MANY_PLANES,) * has_many_planes,
             **self._gradients.shares.step_bytes(),
         )
 
@@ -291,6 +296,7 @@ class ZeroOptimizer(Optimizer):
         """Leaves the model's gradients alone from now on. The optimizer can still be saved, but not stepped."""
         if self._gradients.attached:
             self._gradients.detach()
+            self._planned.detach()
             make_plain(weight.param for weight in self._watch.weights)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

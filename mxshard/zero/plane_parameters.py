@@ -5,28 +5,27 @@ A parameter stays the same Python object throughout, since modules, groups and t
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mxshard.compute.choice import Plan
 from mxshard.compute.fp8_weight import FP8Weight
-from mxshard.formats.recipe import Recipe
+from mxshard.formats.recipe import SQUARE
 from mxshard.policy.selection import Weight
 from mxshard.tensors.planes import MXTensor, quantize
-from mxshard.weights.byte_backed import ByteBacked, Encoding
+from mxshard.weights.byte_backed import ByteBacked
 from mxshard.weights.publisher import fill
 
 
-def back_by_plane(weight: Weight, recipe: Recipe, dtype: torch.dtype, *, is_fp8: bool, is_frozen: bool) -> MXTensor:
+def back_by_plane(weight: Weight, plan: Plan, dtype: torch.dtype) -> MXTensor:
     """Casts a whole parameter. It then shares the memory of the result, and its own is freed."""
-    tensor, weight.param.grad = quantize(weight.param.detach(), recipe), None
-    (plane,) = tensor.planes.values()
-    if is_fp8:
-        _become(weight.param, FP8Weight.of(plane, dtype, is_frozen=is_frozen))
-    else:
-        _become(weight.param, ByteBacked(*plane.bytes(), Encoding(plane.format, is_frozen), dtype))
+    tensor, weight.param.grad = quantize(weight.param.detach(), plan.policy.recipe or SQUARE), None
+    (plane,), is_multiplied = tensor.planes.values(), weight.name in plan.fp8
+    kind = FP8Weight if is_multiplied and plan.policy.compute == "fp8" else ByteBacked
+    _become(weight.param, kind.of(plane, dtype, is_frozen=weight.name in plan.frozen, is_multiplied=is_multiplied))
     for use in weight.uses:
         if _decode_entries not in use.module._state_dict_hooks.values():
             use.module.register_state_dict_post_hook(_decode_entries)
@@ -36,12 +35,9 @@ def back_by_plane(weight: Weight, recipe: Recipe, dtype: torch.dtype, *, is_fp8:
 class FrozenPlanes:
     """The frozen weights that have no masters. Every rank has them whole, so it casts them itself."""
 
-    def __init__(self, weights: Iterable[Weight], recipe: Any, fp8: Collection[str], dtype: torch.dtype | None) -> None:
-        self._recipe, self._params = recipe, {}
-        self.tensors: dict[str, MXTensor] = {}
-        for weight in weights:
-            name, self._params[weight.name], held_in = weight.name, weight.param, dtype or weight.param.dtype
-            self.tensors[name] = back_by_plane(weight, recipe, held_in, is_fp8=name in fp8, is_frozen=True)
+    def __init__(self, weights: Sequence[Weight], plan: Plan, dtype: torch.dtype | None) -> None:
+        self._recipe, self._params = plan.policy.recipe or SQUARE, {name: param for name, param, _ in weights}
+        self.tensors = {each.name: back_by_plane(each, plan, dtype or each.param.dtype) for each in weights}
 
     def values(self, name: str) -> Tensor:
         """What a checkpoint holds in place of the master."""

@@ -29,7 +29,9 @@ class BucketPublisher(Publisher):
         self._role, self._keep_planes = role, keep_planes
         self._uncast = [bucket for bucket in buckets if not bucket.cast]
         self._kept: Mapping[str, MXTensor] = {}
-        self.writes = WriteWatch({} if role is Role.LEFT_OUT else params)  # another optimizer writes to those
+        # Another optimizer writes to those that are left out, and a byte-backed weight refuses all writes.
+        watched = {name: param for name, param in params.items() if not isinstance(param, ByteBacked)}
+        self.writes = WriteWatch({} if role is Role.LEFT_OUT else watched)
 
     def planes(self) -> dict[str, MXTensor]:
         return dict(self._kept or self.gather())
@@ -52,8 +54,7 @@ class BucketPublisher(Publisher):
         """The parameters whose new values the next step would silently undo. Collective."""
         # After a move every parameter is compared, and the device may have no room for a second model.
         room = "cpu" if self.writes.any_has_moved() else None
-        written = [name for name in self.writes.written() if not isinstance(self.params[name], ByteBacked)]
-        theirs = {name: self.params[name].clone().to(device=room) for name in written}
+        theirs = {name: self.params[name].clone().to(device=room) for name in self.writes.written()}
         self.publish(cast=False)
         changed = [name for name, value in theirs.items() if not torch.equal(value, self.params[name].to(value.device))]
         for name in changed:

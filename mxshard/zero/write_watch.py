@@ -12,7 +12,7 @@ from torch import Tensor
 from mxshard.kernels.samples import prepare_sampling
 from mxshard.runtime.checksums import checksums
 from mxshard.runtime.dispatch import uses_triton
-from mxshard.weights.byte_backed import ByteBacked, Geometry
+from mxshard.weights.byte_backed import Geometry
 
 _LONGEST_STRIDE = 509  # a prime, so that the samples visit every column of a tall weight
 
@@ -60,7 +60,6 @@ class WriteWatch:
         self._params, self._steps = params, 0
         self._versions: list[int] = []
         self._addresses: list[int] = []
-        self._plain: dict[str, Tensor] = {}
         self._sampler: Sampler | None = None
         self._samples = torch.empty(0)
         self._checksums: Tensor | None = None
@@ -70,12 +69,11 @@ class WriteWatch:
         self._versions, addresses = self._read_versions(), self._read_addresses()
         if addresses != self._addresses:
             self._addresses = addresses
-            self._plain = {name: param for name, param in self._params.items() if not isinstance(param, ByteBacked)}
-            self._sampler = Sampler(list(self._plain.values())) if self._plain else None
+            self._sampler = Sampler(list(self._params.values())) if self._params else None
         if self._sampler is not None:
             needs_checksums = not for_one_step or (self._steps + 1).bit_count() == 1
             self._samples = self._sampler.read()
-            self._checksums = checksums(self._plain.values()) if needs_checksums else None
+            self._checksums = checksums(self._params.values()) if needs_checksums else None
 
     def versions_or_addresses_differ(self) -> bool:
         return self._read_versions() != self._versions or self.any_has_moved()
@@ -91,7 +89,7 @@ class WriteWatch:
     def written(self) -> list[str]:
         """The parameters that something else may have written to since they were filled."""
         # After a move only samples can be compared, which could miss a write, so every parameter is listed.
-        suspects = self._plain if self.any_has_moved() else set(self.with_other_values())
+        suspects = self._params if self.any_has_moved() else set(self.with_other_values())
         entries = zip(self._params.items(), self._versions, self._addresses, strict=True)
         return [name for (name, each), *old in entries if [each._version, each.data_ptr()] != old or name in suspects]
 
@@ -102,11 +100,11 @@ class WriteWatch:
         if not self.any_has_moved():
             samples, *sums = self._differences(with_checksums=True)
             differs = torch.stack([part.any() for part in samples.split(self._sampler.counts)])
-            return sorted(itertools.compress(self._plain, torch.stack([differs, *sums]).any(0).tolist()))
+            return sorted(itertools.compress(self._params, torch.stack([differs, *sums]).any(0).tolist()))
         old = self._samples.cpu().split(self._sampler.counts)
         return [
             name
-            for (name, param), dtype, before in zip(self._plain.items(), self._sampler.dtypes, old, strict=True)
+            for (name, param), dtype, before in zip(self._params.items(), self._sampler.dtypes, old, strict=True)
             # A parameter whose memory was freed has no address, and no values.
             if param.data_ptr() and not torch.equal(_samples_of(param.detach().to(dtype)).cpu(), before)
         ]
@@ -122,5 +120,5 @@ class WriteWatch:
             return []
         differences = [self._sampler.read() != self._samples]
         if with_checksums and self._checksums is not None:
-            differences.append(checksums(self._plain.values()) != self._checksums)
+            differences.append(checksums(self._params.values()) != self._checksums)
         return differences

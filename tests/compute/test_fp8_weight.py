@@ -19,8 +19,10 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import mxshard as mx
-from mxshard.compute.fp8_weight import FORMAT, FP8Weight
-from mxshard.tensors import gemm, operands
+from mxshard.compute import fp8_weight
+from mxshard.compute.fp8_weight import FP8Weight
+from mxshard.formats.format import SQUARE_FORMAT
+from mxshard.tensors import gemm
 
 # How a layer may be written, and whether it stores its weight as [in, out].
 LAYERS = {
@@ -38,7 +40,7 @@ def plane_weight(master, device, dtype=torch.float32):
         torch.from_numpy(part).contiguous().to(device, copy=True)
         for part in oracle.quantize(master, "square", mx.SQUARE)
     )
-    return nn.Parameter(FP8Weight.of(mx.Plane.of_bytes(data, scales, FORMAT), dtype))
+    return nn.Parameter(FP8Weight.of(mx.Plane.of_bytes(data, scales, SQUARE_FORMAT), dtype))
 
 
 def random_layer(tokens, inputs, outputs, dtype=torch.float32):
@@ -57,10 +59,11 @@ def run(layer, x, weight, bias, grad):
 
 def assert_fp8_products(results, x, master, bias, grad):
     y, grad_x, grad_weight, grad_bias = results
-    x, weight, cast_grad = oracle_products.operands(x.view(-1, x.shape[-1]), master, grad.view(-1, grad.shape[-1]))
-    assert_is_product(y.view(len(x), -1), x, weight.T, bias.double())
-    assert_is_product(grad_x.view(len(x), -1), cast_grad, weight)
-    assert_is_product(grad_weight, cast_grad.T, x)
+    x = x.view(-1, x.shape[-1])
+    forward, of_input, of_weight = oracle_products.products(x, master, grad.view(-1, grad.shape[-1]))
+    assert_is_product(y.view(len(x), -1), *forward, bias.double())
+    assert_is_product(grad_x.view(len(x), -1).to(y.dtype), *of_input)
+    assert_is_product(grad_weight, *of_weight)
     torch.testing.assert_close(grad_bias.cpu(), grad.view(len(x), -1).sum(0).to(grad_bias.dtype))
 
 
@@ -88,6 +91,7 @@ def test_ways_to_write_a_layer(device, name):
 def small_integers():
     """No cast changes them, and every sum is exact."""
     x, master, bias, grad = (each.mul(3).round().clamp(-7, 7) for each in random_layer((37,), 70, 50))
+    x[:, 0] = grad[:, 0] = 7
     return (x, master, bias, grad), run(F.linear, x, master.clone().requires_grad_(), bias, grad)
 
 
@@ -106,7 +110,8 @@ def test_blackwells_calls_on_meta_tensors_and_against_its_layout(name, monkeypat
     assert native.calls == 3 and [each.shape for each in results] == [grad.shape, x.shape, stored.shape, bias.shape]
 
     monkeypatch.setattr(gemm, "has_mxfp8_gemm", lambda device: True)
-    (weight := plane_weight(stored, "cpu")).native = True
+    monkeypatch.setattr(fp8_weight, "has_mxfp8_gemm", lambda device: True)
+    weight = plane_weight(stored, "cpu")
     with ScaledGemm() as native:
         y, grad_x, grad_weight, _ = run(layer, x, weight, bias, grad)
     assert native.calls == 3
@@ -148,23 +153,37 @@ def test_autocast_and_checkpointing(device):
     assert_fp8_products((*results[:3], results[3].bfloat16()), x, master, bias, grad)
 
 
-def test_only_fp8_is_saved_and_layers_that_share_an_input_share_its_cast(monkeypatch):
+def test_only_fp8_is_saved_and_no_cast_is_stale():
     x, master, _, _ = random_layer((2, 16), 64, 48)
-    weights, saved, casts = [plane_weight(master, "cpu") for _ in range(3)], [], []
-    cast = operands.cast_operand
-    monkeypatch.setattr(operands, "cast_operand", lambda *args: casts.append(args[3:]) or cast(*args))
+    weights, saved = [plane_weight(master, "cpu") for _ in range(3)], []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        activation = x.requires_grad_().clone()
-        first, *_ = (F.linear(activation, weight) for weight in weights)
-    assert casts == [(True, True)] and {tensor.dtype for tensor in saved if tensor.numel() > 1} == BYTES
-    F.linear(activation, weights[0])
-    assert torch.equal(F.linear(activation.mul_(2), weights[1]), 2 * first) and len(casts) == 3
+        first = F.linear(activation := x.requires_grad_().clone(), weights[0])
+    assert {tensor.dtype for tensor in saved if tensor.numel() > 32} == BYTES
+    assert torch.equal(F.linear(activation.mul_(2), weights[1]), 2 * first)
+    activation.data.mul_(2)
+    assert torch.equal(F.linear(activation, weights[2]), 4 * first)
 
-    with torch.no_grad():
-        F.linear(x, weights[0])
-        x.data.mul_(2)  # as when a static input is refilled
-        assert torch.equal(F.linear(x, weights[1]), 2 * first)
-    assert casts[3:] == [(True, False)] * 2
+
+@pytest.mark.parametrize("dtype", samples.DTYPES)
+def test_a_token_depends_on_no_other(device, dtype):
+    x, master, bias, grad = random_layer((40,), 96, 64, dtype)
+    weight = plane_weight(master, device, dtype)
+    alone = run(F.linear, x[:9], weight, bias, grad[:9])
+    x[20] *= 1e4
+    x[21], x[22, 5], grad[23], grad[24] = torch.nan, torch.inf, torch.nan, grad[24] * 1e4
+    for ours, expected in zip(run(F.linear, x, weight, bias, grad)[:2], alone[:2], strict=True):
+        assert torch.equal(ours[:9], expected) and ours[25:].isfinite().all()
+
+
+def test_what_needs_the_weights_memory_names_the_fix():
+    weight, x = plane_weight(samples.weight((40, 64)), "cpu"), torch.ones(3, 2, 64)
+    for use in (
+        weight.data_ptr,
+        lambda: torch.vmap(lambda each: F.linear(each, weight))(x),
+        lambda: torch.func.grad(lambda each: F.linear(each, weight).sum())(x),
+    ):
+        with pytest.raises(RuntimeError, match=r"compute=.*exclude"):
+            use()
 
 
 @pytest.mark.parametrize("saved", [torch.ops.aten.mm.default, torch.ops.aten._scaled_mm.default], ids=str)
@@ -235,7 +254,7 @@ def test_views_in_and_out_of_inference_mode(device, made_for_inference, read_for
             assert torch.equal(view(weight), view(decoded))
 
 
-def test_a_cast_from_inference_mode_is_not_shared_with_training(device):
+def test_inference_mode_leaves_nothing_behind_for_training(device):
     x, master, _, _ = random_layer((5,), 64, 96)
     first, second = (plane_weight(master, device).requires_grad_(False) for _ in range(2))
     activation = x.to(device).requires_grad_() * 2
@@ -318,6 +337,6 @@ def test_compiled_layers_share_a_cast_and_keep_only_fp8():
     both(x.requires_grad_(), plane_weight(master, "cpu"), plane_weight(master, "cpu")).sum().backward()
     *nodes, output = graphs[0].graph.nodes
     ours = [str(node.target).split(".")[1] for node in nodes if str(node.target).startswith("mxshard")]
-    assert ours == ["cast_operand", *["shift_plane", "emulate_scaled_mm"] * 2]
-    assert not any("shift_plane" in str(saved.target) for saved in output.args[0])
-    assert {saved.meta["val"].dtype for saved in output.args[0][1:] if saved.meta["val"].dim()} == BYTES
+    assert ours == ["cast_tokens", *["shift_weights", "emulate_scaled_mm"] * 2]
+    assert not any("shift_weights" in str(saved.target) for saved in output.args[0])
+    assert {saved.meta["val"].dtype for saved in output.args[0][1:] if saved.meta["val"].numel() > 32} == BYTES

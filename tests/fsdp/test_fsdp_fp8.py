@@ -19,7 +19,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import mxshard as mx
 from mxshard.compute import choice as compute
-from mxshard.compute.fp8_weight import FORMAT, FP8Weight
+from mxshard.compute.fp8_weight import FP8Weight
+from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.policy.options import check_compute
 
 
@@ -37,10 +38,10 @@ def one_large_layer():
         model.zero_grad()
         x.grad = None
         (y := model(x)).backward(grad)
-    cast_x, weight, cast_grad = oracle_products.operands(x, master, grad)
-    assert_is_product(y, cast_x, weight.T, bias.bfloat16().double())
-    assert_is_product(x.grad, cast_grad, weight)
-    assert_is_product(model[0].weight.grad.full_tensor().bfloat16(), cast_grad.T, cast_x)
+    forward, of_input, of_weight = oracle_products.products(x, master, grad)
+    assert_is_product(y, *forward, bias.bfloat16().double())
+    assert_is_product(x.grad, *of_input)
+    assert_is_product(model[0].weight.grad.full_tensor().bfloat16(), *of_weight)
 
     model[0].unshard()
     gathered = model[0].weight
@@ -65,7 +66,7 @@ def whole_planes(model):
         if isinstance(module, nn.Linear):
             parts = oracle.quantize(module.weight, "square", mx.SQUARE)
             data, scales = (torch.from_numpy(part).contiguous().to(rank_device()) for part in parts)
-            module.weight = nn.Parameter(FP8Weight.of(mx.Plane.of_bytes(data, scales, FORMAT), torch.float32))
+            module.weight = nn.Parameter(FP8Weight.of(mx.Plane.of_bytes(data, scales, SQUARE_FORMAT), torch.float32))
     return twin
 
 

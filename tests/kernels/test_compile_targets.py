@@ -32,7 +32,11 @@ def test_every_kernel_compiles_and_every_aligned_variant_moves_vectors(target):
     # A variant that lost its vector accesses would be exact, and half as fast.
     for kernel in compiled:
         tiling = kernel["tiling"]
-        if kernel["name"] in ("adopt_seams_kernel", "sample_kernel"):  # a few scattered bytes
+        if kernel["name"] in (
+            "adopt_seams_kernel",
+            "sample_kernel",
+            "largest_gathered_kernel",
+        ):  # a few scattered bytes
             continue
         if tiling is None or tiling["loads"] or tiling["skewed"]:
             assert kernel["vector_loads"], kernel

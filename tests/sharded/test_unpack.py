@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import oracle
+import oracle_products
 import pytest
 import samples
 import torch
@@ -58,7 +59,7 @@ def test_random_chunks(seed, device):
     assert not packets[:, 0].any()
 
     for dtype in [samples.DTYPES[seed % 3]] + [torch.uint8] * (plane == "square"):
-        unpacker = Unpacker(packing.places, dtype)
+        unpacker = Unpacker(packing.places, dtype, device)
         out = torch.full((unpacker.size,), 255, dtype=dtype, device=device)
         unpacker(packets, recipe, out)
         for weight, slot in zip(weights, unpacker.slots, strict=True):
@@ -69,8 +70,32 @@ def test_random_chunks(seed, device):
             data, scales = oracle.quantize(weight, plane, recipe)
             np.testing.assert_array_equal(oracle.raw(elements), data)
             np.testing.assert_array_equal(oracle.raw(out[slot.scales :][: scales.size]), scales.ravel())
-            expected = np.nan if scales.max() == 255 else 2.0 ** (int(scales.max()) - 127)
-            np.testing.assert_equal(out.view(torch.float32)[slot.largest_scale].item(), expected)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_weights_leave_the_gather_ready_for_their_products(seed, device):
+    rng, dtype = random.Random(seed), (torch.uint8, torch.bfloat16, torch.float32)[seed % 3]
+    world, pair = rng.randint(1, 5), (32 * rng.randint(1, 4), 16 * rng.randint(2, 20))
+    shapes = [pair, (50, 70), pair, (64, 32 * world), (4128 if seed == 0 else 96, 48), (32, 4144 if seed == 1 else 32)]
+    chunks = [Chunks.of(shape, int(index == 3), world) for index, shape in enumerate(shapes)]
+    weights = [samples.weight(shape, seed=seed + index) * 3**index for index, shape in enumerate(shapes)]
+    weights[4][-1, -1] = weights[5][-1, -1] = weights[3][0, -1] = 1e5
+    packing = pack_evenly(chunks, ["square"])
+    packets = packets_of([Rank(rank, weights, packing, mx.SQUARE, device) for rank in range(world)], packing)
+    unpacker = Unpacker(packing.places, dtype, device, [(5,), (1,), (4,), (2, 0)])
+    assert unpacker.products == [(5,), (4,), (2, 0)]
+    out = torch.empty(unpacker.size, dtype=dtype, device=device)
+    for summed_dim in (0, 1):
+        ready = torch.full((unpacker.ready_size,), 0x55, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
+        unpacker(packets, mx.SQUARE, out, ready, 0b110, summed_dim)
+        assert (oracle.raw(unpacker.ready_operand(ready, 0, summed_dim)[0]) == 0x55).all()
+        for number, product in list(enumerate(unpacker.products))[1:]:
+            data, scale = oracle_products.shifted(torch.cat([weights[index] for index in product]))
+            codes, scales = unpacker.ready_operand(ready, number, summed_dim)
+            np.testing.assert_array_equal(oracle.raw(codes), data.T if summed_dim else data, strict=True)
+            assert scales.tolist() == [[scale] * codes.shape[1]]
+    for weight, largest, bound in zip(weights, unpacker.largest, unpacker.bounds, strict=True):
+        assert largest.item() == bound.item() / 448 == oracle_products.shifted(weight)[1]
 
 
 def test_a_seam_scale_that_moved_after_the_exchange_gives_nan_and_sets_the_status(device):
@@ -78,7 +103,7 @@ def test_a_seam_scale_that_moved_after_the_exchange_gives_nan_and_sets_the_statu
     ranks = [Rank(rank, [weight], packing, mx.SQUARE, device) for rank in range(2)]
     ranks[1].masters[0][0, 40] = 1e6  # row 20, in a block that both ranks share
     ranks[1].masters[0][15, 0] = weight[35, 0] = 1e6  # in a block of its own
-    packets, unpacker = packets_of(ranks, packing), Unpacker(packing.places, torch.float32)
+    packets, unpacker = packets_of(ranks, packing), Unpacker(packing.places, torch.float32, device)
     assert packets[:, 0].tolist() == [0, STALE_SEAMS]
     unpacker(packets, mx.SQUARE, out := torch.empty(unpacker.size, device=device))
     decoded, expected = out[: 40 * 64].view(40, 64).cpu(), oracle.round_trip(weight, "square", mx.SQUARE, torch.float32)

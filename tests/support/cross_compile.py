@@ -79,18 +79,24 @@ def launch_everything():
     mx.quantize(ragged)
     scales = mx.amax_grids(64, 259)[0].to(torch.uint8)
     mx.partial_cast(ragged.view(-1), torch.empty(64 * 259, dtype=torch.uint8), None, scales, None, 64, 259, 0)
-    operands.cast_operand(x.float(), x.float().amax(-1), torch.float8_e4m3fn, True, True)
-    packing = pack_evenly([Chunks((48, 256), 0, 2)], ["square"])
+    packing = pack_evenly([Chunks((64, 256), 0, 2)], ["square"])
     packets = torch.zeros(2, packing.size, dtype=torch.uint8)
     for dtype in (torch.bfloat16, torch.uint8):
-        unpacker = Unpacker(packing.places, dtype)
-        unpacker(packets, mx.SQUARE, torch.empty(unpacker.size, dtype=dtype))
+        unpacker = Unpacker(packing.places, dtype, x.device, [(0,)])
+        out, ready = torch.empty(unpacker.size, dtype=dtype), torch.empty(unpacker.ready_size, dtype=torch.uint8)
+        for prepared in ((), (ready, 1, 0), (ready, 1, 1)):
+            unpacker(packets, mx.SQUARE, out, *prepared)
     exchange = SeamExchange(Plan(packing.own(0)[0], 0, mx.SQUARE.formats, "seams"), np.array([[16]]), x.device)
     exchange.adopt(packets[0], exchange.buffer)
-    data, *_ = operands.cast_operand(x, None, torch.float8_e5m2, True, True)
-    data = data.view(torch.uint8)
+    cast = operands.cast_tokens(x, None, "")
+    operands.transpose_tokens(*cast, *cast)
+    for activation, cols in zip(operands.ACTIVATIONS, (28672, 384, 256), strict=True):
+        for grad in (None, x.new_ones(2, cols)):
+            operands.cast_tokens(x.new_ones(2, 2 * cols), grad, activation)
+    data = cast[0].view(torch.uint8)
     for summed_dim in (0, 1):
-        operands.shift_plane(data, data[:2, :8].contiguous(), torch.ones(()), summed_dim, None)
+        for weight in ((data, data[:2, :8].contiguous(), torch.ones(())), (x, None, torch.ones(()))):
+            operands.shift_weights(*weight, *weight, summed_dim, None)
 
     layout, parts = PartLayout([Piece(256, True)]), x.view(4, 16, 256)
     sum_parts(parts, 1, cast_parts(parts, 1, layout), layout, torch.empty(16, 256), 1.0, 4.0)

@@ -6,15 +6,25 @@ import torch
 
 import mxshard as mx
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3 = torch.float8_e4m3fn
+CODE, LARGEST, _ = oracle.FORMATS[E4M3]
 
 
-def per_tensor(tensor, element):
-    """(bytes, the scale that decodes them) of finite values."""
-    code, largest, _ = oracle.FORMATS[element]
+@np.errstate(all="ignore")
+def per_token(tensor):
+    """(bytes, the scale that decodes each row) of finite values."""
     x = oracle.values(tensor)
-    scale = np.float32(largest) / np.abs(x).max() if x.any() else np.float32(1)
-    return (x * scale).clip(-largest, largest).astype(code).view(np.uint8), np.float32(1) / scale
+    amax = np.abs(x).max(1, keepdims=True)
+    factors = np.where(amax > 0, np.minimum(np.float32(LARGEST) / amax, np.float32(2.0**127)), np.float32(1))
+    return (x * factors).clip(-LARGEST, LARGEST).astype(CODE).view(np.uint8), (np.float32(1) / factors) * (amax > 0)
+
+
+def over_tokens(data, scales):
+    """(bytes, scale) of such rows, rounded again under their largest scale."""
+    factors = scales * (np.float32(1) / (scales.max() or np.float32(1)))
+    return (data.view(CODE).astype(np.float32) * factors).clip(-LARGEST, LARGEST).astype(CODE).view(
+        np.uint8
+    ), scales.max()
 
 
 def shifted(weight):
@@ -24,16 +34,17 @@ def shifted(weight):
     return (decoded / scale).astype(oracle.FORMATS[E4M3][0]).view(np.uint8), scale
 
 
-def value_of(data, scale, element):
-    return torch.from_numpy(data.view(oracle.FORMATS[element][0]).astype(np.float64) * np.float64(scale))
+def value_of(data, scale):
+    return torch.from_numpy(data.view(CODE).astype(np.float64) * np.asarray(scale, np.float64))
 
 
-def operands(x, weight, grad):
-    """What the three products multiply, in float64."""
+def products(x, weight, grad):
+    """The two operands of the forward product, of the input's gradient and of the weight's gradient, in float64."""
+    x, weight, grad = per_token(x), value_of(*shifted(weight)), per_token(grad)
     return (
-        value_of(*per_tensor(x, E4M3), E4M3),
-        value_of(*shifted(weight), E4M3),
-        value_of(*per_tensor(grad, E5M2), E5M2),
+        (value_of(*x), weight.T),
+        (value_of(*grad), weight),
+        (value_of(*over_tokens(*grad)).T, value_of(*over_tokens(*x))),
     )
 
 

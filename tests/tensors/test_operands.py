@@ -11,8 +11,7 @@ import samples
 import torch
 
 import mxshard as mx
-from mxshard.kernels import operands as operands_kernel
-from mxshard.tensors.operands import cast_operand, largest_scale, shift_plane
+from mxshard.tensors.operands import cast_tokens, largest_scale, shift_weights, transpose_tokens
 
 
 def random_matrix(seed, ragged):
@@ -21,45 +20,86 @@ def random_matrix(seed, ragged):
     return samples.weight(shape, samples.DTYPES[seed % 3], seed)
 
 
-@pytest.mark.parametrize("seed", range(18))
-def test_an_activation_in_both_orientations(device, seed):
-    """The first twelve seeds cover every variant that writes both: dtype, element, and ragged rows or not."""
-    x, element = random_matrix(seed, ragged=seed // 6 == 1), samples.ELEMENTS[seed % 2]
-    wants_plain, wants_transposed = (True, True) if seed < 12 else (seed < 15, seed >= 15)
-    on_device = x.to(device)
-    row_maxima = on_device.abs().amax(-1) if seed % 5 == 0 else None
-    plain, transposed, scale = cast_operand(on_device, row_maxima, element, wants_plain, wants_transposed)
-    data, expected_scale = oracle_products.per_tensor(x, element)
-    assert scale.item() == expected_scale
-    if wants_plain:
-        np.testing.assert_array_equal(oracle.raw(plain), oracle_layouts.padded(data, (1, 16)), strict=True)
-    if wants_transposed:
-        np.testing.assert_array_equal(oracle.raw(transposed), oracle_layouts.padded(data.T, (16, 16)), strict=True)
+def assert_cast_of(cast, x):
+    data, scales = oracle_products.per_token(x)
+    np.testing.assert_array_equal(oracle.raw(cast[0]), oracle_layouts.padded(data, (1, 16)), strict=True)
+    np.testing.assert_array_equal(oracle.values(cast[1]), scales, strict=True)
+    return data, scales
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_a_plane_under_one_scale(device, seed):
-    weight, transpose = random_matrix(seed, ragged=seed % 4 > 1).float(), bool(seed % 2)
-    weight[:32, :32] *= 2.0 ** -(20 * seed)
-    data, scales = (
-        torch.from_numpy(part).contiguous().to(device) for part in oracle.quantize(weight, "square", mx.SQUARE)
-    )
-    shifted = shift_plane(data, scales, scale := largest_scale(scales), int(not transpose), None)
+@pytest.mark.parametrize("seed", range(6))
+def test_tokens_and_their_transposes(device, seed):
+    a = random_matrix(seed, ragged=seed % 2)[:150]
+    b = samples.weight((len(a), 48 + 101 * seed), a.dtype, seed + 9)
+    a[::7], b[1::3] = 0, b[1::3] / 1000
+    casts = [cast_tokens(each.to(device), None, "") for each in (a, b)]
+    left, left_scale, right, right_scale = transpose_tokens(*casts[0], *casts[1])
+    for x, cast, transposed, scale in zip((a, b), casts, (left.T, right), (left_scale, right_scale), strict=True):
+        data, expected = oracle_products.over_tokens(*assert_cast_of(cast, x))
+        assert scale.item() == expected
+        np.testing.assert_array_equal(oracle.raw(transposed), oracle_layouts.padded(data, (16, 16)), strict=True)
+
+
+@pytest.mark.parametrize("cols", [2, 257, 6144, 32768, 41000])
+def test_the_largest_element_of_a_token_is_found_wherever_it_lies(device, cols):
+    x = samples.weight((5, cols), torch.bfloat16)
+    for token, place in enumerate((0, cols // 2, cols * 4 // 5, cols - 1)):
+        x[token, place] = -1e4
+    misaligned = torch.cat([x.new_zeros(1), x.view(-1)]).to(device)[1:].view_as(x)
+    assert_cast_of(cast_tokens(misaligned, None, ""), x)
+
+
+def test_the_largest_scale_is_found_among_many_tokens(device):
+    codes, scales = torch.ones(9000, 16, device=device).to(torch.float8_e4m3fn), torch.ones(9000, 1, device=device)
+    others = scales.clone()
+    scales[-1], others[5000] = 4, 2
+    left, left_scale, right, right_scale = transpose_tokens(codes, scales, codes, others)
+    for transposed, scale, given in ((left.T, left_scale, scales), (right, right_scale, others)):
+        assert torch.equal((transposed.float() * scale)[:9000], given.expand(-1, 16)) and scale == given.max()
+        assert not transposed[9000:].float().any()
+
+
+DEFINITIONS = {
+    "silu": lambda x: x / (1 + (-x).exp()),
+    "gelu": lambda x: x * (1 + (x / 2**0.5).erf()) / 2,
+    "gelu_tanh": lambda x: x * (1 + ((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()) / 2,
+}
+
+
+@pytest.mark.parametrize(("activation", "cols"), [*((name, 400) for name in DEFINITIONS), ("silu", 20_000)])
+def test_an_activation_and_its_derivative_are_cast_from_their_exact_values(device, activation, cols):
+    """An exponential differs in its last bits between libraries, so a value on a tie may take either neighbour."""
+    generator = torch.Generator().manual_seed(0)
+    hidden, grad = (torch.randn(6, each, generator=generator).bfloat16() for each in (2 * cols, cols))
+    hidden[0] *= 50
+    gate, up = (exact := hidden.double().requires_grad_()).chunk(2, 1)
+    product = DEFINITIONS[activation](gate) * up
+    for given, expected in ((None, product), (grad.to(device), torch.autograd.grad(product, exact, grad.double())[0])):
+        codes, scales = cast_tokens(hidden.to(device), given, activation)
+        data, expected_scales = oracle_products.per_token(expected)
+        np.testing.assert_allclose(oracle.values(scales), expected_scales, 1e-5)
+        ours, theirs = (each.view(oracle_products.CODE).astype(np.float32) for each in (oracle.raw(codes), data))
+        assert (ours != theirs).mean() < 2e-3 and (abs(ours - theirs) <= abs(theirs) / 8 + 2**-9).all()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_weights_under_one_scale(device, seed):
+    """From bytes and from decoded values; one weight, or two whose scales differ."""
+    has_two, from_values, transpose = seed >= 8, seed % 4 > 1, bool(seed % 2)
+    weight = random_matrix(seed, ragged=seed // 4 == 1).float()
+    weight = torch.cat([weight[:1].repeat(64, 1), weight[:1].repeat(64, 1) * 7]) if has_two else weight
+    weight[:32, :32] *= 2.0 ** -(9 * seed)
+    arguments = []
+    for part in weight.chunk(1 + has_two):
+        data, scales = (
+            torch.from_numpy(each).contiguous().to(device) for each in oracle.quantize(part, "square", mx.SQUARE)
+        )
+        decoded = oracle.round_trip(part, "square", mx.SQUARE, torch.bfloat16).contiguous().to(device)
+        arguments += (
+            (decoded, None, 448 * largest_scale(scales)) if from_values else (data, scales, largest_scale(scales))
+        )
+    shifted, scales = shift_weights(*(*arguments, None, None, None)[:6], int(not transpose), None)
     expected, expected_scale = oracle_products.shifted(weight)
-    assert scale.item() == expected_scale
+    assert scales.tolist() == [[expected_scale] * shifted.shape[1]]
     expected = oracle_layouts.padded(expected.T if transpose else expected, (16, 16))
     np.testing.assert_array_equal(oracle.raw(shifted.T), expected, strict=True)
-
-
-@pytest.mark.parametrize("count", [40_005, pytest.param(9_000_005, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("offset", [0, 1])
-def test_the_largest_element_is_found_wherever_it_lies(kernel_device, count, offset):
-    """The measuring programs take several turns, and leave a tail."""
-    x = torch.ones(offset + count, dtype=torch.bfloat16, device=kernel_device)[offset:]
-    for largest, place in enumerate((0, count // 2, count - 6, count - 1), 2):
-        x[place] = -largest
-        scale = cast_operand(x.view(-1, 5), None, torch.float8_e4m3fn, True, False)[2] if x.is_cuda else None
-        maxima = x.new_empty(operands_kernel.count_of_maxima(count), dtype=torch.float32)
-        operands_kernel.prepare_measuring(count, x.device)(x, maxima)
-        assert maxima.max() == largest
-        assert scale is None or scale.item() == oracle_products.per_tensor(x[place].view(1, 1), torch.float8_e4m3fn)[1]

@@ -43,10 +43,10 @@ def steps_on_the_fp8_gradient():
         before, x, grad = optimizer.full_state_dict(), batch(step), batch(step + 10, 1040) / 64
         (y := model[0](x)).backward(grad)
         optimizer.step()
-        cast_x, cast_weight, cast_grad = oracle_products.operands(x, before["0.weight"], grad)
-        assert_is_product(y, cast_x, cast_weight.T, before["0.bias"].bfloat16().double())
+        forward, _, of_weight = oracle_products.products(x, before["0.weight"], grad)
+        assert_is_product(y, *forward, before["0.bias"].bfloat16().double())
         update = before["0.weight"] - optimizer.full_state_dict()["0.weight"]
-        assert_is_product(update.to(y), cast_grad.T, cast_x)
+        assert_is_product(update.to(y), *of_weight)
     assert len(hooked) == 2
 
     masters, saved = optimizer.full_state_dict(), safetensors.torch.load(safetensors.torch.save(model.state_dict()))

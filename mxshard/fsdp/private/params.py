@@ -143,8 +143,8 @@ class Param:
         self._param.all_gather_outputs, self._param._unsharded_inner_tensors = [], []
         vars(self._param).pop("_unsharded_param", None)
 
-    def set_unsharded(self, weight: Tensor, memory: Tensor) -> None:
-        """Makes `weight` what modules see while the group is unsharded. FSDP2 frees `memory` when it reshards."""
+    def set_unsharded(self, weight: Tensor, memory: Tensor) -> Tensor:
+        """Returns the parameter that modules see while the group is unsharded. FSDP2 frees `memory` at a reshard."""
         param = self._param
         param.all_gather_outputs = [weight]
         param.init_unsharded_param()
@@ -152,6 +152,7 @@ class Param:
         local = getattr(param._unsharded_param, "_local_tensor", param._unsharded_param)
         if not is_traceable_wrapper_subclass(weight):  # FSDP2 has viewed its storage from offset 0
             local.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
+        return param._unsharded_param
 
 
 def read_sharded(params: Iterable[Param], attribute: str) -> Callable[[], Iterator[Any]]:

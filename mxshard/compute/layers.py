@@ -1,0 +1,149 @@
+"""Binds the `forward` of linear layers and gated MLPs to their FP8 nodes."""
+
+from __future__ import annotations
+
+import operator
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.modules import module as all_modules
+
+from mxshard.compute.arguments import can_multiply, can_read, context_of, result_dtype
+from mxshard.compute.nodes import GatedMLP, Linear
+from mxshard.compute.products import prepare
+from mxshard.compute.recognition import GatedForm
+from mxshard.compute.tensor_parallel import local_linear
+
+HOOKS, PATCHED, CHANGED = "hooks", "a patched forward", "changed since mxshard was turned on"
+
+
+class Binding:
+    """Lies on a bound module, as `_mxshard_binding`. A copy or a pickle of the module has None, and computes plainly.
+
+    Attributes:
+        fewest_elements: An input that has fewer is multiplied by the decoded weight.
+        native: Whether the device has the MXFP8 GEMM.
+        prepared: The node's last arguments, which hold for as long as `context_of` gives `context`.
+    """
+
+    def __init__(self, module: nn.Module, fewest_elements: int, native: bool) -> None:
+        self.module, self.fewest_elements, self.native = module, fewest_elements, native
+        self.forget()
+
+    def forget(self) -> None:
+        self.context: Any = None
+        self.prepared: Any = None
+        self.tensors: Any = None  # they are kept, so that no others take their identities
+
+    def attach(self) -> None:
+        forward = _forward_of_a_gated_mlp if isinstance(self, GatedBinding) else _forward_of_a_linear_layer
+        vars(self.module).update(_mxshard_binding=self, forward=types.MethodType(forward, self.module))
+
+    def detach(self) -> None:
+        attributes = vars(self.module)
+        self.forget()
+        if attributes.get("_mxshard_binding") is self:
+            attributes["_mxshard_binding"] = None  # something may have wrapped the bound forward since
+            if has_own_forward(self.module):
+                attributes.pop("forward", None)
+                del attributes["_mxshard_binding"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class GatedBinding(Binding):
+    def __init__(self, module: nn.Module, fewest_elements: int, form: GatedForm) -> None:
+        super().__init__(module, fewest_elements, False)
+        self.form, self._children = form, list(module._modules.values())
+        # Its forward was recognised under these settings, and may branch on them.
+        is_setting = (bool, int, float, str, type(None), types.FunctionType, types.BuiltinFunctionType)
+        own = {key: value for key, value in vars(module).items() if key != "training" and not key.startswith("_")}
+        self.settings = {key: value for key, value in own.items() if isinstance(value, is_setting)}
+        self.child_types = list(map(type, self._children))
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        """Why it takes the plain path now. It is asked at every call."""
+        children = list(module._modules.values())
+        if torch.compiler.is_compiling():  # guards on identities would compile each block anew
+            is_same = [type(child) for child in children] == self.child_types
+        else:
+            is_same = len(children) == len(self._children) and all(map(operator.is_, children, self._children))
+        if not is_same or any(getattr(module, key, None) != value for key, value in self.settings.items()):
+            return CHANGED
+        return obstacle_inside(children)
+
+
+def unbind(model: nn.Module) -> None:
+    for module in model.modules():
+        if (binding := vars(module).get("_mxshard_binding")) is not None:
+            binding.detach()
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether it has its class's forward, or the one that is bound here."""
+    function = getattr(module.forward, "__func__", None)
+    return function is type(module).forward or function in (_forward_of_a_linear_layer, _forward_of_a_gated_mlp)
+
+
+def obstacle_inside(children: Iterable[Any]) -> str | None:
+    """A fused node does not call the modules inside, so nothing may be attached to those calls."""
+    for child in children:
+        if child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
+            return HOOKS
+        if not has_own_forward(child) or child._compiled_call_impl is not None:
+            return PATCHED
+    on_all = all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks
+    return HOOKS if on_all or all_modules._global_backward_hooks or all_modules._global_backward_pre_hooks else None
+
+
+def _forward_of_a_linear_layer(module: Any, input: Tensor) -> Tensor:
+    binding, weight, bias = module._mxshard_binding, module.weight, module.bias
+    if binding is None or input.numel() < binding.fewest_elements:
+        return F.linear(input, weight, bias)
+    if (context := context_of(input, weight, bias)) is not None and context == binding.context:
+        return _apply_linear(input, weight, bias, binding.prepared, False)
+    if isinstance(input, DTensor) and isinstance(weight, DTensor):
+        return local_linear(input, weight, bias, lambda x, local: _prepare_and_multiply(binding, None, x, local, None))
+    return _prepare_and_multiply(binding, context, input, weight, bias)
+
+
+def _prepare_and_multiply(binding: Binding, context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (can_read(x, weight) and can_multiply(x, weight, bias, 1)):
+        return F.linear(x, weight, bias)
+    product = prepare(x, (weight,), result_dtype(x, x.dtype), native=binding.native)
+    if context is not None:
+        binding.context, binding.prepared, binding.tensors = context, product, (weight, bias)
+    return Linear.apply(x, weight, bias, product, False)
+
+
+def _forward_of_a_gated_mlp(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    binding, inputs = module._mxshard_binding, (*args, *kwargs.values())
+    if binding is None or len(inputs) != 1 or inputs[0].numel() < binding.fewest_elements or binding.obstacle(module):
+        return type(module).forward(module, *args, **kwargs)
+    x, form, layers = inputs[0], binding.form, module._modules
+    gate, up, down = layers[form.gate].weight, form.up and layers[form.up].weight, layers[form.down].weight
+    if (context := context_of(x, gate, up, down)) is not None and context == binding.context:
+        return _apply_gated_mlp(x, gate, up, down, *binding.prepared)
+    first = (gate,) if up is None else (gate, up)
+    is_alike = all(type(each) is type(down) and each.dtype == down.dtype for each in first)
+    if not (is_alike and can_read(x, *first, down) and can_multiply(x, gate, None, 1)):
+        return type(module).forward(module, *args, **kwargs)
+    dtype, activation = result_dtype(x, x.dtype), form.activation
+    prepared = prepare(x, first, dtype, after=activation), prepare(x, (down,), dtype, before=activation), activation
+    if context is not None:
+        binding.context, binding.prepared, binding.tensors = context, prepared, (*first, down)
+    return GatedMLP.apply(x, gate, up, down, *prepared)
+
+
+# `Function.apply` first does in Python what `torch.func` needs, which `context_of` has ruled out.
+_apply_linear = super(torch.autograd.Function, Linear).apply  # type: ignore[misc]
+_apply_gated_mlp = super(torch.autograd.Function, GatedMLP).apply  # type: ignore[misc]
+
+# A pickle looks a bound method up by its name, and then finds the class's own.
+_forward_of_a_linear_layer.__name__ = _forward_of_a_gated_mlp.__name__ = "forward"

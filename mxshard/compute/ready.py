@@ -1,0 +1,90 @@
+"""Weights that leave FSDP2's gather as the GEMM reads them, so that a layer launches nothing for its weight.
+
+This only saves time. A product that finds nothing ready shifts its weight itself, to the same bytes.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mxshard.sharded.unpack import Unpacker
+from mxshard.tensors.operands import E4M3
+
+_GATHERED = "_mxshard_gathered"  # on an unsharded weight: its `ReadyWeights`, its index there, and its first version
+
+
+class WatchedParameter(nn.Parameter):
+    """A decoded weight whose `.data` shares its version counter, so that every write to it is noticed."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        torch.autograd.graph.increment_version(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+
+
+class ReadyWeights:
+    """Those of one group. A gather prepares the products that were asked for after the last such gather.
+
+    Each is handed out once, and the next gather of any group drops the rest, so at most one group's are in memory.
+    """
+
+    _latest: ClassVar[Callable[[], ReadyWeights | None]] = lambda: None
+
+    def __init__(self, unpacker: Unpacker, weights: Sequence[Tensor]) -> None:
+        self.unpacker = unpacker
+        self._wanted, self._ready = [0, 0], 0  # a bit for each product; wanted, by the dimension that is summed over
+        self._summed_dim: int | None = None  # of the gather, while it is the latest
+        self._codes: Any = None
+        for index, weight in enumerate(weights):
+            vars(weight)[_GATHERED] = self, index, weight._version
+            if type(weight) is nn.Parameter:
+                weight.__class__ = WatchedParameter
+
+    def begin_gather(self, in_backward: bool, device: torch.device) -> tuple[Tensor | None, int, int]:
+        """What the unpacker is to prepare: the memory for it, a bit for each product, and the summed dimension."""
+        if (latest := ReadyWeights._latest()) is not None:
+            latest._summed_dim = latest._codes = None
+        ReadyWeights._latest = weakref.ref(self)
+        self._summed_dim = summed_dim = int(not in_backward)
+        self._ready, self._wanted[summed_dim] = self._wanted[summed_dim], 0
+        if self._ready:
+            self._codes = torch.empty(self.unpacker.ready_size, dtype=E4M3, device=device)
+        return self._codes, self._ready, summed_dim
+
+    def take(self, number: int, summed_dim: int) -> tuple[Tensor, Tensor] | None:
+        if summed_dim != self._summed_dim:
+            return None
+        self._wanted[summed_dim] |= (bit := 1 << number)
+        if not self._ready & bit:
+            return None
+        codes, self._ready = self._codes, self._ready ^ bit
+        if not self._ready:
+            self._codes = None
+        return self.unpacker.ready_operand(codes, number, summed_dim)
+
+
+def gathered_weights(weights: Sequence[Tensor]) -> tuple[list[Tensor] | None, Any]:
+    """A bound on each weight's magnitudes, and the `take` of their product; None for what the gather cannot give.
+
+    It gives neither for a weight that has ever been written to.
+    """
+    found = [vars(weight).get(_GATHERED) for weight in weights]
+    if any(each is None or each[2] != weight._version for each, weight in zip(found, weights, strict=True)):
+        return None, None
+    groups, indices, _ = zip(*found, strict=True)
+    bounds, products = [group.unpacker.bounds[index] for group, index, _ in found], groups[0].unpacker.products  # type: ignore[misc]
+    is_prepared = groups[0] is groups[-1] and indices in products
+    return bounds, functools.partial(groups[0].take, products.index(indices)) if is_prepared else None
