@@ -66,6 +66,7 @@ class GatedBinding(Binding):
         own = {key: value for key, value in vars(module).items() if key != "training" and not key.startswith("_")}
         self.settings = {key: value for key, value in own.items() if isinstance(value, is_setting)}
         self.child_types = list(map(type, self._children))
+        self.reason_not_to_fuse: str | None = None
 
     def obstacle(self, module: nn.Module) -> str | None:
         """Why it takes the plain path now. It is asked at every call."""
@@ -76,7 +77,14 @@ class GatedBinding(Binding):
             is_same = len(children) == len(self._children) and all(map(operator.is_, children, self._children))
         if not is_same or any(getattr(module, key, None) != value for key, value in self.settings.items()):
             return CHANGED
-        return obstacle_inside(children)
+        return self.reason_not_to_fuse or obstacle_inside(children)
+
+
+def fused_binding(module: nn.Module | None) -> GatedBinding | None:
+    """None unless the module runs as one node now."""
+    binding = None if module is None else vars(module).get("_mxshard_binding")
+    is_bound = isinstance(binding, GatedBinding) and has_own_forward(binding.module)
+    return binding if is_bound and not binding.obstacle(module) else None  # type: ignore[union-attr]
 
 
 def unbind(model: nn.Module) -> None:

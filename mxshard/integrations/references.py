@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from mxshard.compute.layers import fused_binding
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
 from mxshard.integrations.fsdp_callback import attached_handle, record_handle, sharded_modules
 from mxshard.policy.selection import weights_of
@@ -47,9 +48,13 @@ def cast_like(reference: nn.Module, model: Any, handle: FSDPHandle) -> FSDPHandl
     cast_names = handle.report().cast
     cast = {id(weight.param) for weight in weights_of(model) if weight.name in cast_names}
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    is_cast = {_PEFT_WRAPPERS.sub("", name): id(each.param) in cast for each in weights_of(base) for name in each.names}
+    twins = {_PEFT_WRAPPERS.sub("", name): weight for weight in weights_of(base) for name in weight.names}
     # Adapters change the names that `select` and `exclude` see, so only another architecture is given those.
-    if all(weight.name in is_cast for weight in weights_of(reference)):
-        options = dataclasses.replace(options, select=lambda name, _: is_cast[name], exclude=())
+    if is_alike := all(weight.name in twins for weight in weights_of(reference)):
+        options = dataclasses.replace(options, select=lambda name, _: id(twins[name].param) in cast, exclude=())
     record_handle(reference, reference_handle := enable_fsdp(reference, **vars(options)))
+    for weight in weights_of(reference) if is_alike else ():
+        # An MLP with adapters is not fused, and so rounds otherwise.
+        if (binding := fused_binding(weight.uses[0].parent)) and not fused_binding(twins[weight.name].uses[0].parent):
+            binding.reason_not_to_fuse = "its policy's is not"
     return reference_handle

@@ -111,6 +111,6 @@ class StartWatch:
                 self._has_warned = True
                 warnings.warn(
                     f"{name} was quantized before, so small updates do not change its cast, and training stalls. "
-                    "Call mxshard.spread_masters on the model or the ZeroOptimizer, after the load and before any step.",
+                    "Call mxshard.spread_masters on the model or the ZeroOptimizer, between the load and step 1.",
                     stacklevel=1,
                 )

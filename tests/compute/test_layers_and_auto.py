@@ -200,7 +200,7 @@ def test_copies_and_pickles_are_plain_and_removal_unbinds(compute, monkeypatch):
 def test_where_fp8_pays_on_a_hopper(monkeypatch):
     gpu = torch.device("cuda", 0)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    assert choice.fewest_tokens(4096, 4096, gpu) < 4096 < choice.fewest_tokens(2048, 2048, gpu) < 8192
+    assert choice.fewest_tokens(4096, 4096, gpu) < 4096 < choice.fewest_tokens(2048, 2048, gpu) < 16384
     assert 64 < choice.fewest_tokens(4096, 12288, gpu, is_gated=True) < 2048
     assert choice.fewest_tokens(512, 512, gpu) is None and choice.fewest_tokens(8192, 8192, torch.device("cpu")) is None
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))

@@ -1,6 +1,7 @@
 """compute="fp8" under FSDP2, on real ranks."""
 
 import copy
+import itertools
 
 import oracle
 import oracle_products
@@ -122,22 +123,22 @@ def test_ways_of_running(backend):
 
 
 def tensor_parallel():
-    """Small integers pass every cast unchanged, whatever a rank's share of them, so the plain layer is the oracle."""
-    compute.SHORTEST_SIDE = 32
+    """Integers up to 7 pass every cast unchanged if a 7 sets each scale, so the plain layer is the oracle."""
+    compute.SHORTEST_SIDE, compute.fewest_tokens = 32, lambda *_: 16
     mesh = init_device_mesh(rank_device().type, (2, 2), mesh_dim_names=("dp", "tp"))
 
     def integers(*shape, seed):
-        return randn(*shape, seed=seed).mul(4).round().clamp(-7, 7)
+        return randn(*shape, seed=seed).mul(4).round().clamp(-7, 7).index_fill(-1, torch.arange(0, shape[-1], 32), 7)
 
     gathered = ColwiseParallel(output_layouts=torch.distributed.tensor.Replicate())
     scattered = RowwiseParallel(input_layouts=torch.distributed.tensor.Replicate())
     for style in (gathered, scattered):
-        for compiled in (False, True):
+        for mode, compiled in itertools.product(("fp8", "auto"), (False, True)):
             plain = nn.Linear(64, 128, device=rank_device())
             plain.weight.data, plain.bias.data = integers(128, 64, seed=0), integers(128, seed=1)
             layer = parallelize_module(copy.deepcopy(plain), mesh["tp"], style)
             block = torch.compile(Block(layer), backend="aot_eager", fullgraph=True) if compiled else Block(layer)
-            assert mx.enable_fsdp(fully_shard(block, mesh=mesh["dp"]), compute="fp8").report().fp8
+            assert mx.enable_fsdp(fully_shard(block, mesh=mesh["dp"]), compute=mode).report().fp8
             x, grad = integers(2, 10, 64, seed=2), integers(2, 10, 128, seed=3)
             # FP8 rounds this off, so a product in any wider format would show.
             ours, theirs = (x + (x.abs() == 5) / 64).requires_grad_(), x.requires_grad_()
