@@ -69,7 +69,7 @@ class Plan:
                 self.decoded[weight.name] = reason
             else:
                 self._plan_linear(weight, tensor_parallel.get(weight.name, weight.param.shape))
-        self.products = [(name,) for name in self._tokens]
+        self.products: list[tuple[str, ...]] = [(name,) for name in self._tokens]
         names = {use.module: weight.name for weight in cast if weight.name in self._tokens for use in weight.uses}
         for module in dict.fromkeys(
             use.parent for weight in cast if weight.name in self._tokens for use in weight.uses
@@ -157,7 +157,7 @@ class Plan:
         if isinstance(gated, GatedBinding):
             is_patched = not has_own_forward(gated.module) or "forward" not in vars(gated.module)
             if not (reason := PATCHED if is_patched else gated.obstacle(gated.module)):
-                tokens = gated.fewest_elements // gated.module._modules[gated.form.gate].in_features  # type: ignore[union-attr]
+                tokens = gated.fewest_elements // getattr(gated.module, gated.form.gate).in_features
                 path += " in a gated MLP"
             gated = reason
         if tokens is None:

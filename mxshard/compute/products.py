@@ -122,7 +122,8 @@ def weight_gradient(product: Product, grad: Operand, x: Operand) -> Tensor:
     if product.native:
         planes = [Plane.of_bytes(each[-2], each[-1], Format("colwise")) for each in (left, right)]
         return unpadded(matmul(planes[0], planes[1], product.weight_dtype, transpose_a=True), *product.shape)
-    return unpadded(multiply(*product.transpose(*left, *right), None, product.weight_dtype, False), *product.shape)
+    a, a_scale, b, b_scale = product.transpose(*left, *right)
+    return unpadded(multiply(a, a_scale, b, b_scale, None, product.weight_dtype, False), *product.shape)
 
 
 def _quantize(x: Tensor, recipe: Recipe) -> list[Tensor]:

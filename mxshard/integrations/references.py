@@ -48,7 +48,7 @@ def cast_like(reference: nn.Module, model: Any, handle: FSDPHandle) -> FSDPHandl
     cast_names = handle.report().cast
     cast = {id(weight.param) for weight in weights_of(model) if weight.name in cast_names}
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    twins = {_PEFT_WRAPPERS.sub("", name): weight for weight in weights_of(base) for name in weight.names}
+    twins = {_PEFT_WRAPPERS.sub("", ".".join(use.path)): each for each in weights_of(base) for use in each.uses}
     # Adapters change the names that `select` and `exclude` see, so only another architecture is given those.
     if is_alike := all(weight.name in twins for weight in weights_of(reference)):
         options = dataclasses.replace(options, select=lambda name, _: id(twins[name].param) in cast, exclude=())

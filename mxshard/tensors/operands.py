@@ -84,7 +84,7 @@ def cast_tokens(x: Tensor, grad: Tensor | None, activation: str) -> tuple[Tensor
 def _empty_transposes(
     a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return empty_transposes(_allocator_like(a), *a.shape, b.shape[1])
+    return empty_transposes(_allocator_like(a), a.shape[0], a.shape[1], b.shape[1])
 
 
 @operator(_empty_transposes)

@@ -90,7 +90,7 @@ class ByteBacked(Tensor):
         weight = Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=codes.device)
         vars(weight).update(codes=codes, scales=scales, largest=largest, encoding=encoding, geometry=geometry)
         sides = tuple(codes.shape)
-        wholes = {(sides[::-1], (1, sides[-1]), 0): True, (sides, (sides[-1], 1), 0): False}
+        wholes: dict[Any, bool] = {(sides[::-1], (1, sides[-1]), 0): True, (sides, (sides[-1], 1), 0): False}
         weight.is_transposed = wholes.get(geometry)
         return weight
 

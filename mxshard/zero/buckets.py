@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mxshard.compute.choice import Plan
 from mxshard.formats.format import ROW_BLOCK
 from mxshard.formats.ranges import clip_range, round_up
-from mxshard.policy.report import Report
 from mxshard.policy.selection import Weight
 from mxshard.runtime.comm import Comm
 
@@ -95,7 +95,7 @@ class Bucket:
 
 
 def make_buckets(
-    weights: Sequence[Weight], planned: Report, roles: Mapping[str, Role], bucket_size: int, comm: Comm
+    weights: Sequence[Weight], planned: Plan, roles: Mapping[str, Role], bucket_size: int, comm: Comm
 ) -> list[Bucket]:
     """Buckets of about `bucket_size` elements, in the order in which a backward pass is likely to fill them."""
     members: list[tuple[Kind, list[Weight]]] = []
