@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from mxshard.compute.ready import WatchedParameter
+from mxshard.compute.ready import WatchedParameter, version_of
 from mxshard.formats.recipe import INPUTS
 from mxshard.kernels.launcher import current_device
 from mxshard.runtime.dispatch import is_eager, is_traced
@@ -27,7 +28,7 @@ def context_of(x: Tensor, *params: Any) -> list[Any] | None:
     context = [dtype, x.shape[-1:], x.layout, device, device < 0 or current_device(), result_dtype(x, dtype)]
     for param in params:
         if param is not None:
-            context += id(param), param._version if type(param) is WatchedParameter else param.dtype
+            context += id(param), version_of(param) if type(param) is WatchedParameter else param.dtype
     return context
 
 
@@ -39,7 +40,12 @@ def result_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
 
 def can_read(x: Any, *weights: Any) -> bool:
     """A subclass of another library's keeps its own product."""
-    if not (type(x) in (Tensor, nn.Parameter) or is_traced(x)) or is_transformed() or x.is_nested or x.is_sparse:
+    if (
+        not (type(x) in (Tensor, nn.Parameter, AsyncCollectiveTensor) or is_traced(x))
+        or is_transformed()
+        or x.is_nested
+        or x.is_sparse
+    ):
         return False
     for weight in weights:
         if isinstance(weight, ByteBacked):

@@ -125,8 +125,10 @@ class Plan:
     def _plan_linear(self, weight: Weight, local_shape: Sequence[int]) -> None:
         tokens = fewest_tokens(local_shape[1], local_shape[0], self._device) if self._is_auto else 1
         self._tokens[weight.name] = tokens
-        for module in (use.module for use in weight.uses if tokens and _is_plain_linear(use.module)):
-            self._bindings[module] = Binding(module, tokens * weight.param.shape[1], has_mxfp8_gemm(self._device))  # type: ignore[operator]
+        if tokens is not None:
+            elements, native = tokens * weight.param.shape[1], has_mxfp8_gemm(self._device)
+            layers = [use.module for use in weight.uses if _is_plain_linear(use.module)]
+            self._bindings |= {layer: Binding(layer, elements, self._is_auto, native) for layer in layers}
 
     def _plan_gated(self, module: nn.Module | None, names: Mapping[nn.Module, str]) -> None:
         layers = [] if module is None else [child for child in module.children() if child in names]
@@ -140,23 +142,24 @@ class Plan:
             reason = "biases"
         elif any(side % 16 for layer in layers for side in self.cast[names[layer]]):
             reason = "a side is not a multiple of 16"
+        elif self._is_auto and len({names[layer] in self.frozen for layer in layers}) > 1:
+            reason = "only some of its weights are held as bytes"
         form = None if reason else gated_form(module)
-        if form is None or not all(name is None or module._modules[name] in names for name in form[:3]):
+        if form is None or not all(getattr(module, name) in names for name in form.layers):
             self._gated |= {names[layer]: reason or "its forward computes something else" for layer in layers}
             return
-        gate, up, down = (name and names[module._modules[name]] for name in form[:3])  # type: ignore[index]
-        width, inner = self.cast[down]  # type: ignore[index]
+        *first, down = (names[getattr(module, name)] for name in form.layers)
+        width, inner = self.cast[down]
         if tokens := fewest_tokens(width, inner, self._device, is_gated=True) if self._is_auto else 1:
-            self._bindings[module] = binding = GatedBinding(module, tokens * width, form)
+            self._bindings[module] = binding = GatedBinding(module, tokens * width, self._is_auto, form)
             self._gated |= {names[layer]: binding for layer in layers}
-            if gate and up and (gate,) in self.products and (up,) in self.products:
-                self.products = [each for each in self.products if each not in ((gate,), (up,))] + [(gate, up)]
+            if all((name,) in self.products for name in first):
+                self.products = [each for each in self.products if each[0] not in first] + [tuple(first)]
 
     def _path_of(self, name: str) -> str:
         gated, tokens, path = self._gated.get(name), self._tokens[name], "FP8 GEMMs"
         if isinstance(gated, GatedBinding):
-            is_patched = not has_own_forward(gated.module) or "forward" not in vars(gated.module)
-            if not (reason := PATCHED if is_patched else gated.obstacle(gated.module)):
+            if not (reason := gated.obstacle(gated.module) if has_own_forward(gated.module) else PATCHED):
                 tokens = gated.fewest_elements // getattr(gated.module, gated.form.gate).in_features
                 path += " in a gated MLP"
             gated = reason

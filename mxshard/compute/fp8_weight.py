@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 from mxshard.compute.arguments import can_multiply, is_transformed, result_dtype
 from mxshard.compute.nodes import Linear
 from mxshard.compute.products import prepare
-from mxshard.runtime.dispatch import is_traced
 from mxshard.tensors.gemm import has_mxfp8_gemm
 from mxshard.weights.byte_backed import ByteBacked, Encoding
 
@@ -48,11 +47,6 @@ class FP8Weight(ByteBacked):
     def grad(self, grad: Tensor | None) -> None:
         with torch._C.DisableTorchFunctionSubclass():
             Tensor.grad.__set__(self, grad)  # type: ignore[union-attr]
-
-    def data_ptr(self) -> int:
-        if is_traced(self.codes):
-            return 0
-        raise RuntimeError(f"a kernel of its own needs this weight's memory, which holds only MXFP8 bytes. {_DECODE}")
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

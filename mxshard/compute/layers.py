@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,17 +24,25 @@ HOOKS, PATCHED, CHANGED = "hooks", "a patched forward", "changed since mxshard w
 
 
 class Binding:
-    """Lies on a bound module, as `_mxshard_binding`. A copy or a pickle of the module has None, and computes plainly.
+    """Lies on a bound module, as `_mxshard_binding`. A deep copy or a pickle has None, and computes plainly.
 
     Attributes:
         fewest_elements: An input that has fewer is multiplied by the decoded weight.
+        decodes_fp16: Whether an FP16 input is too. The GEMM cannot write FP16, and converting costs what it saves.
         native: Whether the device has the MXFP8 GEMM.
         prepared: The node's last arguments, which hold for as long as `context_of` gives `context`.
     """
 
-    def __init__(self, module: nn.Module, fewest_elements: int, native: bool) -> None:
-        self.module, self.fewest_elements, self.native = module, fewest_elements, native
+    def __init__(self, module: nn.Module, fewest_elements: int, decodes_fp16: bool, native: bool = False) -> None:
+        self.module, self.fewest_elements = module, fewest_elements
+        self.decodes_fp16, self.native = decodes_fp16, native
         self.forget()
+
+    def can_take(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> bool:
+        """The first of `weights` is the one that `x` meets."""
+        if self.decodes_fp16 and result_dtype(x, x.dtype) == torch.float16:
+            return False
+        return can_read(x, *weights) and can_multiply(x, weights[0], bias, 1)
 
     def forget(self) -> None:
         self.context: Any = None
@@ -56,28 +65,42 @@ class Binding:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """Gives the module's copy its class's own forward."""
+        if has_own_forward(self.module) and id(self.module) in memo:
+            own = types.MethodType(type(self.module).forward, memo[id(self.module)])
+            memo[id(vars(self.module)["forward"])] = own
+
 
 class GatedBinding(Binding):
-    def __init__(self, module: nn.Module, fewest_elements: int, form: GatedForm) -> None:
-        super().__init__(module, fewest_elements, False)
-        self.form, self._children = form, list(module._modules.values())
-        # Its forward was recognised under these settings, and may branch on them.
-        is_setting = (bool, int, float, str, type(None), types.FunctionType, types.BuiltinFunctionType)
-        own = {key: value for key, value in vars(module).items() if key != "training" and not key.startswith("_")}
-        self.settings = {key: value for key, value in own.items() if isinstance(value, is_setting)}
-        self.child_types = list(map(type, self._children))
+    def __init__(self, module: nn.Module, fewest_elements: int, decodes_fp16: bool, form: GatedForm) -> None:
+        super().__init__(module, fewest_elements, decodes_fp16)
+        self.form, self._children = form, [module._modules[name] for name in form.called]
         self.reason_not_to_fuse: str | None = None
+        self._last_obstacle: str | None = None
 
     def obstacle(self, module: nn.Module) -> str | None:
-        """Why it takes the plain path now. It is asked at every call."""
-        children = list(module._modules.values())
-        if torch.compiler.is_compiling():  # guards on identities would compile each block anew
-            is_same = [type(child) for child in children] == self.child_types
-        else:
-            is_same = len(children) == len(self._children) and all(map(operator.is_, children, self._children))
-        if not is_same or any(getattr(module, key, None) != value for key, value in self.settings.items()):
+        """Why it takes the plain path now."""
+        children, is_compiling = [module._modules.get(name) for name in self.form.called], torch.compiler.is_compiling()
+        # A compiler's guards on what each block has of its own would compile every block anew.
+        if not is_compiling and not all(map(operator.is_, children, self._children)):
             return CHANGED
+        for path, expected in self.form.settings:
+            value: Any = module
+            for name in path:
+                value = getattr(value, name, CHANGED)
+            is_skipped = is_compiling and isinstance(expected, functools.partial)
+            if not is_skipped and (type(value) is not type(expected) or value != expected):
+                return CHANGED
         return self.reason_not_to_fuse or obstacle_inside(children)
+
+    def obstacle_in_this_call(self, module: nn.Module) -> str | None:
+        """A recomputation takes the path of its forward pass, whatever hooks have come or gone since."""
+        if torch.compiler.is_compiling():
+            return self.obstacle(module)
+        if torch._C._current_graph_task_id() == -1:
+            self._last_obstacle = self.obstacle(module)
+        return self._last_obstacle
 
 
 def fused_binding(module: nn.Module | None) -> GatedBinding | None:
@@ -122,7 +145,7 @@ def _forward_of_a_linear_layer(module: Any, input: Tensor) -> Tensor:
 
 
 def _prepare_and_multiply(binding: Binding, context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (can_read(x, weight) and can_multiply(x, weight, bias, 1)):
+    if not binding.can_take(x, (weight,), bias):
         return F.linear(x, weight, bias)
     product = prepare(x, (weight,), result_dtype(x, x.dtype), native=binding.native)
     if context is not None:
@@ -132,15 +155,15 @@ def _prepare_and_multiply(binding: Binding, context: Any, x: Tensor, weight: Ten
 
 def _forward_of_a_gated_mlp(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     binding, inputs = module._mxshard_binding, (*args, *kwargs.values())
-    if binding is None or len(inputs) != 1 or inputs[0].numel() < binding.fewest_elements or binding.obstacle(module):
+    x = inputs[0] if binding is not None and len(inputs) == 1 else None
+    if not isinstance(x, Tensor) or x.numel() < binding.fewest_elements or binding.obstacle_in_this_call(module):
         return type(module).forward(module, *args, **kwargs)
-    x, form, layers = inputs[0], binding.form, module._modules
+    form, layers = binding.form, module._modules
     gate, up, down = layers[form.gate].weight, form.up and layers[form.up].weight, layers[form.down].weight
     if (context := context_of(x, gate, up, down)) is not None and context == binding.context:
         return _apply_gated_mlp(x, gate, up, down, *binding.prepared)
     first = (gate,) if up is None else (gate, up)
-    is_alike = all(type(each) is type(down) and each.dtype == down.dtype for each in first)
-    if not (is_alike and can_read(x, *first, down) and can_multiply(x, gate, None, 1)):
+    if not (gate.dtype == first[-1].dtype == down.dtype and binding.can_take(x, (*first, down), None)):
         return type(module).forward(module, *args, **kwargs)
     dtype, activation = result_dtype(x, x.dtype), form.activation
     prepared = prepare(x, first, dtype, after=activation), prepare(x, (down,), dtype, before=activation), activation

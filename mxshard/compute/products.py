@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from mxshard.compute.ready import gathered_weights
 from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT, SQUARE_FORMAT, Format
+from mxshard.formats.ranges import round_up
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.kernels import operands as kernels
 from mxshard.runtime.dispatch import is_eager, uses_triton
@@ -27,6 +28,8 @@ from mxshard.weights.byte_backed import ByteBacked
 # Codes and scales: the first two for a sum over the features, and the last two for a sum over the tokens.
 Operand = Sequence[Tensor]
 Matrices = Sequence[Any]  # the first six arguments of `shift_weights`
+
+_is_batched = torch._C._functorch.is_legacy_batchedtensor  # type: ignore[attr-defined]
 
 
 class Product(NamedTuple):
@@ -78,15 +81,18 @@ def prepare(
     return product._replace(
         cast_input=kernels.token_caster(device, inputs * (2 if before else 1), before, dtype if before else x.dtype),
         cast_grad=kernels.token_caster(device, outputs, after, *[dtype] * (2 if after else 1)),
-        transpose=kernels.token_transposer(device, *(-(-side // 16) * 16 for side in product.shape)),
+        transpose=kernels.token_transposer(device, *(round_up(side, 16) for side in product.shape)),
     )
 
 
 def for_backward(product: Product, grad: Tensor) -> Product:
     """A backward pass may be traced, or be given a tensor subclass, although its forward pass was not."""
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise RuntimeError('an FP8 layer has no second derivative; for create_graph=True, use compute="decoded"')
-    return product if product.native or is_eager(grad) else Product(*product[:5])
+    if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or _is_batched(grad)):
+        fix = 'for create_graph=True or is_grads_batched=True, use compute="decoded"'
+        raise RuntimeError(f"an FP8 layer has no second derivative, and no batched one; {fix}")
+    if product.native or is_eager(grad):
+        return product
+    return Product(product.shape, product.in_dim, product.dtype, product.weight_dtype, product.native)
 
 
 def matrices_of(weights: Sequence[Tensor], bounds: Sequence[Tensor] | None = None) -> Matrices:

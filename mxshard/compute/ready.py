@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,23 +16,43 @@ from torch import Tensor, nn
 from mxshard.sharded.unpack import Unpacker
 from mxshard.tensors.operands import E4M3
 
-_GATHERED = "_mxshard_gathered"  # on an unsharded weight: its `ReadyWeights`, its index there, and its first version
+_GATHERED = "_mxshard_gathered"
 
 
 class WatchedParameter(nn.Parameter):
-    """A decoded weight whose `.data` shares its version counter, so that every write to it is noticed."""
+    """A decoded weight whose version also counts the writes through `.data`, which autograd's must not."""
+
+    _behind_data: Tensor | None = None
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        if torch.compiler.is_compiling():
+            return self.detach()
+        if self._behind_data is None:
+            self._behind_data = Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        return self._behind_data.detach()
 
     @data.setter
     def data(self, values: Tensor) -> None:
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
-        torch.autograd.graph.increment_version(self)
+        vars(self).pop(_GATHERED, None)
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+
+
+def version_of(weight: Tensor) -> int:
+    behind_data = vars(weight).get("_behind_data")
+    return weight._version if behind_data is None else weight._version + behind_data._version
+
+
+class _Gathered(NamedTuple):
+    """Lies on an unsharded weight."""
+
+    group: ReadyWeights
+    number: int
+    first_version: int
 
 
 class ReadyWeights:
@@ -49,7 +69,7 @@ class ReadyWeights:
         self._summed_dim: int | None = None  # of the gather, while it is the latest
         self._codes: Any = None
         for index, weight in enumerate(weights):
-            vars(weight)[_GATHERED] = self, index, weight._version
+            vars(weight)[_GATHERED] = _Gathered(self, index, version_of(weight))
             if type(weight) is nn.Parameter:
                 weight.__class__ = WatchedParameter
 
@@ -81,10 +101,10 @@ def gathered_weights(weights: Sequence[Tensor]) -> tuple[list[Tensor] | None, An
 
     It gives neither for a weight that has ever been written to.
     """
-    found = [vars(weight).get(_GATHERED) for weight in weights]
-    if any(each is None or each[2] != weight._version for each, weight in zip(found, weights, strict=True)):
+    found: list[Any] = [vars(weight).get(_GATHERED) for weight in weights]
+    if [each and each.first_version for each in found] != list(map(version_of, weights)):
         return None, None
-    groups, indices, _ = zip(*found, strict=True)
-    bounds, products = [group.unpacker.bounds[index] for group, index, _ in found], groups[0].unpacker.products  # type: ignore[misc]
-    is_prepared = groups[0] is groups[-1] and indices in products
-    return bounds, functools.partial(groups[0].take, products.index(indices)) if is_prepared else None
+    group, numbers = found[0].group, tuple(each.number for each in found)
+    bounds, products = [each.group.unpacker.bounds[each.number] for each in found], group.unpacker.products
+    is_prepared = group is found[-1].group and numbers in products
+    return bounds, functools.partial(group.take, products.index(numbers)) if is_prepared else None

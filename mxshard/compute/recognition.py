@@ -1,12 +1,14 @@
-"""Recognises a gated MLP by what its `forward` computes.
+"""Recognizes a gated MLP by what its `forward` computes.
 
-It runs on placeholders, under a mode that writes down each call to torch in place of making it. Anything else that it
-does, such as reading a shape, keeping a tensor or entering a custom autograd function, rules the module out.
+It runs on a stand-in for the module, which notes every attribute that is read, and on placeholders, under a mode that
+notes each call to torch in place of making it. Anything else that it does, such as reading a shape, keeping a tensor or
+entering a custom autograd function, raises, and so rules the module out.
 """
 
 from __future__ import annotations
 
-import copy
+import functools
+import types
 from typing import Any, NamedTuple
 
 import torch
@@ -14,26 +16,46 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_PRODUCTS = torch.mul, Tensor.mul, Tensor.__mul__
+Path = tuple[str, ...]  # of attributes, from the module
+
+_ELEMENTWISE_PRODUCTS = torch.mul, Tensor.mul, Tensor.__mul__
 _CHUNKS = torch.chunk, Tensor.chunk
+_ACTIVATIONS = {(F.silu, False): "silu", (F.gelu,): "gelu", (F.gelu, "none"): "gelu", (F.gelu, "tanh"): "gelu_tanh"}
+_SETTINGS = bool, int, float, str, type(None), types.FunctionType, types.BuiltinFunctionType, functools.partial
 
 
 class GatedForm(NamedTuple):
-    """The names of the module's linear layers. With no `up`, the gate's layer computes the gate and then up."""
+    """What was recognized.
+
+    Attributes:
+        gate, up, down: The names of its linear layers. With no `up`, the gate's layer computes the gate and then up.
+        called: The names of all the children that it calls.
+        settings: The numbers, flags and functions that it reads. With other values, it may compute something else.
+    """
 
     gate: str
     up: str | None
     down: str
     activation: str
+    called: tuple[str, ...]
+    settings: tuple[tuple[Path, Any], ...]
+
+    @property
+    def layers(self) -> list[str]:
+        return [name for name in (self.gate, self.up, self.down) if name is not None]
 
 
 class _Recorder(TorchFunctionMode):
     """Each placeholder has an expression: a tuple of an operation's name and its arguments' expressions."""
 
-    def __init__(self, layers: dict[int, str]) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self._layers, self._placeholders = layers, [torch.empty(0, device="meta") for _ in range(8)]
+        children = module.named_children()
+        self._layers = {id(child.weight): name for name, child in children if isinstance(child, nn.Linear)}
+        self._placeholders, self._autocasts = [torch.empty(0, device="meta") for _ in range(8)], _open_autocasts()
         self.expressions: dict[int, Any] = {}
+        self.training, self.called = True, list[str]()
+        self.settings: dict[Path, Any] = {}
 
     def new(self, *expression: Any) -> Tensor:
         placeholder = self._placeholders[len(self.expressions)]
@@ -42,60 +64,75 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         x, options = self.expressions[id(args[0])], (*args[1:], *(kwargs or {}).values())
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or _open_autocasts() != self._autocasts:
             raise LookupError
-        if func is F.linear:
+        if func is F.linear and all(bias is None for bias in options[1:]):
             return self.new("linear", self._layers[id(args[1])], x)
-        if func in _PRODUCTS:
+        if func in _ELEMENTWISE_PRODUCTS and len(options) == 1:
             return self.new("mul", *sorted([x, self.expressions[id(args[1])]]))
         if func in _CHUNKS and options == (2, -1):
             return self.new("half", 0, x), self.new("half", 1, x)
-        activations = {
-            (F.silu, False): "silu",
-            (F.gelu,): "gelu",
-            (F.gelu, "none"): "gelu",
-            (F.gelu, "tanh"): "gelu_tanh",
-        }
-        return self.new("activation", activations[(func, *options)], x)
+        return self.new("activation", _ACTIVATIONS[(func, *options)], x)
+
+
+def _open_autocasts() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+class _StandIn:
+    """For the module, or for an object that is reached from it. It can only be read, and called if it is a child."""
+
+    __slots__ = ("_target",)
+
+    def __init__(self, real: Any, path: Path, recorder: _Recorder) -> None:
+        object.__setattr__(self, "_target", (real, path, recorder))
+
+    def __getattribute__(self, name: str) -> Any:
+        real, path, recorder = object.__getattribute__(self, "_target")
+        if name == "training":
+            return recorder.training
+        value = getattr(type(real), name).__get__(real) if name == "forward" else getattr(real, name)
+        if callable(value) and getattr(value, "__self__", None) is real:  # a method; a built-in one has no `__func__`
+            recorder.settings[(*path, "__class__", name)] = value.__func__
+            return types.MethodType(value.__func__, self)
+        if isinstance(value, _SETTINGS):
+            recorder.settings[(*path, name)] = value
+        elif not isinstance(value, (Tensor, type)):
+            return _StandIn(value, (*path, name), recorder)
+        return value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        _, (name,), recorder = object.__getattribute__(self, "_target")
+        recorder.called.append(name)
+        return self.forward(*args, **kwargs)
+
+    def __bool__(self, *_: Any) -> bool:
+        raise LookupError
+
+    __eq__ = __bool__
 
 
 def gated_form(module: nn.Module) -> GatedForm | None:
-    """None unless the module is a gated MLP, in training and in evaluation. It must have no hooks inside."""
-    forms = {_form_in_mode(module, training) for training in (True, False)}
-    return forms.pop() if len(forms) == 1 else None
+    """None unless the module is a gated MLP, in training and in evaluation."""
+    recorder, formulas = _Recorder(module), set()
+    for recorder.training in (True, False):
+        recorder.expressions.clear()
+        try:
+            with torch.enable_grad(), recorder:
+                result = recorder.expressions[id(_StandIn(module, (), recorder).forward(recorder.new("x")))]
+        except Exception:  # whatever a forward raises on stand-ins, it is not the one that is looked for
+            return None
+        formulas.add(_formula(result, calls=len(recorder.expressions) - 1))
+    if len(formulas) > 1 or (formula := formulas.pop()) is None or not module._modules.keys() >= set(recorder.called):
+        return None
+    return GatedForm(*formula, tuple(dict.fromkeys(recorder.called)), tuple(recorder.settings.items()))
 
 
-def _form_in_mode(module: nn.Module, training: bool) -> GatedForm | None:
-    probed, copies = _shallow_copy(module, training), {}
-    for name, child in module.named_children():
-        probed._modules[name] = copies[name] = _shallow_copy(child, training)
-    recorder = _Recorder({id(child.weight): name for name, child in copies.items() if isinstance(child, nn.Linear)})
-    before = [state_of(each) for each in (probed, *copies.values())]
-    try:
-        with torch.enable_grad(), recorder:
-            result = recorder.expressions[id(probed.forward(recorder.new("x")))]
-    except Exception:  # whatever a forward raises on placeholders, it is not the one that is looked for
-        return None
-    if before != [state_of(each) for each in (probed, *copies.values())]:
-        return None
-    calls = len(recorder.expressions) - 1
+def _formula(result: Any, calls: int) -> tuple[str, str | None, str, str] | None:
     match result:
         case ("linear", down, ("mul", ("activation", kind, ("linear", gate, ("x",))), ("linear", up, ("x",)))):
-            return GatedForm(gate, up, down, kind) if calls == 5 and len({gate, up, down}) == 3 else None
+            return (gate, up, down, kind) if calls == 5 and len({gate, up, down}) == 3 else None
         case ("linear", down, ("mul", ("activation", kind, ("half", 0, ("linear", gate, ("x",)))), ("half", 1, both))):
-            return GatedForm(gate, None, down, kind) if calls == 6 and both[1] == gate != down else None
+            return (gate, None, down, kind) if calls == 6 and both[1] == gate != down else None
     return None
-
-
-def _shallow_copy(module: nn.Module, training: bool) -> nn.Module:
-    duplicate = object.__new__(type(module))
-    own = {key: copy.copy(each) if isinstance(each, (list, dict, set)) else each for key, each in vars(module).items()}
-    vars(duplicate).update(own, training=training)
-    vars(duplicate).pop("forward", None)
-    return duplicate
-
-
-def state_of(module: nn.Module) -> list[tuple[str, int]]:
-    """Tells whether an attribute has been set, or a container of the module's has grown."""
-    items = vars(module).items()
-    return [(key, len(value) if isinstance(value, (list, dict, set)) else id(value)) for key, value in items]

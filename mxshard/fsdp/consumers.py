@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.params import Param, alias, reallocate
 from mxshard.sharded.packet import ChunkPlace
-from mxshard.sharded.unpack import Unpacker
+from mxshard.sharded.unpack import Products, Unpacker
 from mxshard.weights.byte_backed import Encoding
 
 
@@ -25,7 +24,7 @@ class Consumer:
     """
 
     def __init__(
-        self, places: Mapping[Param, ChunkPlace], dtype: torch.dtype, device: torch.device, products: Any
+        self, places: Mapping[Param, ChunkPlace], dtype: torch.dtype, device: torch.device, products: Products | None
     ) -> None:
         """`products` is None, unless the weights are multiplied in FP8: see `Unpacker`."""
         self._ready: ReadyWeights | None = None

@@ -24,6 +24,8 @@ from mxshard.sharded.packet import ChunkPlace
 from mxshard.tensors.operands import largest_scale, shift_weights
 from mxshard.tensors.planes import Plane
 
+Products = Sequence[tuple[int, ...]]
+
 _ALIGNMENT = 256  # elements
 _MOST_PRODUCTS = 16  # a group with more is not one block, and a second copy of its weights would take too much memory
 
@@ -48,7 +50,7 @@ class Unpacker:
     """
 
     def __init__(
-        self, places: Sequence[ChunkPlace], dtype: torch.dtype, device: torch.device, products: Any = None
+        self, places: Sequence[ChunkPlace], dtype: torch.dtype, device: torch.device, products: Products | None = None
     ) -> None:
         self._places, self._dtype, self._keeps_planes = tuple(places), dtype, dtype == torch.uint8
         self.slots: list[Slot] = []
@@ -68,7 +70,7 @@ class Unpacker:
             self.largest, self.bounds = ([_own(row[at.value]) for row in self._largest] for at in (PARTS, BOUND))
             self._plan_products(products if len(products) <= _MOST_PRODUCTS else (), device)
 
-    def _plan_products(self, products: Sequence[tuple[int, ...]], device: torch.device) -> None:
+    def _plan_products(self, products: Products, device: torch.device) -> None:
         chunks = [place.chunks for place in self._places]
         is_regular = [not (each.by_columns or each.shape[0] % BAND or each.shape[1] % 16) for each in chunks]
         self.products = [product for product in products if all(is_regular[index] for index in product)]
@@ -105,7 +107,7 @@ class Unpacker:
             key = recipe, packets.shape[1], None if ready is None else summed_dim
             if key not in self._launches:
                 self._launches[key] = _prepare(
-                    self._jobs(key[1]), self._dtype, *key, self._largest is not None, out.device
+                    self._jobs_of_each_weight(key[1]), self._dtype, *key, self._largest is not None, out.device
                 )
             measure, launches = self._launches[key]
             if measure is not None:
@@ -114,8 +116,7 @@ class Unpacker:
             for launch in launches:
                 launch(packets, out, self._largest, ready, ready_scales, wanted=wanted)
 
-    def _jobs(self, packet_size: int) -> tuple[tuple[GatheredStack, ...], ...]:
-        """Those of each weight."""
+    def _jobs_of_each_weight(self, packet_size: int) -> tuple[tuple[GatheredStack, ...], ...]:
         fields: list[dict[str, int]] = [{"weight": index} for index in range(len(self.slots))]
         for number, product in enumerate(self.products if self._largest is not None else ()):
             rows, starts = (

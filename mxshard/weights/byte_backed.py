@@ -125,6 +125,16 @@ class ByteBacked(Tensor):
             values = values[..., rows_above:, :].clone(memory_format=torch.contiguous_format)
         return values.as_strided(shape, strides, offset)
 
+    def data_ptr(self) -> int:
+        """Another library's kernel would otherwise be given a null pointer."""
+        if is_traced(self.codes):
+            return 0
+        fix = 'frozen="masters"' if self.encoding.is_frozen else 'compute="auto" or "decoded"'
+        raise RuntimeError(
+            f"a kernel of its own needs this weight's memory, which holds only MXFP8 bytes. Use {fix}, or leave the "
+            "layer out with exclude."
+        )
+
     def fill(self, plane: Plane) -> None:
         """The one way to change its values. It is for whoever holds the master."""
         for ours, theirs in zip((self.codes, self.scales), plane.bytes(), strict=True):

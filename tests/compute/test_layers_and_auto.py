@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import types
 import warnings
 
 import oracle
@@ -14,7 +15,9 @@ from oracle_products import assert_is_product
 from ranks import BACKENDS, rank_device, run_ranks
 from sharding import BF16, shard
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
 
 import mxshard as mx
 from mxshard.compute import choice, layers, products
@@ -71,9 +74,9 @@ def zero_model(*modules, compute="fp8", **options):
 
 
 def test_a_gated_mlp_is_recognised_by_what_it_computes():
-    assert gated_form(MLP()) == ("a", "b", "c", "silu")
-    assert gated_form(MLP(lambda m, x: m.c(torch.mul(m.a(x), F.gelu(m.b(x)))))) == ("b", "a", "c", "gelu")
-    assert gated_form(JoinedMLP()) == ("both", None, "down", "gelu_tanh")
+    assert gated_form(MLP())[:4] == ("a", "b", "c", "silu")
+    assert gated_form(MLP(lambda m, x: m.c(torch.mul(m.a(x), F.gelu(m.b(x))))))[:4] == ("b", "a", "c", "gelu")
+    assert gated_form(JoinedMLP())[:4] == ("both", None, "down", "gelu_tanh")
     for formula in (
         lambda m, x: m.c(F.silu(m.a(x)) + m.b(x)),
         lambda m, x: m.c(F.silu(m.a(x).clamp(max=7)) * m.b(x)),
@@ -83,6 +86,9 @@ def test_a_gated_mlp_is_recognised_by_what_it_computes():
         lambda m, x: m.c(OwnDerivative.apply(m.a(x)) * m.b(x)),
         lambda m, x: m.c((F.gelu if m.training else F.silu)(m.a(x)) * m.b(x)),
         lambda m, x: m.c((F.gelu if x.shape[0] > 99 else F.silu)(m.a(x)) * m.b(x)),
+        lambda m, x: m.c(F.silu(F.linear(x, m.a.weight, m.b.weight)) * m.b(x)),
+        lambda m, x: m.c(F.silu(torch.autocast("cpu", enabled=False)(m.a)(x)) * m.b(x)),
+        lambda m, x: m.c((F.gelu if m.seen else F.silu)(m.a(x)) * m.b(x)),
         lambda m, x: m.seen.append(x) or m.c(F.silu(m.a(x)) * m.b(x)),
         lambda m, x: setattr(m, "last", x) or m.c(F.silu(m.a(x)) * m.b(x)),
     ):
@@ -183,6 +189,65 @@ def test_hooks_adapters_and_patches_take_the_plain_path():
     expected = adapted(x)
     model, optimizer = zero_model(adapted, frozen="mxfp8")
     assert FUSED not in str(optimizer.report()) and (model(x) - expected).norm() < 0.1 * expected.norm()
+
+
+class Configured(MLP):
+    def __init__(self, number=0):
+        super().__init__()
+        self.number, self.act, self.config = number, nn.GELU(), types.SimpleNamespace(negates=False)
+        self.register_buffer("mask", None)
+        self.register_module("norm", None)
+
+    def forward(self, x):
+        y = self.c(self.act(self.a(x)) * self.b(x if self.mask is None else x * self.mask))
+        return -y if self.config.negates else y
+
+
+def test_a_change_to_anything_that_forward_reads_takes_effect():
+    x = randn(5, 64)
+    for target, name, value in [
+        (lambda m: m, "mask", randn(64)),
+        (lambda m: m.config, "negates", True),
+        (lambda m: m.act, "approximate", "tanh"),
+        (lambda m: m.c, "bias", nn.Parameter(randn(64))),
+        (lambda m: nn.GELU, "forward", lambda self, x: x),
+        (lambda m: Configured, "forward", lambda self, x: self.c(self.a(x))),
+    ]:
+        _, optimizer = zero_model(mlp := Configured())
+        assert type(mlp(x).grad_fn).__name__ == "GatedMLPBackward"
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(target(mlp), name, value)
+            assert torch.equal(mlp(x), type(mlp).forward(mlp, x)) and "changed since" in str(optimizer.report())
+
+
+def test_blocks_that_differ_only_in_what_forward_does_not_read_share_a_graph():
+    model, graphs = zero_model(*map(Configured, range(3)))[0], []
+    torch.compiler.reset()
+    compile_block = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    for mlp in model:
+        compile_block(mlp, fullgraph=True)(randn(5, 64))
+    assert len(graphs) == 1
+
+
+def test_a_recomputation_takes_the_path_of_its_forward_pass():
+    (model, _), x = zero_model(mlp := MLP()), randn(5, 64).requires_grad_()
+    with mlp.c.register_forward_hook(lambda *_: None):
+        outputs = checkpoint(model, x, use_reentrant=False), model(x)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in outputs))
+
+
+def test_what_auto_leaves_to_torch_and_what_it_refuses(monkeypatch):
+    monkeypatch.setattr(choice, "fewest_tokens", from_16_tokens)
+    (model, _), x = zero_model(JoinedMLP(), nn.Linear(64, 64), compute="auto"), randn(20, 64).requires_grad_()
+    plain = copy.deepcopy(model)
+    with torch.autocast("cpu", torch.float16):
+        assert torch.equal(model(x), plain(x))
+    assert torch.equal(model(AsyncCollectiveTensor(x.detach())), model(x))
+    assert torch.equal(torch.fx.symbolic_trace(model)(x[:2]), torch.jit.script(plain)(x[:2]))
+    with pytest.raises(RuntimeError, match='is_grads_batched=True, use compute="decoded"'):
+        torch.autograd.grad(model(x), x, randn(2, 20, 64), is_grads_batched=True)
+    with pytest.raises(RuntimeError, match=r"only MXFP8 bytes.*frozen"):
+        zero_model(plain[1].requires_grad_(False), plain[0], compute="auto", frozen="mxfp8")[0][0].weight.data_ptr()
 
 
 @pytest.mark.parametrize("compute", ["fp8", "auto"])
@@ -311,6 +376,7 @@ def ready_weights():
     with torch.no_grad():
         model(first[0])
     assert not shifts[-1][:, :5].any() and shifts[-1][:, 5:].all()
+    both_passes(model, 21, 7)  # autograd is not told of a write through .data
     (model := enabled("fsdp", "fp8"))[0].mix.register_forward_pre_hook(mask_rows)
     with pytest.raises(RuntimeError, match="Change its master"):
         model(first[0])
