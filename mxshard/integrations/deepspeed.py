@@ -95,7 +95,8 @@ class DeepSpeedHandle:
         owners.add(self)
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(_replaced(engine, "_mxshard_handle", self))
-        self._undo.enter_context(self.model.register_state_dict_pre_hook(self._warn_if_decoded))
+        # With a bound method as its hook, a deep copy of the model would copy this handle and the optimizer.
+        self._undo.enter_context(self.model.register_state_dict_pre_hook(lambda of, *_: self._warn_if_decoded(of)))
         for owner, name, wrapper in [
             (engine.optimizer, "step", self._step),
             (engine.optimizer, "update_lp_params", self._with_mxfp8_gather),
@@ -185,8 +186,8 @@ class DeepSpeedHandle:
             )
         rebuild_masters()
 
-    def _warn_if_decoded(self, *_: Any) -> None:
-        if self._is_casting:  # one rank alone may ask, so the masters cannot be gathered here
+    def _warn_if_decoded(self, model: nn.Module) -> None:
+        if self._is_casting and model is self.model:  # one rank alone may ask, so the masters cannot be gathered here
             warnings.warn(
                 "state_dict() holds decoded MXFP8 weights, not the masters; save inside `with handle.uncast_weights():`"
                 " on every rank, or under Trainer use MXShardCallback in place of enable",

@@ -250,6 +250,9 @@ def check_a_start_from_bf16():
     assert not any(torch.equal(before[name], masters_of(engine)[name]) for name in cast)
     health = handle.health()
     assert health.weights.keys() == cast.keys() and 0.02 < health.summary()["error_mean"] < 0.03
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "state_dict.. holds decoded")
+        copy.deepcopy(engine.module).state_dict()  # as for a reference model; the handle stays behind
     with pytest.warns(UserWarning, match=r"decoded MXFP8 weights, not the masters.*uncast_weights"):
         return engine.module.state_dict()
 
