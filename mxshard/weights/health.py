@@ -22,6 +22,7 @@ from mxshard.weights.starting_points import is_in_16_bits, move_off_ties
 
 _TILES = 4  # along each side of a weight's sample; a tile is a band high and as wide
 _SIDE = _TILES * BAND
+_JUDGED_AT_ONCE = 128  # weights; each needs about 1 MB, and a model of experts may have 20,000
 _SHOWN = 3
 _NOT_HELD = torch.iinfo(torch.int32).min  # the bits of -0.0, which any other value exceeds
 
@@ -98,12 +99,18 @@ class HealthCheck:
             for group in groups:
                 Comm(group).max(stacked)  # type: ignore[arg-type]
             samples.update(zip(names, stacked, strict=True))
+        names, figures = list(samples), []
+        for start in range(0, len(names), _JUDGED_AT_ONCE):
+            figures += self._judge({name: samples[name] for name in names[start : start + _JUDGED_AT_ONCE]}, recipe)
+        return Health(dict(zip(names, figures, strict=True)))
+
+    def _judge(self, samples: dict[str, Tensor], recipe: Recipe) -> list[WeightHealth]:
         now = torch.stack(list(samples.values())).view(torch.float32).view(-1, _SIDE, _SIDE)
-        earlier = [self._earlier.get(name, sample) for name, sample in zip(masters, now.cpu(), strict=True)]
-        self._earlier = dict(zip(masters, now.cpu(), strict=True))
-        before = _as_first_updated(torch.stack(earlier), now, recipe)
-        figures = _figures(before, now, lambda x: quantize(x, recipe).planes[recipe.planes[0]].dequantize())
-        return Health(dict(zip(masters, figures, strict=True)))
+        on_host = dict(zip(samples, now.cpu(), strict=True))
+        earlier = torch.stack([self._earlier.get(name, sample) for name, sample in on_host.items()])
+        self._earlier |= on_host
+        before = _as_first_updated(earlier, now, recipe)
+        return _figures(before, now, lambda x: quantize(x, recipe).planes[recipe.planes[0]].dequantize())
 
     def _own_part(self, name: str, master: Master, device: torch.device) -> Tensor:
         """The float32 bits of the sample's elements that this rank holds."""
