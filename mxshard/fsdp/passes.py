@@ -96,7 +96,7 @@ class Passes:
         for cast in casts:
             cast.has_current_seams = False
             for watch in self._starts.values():
-                watch.finish(cast.params)
+                watch.finish(cast.params, cast.master)
         if not self._backward_seen:
             self._backward_seen = True
             self._late.fetch()
@@ -123,9 +123,10 @@ class Passes:
         for cast in self._scope:
             cast.has_current_seams = False
 
-    def _sample_masters(self) -> None:
+    def _sample_masters(self, outermost: tuple[nn.Module, ...]) -> None:
         """The samples reach the host during the forward pass, and are read when a group's backward pass ends."""
-        for offloaded in (False, True) if torch.is_grad_enabled() else ():
+        may_train = torch.is_grad_enabled() or outermost[0].training  # a reentrant checkpoint runs it without gradients
+        for offloaded in (False, True) if may_train else ():
             if casts := tuple(cast for cast in self._scope if cast.is_offloaded == offloaded):
                 if casts not in self._starts:
                     self._starts[casts] = StartWatch(casts[0].recipe)

@@ -52,6 +52,9 @@ class GroupCast:
             changed = (checksums(self._masters()) != self._checksums).any()
             packet[:1].bitwise_or_(changed.to(torch.uint8) * STALE_SEAMS)
 
+    def master(self, name: str) -> Tensor:
+        return self.params[name].master()
+
     def _masters(self) -> list[Tensor]:
         return [param.master() for param in self._held]
 

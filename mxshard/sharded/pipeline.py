@@ -32,7 +32,6 @@ class MasterWatch:
     """Kernels hold the masters' addresses. This notices that their memory was replaced, freed, shrunk or reshaped."""
 
     def __init__(self, masters: Sequence[Tensor]) -> None:
-        self._storages = [master.untyped_storage() for master in masters]
         self._state = self._read(masters)
 
     def unchanged(self, masters: Sequence[Tensor]) -> bool:
@@ -40,7 +39,7 @@ class MasterWatch:
 
     def _read(self, masters: Sequence[Tensor]) -> list[list[Any]]:
         """All that a kernel assumes of the masters. It is read at every cast, so the loops are left to `map`."""
-        sizes = list(map(torch.UntypedStorage.nbytes, self._storages))
+        sizes = list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, masters)))
         return [sizes, *(list(map(reading, masters)) for reading in _READINGS)]  # type: ignore[arg-type]
 
 

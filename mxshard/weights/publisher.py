@@ -32,7 +32,7 @@ class Publisher:
         """Readies them for an update. If the body waits for the device, this adds no wait of its own."""
         self._starts.start(self._masters)
         yield
-        self._starts.finish(self._masters)
+        self._starts.finish(self._masters, self._masters.__getitem__)
 
     def gather(self, *, cast: bool = False) -> dict[str, MXTensor]:
         """Collective. Without `cast`, the caster's last cast is used."""

@@ -7,7 +7,8 @@ they are first moved off the tie. A value that was already quantized is in the m
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping
+import weakref
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import torch
@@ -35,7 +36,8 @@ def move_off_ties(master: Tensor, sample: Ints, recipe: Recipe) -> None:
     """
     is_fp16 = (sample[sample & _BELOW_FP16 == 0] & _BELOW_BF16).any()
     step, distance = _step_of(recipe), (_BELOW_FP16 if is_fp16 else _BELOW_BF16) // 2
-    for bits in master.detach().view(-1).view(torch.int32).split(_MOVED_AT_ONCE):
+    # Through `.data`, since a backward pass that is under way may have saved the master, as for a penalty on it.
+    for bits in master.data.view(-1).view(torch.int32).split(_MOVED_AT_ONCE):
         is_tie = (bits & (step - 1) == step // 2) & (bits & _EXPONENT != 0)
         bits += is_tie * torch.where(bits & step != 0, distance, -distance).int()
 
@@ -66,6 +68,7 @@ class StartWatch:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._is_first, self._has_warned = recipe, True, False
         self._addresses: list[int] = []
+        self._names: list[str] = []  # of the rows of the copy
         self._views: list[Tensor] = []
         self._copy: Tensor | None = None
         self._copied: torch.cuda.Event | None = None
@@ -76,18 +79,20 @@ class StartWatch:
         self._copy, self._due = None, {}
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
-        if (addresses := list(map(Tensor.data_ptr, masters.values()))) != self._addresses:
-            self._addresses = addresses
+        if (addresses := list(map(Tensor.data_ptr, masters.values()))) != self._addresses or not self._views:
             # The cast reports a master that is unsound, on all ranks.
-            self._masters = {name: each for name, each in masters.items() if each.data_ptr() and each.is_contiguous()}
-            views = list(map(sample_of, self._masters.values()))
-            self._views = [each for view in views for each in (view, view.new_zeros(SAMPLES - len(view))) if len(each)]
+            sound = {name: each for name, each in masters.items() if each.data_ptr() and each.is_contiguous()}
+            parts = map(sample_of, sound.values())
+            views = [each for part in parts for each in (part, part.new_zeros(SAMPLES - len(part))) if len(each)]
+            self._addresses, self._names, self._views = addresses, list(sound), views
+            # The views must not keep the memory of a model that has left the device.
+            self._on_release = [weakref.ref(each, lambda _: views.clear()) for each in sound.values()]
         if self._views:
             samples = torch.cat(self._views).float()
             self._copy = samples.to("cpu", non_blocking=True)
             self._copied = torch.cuda.current_stream(samples.device).record_event() if samples.is_cuda else None
 
-    def finish(self, names: Collection[str]) -> None:
+    def finish(self, names: Collection[str], master_of: Callable[[str], Tensor]) -> None:
         """Prepares the named masters for an update."""
         if self._copy is not None:
             if self._copied is not None:
@@ -95,17 +100,17 @@ class StartWatch:
             self._examine(self._copy.view(torch.int32).view(-1, SAMPLES).numpy())
             self._copy, self._is_first = None, False
         for name in self._due.keys() & names if self._due else ():
-            move_off_ties(self._masters[name], self._due.pop(name), self._recipe)
+            master, sample = master_of(name), self._due.pop(name)
+            if master.dtype == torch.float32 and self._recipe.round_through != torch.bfloat16:
+                move_off_ties(master, sample, self._recipe)
 
     def _examine(self, samples: Ints) -> None:
         step = _step_of(self._recipe)
         is_partly_loaded = is_in_16_bits(samples[..., None]).mean(1) >= _LOADED_SHARE
         is_loaded = is_in_16_bits(samples) | (is_partly_loaded & (samples & (step - 1) == step // 2).any(1))
-        names = list(self._masters)
         for index in np.flatnonzero(is_loaded | self._is_first):
-            name, sample = names[index], samples[index]
-            is_rounded = self._masters[name].dtype != torch.float32 or self._recipe.round_through == torch.bfloat16
-            if is_loaded[index] and not is_rounded:
+            name, sample = self._names[index], samples[index]
+            if is_loaded[index]:
                 self._due[name] = sample
             if not self._has_warned and was_quantized(sample):
                 self._has_warned = True

@@ -12,11 +12,14 @@ from ranks import BACKENDS, rank_device, run_ranks
 from sharding import masters_of, shard
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 import mxshard as mx
-from mxshard.weights.starting_points import move_off_ties
+from mxshard.sharded.pipeline import MasterWatch
+from mxshard.weights.starting_points import StartWatch, move_off_ties
 
 SHAPES = (200, 330), (3, 70, 96)
 RECIPES = [
@@ -160,6 +163,43 @@ def test_offloaded_masters_updates_by_hand_and_partly_loaded_weights(backend):
     run_ranks(2, other_ways_to_train, backend=backend)
 
 
+def test_watches_do_not_keep_masters_that_have_left_the_device(device):
+    masters = {name: each.to(device) for name, each in weights().items()}
+    storages = [StorageWeakRef(each.untyped_storage()) for each in masters.values()]
+    watches = StartWatch(mx.SQUARE), MasterWatch(list(masters.values()))
+    watches[0].start(masters)
+    masters.clear()
+    assert all(storage.expired() for storage in storages)
+
+
+def checkpoints_blocks_that_are_roots():
+    (run := Run("fsdp", weights())).step()
+    model = nn.Sequential(*(fully_shard(Drifting(*pair).to(rank_device()), mesh=mesh()) for pair in weights().items()))
+    mx.enable_fsdp(model)
+    loss = torch.zeros((), device=rank_device(), requires_grad=True)
+    for block in model:
+        loss = checkpoint(block, loss, use_reentrant=True)
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1e-8).step()
+    assert_equal(masters_of(model), run.masters())
+
+
+def regularizes_the_masters():
+    run = Run("fsdp", weights())
+    penalty = sum(param.to_local().square().sum() for param in run.model.parameters())
+    run.model(penalty).backward()
+
+
+def mesh():
+    return init_device_mesh(rank_device().type, (dist.get_world_size(),))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", [checkpoints_blocks_that_are_roots, regularizes_the_masters])
+def test_watching_for_ties_suits_other_training_loops(backend, case):
+    run_ranks(1, case, backend=backend)
+
+
 @pytest.mark.parametrize("recipe", RECIPES[:4], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_moving_ties_keeps_the_bytes_and_the_values_of_every_16_bit_number(recipe, dtype):
@@ -275,6 +315,18 @@ def test_health_is_the_same_on_every_rank_and_for_every_cut(backend):
     assert 0.85 < moved.weights["0.weight"].movement < 1.15
     assert moved.summary()["flushed_worst"] == moved.weights["1.weight"].flushed and len(first.summary()) == 4
     assert [line.split()[0] for line in str(moved).splitlines()] == ["weight", "0.weight", "1.weight", "mean"]
+
+
+def test_health_judges_many_weights_a_few_at_a_time(monkeypatch):
+    results = []
+    for at_once in (2, 1):
+        monkeypatch.setattr("mxshard.weights.health._JUDGED_AT_ONCE", at_once)
+        model = nn.Sequential(*(Drifting(*pair) for pair in weights().items()))
+        (optimizer := mx.ZeroOptimizer(model, torch.optim.SGD, lr=2e-4)).health()
+        model(torch.zeros(())).backward()
+        optimizer.step()
+        results.append(optimizer.health())
+    assert results[0] == results[1] and len(results[0].summary()) == 6
 
 
 def test_health_of_a_small_weight_is_exact_and_shows_a_stall():

@@ -122,7 +122,7 @@ def _in_backward() -> bool:
 
 
 def watch_passes(
-    model: nn.Module, begin: Callable[[tuple[nn.Module, ...]], None], begun: Callable[[], None]
+    model: nn.Module, begin: Callable[[tuple[nn.Module, ...]], None], begun: Callable[[tuple[nn.Module, ...]], None]
 ) -> Callable[[], None]:
     """Calls `begin` with the outermost sharded modules of each forward pass. Returns a function that stops this.
 
@@ -139,7 +139,7 @@ def watch_passes(
                 return root_pre_forward(*args)
             begin(state._modules)
             inputs = root_pre_forward(*args)
-            begun()
+            begun(state._modules)
             return inputs
 
         state._root_pre_forward = announce_and_run
