@@ -215,7 +215,7 @@ def test_a_model_takes_a_handful_of_launches(kernel_device, monkeypatch):
     monkeypatch.setattr(mx.kernels.launcher, "launch", lambda kernel, grid, *args, **constants: launches.append(grid))
     shapes = [(32 * rows, 128 * cols) for rows in range(1, 11) for cols in range(1, 11)]
     mx.ShardCaster([mx.Shard(torch.empty(shape, device=kernel_device), shape) for shape in shapes]).cast()
-    assert launches == [(55 * 55,)]
+    assert launches == [(55 * 55, 1, 1)]
 
 
 @pytest.mark.parametrize("dtype", samples.DTYPES)
