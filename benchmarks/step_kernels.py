@@ -21,7 +21,7 @@ from mxshard.tensors.operands import cast_tokens, largest_scale, shift_weights, 
 
 
 def unpacking(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
-    packing = pack_evenly([Chunks((ROWS, COLS), 0, 8)], ["square"])
+    packing = pack_evenly([Chunks((ROWS, COLS), 0, 8)], mx.SQUARE.formats)
     (place,), packets = packing.places, data.new_zeros(8, packing.size)
     packets[:, place.data :] = data.view(8, -1)
     packets[:, place.scales :][:, : place.scales_in_part] = scales.view(8, -1)

@@ -40,12 +40,8 @@ def result_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
 
 def can_read(x: Any, *weights: Any) -> bool:
     """A subclass of another library's keeps its own product."""
-    if (
-        not (type(x) in (Tensor, nn.Parameter, AsyncCollectiveTensor) or is_traced(x))
-        or is_transformed()
-        or x.is_nested
-        or x.is_sparse
-    ):
+    is_plain = type(x) in (Tensor, nn.Parameter, AsyncCollectiveTensor) or is_traced(x)
+    if not is_plain or is_transformed() or x.is_nested or x.is_sparse:
         return False
     for weight in weights:
         if isinstance(weight, ByteBacked):

@@ -119,7 +119,7 @@ class _CastPart:
         self._names, self._recipe = list(pieces), recipe
         bounds = np.stack([each.cut.bounds for each in pieces.values() if each.cut], 1)
         self._cuts = Cuts([each.shape for each in pieces.values()], bounds[:-1], bounds[1:])
-        self._packing = data, scales, self.size = pack_tightly(self._cuts, recipe.planes, True, slice(None))
+        self._packing = data, scales, self.size = pack_tightly(self._cuts, recipe.formats, True, slice(None))
         owned = {name: each.values for name, each in pieces.items() if each.values.numel()}
         self._masters = [values.to(device).contiguous() for values in owned.values()]
         layouts = [MasterLayout(name, values.numel()) for name, values in owned.items()]

@@ -50,7 +50,7 @@ class GroupGather:
 
     def _add_to_packet(self, params: dict[str, Param]) -> EvenPacking:
         chunks = [Chunks.of(param.shape, param.shard_dim, self._comm.size) for param in params.values()]
-        packing, start = pack_evenly(chunks, self.recipe.planes), self.packet_size
+        packing, start = pack_evenly(chunks, self.recipe.formats), self.packet_size
         for name, place in zip(params, packing.places, strict=True):
             self._places[name] = place._replace(data=start + place.data, scales=start + place.scales)
         self.packet_size += packing.size

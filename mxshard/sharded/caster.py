@@ -70,7 +70,7 @@ class ShardCaster:
         comm = group if isinstance(group, Comm) else Comm(group)
         self._cuts, self.device = agree_on_cuts(shards, recipe, exchange, comm)
         self.shards, self.recipe, self.exchange = tuple(shards), recipe, exchange
-        self._packing = pack_tightly(self._cuts, recipe.planes, exchange == "seams", slice(comm.rank, comm.rank + 1))
+        self._packing = pack_tightly(self._cuts, recipe.formats, exchange == "seams", slice(comm.rank, comm.rank + 1))
         given = {f"shards[{index}].master": shard.master for index, shard in enumerate(shards)}
         held = {name: master for name, master in given.items() if master is not None and master.numel()}
         self.masters = list(held.values())
@@ -150,5 +150,5 @@ class ShardCaster:
 
     @functools.cached_property
     def _assembly(self) -> Assembly:
-        packing = pack_tightly(self._cuts, self.recipe.planes, self.exchange == "seams", slice(None))
+        packing = pack_tightly(self._cuts, self.recipe.formats, self.exchange == "seams", slice(None))
         return Assembly(self._cuts, packing, self.recipe, self.pipeline.exchange)

@@ -25,14 +25,13 @@ class Packing(NamedTuple):
     size: int
 
 
-def pack_tightly(cuts: Cuts, planes: Sequence[str], with_scales: bool, ranks: slice) -> Packing:
+def pack_tightly(cuts: Cuts, formats: Sequence[Format], with_scales: bool, ranks: slice) -> Packing:
     """Each rank's fragments end to end, after one vector that is left for the caster's status.
 
     A fragment starts at the same offset from an alignment boundary as its shard does in the weight, so stores are
     aligned wherever the weight is cut. Offsets are worked out for `ranks` only; the size fits every rank.
     """
     stack, starts, stops, *_ = cuts.patterns
-    formats = [Format(plane) for plane in planes]
     length = formats[0].code_bytes(stops - starts)
     align = np.select([length == 0, length < _LARGE], [1, VECTOR], default=LINE)
     room = length + align - 1
@@ -53,6 +52,7 @@ class ChunkPlace(NamedTuple):
     data: int
     scales: int
     scales_in_part: int
+    data_in_part: int
 
 
 class EvenPacking(NamedTuple):
@@ -65,21 +65,21 @@ class EvenPacking(NamedTuple):
     def own(self, rank: int) -> tuple[Cuts, Packing]:
         """The same as flat shards, with each part of a weight counted as a weight."""
         shapes, bounds, data, scales = [], [], [], []
-        for chunks, data_at, scales_at, scales_in_part in self.places:
+        for chunks, data_at, scales_at, scales_in_part, data_in_part in self.places:
             shapes += [chunks.part_shape(rank)] * chunks.parts
             bounds += [chunks.bounds(rank)] * chunks.parts
-            data += [data_at + part * chunks.elements for part in range(chunks.parts)]
+            data += [data_at + part * data_in_part for part in range(chunks.parts)]
             scales += [scales_at + part * scales_in_part for part in range(chunks.parts)]
         edges = np.stack(bounds, 1)
         return Cuts(shapes, edges[:-1], edges[1:]), Packing(np.array([[data]]), np.array([[scales]]), self.size)
 
 
-def pack_evenly(weights: Sequence[Chunks], planes: Sequence[str]) -> EvenPacking:
-    formats = [Format(plane) for plane in planes]
+def pack_evenly(weights: Sequence[Chunks], formats: Sequence[Format]) -> EvenPacking:
     in_part = [max(chunks.scale_count(format.block) for format in formats) for chunks in weights]
-    scale_sizes = np.array([chunks.parts for chunks in weights]) * in_part
-    data_sizes = round_up(np.array([formats[0].code_bytes(chunks.parts * chunks.elements) for chunks in weights]), LINE)
+    data_in_part = [formats[0].code_bytes(chunks.elements) for chunks in weights]
+    parts = np.array([chunks.parts for chunks in weights])
+    scale_sizes, data_sizes = parts * in_part, round_up(parts * data_in_part, LINE)
     scales_end = round_up(VECTOR + int(scale_sizes.sum()), LINE)
     scales, data = VECTOR + offsets_of(scale_sizes), scales_end + offsets_of(data_sizes)
-    places = tuple(map(ChunkPlace, weights, data.tolist(), scales.tolist(), in_part))
+    places = tuple(map(ChunkPlace, weights, data.tolist(), scales.tolist(), in_part, data_in_part))
     return EvenPacking(places, scales_end, scales_end + int(data_sizes.sum()))

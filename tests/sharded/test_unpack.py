@@ -54,7 +54,7 @@ def test_random_chunks(seed, device):
     recipe = mx.Recipe((plane,), samples.ELEMENTS[seed == 3])
     chunks = [random_chunks(rng, world) for _ in range(3)]
     weights = [samples.weight(each.shape, seed=seed, wild=rng.random() < 0.3) for each in chunks]
-    packing = pack_evenly(chunks, recipe.planes)
+    packing = pack_evenly(chunks, recipe.formats)
     packets = packets_of([Rank(rank, weights, packing, recipe, device) for rank in range(world)], packing)
     assert not packets[:, 0].any()
 
@@ -80,7 +80,7 @@ def test_weights_leave_the_gather_ready_for_their_products(seed, device):
     chunks = [Chunks.of(shape, int(index == 3), world) for index, shape in enumerate(shapes)]
     weights = [samples.weight(shape, seed=seed + index) * 3**index for index, shape in enumerate(shapes)]
     weights[4][-1, -1] = weights[5][-1, -1] = weights[3][0, -1] = 1e5
-    packing = pack_evenly(chunks, ["square"])
+    packing = pack_evenly(chunks, mx.SQUARE.formats)
     packets = packets_of([Rank(rank, weights, packing, mx.SQUARE, device) for rank in range(world)], packing)
     unpacker = Unpacker(packing.places, dtype, device, [(5,), (1,), (4,), (2, 0)])
     assert unpacker.products == [(5,), (4,), (2, 0)]
@@ -99,7 +99,7 @@ def test_weights_leave_the_gather_ready_for_their_products(seed, device):
 
 
 def test_a_seam_scale_that_moved_after_the_exchange_gives_nan_and_sets_the_status(device):
-    weight, packing = samples.weight((40, 64)), pack_evenly([Chunks((40, 64), 0, 2)], ["square"])
+    weight, packing = samples.weight((40, 64)), pack_evenly([Chunks((40, 64), 0, 2)], mx.SQUARE.formats)
     ranks = [Rank(rank, [weight], packing, mx.SQUARE, device) for rank in range(2)]
     ranks[1].masters[0][0, 40] = 1e6  # row 20, in a block that both ranks share
     ranks[1].masters[0][15, 0] = weight[35, 0] = 1e6  # in a block of its own
