@@ -126,8 +126,8 @@ class ByteBacked(Tensor):
         return values.as_strided(shape, strides, offset)
 
     def data_ptr(self) -> int:
-        """Another library's kernel would otherwise be given a null pointer."""
-        if is_traced(self.codes):
+        """Another library's kernel would otherwise be given a null pointer. Checkpoints ask a shard for it too."""
+        if is_traced(self.codes) or self.largest is None:
             return 0
         fix = 'frozen="masters"' if self.encoding.is_frozen else 'compute="auto" or "decoded"'
         raise RuntimeError(
