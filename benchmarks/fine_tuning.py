@@ -146,6 +146,7 @@ def _curves(start: nn.Module, method: str, batches: list[Batch]) -> dict[str, An
             if method == "DPO" and set_up != TIES_LEFT:
                 with torch.no_grad():
                     references = [_log_probabilities(model, batch) for batch in batches]
+                model.reshard()  # type: ignore[operator]  # or the optimizer would be given the gathered parameters
             curves[set_up] = _train(model, RATES[method], batches, references)
         print(f"{method}, {set_up}: held-out loss {curves[set_up]['held_out']}", flush=True)
     return curves

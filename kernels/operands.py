@@ -21,7 +21,7 @@ from mxshard.kernels.launcher import Prepared, allocator_on, format_of
 from mxshard.kernels.per_tensor import scale_for
 
 # (height, width, warps, columns that a thread loads at once) of a tile, tuned on Hopper
-SHAPES = {"transpose": (128, 128, 4, 16), "shift": (32, 256, 4, 16), "shift and transpose": (128, 128, 4, 16)}
+SHAPES = {"transpose": (128, 128, 8, 16), "shift": (32, 256, 4, 16), "shift and transpose": (128, 128, 4, 16)}
 # For a token's cast: the most columns that stay in registers, and the columns for each warp.
 ROWS = {"cast": (32768, 1024), "activation": (32768, 1024), "derivative": (16384, 512)}
 _LOOPED_AT_ONCE = 4096

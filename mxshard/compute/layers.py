@@ -118,7 +118,8 @@ def unbind(model: nn.Module) -> None:
 
 def has_own_forward(module: nn.Module) -> bool:
     """Whether it has its class's forward, or the one that is bound here."""
-    function = getattr(module.forward, "__func__", None)
+    forward = module.forward  # torch 2.11's compiler cannot read `__func__` through `getattr`
+    function = forward.__func__ if isinstance(forward, types.MethodType) else None
     return function is type(module).forward or function in (_forward_of_a_linear_layer, _forward_of_a_gated_mlp)
 
 

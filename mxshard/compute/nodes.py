@@ -15,11 +15,10 @@ _NOT_KEPT: Any = None, None  # in place of a cast that no weight's gradient need
 
 def _unflattened(y: Tensor, like: torch.Size) -> Tensor:
     """As in torch's own linear, the result is not a view: a write in place would drop the hooks of one."""
-    if len(like) == 2:
-        return y
     if torch.compiler.is_compiling():
+        # Always a new tensor: torch 2.11 gives zero gradients to a node whose result is also one of its intermediates.
         return torch.ops.aten._unsafe_view.default(y, (*like[:-1], y.shape[1]))
-    return _unsafe_view(y, (*like[:-1], -1))
+    return y if len(like) == 2 else _unsafe_view(y, (*like[:-1], -1))
 
 
 class Linear(torch.autograd.Function):

@@ -161,8 +161,11 @@ def _under_scale(data: Tensor, grid: Tensor | None, byte: Tensor) -> Tensor:
 def _emulate_scaled_mm(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    # In FP64 the sums are exact, so a token's result does not depend on how the library splits the rows.
-    product = torch.mm(a.double(), b.double()).float().mul_(a_scale).mul_(b_scale)
+    """A GEMM with a scale for each row: on the CPU, and for results other than BF16, which a GPU's cannot write."""
+    if a.is_cuda:
+        product = torch._scaled_mm(a, b, a_scale.new_ones(()), b_scale[0, 0], None, None, FP32, True).mul_(a_scale)
+    else:  # in FP64 the sums are exact, so a token's result does not depend on how the library splits the rows
+        product = torch.mm(a.double(), b.double()).float().mul_(a_scale).mul_(b_scale)
     return (product if bias is None else product.add_(bias)).to(dtype)
 
 
@@ -170,10 +173,6 @@ def multiply(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
 ) -> Tensor:
     """`a @ b + bias` of FP8 matrices. `fast` lets the tensor cores keep their own, shorter, running sums."""
-    if not a.is_cuda:
-        return _emulate_scaled_mm(a, a_scale, b, b_scale, bias, dtype)
-    if dtype == torch.bfloat16 or not a_scale.dim():
+    if a.is_cuda and (dtype == torch.bfloat16 or not a_scale.dim()):
         return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, dtype, fast)  # `F.scaled_mm` adds host time
-    # With a scale for each row, the GEMM gives only BF16 on every release of torch.
-    product = torch._scaled_mm(a, b, a_scale.new_ones(()), b_scale[0, 0], None, None, FP32, fast) * a_scale
-    return (product if bias is None else product.add_(bias)).to(dtype)
+    return _emulate_scaled_mm(a, a_scale, b, b_scale, bias, dtype)

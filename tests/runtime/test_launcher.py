@@ -28,7 +28,7 @@ def test_only_known_releases_are_called_directly(release, later, monkeypatch):
     monkeypatch.setattr(launcher.triton, "__version__", release)
     monkeypatch.setattr(launcher, "_variants", {})
     monkeypatch.setattr(launcher, "_current_stream", lambda index: 0)
-    monkeypatch.setattr(launcher, "_current_device", lambda: 0)
+    monkeypatch.setattr(launcher, "current_device", lambda: 0)
     monkeypatch.setattr(torch.version, "hip", None)
     kernel, buffer, device = Kernel(), torch.ones(4), torch.device("cuda", 0)
     prepared = launcher.Prepared(kernel, (1,), device, 4)

@@ -79,7 +79,7 @@ def launch_everything():
     mx.quantize(ragged)
     scales = mx.amax_grids(64, 259)[0].to(torch.uint8)
     mx.partial_cast(ragged.view(-1), torch.empty(64 * 259, dtype=torch.uint8), None, scales, None, 64, 259, 0)
-    packing = pack_evenly([Chunks((64, 256), 0, 2)], mx.SQUARE.formats)
+    packing = pack_evenly([Chunks((96, 256), 0, 2)], mx.SQUARE.formats)
     packets = torch.zeros(2, packing.size, dtype=torch.uint8)
     for dtype in (torch.bfloat16, torch.uint8):
         unpacker = Unpacker(packing.places, dtype, x.device, [(0,)])
