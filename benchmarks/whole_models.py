@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import functools
 import gc
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -46,10 +45,14 @@ MODELS = {
 class Trainer:
     """One model. mxshard is switched on for a round at a time, so all set-ups share its memory."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, liger: bool = False) -> None:
         torch.manual_seed(0)
         with torch.device("cuda"):
             self.model = transformers.AutoModelForCausalLM.from_config(config)
+        if liger:
+            from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+            _apply_liger_kernel_to_instance(self.model)
         for module in (*self.model.model.layers, self.model):
             fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
@@ -81,11 +84,11 @@ def milliseconds(call: Callable[[], None]) -> float:
     began = time.perf_counter()
     call()
     torch.cuda.synchronize()
-    return 1e3 * (time.perf_counter() - began)
+    return round(1e3 * (time.perf_counter() - began), 1)
 
 
-def compare(trainer: Trainer, counts: tuple[int, ...], names: list[str], rounds: int, steps: int = 3) -> Row:
-    """Set-ups take turns, so that drift falls on all of them. A step that follows a change is not timed."""
+def compare(trainer: Trainer, counts: tuple[int, ...], names: list[str], rounds: int, steps: int = 2) -> Row:
+    """Set-ups take turns, and the first step after a change is not timed. A shared host drifts, so the best counts."""
     calls = {f"{count} tokens": functools.partial(trainer.step, trainer.batch(count)) for count in counts}
     calls["generate"] = functools.partial(trainer.generate, trainer.batch(16))
     times: dict[tuple[str, str], list[float]] = {(case, name): [] for case in calls for name in names}
@@ -103,7 +106,7 @@ def compare(trainer: Trainer, counts: tuple[int, ...], names: list[str], rounds:
             raise Refusal(f"{name} gave a loss of {trainer.loss}")
     return {
         case: {
-            name: {"ms": round(statistics.median(times[case, name]), 1), "peak_bytes": peaks[case, name]}
+            name: {"ms": min(times[case, name]), "all_ms": times[case, name], "peak_bytes": peaks[case, name]}
             for name in names
         }
         for case in calls
@@ -131,15 +134,16 @@ def main(args: argparse.Namespace, world: World) -> None:
         gc.collect()
         torch.cuda.empty_cache()
         config, counts = MODELS[model]
-        results[model] = compare(Trainer(config), counts, args.set_ups, args.rounds)
+        results[model] = compare(Trainer(config, args.liger), counts, args.set_ups, args.rounds)
         world.say(describe(model, results[model]))
-        save(args.output / "whole-models.json", results)
+        save(args.output / f"whole-models{'-liger' * args.liger}.json", results)
 
 
 if __name__ == "__main__":
     parser = Parser("benchmarks.whole_models", __doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=list(SET_UPS))
-    parser.add_argument("--rounds", type=positive, default=2)
+    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--liger", action="store_true", help="patch every set-up with Liger's kernels")
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="FOLDER")
     run(parser, main)

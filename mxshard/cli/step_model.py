@@ -12,10 +12,10 @@ from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT, SQUARE_FORMAT
 _BF16_GEMM, _FP8_GEMM, _ATTENTION, _MEMORY = 670e12, 1250e12, 380e12, 2.8e12
 # Bytes that eager elementwise kernels move in a step, for each element of these activations.
 _PER_RESIDUAL, _PER_HIDDEN, _PER_LOGIT = 120, 32, 30
-_PER_FP8_OPERAND = 6  # measured, read again, and written in both orientations
+_PER_FP8_OPERAND, _PER_FUSED_HIDDEN = 5, 19  # cast and then transposed; and the same inside a fused MLP
 _OPTIMIZER_BYTES = 30  # of fused AdamW, for each master
 # The host's time for a layer, against BF16's.
-_HOST_WITH_FP8, _HOST_WITH_GRADIENTS = 0.3, 0.05
+_HOST_WITH_FP8, _HOST_WITH_GRADIENTS = 0.17, 0.05
 _MXFP8_GRADIENT_BYTES = ROW_FORMAT.nbytes((1, ROW_BLOCK)) / ROW_BLOCK
 
 
@@ -110,14 +110,16 @@ def estimate(shape: Shape, workload: Workload, options: Options) -> Step:
 
 def _layer_kernels(shape: Shape, workload: Workload, options: Options) -> float:
     time = 7 * workload.tokens * workload.sequence * shape.query / _ATTENTION
-    moved = workload.tokens * (_PER_RESIDUAL * shape.dim + _PER_HIDDEN * shape.hidden)
+    is_fused = options.fp8 and shape.fp8_matrices()[-1]
+    per_hidden = _PER_FUSED_HIDDEN if is_fused else _PER_HIDDEN
+    moved: float = workload.tokens * (_PER_RESIDUAL * shape.dim + per_hidden * shape.hidden)
     moved += shape.in_layer * ((4 if options.weights else 8) + 2 + options.reduce_bytes + 6 * options.gradients)
     for index, ((inputs, outputs), fits) in enumerate(zip(shape.matrices(), shape.fp8_matrices(), strict=True)):
         is_fp8 = options.fp8 and fits
         time += 6 * workload.tokens * inputs * outputs / (_FP8_GEMM if is_fp8 else _BF16_GEMM)
-        shares_its_input = index in (1, 2, 5)
         if is_fp8:
-            moved += _PER_FP8_OPERAND * workload.tokens * (outputs + (0 if shares_its_input else inputs))
+            # Attention's four layers cast both their sides. The MLP's three cast its input and its output.
+            moved += _PER_FP8_OPERAND * workload.tokens * (inputs + outputs if index < 4 else 2 * shape.dim / 3)
             moved += 2 * inputs * outputs  # two shifts, less the decoding that they replace
     return time + moved / _MEMORY
 

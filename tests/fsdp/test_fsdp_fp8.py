@@ -1,6 +1,7 @@
 """compute="fp8" under FSDP2, on real ranks."""
 
 import copy
+import importlib.util
 import itertools
 
 import oracle
@@ -177,6 +178,33 @@ def hugging_face_models():
 
 def test_hugging_face_models_train_and_generate():
     run_ranks(2, hugging_face_models)
+
+
+def with_ligers_kernels():
+    import transformers
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    compute.SHORTEST_SIDE, compute.fewest_tokens = 32, lambda *_, **__: 16
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 32}
+    config, gradients = transformers.Qwen3Config(**sizes, num_attention_heads=4, num_key_value_heads=2), {}
+    ids = torch.arange(64, device=rank_device()).view(2, 32)
+    for patches_swiglu, mode in itertools.product((False, True), ("decoded", "auto", "fp8")):
+        torch.manual_seed(0)
+        model = transformers.Qwen3ForCausalLM(config).to(rank_device())
+        _apply_liger_kernel_to_instance(model, swiglu=patches_swiglu)
+        policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        report = mx.enable_fsdp(fully_shard(model, mp_policy=policy), compute=mode).report()
+        model(ids, labels=ids).loss.backward()
+        gradients[mode] = torch.cat([param.grad.to_local().flatten() for param in model.parameters()])
+        if mode != "decoded":
+            assert len(report.fp8) == 7 and (patches_swiglu or "in a gated MLP" in str(report))
+            assert 0 < (gradients[mode] - gradients["decoded"]).norm() < 0.15 * gradients["decoded"].norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs Liger")
+def test_ligers_kernels():
+    run_ranks(1, with_ligers_kernels, backend="nccl")
 
 
 def refusals():
