@@ -69,7 +69,8 @@ def trainer_of(kind, model, options=(), *, lora=False, reference=None, **setting
     defaults |= {"per_device_train_batch_size": 2, "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
     arguments = {"train_dataset": examples_for(kind), "eval_dataset": examples_for(kind)}
     if kind in ("GRPO", "RLOO"):
-        defaults |= {"beta": 0.1, "num_generations": 2, "max_completion_length": 2, "max_steps": 3}
+        defaults |= {"beta": 0.1, "num_generations": 2, "max_completion_length": 2}
+        defaults["learning_rate"] = 5e-2  # some releases compute the KL in BF16, where a small one is 0
         arguments["reward_funcs"] = reward
     if lora:
         arguments["peft_config"] = LoraConfig(target_modules="all-linear")
@@ -84,8 +85,8 @@ def logged(trainer, key):
 
 
 def assert_starts_at_its_reference(trainer, key):
-    first, *later = logged(trainer, key)
-    assert first == 0 and later[-1] != 0, (first, later)
+    first, second = logged(trainer, key)
+    assert first == 0 and second != 0, (first, second)
 
 
 def check_each_trainer(kinds, set_ups=(FULL, LORA, LORA_ON_BYTES)):
