@@ -129,7 +129,9 @@ def tensor_parallel():
     mesh = init_device_mesh(rank_device().type, (2, 2), mesh_dim_names=("dp", "tp"))
 
     def integers(*shape, seed):
-        return randn(*shape, seed=seed).mul(4).round().clamp(-7, 7).index_fill(-1, torch.arange(0, shape[-1], 32), 7)
+        values = randn(*shape, seed=seed).mul(4).round().clamp(-7, 7)
+        values[..., ::32] = 7
+        return values
 
     gathered = ColwiseParallel(output_layouts=torch.distributed.tensor.Replicate())
     scattered = RowwiseParallel(input_layouts=torch.distributed.tensor.Replicate())
