@@ -13,7 +13,7 @@ from mxshard.cli.step_model import Options, Shape, Workload, estimate
 
 MEASURED = Path(__file__).parent.parent / "docs" / "results"
 ALONE = Workload(16384, 4096, 1, 8, 370e9, 360e9, 3e-6, 9e-3)
-LLAMA_3_8B, LLAMA_3_70B = Shape(32, 4096, 14336, 4096, 1024, 128256), Shape(80, 8192, 28672, 8192, 1024, 128256)
+LLAMA_3_8B = Shape(32, 4096, 14336, 4096, 1024, 128256)
 TINYLLAMA = Shape(22, 2048, 5632, 2048, 256, 32000)
 LLAMA_3_2_1B = Shape(16, 2048, 8192, 2048, 512, 128256, True)
 OPTIONS = {
@@ -29,7 +29,7 @@ NETWORKS = {"NVLink": 8 * 370e9, "InfiniBand": 360e9, "Ethernet": 11e9}  # what 
 
 def _cases() -> Iterator[tuple[str, str, Shape, Workload]]:
     """(file, case, shape, job)"""
-    small = {"1B": (LLAMA_3_2_1B, 16), "8B": (LLAMA_3_8B, 4), "70B": (LLAMA_3_70B, 2)}
+    small = {"1B": (LLAMA_3_2_1B, 16), "8B": (LLAMA_3_8B, 4)}
     for name, (shape, layers) in small.items():
         yield "fp8-steps", name, shape._replace(layers=layers, vocab=256), ALONE
     for ranks in (8, 64):
