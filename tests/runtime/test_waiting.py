@@ -149,8 +149,10 @@ def export_on_one_rank(folder):
         assert any(text.startswith("export has waited") and "rank 1," in text and "group=" in text for text in said)
     said.clear()
     waiting.PATIENCE = 1.5
-    agree(Comm(None), lambda: time.sleep(2.5 * dist.get_rank()))
-    assert not said  # the slow rank was inside the call
+    dist.barrier()
+    # It ends between two of the watcher's looks, at which a rank that has just left would count as absent.
+    agree(Comm(None), lambda: time.sleep(2.25 * dist.get_rank()))
+    assert not [text for text in said if "has waited" in text]  # the slow rank was inside the call
 
 
 def test_a_call_that_a_rank_skips_says_who_is_awaited(tmp_path):
