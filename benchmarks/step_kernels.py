@@ -14,9 +14,11 @@ from benchmarks.peers import Peers, check_bytes, check_whole
 from benchmarks.timing import Row, row
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.format import SQUARE_FORMAT
+from mxshard.formats.gates import Gate
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.unpack import Unpacker
+from mxshard.tensors import grouped, routing
 from mxshard.tensors.operands import cast_tokens, largest_scale, shift_weights, transpose_tokens
 
 
@@ -58,6 +60,30 @@ def activations(x: Tensor, bandwidth: float) -> Iterator[Row]:
         yield row(f"cast {name}", functools.partial(cast_tokens, hidden, grad, "silu"), moved * SIZE, bandwidth)
     call = functools.partial(transpose_tokens, *cast, *cast_tokens(x.flip(0), None, ""))
     yield row("transpose two operands", call, 4 * SIZE, bandwidth)
+
+
+def experts(x: Tensor, bandwidth: float) -> Iterator[Row]:
+    """`x` as 49,152 tokens that each choose two of 48 experts, and as a stack of those."""
+    x, stack = x.view(-1, 2048), mx.quantize(x.view(48, -1, 2048), mx.SQUARE).planes["square"].bytes()
+    weights, index = torch.rand(len(x), 48, device=x.device).topk(2)
+    ends, pairs, rows = routing.route(index, 48)
+    tables, (_, codes, scales) = grouped.tile_groups(ends, len(pairs)), routing.cast_and_gather(x, pairs, 2)
+    hidden, factors = x.repeat(2, 1), grouped.scale_groups(scales, scales, tables[0])[1]
+    grad, interleaved = hidden[:, :1024].contiguous(), Gate("silu", 1.702, 7, 1, is_interleaved=True).name
+    partial = functools.partial
+    for name, call, moved in (
+        ("cast tokens, and gather their rows", partial(routing.cast_and_gather, x, pairs, 2), 6),
+        ("sum each token's rows", partial(routing.sum_rows, hidden, rows, x.dtype), 6),
+        ("cast rows' SwiGLU", partial(routing.cast_weighted, hidden, None, "silu", pairs, weights), 5),
+        ("cast its derivative", partial(routing.cast_weighted, hidden, grad, "silu", pairs, weights), 8),
+        ("cast gpt-oss's gate", partial(routing.cast_weighted, hidden, None, interleaved, pairs, weights), 5),
+        ("cast that derivative", partial(routing.cast_weighted, hidden, grad, interleaved, pairs, weights), 8),
+        ("shift a stack", partial(grouped.shift_stack, *stack, tables[0], 1), 2),
+        ("shift a stack, transposed", partial(grouped.shift_stack, *stack, tables[0], 0), 2),
+        ("transpose groups", partial(grouped.transpose_groups, codes, None, None, *tables), 4),
+        ("transpose groups, rescaled", partial(grouped.transpose_groups, codes, None, factors, *tables), 4),
+    ):
+        yield row(name, call, moved * SIZE, bandwidth)
 
 
 def gradients(bandwidth: float) -> Iterator[Row]:
@@ -105,5 +131,6 @@ def run(bandwidth: float, _: Peers) -> Iterator[Row]:
     yield from unpacking(data, scales, bandwidth)
     yield from shifts(data, scales, bandwidth)
     yield from activations(x, bandwidth)
+    yield from experts(x, bandwidth)
     yield from gradients(bandwidth)
     yield from ragged(bandwidth)

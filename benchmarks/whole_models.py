@@ -33,10 +33,14 @@ def _config(kind: str, width: int, inner: int, layers: int, heads: int, vocabula
     return getattr(transformers, f"{kind}Config")(**sizes, **options)
 
 
+_QWEN3_EXPERTS = {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+_QWEN3_EXPERTS |= {"num_key_value_heads": 4, "head_dim": 128}
+
 # A model that is cut to a part of its layers keeps that part of its vocabulary.
 MODELS = {
     "Qwen3-1.7B": (_config("Qwen3", 2048, 6144, 28, 16, 151936, tie_word_embeddings=True), (128, 1024, 4096, 8192)),
     "Qwen3-8B/4": (_config("Qwen3", 4096, 12288, 9, 32, 37984), (128, 1024, 4096, 16384)),
+    "Qwen3-30B-A3B/16": (_config("Qwen3Moe", 2048, 768, 3, 32, 9496, **_QWEN3_EXPERTS), (128, 4096, 16384)),
     "Llama-3.2-3B/2": (_config("Llama", 3072, 8192, 14, 24, 64128, tie_word_embeddings=True), (2048, 8192)),
     "Phi-4/8": (_config("Phi3", 5120, 17920, 5, 40, 12544, num_key_value_heads=10, eos_token_id=1), (2048, 8192)),
 }
@@ -122,7 +126,7 @@ def describe(model: str, cases: Row) -> str:
             f"{name} {first['ms'] / each['ms']:.3f} ({each['peak_bytes'] / first['peak_bytes']:.3f})"
             for name, each in row.items()
         )
-        lines.append(f"{model:15}{case:13}{first['ms']:7.1f} ms  " + "  ".join(list(ratios)[1:]))
+        lines.append(f"{model:18}{case:13}{first['ms']:7.1f} ms  " + "  ".join(list(ratios)[1:]))
     return "\n".join(lines)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mxshard.formats.recipe import ELEMENTS, Recipe
 
@@ -32,7 +33,7 @@ class KernelConstant(str):
     It is a string of its fields because Triton writes constants as JSON when a JIT hook is set, as under NVSHMEM.
     """
 
-    def __new__(cls, **fields: int | str) -> Any:
+    def __new__(cls, **fields: float | str) -> Any:
         constant = super().__new__(cls, f"{cls.__name__}_" + "_".join(map(str, fields.values())))
         vars(constant).update(fields)
         return constant
@@ -89,6 +90,7 @@ def launch(
     device: torch.device,
     *args: Any,
     warps: int = 4,
+    stages: int = 3,
     fuses: bool = True,
     **constants: Any,
 ) -> Any | None:
@@ -96,14 +98,15 @@ def launch(
 
     Triton's own dispatch costs more host time than a small cast takes, so a variant that has run once is called
     directly, and returned. `traits` holds everything that Triton's CUDA backend compiles a new variant for.
+    A descriptor's tile must follow from the constants.
     `fuses` says whether a multiply and an add may be rounded as one.
     """
     if 0 in grid:
         return None
     if device.type == "cuda" and device.index != current_device():
         with torch.cuda.device(device):
-            return launch(kernel, grid, device, *args, warps=warps, fuses=fuses, **constants)
-    traits, words = [id(kernel), device, warps, fuses, *constants.values()], []
+            return launch(kernel, grid, device, *args, warps=warps, stages=stages, fuses=fuses, **constants)
+    traits, words = [id(kernel), device, warps, stages, fuses, *constants.values()], []
     for arg in args:
         if type(arg) is int:
             traits.append((arg == 1, arg % 16 == 0, arg >= 2**31))
@@ -111,7 +114,7 @@ def launch(
             dtype, arg = arg.dtype, arg.data_ptr()
             traits.append((dtype, arg % 16 == 0))
         else:
-            traits.append(type(arg))
+            traits.append(arg.base.dtype if arg is not None and type(arg) is TensorDescriptor else type(arg))
         words.append(arg)
     key = tuple(traits)
     if (variant := _variants.get(key)) is not None and not _is_watched():
@@ -120,7 +123,7 @@ def launch(
         return variant
     assert list(constants) == kernel.arg_names[len(args) :]
     # Triton's default for fusing multiplies and adds differs between releases.
-    variant = kernel[grid](*args, **constants, num_warps=warps, enable_fp_fusion=fuses)
+    variant = kernel[grid](*args, **constants, num_warps=warps, num_stages=stages, enable_fp_fusion=fuses)
     if _can_call_directly(device):
         _variants[key] = variant
     return _variants.get(key)

@@ -19,7 +19,7 @@ from mxshard.formats.ranges import ceil_div, offsets_of
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import Prepared, format_of
-from mxshard.kernels.operands import shift_codes
+from mxshard.kernels.products.weights import shift_codes
 from mxshard.kernels.tiles import COLWISE, ROWWISE
 
 SHAPE = 256, 4  # the width of a tile, and its warps

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from mxshard.compute import stacks
 from mxshard.compute.layers import PATCHED, Binding, GatedBinding, has_own_forward, obstacle_inside
 from mxshard.compute.recognition import gated_form
+from mxshard.formats.blocks import BAND
 from mxshard.policy.options import Policy, has_fp8_gemm
 from mxshard.policy.report import Report
 from mxshard.policy.selection import Weight
 from mxshard.tensors.gemm import has_mxfp8_gemm
 
 SHORTEST_SIDE = 1024  # below it, casting the activations costs far more than the faster product saves
+_SHORTER_IN_A_STACK = 8  # fusing a block of experts saves passes over its rows, whatever its sides
 
 # Seconds on an H100: what FP8 saves of a multiply-add in each of a layer's three products, and a byte of traffic.
 _SAVED, _BYTE = 6 * (1 / 670e12 - 1 / 1300e12), 1 / 2.8e12
@@ -24,6 +28,8 @@ _CAST_BYTES, _SHIFT_BYTES = 5, 6  # in a step, for an element of an operand and 
 # The host's extra time for a node. A step may be bound by the host, so the GPU must save at least as much.
 _HOST_FOR_LINEAR, _HOST_FOR_GATED = 120e-6, 200e-6
 _SLOWER_ON_BLACKWELL = 8  # there the host's time is longer, and the products are shorter
+
+_DOES_NOT_PAY = "FP8 does not pay for it on this device"
 
 
 def fewest_tokens(inputs: int, outputs: int, device: torch.device, *, is_gated: bool = False) -> int | None:
@@ -45,6 +51,7 @@ class Plan:
 
     Attributes:
         cast, skipped, fp8, decoded, frozen: As in a `Report`.
+        as_bytes: Those of `fp8` that have no decoded copy: every stack, and under "fp8" every matrix.
         products: The weights that are multiplied together: one, or a gate and its up.
     """
 
@@ -64,11 +71,16 @@ class Plan:
         self._bindings: dict[nn.Module, Binding] = {}
         self._tokens: dict[str, int | None] = {}  # the fewest, for a weight in its own layer
         self._gated: dict[str, GatedBinding | str] = {}  # for the weights of an MLP: its binding, or why it has none
+        self._stacks: dict[str, stacks.ExpertsBinding | None] = {}
+        in_stacks = []
         for weight in cast if policy.compute != "decoded" else ():
             if reason := self._reason_to_decode(weight, weight.name in tensor_parallel):
                 self.decoded[weight.name] = reason
+            elif weight.param.dim() > 2:
+                in_stacks.append(weight)
             else:
                 self._plan_linear(weight, tensor_parallel.get(weight.name, weight.param.shape))
+        self._plan_stacks(in_stacks)
         self.products: list[tuple[str, ...]] = [(name,) for name in self._tokens]
         names = {use.module: weight.name for weight in cast if weight.name in self._tokens for use in weight.uses}
         for module in dict.fromkeys(
@@ -77,8 +89,9 @@ class Plan:
             self._plan_gated(module, names)
         for name in [name for name, tokens in self._tokens.items() if tokens is None]:
             if not isinstance(self._gated.get(name), GatedBinding):
-                self.decoded[name] = "FP8 does not pay for it on this device"
-        self.fp8 = tuple(name for name in self._tokens if name not in self.decoded)
+                self.decoded[name] = _DOES_NOT_PAY
+        self.fp8 = tuple(name for name in self.cast if name not in self.decoded) if policy.compute != "decoded" else ()
+        self.as_bytes = {name for name in self.fp8 if name in self._stacks or not self._is_auto}
 
     def attach(self) -> None:
         for binding in self._bindings.values():
@@ -104,18 +117,22 @@ class Plan:
         return Report(**own | fields, notes=tuple(notes), fp8=self.fp8, frozen=self.frozen, paths=paths)
 
     def _reason_to_decode(self, weight: Weight, is_tensor_parallel: bool) -> str | None:
-        modules = [use.module for use in weight.uses]
-        if weight.param.dim() > 2:
-            return "a stack of matrices, for which a grouped FP8 GEMM does not repay its casts"
-        if min(weight.param.shape) < SHORTEST_SIDE:
-            return f"too small to gain: a side is under {SHORTEST_SIDE}"
+        modules, (*stacked, rows, cols) = [use.module for use in weight.uses], weight.param.shape
+        if min(rows, cols) < (shortest := SHORTEST_SIDE // (_SHORTER_IN_A_STACK if stacked else 1)):
+            return f"too small to gain: a side is under {shortest}"
+        if any("parametrizations" in use.path for use in weight.uses):
+            return "parametrized, so its layer multiplies another tensor"
+        if stacked:  # matrices that a product joins must not share a band of blocks
+            multiple = 16 if len(stacked) == 1 else BAND
+            is_regular = rows % multiple == cols % 16 == 0
+            return stacks.reason_to_decode(weight) or (
+                None if is_regular else f"a side is not a multiple of {multiple}"
+            )
         if all(isinstance(module, (nn.Embedding, nn.EmbeddingBag)) for module in modules):
             return "an embedding, which is not multiplied"
         whole = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
         if any(isinstance(holder, whole) for use in weight.uses for holder in (use.module, use.parent)):
             return "multiplied inside one of torch's own functions"
-        if any("parametrizations" in use.path for use in weight.uses):
-            return "parametrized, so its layer multiplies another tensor"
         if is_tensor_parallel and not all(map(_is_plain_linear, modules)):
             return "tensor-parallel, and not in a plain nn.Linear"
         if self._is_auto and not any(map(_is_plain_linear, modules)):
@@ -129,6 +146,24 @@ class Plan:
             elements, native = tokens * weight.param.shape[1], has_mxfp8_gemm(self._device)
             layers = [use.module for use in weight.uses if _is_plain_linear(use.module)]
             self._bindings |= {layer: Binding(layer, elements, self._is_auto, native) for layer in layers}
+
+    def _plan_stacks(self, weights: Sequence[Weight]) -> None:
+        """A stack is held as bytes, and decoding those costs more than shifting them. So any token count will do."""
+        held = Counter(use.module for weight in weights for use in weight.uses)
+        experts = {
+            module: stacks.ExpertsBinding(module, casts_both=count > 1)
+            for module, count in held.items()
+            if stacks.is_transformers_experts(module)
+        }
+        for name, param, uses in weights:
+            binding, sides = experts.get(uses[0].module), (math.prod(param.shape[1:-1]), param.shape[-1])
+            if is_gated := binding is not None and not binding.reason_not_to_fuse:
+                sides = binding.sides  # type: ignore[union-attr]
+            if self._is_auto and fewest_tokens(*sides, self._device, is_gated=is_gated) is None:
+                self.decoded[name] = _DOES_NOT_PAY
+            else:
+                self._stacks[name] = binding
+                self._bindings |= {use.module: experts[use.module] for use in uses if use.module in experts}
 
     def _plan_gated(self, module: nn.Module | None, names: Mapping[nn.Module, str]) -> None:
         layers = [] if module is None else [child for child in module.children() if child in names]
@@ -157,9 +192,11 @@ class Plan:
                 self.products = [each for each in self.products if each[0] not in first] + [tuple(first)]
 
     def _path_of(self, name: str) -> str:
+        if name in self._stacks:
+            return "grouped FP8 GEMMs" if (binding := self._stacks[name]) is None else binding.path()
         gated, tokens, path = self._gated.get(name), self._tokens[name], "FP8 GEMMs"
         if isinstance(gated, GatedBinding):
-            if not (reason := gated.obstacle(gated.module) if has_own_forward(gated.module) else PATCHED):
+            if not (reason := gated.obstacle_now()):
                 tokens = gated.fewest_elements // getattr(gated.module, gated.form.gate).in_features
                 path += " in a gated MLP"
             gated = reason

@@ -1,4 +1,4 @@
-"""A byte-backed matrix whose bytes a linear layer multiplies. Any other use decodes them."""
+"""A byte-backed weight whose bytes a linear layer, or a grouped product, multiplies. Any other use decodes them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from mxshard.compute.arguments import can_multiply, is_transformed, result_dtype
+from mxshard.compute.arguments import can_multiply, can_read, is_transformed, result_dtype
+from mxshard.compute.experts import GroupedLinear
 from mxshard.compute.nodes import Linear
 from mxshard.compute.products import prepare
 from mxshard.tensors.gemm import has_mxfp8_gemm
@@ -18,6 +19,7 @@ from mxshard.weights.byte_backed import ByteBacked, Encoding
 
 _MATMULS = torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
 _PRODUCTS = {*_MATMULS, F.linear, torch.addmm, Tensor.addmm}
+_GROUPED_PRODUCTS = torch._grouped_mm, F.grouped_mm, torch.ops.aten._grouped_mm, torch.ops.aten._grouped_mm.default
 _DECODE = 'Use compute="auto" or "decoded" in place of compute="fp8", or leave the layer out with exclude.'
 
 
@@ -64,7 +66,28 @@ class FP8Weight(ByteBacked):
                 in_dim = 1 - summed_dim if weight.is_transposed else summed_dim
                 product = prepare(x, (weight,), result_dtype(x, x.dtype), in_dim, has_mxfp8_gemm(x.device))
                 return Linear.apply(x, weight, bias, product, weight.is_transposed)
+            if func in _GROUPED_PRODUCTS and (y := _grouped_product(*args, **(kwargs or {}))) is not None:
+                return y
             return func(*args, **(kwargs or {}))
+
+
+def _grouped_product(
+    x: Any = None, stack: Any = None, offs: Any = None, bias: Any = None, out_dtype: Any = None, **others: Any
+) -> Tensor | None:
+    """None for a view that is not the whole stack, and for what torch refuses, which it then does in its own words."""
+    if others or bias is not None or not (isinstance(stack, FP8Weight) and stack.is_transposed is not None):
+        return None
+    count, *sides = stack.shape
+    if len(sides) != 2 or not can_read(x) or out_dtype not in (None, x.dtype):
+        return None
+    if (x.dtype, x.device, x.shape[-1:]) != (stack.dtype, stack.device, (sides[0],)):
+        return None
+    if offs is None and x.dim() == 3 and x.shape[0] == count:
+        ends = torch.arange(1, count + 1, dtype=torch.int32, device=x.device) * x.shape[1]
+        return GroupedLinear.apply(x.flatten(0, 1), stack, ends, int(stack.is_transposed)).unflatten(0, x.shape[:2])
+    if offs is None or x.dim() != 2 or (offs.shape, offs.dtype, offs.device) != ((count,), torch.int32, x.device):
+        return None
+    return GroupedLinear.apply(x, stack, offs, int(stack.is_transposed))
 
 
 def _as_linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any, int] | None:
@@ -81,7 +104,7 @@ def _as_linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, 
 
 def _fit(x: Any, weight: Any, bias: Any, summed_dim: int) -> bool:
     """A view that is neither the whole matrix nor its transpose is decoded."""
-    is_whole = isinstance(weight, FP8Weight) and weight.is_transposed is not None
+    is_whole = isinstance(weight, FP8Weight) and weight.is_transposed is not None and weight.largest is not None
     return (
         is_whole
         and isinstance(x, Tensor)

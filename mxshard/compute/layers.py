@@ -80,7 +80,7 @@ class GatedBinding(Binding):
         self._last_obstacle: str | None = None
 
     def obstacle(self, module: nn.Module) -> str | None:
-        """Why it takes the plain path now."""
+        """Why it takes the plain path. It is given its module, since compiled blocks share one binding's graph."""
         children, is_compiling = [module._modules.get(name) for name in self.form.called], torch.compiler.is_compiling()
         # A compiler's guards on what each block has of its own would compile every block anew.
         if not is_compiling and not all(map(operator.is_, children, self._children)):
@@ -94,6 +94,9 @@ class GatedBinding(Binding):
                 return CHANGED
         return self.reason_not_to_fuse or obstacle_inside(children)
 
+    def obstacle_now(self) -> str | None:
+        return self.obstacle(self.module) if has_own_forward(self.module) else PATCHED
+
     def obstacle_in_this_call(self, module: nn.Module) -> str | None:
         """A recomputation takes the path of its forward pass, whatever hooks have come or gone since."""
         if torch.compiler.is_compiling():
@@ -106,8 +109,7 @@ class GatedBinding(Binding):
 def fused_binding(module: nn.Module | None) -> GatedBinding | None:
     """None unless the module runs as one node now."""
     binding = None if module is None else vars(module).get("_mxshard_binding")
-    is_bound = isinstance(binding, GatedBinding) and has_own_forward(binding.module)
-    return binding if is_bound and not binding.obstacle(module) else None  # type: ignore[union-attr]
+    return binding if isinstance(binding, GatedBinding) and not binding.obstacle_now() else None
 
 
 def unbind(model: nn.Module) -> None:

@@ -10,10 +10,10 @@ from torch import Tensor
 from mxshard.compute.products import Product, for_backward, matrices_of, times_weight, weight_gradient
 
 _unsafe_view = torch.ops.aten._unsafe_view.default._op
-_NOT_KEPT: Any = None, None  # in place of a cast that no weight's gradient needs
+NOT_KEPT: Any = None, None  # in place of a cast that no weight's gradient needs
 
 
-def _unflattened(y: Tensor, like: torch.Size) -> Tensor:
+def unflattened(y: Tensor, like: torch.Size) -> Tensor:
     """As in torch's own linear, the result is not a view: a write in place would drop the hooks of one."""
     if torch.compiler.is_compiling():
         # Always a new tensor: torch 2.11 gives zero gradients to a node whose result is also one of its intermediates.
@@ -28,10 +28,10 @@ class Linear(torch.autograd.Function):
     ) -> Tensor:
         """`is_transposed` says that `weight` is the transpose of the matrix that is stored."""
         matrices, cast = product.matrices or matrices_of((weight,)), product.cast_input(x.contiguous(), None, "")
-        ctx.save_for_backward(*(cast[-2:] if ctx.needs_input_grad[1] else _NOT_KEPT), *matrices)
+        ctx.save_for_backward(*(cast[-2:] if ctx.needs_input_grad[1] else NOT_KEPT), *matrices)
         ctx.facts = product, x.shape, is_transposed
         bias = None if bias is None else bias.to(product.dtype).contiguous()
-        return _unflattened(times_weight(product, cast, matrices, product.in_dim, bias), x.shape)
+        return unflattened(times_weight(product, cast, matrices, product.in_dim, bias), x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -69,10 +69,10 @@ class GatedMLP(torch.autograd.Function):
         cast_x = inner.cast_input(x.contiguous(), None, "")
         hidden = times_weight(inner, cast_x, of_inner, 1)
         cast = outer.cast_input(hidden, None, activation)
-        kept = *(cast_x if wants_gate or wants_up else _NOT_KEPT), *(cast if wants_down else _NOT_KEPT)
+        kept = *(cast_x if wants_gate or wants_up else NOT_KEPT), *(cast if wants_down else NOT_KEPT)
         ctx.save_for_backward(hidden, *kept, *of_inner, *of_outer)
         ctx.facts = inner, outer, activation, x.shape, up is not None
-        return _unflattened(times_weight(outer, cast, of_outer, 1), x.shape)
+        return unflattened(times_weight(outer, cast, of_outer, 1), x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

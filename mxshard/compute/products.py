@@ -16,7 +16,8 @@ from mxshard.compute.ready import gathered_weights
 from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT, SQUARE_FORMAT, Format
 from mxshard.formats.ranges import round_up
 from mxshard.formats.recipe import SQUARE, Recipe
-from mxshard.kernels import operands as kernels
+from mxshard.kernels.products.tokens import token_caster
+from mxshard.kernels.products.transposes import token_transposer
 from mxshard.runtime.dispatch import is_eager, uses_triton
 from mxshard.tensors import ops
 from mxshard.tensors.gemm import matmul
@@ -79,17 +80,21 @@ def prepare(
         return product
     device, inputs, outputs = x.device, product.shape[in_dim], product.shape[1 - in_dim]
     return product._replace(
-        cast_input=kernels.token_caster(device, inputs * (2 if before else 1), before, dtype if before else x.dtype),
-        cast_grad=kernels.token_caster(device, outputs, after, *[dtype] * (2 if after else 1)),
-        transpose=kernels.token_transposer(device, *(round_up(side, 16) for side in product.shape)),
+        cast_input=token_caster(device, inputs * (2 if before else 1), before, dtype if before else x.dtype),
+        cast_grad=token_caster(device, outputs, after, *[dtype] * (2 if after else 1)),
+        transpose=token_transposer(device, *(round_up(side, 16) for side in product.shape)),
     )
+
+
+def refuse_other_derivatives(grad: Tensor) -> None:
+    if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or _is_batched(grad)):
+        fix = 'for create_graph=True or is_grads_batched=True, use compute="decoded"'
+        raise RuntimeError(f"an FP8 layer has no second derivative, and no batched one; {fix}")
 
 
 def for_backward(product: Product, grad: Tensor) -> Product:
     """A backward pass may be traced, or be given a tensor subclass, although its forward pass was not."""
-    if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or _is_batched(grad)):
-        fix = 'for create_graph=True or is_grads_batched=True, use compute="decoded"'
-        raise RuntimeError(f"an FP8 layer has no second derivative, and no batched one; {fix}")
+    refuse_other_derivatives(grad)
     if product.native or is_eager(grad):
         return product
     return Product(product.shape, product.in_dim, product.dtype, product.weight_dtype, product.native)

@@ -43,7 +43,7 @@ class WatchedParameter(nn.Parameter):
 
 
 def version_of(weight: Tensor) -> int:
-    behind_data = vars(weight).get("_behind_data")
+    behind_data = weight._behind_data if type(weight) is WatchedParameter else None
     return weight._version if behind_data is None else weight._version + behind_data._version
 
 

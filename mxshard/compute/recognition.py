@@ -1,4 +1,4 @@
-"""Recognizes a gated MLP by what its `forward` computes.
+"""Recognizes a gated MLP by what its `forward` computes, and the gate of transformers' experts likewise.
 
 It runs on a stand-in for the module, which notes every attribute that is read, and on placeholders, under a mode that
 notes each call to torch in place of making it. Anything else that it does, such as reading a shape, keeping a tensor or
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mxshard.formats.gates import Gate
+
 Path = tuple[str, ...]  # of attributes, from the module
 
 _ELEMENTWISE_PRODUCTS = torch.mul, Tensor.mul, Tensor.__mul__
+_SUMS, _CLAMPS = (torch.add, Tensor.add, Tensor.__add__), (torch.clamp, Tensor.clamp)
+_SIGMOIDS = torch.sigmoid, Tensor.sigmoid
+_ALTERNATING = (..., slice(None, None, 2)), (..., slice(1, None, 2)), (..., slice(0, None, 2))
 _CHUNKS = torch.chunk, Tensor.chunk
 _ACTIVATIONS = {(F.silu, False): "silu", (F.gelu,): "gelu", (F.gelu, "none"): "gelu", (F.gelu, "tanh"): "gelu_tanh"}
 _SETTINGS = bool, int, float, str, type(None), types.FunctionType, types.BuiltinFunctionType, functools.partial
@@ -52,7 +58,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         children = module.named_children()
         self._layers = {id(child.weight): name for name, child in children if isinstance(child, nn.Linear)}
-        self._placeholders, self._autocasts = [torch.empty(0, device="meta") for _ in range(8)], _open_autocasts()
+        self._placeholders, self._autocasts = [torch.empty(0, device="meta") for _ in range(16)], _open_autocasts()
         self.expressions: dict[int, Any] = {}
         self.training, self.called = True, list[str]()
         self.settings: dict[Path, Any] = {}
@@ -68,8 +74,18 @@ class _Recorder(TorchFunctionMode):
             raise LookupError
         if func is F.linear and all(bias is None for bias in options[1:]):
             return self.new("linear", self._layers[id(args[1])], x)
+        if func in (*_ELEMENTWISE_PRODUCTS, *_SUMS) and len(options) == 1 and isinstance(options[0], (int, float)):
+            return self.new("plus" if func in _SUMS else "times", options[0], x)
         if func in _ELEMENTWISE_PRODUCTS and len(options) == 1:
-            return self.new("mul", *sorted([x, self.expressions[id(args[1])]]))
+            return self.new("mul", *sorted([x, self.expressions[id(args[1])]], key=repr))
+        if func in _CLAMPS:
+            limits = dict(zip(("min", "max"), args[1:], strict=False)) | (kwargs or {})
+            low, high = (None if limits.get(side) is None else float(limits[side]) for side in ("min", "max"))
+            return self.new("clamp", low, high, x)
+        if func in _SIGMOIDS and not options:
+            return self.new("sigmoid", x)
+        if func is Tensor.__getitem__:
+            return self.new("alternate", _ALTERNATING.index(options[0]) % 2, x)
         if func in _CHUNKS and options == (2, -1):
             return self.new("half", 0, x), self.new("half", 1, x)
         return self.new("activation", _ACTIVATIONS[(func, *options)], x)
@@ -115,18 +131,27 @@ class _StandIn:
 
 def gated_form(module: nn.Module) -> GatedForm | None:
     """None unless the module is a gated MLP, in training and in evaluation."""
+    return _recognized(module, "forward", _formula)
+
+
+def experts_form(module: nn.Module) -> GatedForm | None:
+    """None unless the gate of these experts is a `Gate`."""
+    return _recognized(module, "_apply_gate", _formula_of_experts)
+
+
+def _recognized(module: nn.Module, method: str, formula_of: Callable[..., Any]) -> GatedForm | None:
     recorder, formulas = _Recorder(module), set()
     for recorder.training in (True, False):
         recorder.expressions.clear()
         try:
             with torch.enable_grad(), recorder:
-                result = recorder.expressions[id(_StandIn(module, (), recorder).forward(recorder.new("x")))]
+                result = recorder.expressions[id(getattr(_StandIn(module, (), recorder), method)(recorder.new("x")))]
         except Exception:  # whatever a forward raises on stand-ins, it is not the one that is looked for
             return None
-        formulas.add(_formula(result, calls=len(recorder.expressions) - 1))
+        formulas.add(formula_of(result, calls=len(recorder.expressions) - 1))
     if len(formulas) > 1 or (formula := formulas.pop()) is None or not module._modules.keys() >= set(recorder.called):
         return None
-    return GatedForm(*formula, tuple(dict.fromkeys(recorder.called)), tuple(recorder.settings.items()))
+    return GatedForm._make((*formula, tuple(dict.fromkeys(recorder.called)), tuple(recorder.settings.items())))
 
 
 def _formula(result: Any, calls: int) -> tuple[str, str | None, str, str] | None:
@@ -136,3 +161,24 @@ def _formula(result: Any, calls: int) -> tuple[str, str | None, str, str] | None
         case ("linear", down, ("mul", ("activation", kind, ("half", 0, ("linear", gate, ("x",)))), ("half", 1, both))):
             return (gate, None, down, kind) if calls == 6 and both[1] == gate != down else None
     return None
+
+
+def _formula_of_experts(result: Any, calls: int) -> tuple[str, None, str, str] | None:
+    gates = [_gate_of(*factors) for factors in (result[1:], result[:0:-1])] if result[0] == "mul" else []
+    return next((("gate_up_proj", None, "down_proj", gate.name) for gate in gates if gate), None)
+
+
+def _gate_of(activated: Any, up: Any) -> Gate | None:
+    match activated:
+        case ("activation", function, gate):
+            form = Gate(function)
+        case ("mul", gate, ("sigmoid", ("times", sharpness, inner))) if inner == gate and sharpness:
+            form = Gate("silu", sharpness)
+        case _:
+            return None
+    if up[0] == "plus":
+        form, up = form._replace(offset=up[1]), up[2]
+    if gate[:2] == ("clamp", None) and 0 < (limit := gate[2]) < torch.inf and up[:3] == ("clamp", -limit, limit):
+        form, gate, up = form._replace(limit=limit), gate[3], up[3]
+    is_split = gate[0] == up[0] in ("half", "alternate") and (gate[1:], up[1:]) == ((0, ("x",)), (1, ("x",)))
+    return form._replace(is_interleaved=gate[0] == "alternate") if is_split else None

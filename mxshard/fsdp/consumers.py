@@ -26,7 +26,7 @@ class Consumer:
     def __init__(
         self, places: Mapping[Param, ChunkPlace], dtype: torch.dtype, device: torch.device, products: Products | None
     ) -> None:
-        """`products` is None, unless the weights are multiplied in FP8: see `Unpacker`."""
+        """`products` is None, unless the weights are matrices that are multiplied in FP8: see `Unpacker`."""
         self._ready: ReadyWeights | None = None
         with torch.inference_mode(False), torch.no_grad():
             self._unpacker = unpacker = Unpacker(list(places.values()), dtype, device, products)
@@ -36,7 +36,7 @@ class Consumer:
                 weight = alias(memory, slot.elements, param.shape, dtype)
                 if dtype == torch.uint8:
                     scales = alias(memory, slot.scales, SQUARE_FORMAT.scale_shape(param.shape), dtype)
-                    encoding, largest = Encoding(SQUARE_FORMAT), unpacker.largest[index]
+                    encoding, largest = Encoding(SQUARE_FORMAT), None if products is None else unpacker.largest[index]
                     weight = FP8Weight(weight, scales, encoding, param.compute_dtype, largest=largest)
                 weights.append(param.set_unsharded(weight, memory))
             if products:

@@ -89,7 +89,7 @@ def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, mast
     grid = format.scale_shape((*shape[:-2], rows_above + shape[-2], shape[-1]))
     codes = view(place.data, format.code_bytes(chunks.elements), shape)
     scales = view(place.scales, place.scales_in_part, grid)
-    return ByteBacked(codes, scales, Encoding(format, True, rows_above), master.dtype)
+    return ByteBacked(codes, scales, Encoding(format, True, rows_above, is_shard=True), master.dtype)
 
 
 def guard_loading(model: nn.Module, frozen: dict[str, Param], comms: Sequence[Comm]) -> RemovableHandle:

@@ -32,6 +32,7 @@ class GroupGather:
         policy, self._products = planned.policy, [each for each in planned.products if each[0] in params]
         assert policy.recipe is not None
         self._fp8, frozen, recipe = params.keys() & planned.fp8, params.keys() & planned.frozen, policy.recipe
+        self._as_bytes = planned.as_bytes
         self.group, self.params, self.policy, self.recipe = group, params, policy, recipe
         self._comm, self._passes = Comm(group.process_group), passes
         self._recipes = {plane: dataclasses.replace(recipe, planes=(plane,)) for plane in recipe.planes}
@@ -117,8 +118,8 @@ class GroupGather:
         """At the first gather, since the model may be converted to another dtype until then."""
         members: dict[tuple[torch.dtype, bool], list[str]] = {}
         for name, param in self.params.items():
-            if name in self._fp8 and self.policy.compute == "fp8":
-                kind = torch.uint8, True
+            if name in self._as_bytes:
+                kind = torch.uint8, len(param.shape) == 2
             else:  # FP16 would round the values that are left ready
                 kind = (
                     param.compute_dtype,

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from mxshard.compute.layers import fused_binding
+from mxshard.compute.stacks import ExpertsBinding
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
 from mxshard.integrations.fsdp_callback import attached_handle, record_handle, sharded_modules
 from mxshard.policy.selection import weights_of
@@ -45,8 +46,8 @@ def cast_like(reference: nn.Module, model: Any, handle: FSDPHandle) -> FSDPHandl
     if earlier := attached_handle(reference):
         earlier.remove()
     options = dataclasses.replace(handle.policy, frozen="masters", gradients="exact", ranks_per_node=None)
-    cast_names = handle.report().cast
-    cast = {id(weight.param) for weight in weights_of(model) if weight.name in cast_names}
+    report = handle.report()
+    cast = {id(weight.param) for weight in weights_of(model) if weight.name in report.cast}
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     twins = {_PEFT_WRAPPERS.sub("", ".".join(use.path)): each for each in weights_of(base) for use in each.uses}
     # Adapters change the names that `select` and `exclude` see, so only another architecture is given those.
@@ -57,4 +58,7 @@ def cast_like(reference: nn.Module, model: Any, handle: FSDPHandle) -> FSDPHandl
         # An MLP with adapters is not fused, and so rounds otherwise.
         if (binding := fused_binding(weight.uses[0].parent)) and not fused_binding(twins[weight.name].uses[0].parent):
             binding.reason_not_to_fuse = "its policy's is not"
+        experts = vars(weight.uses[0].module).get("_mxshard_binding")
+        if isinstance(experts, ExpertsBinding) and twins[weight.name].name in report.decoded:
+            experts.is_decoded = True
     return reference_handle

@@ -15,10 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxshard.formats.format import SQUARE_FORMAT
+from mxshard.formats.gates import Gate
 from mxshard.formats.recipe import SQUARE
-from mxshard.kernels import operands as operands_kernel
 from mxshard.kernels.launcher import allocator_on
-from mxshard.kernels.operands import aligned, cast_pitch, empty_transposes
+from mxshard.kernels.products.tokens import aligned, cast_pitch, token_caster
+from mxshard.kernels.products.transposes import empty_transposes, token_transposer
+from mxshard.kernels.products.weights import weight_shifter
 from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.dispatch import operator, uses_triton
 from mxshard.tensors import reference
@@ -54,28 +56,37 @@ def _allocator_like(x: Tensor) -> Any:
     return lambda shape, strides, dtype: x.new_empty_strided(shape, strides, dtype=dtype)
 
 
-def _empty_cast(x: Tensor, grad: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
+def gated(rows: Tensor, grad: Tensor | None, form: Gate) -> Tensor:
+    """The gated product of FP32 rows; or, given that product's gradient, theirs."""
+    given = (rows[:, ::2], rows[:, 1::2]) if form.is_interleaved else rows.chunk(2, 1)
+    limit = form.limit or torch.inf
+    gate, up = given[0].clamp(max=limit) * form.sharpness, given[1].clamp(-limit, limit) + form.offset
+    value = ACTIVATIONS[form.function](gate) / form.sharpness
+    if grad is None:
+        return value * up
+    of_gate = _SLOPES[form.function](grad.view_as(up) * up, gate).masked_fill(given[0] > limit, 0)
+    of_up = (grad.view_as(up) * value).masked_fill(given[1].abs() > limit, 0)
+    return torch.stack([of_gate, of_up], 2 if form.is_interleaved else 1).flatten(1)
+
+
+def empty_cast(x: Tensor, grad: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
     tokens, pitch = x.numel() // x.shape[-1], cast_pitch(x.shape[-1], activation, grad is not None)
     return x.new_empty((tokens, pitch), dtype=E4M3), x.new_empty((tokens, 1), dtype=FP32)
 
 
-@operator(_empty_cast)
+@operator(empty_cast)
 def cast_tokens(x: Tensor, grad: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
     """Each row of a contiguous tensor, cast as by `quantize_per_tensor`, and its scale; which is 0 for a row of zeros.
 
-    With an activation, a row holds a gate and then as many elements to multiply it by, a multiple of 16. What is cast
-    is then `activation(gate) * up`; or, given that product's `grad`, the gradient of the row.
+    With an activation, a row holds a gate and as many elements to multiply it by, a multiple of 16. What is cast is
+    then their product, as the `Gate` of that name has it; or, given that product's `grad`, the gradient of the row.
     """
     if uses_triton(x.device):
         dtypes = (x.dtype,) if grad is None else (x.dtype, grad.dtype)
-        return operands_kernel.token_caster(x.device, x.shape[-1], activation, *dtypes)(x, grad, activation)
+        return token_caster(x.device, x.shape[-1], activation, *dtypes)(x, grad, activation)
     rows = x.view(-1, x.shape[-1]).float()
     if activation:
-        (gate, up), value = rows.chunk(2, 1), ACTIVATIONS[activation](rows[:, : rows.shape[1] // 2].contiguous())
-        if grad is None:
-            rows = value * up
-        else:
-            rows = torch.cat([_SLOPES[activation](grad.view_as(up) * up, gate), grad.view_as(up) * value], 1)
+        rows = gated(rows, grad, Gate.named(activation))
     factors = scale_for(amax := rows.abs().amax(1, keepdim=True), E4M3)
     codes = reference.encode(F.pad(rows, (0, -rows.shape[1] % 16)) * factors, E4M3)
     return codes.view(E4M3), factors.reciprocal().masked_fill_(amax == 0, 0)
@@ -91,7 +102,7 @@ def _empty_transposes(
 def transpose_tokens(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The operands of `a.T @ b`, which sums over the tokens. Each is rounded again, under its largest scale."""
     if uses_triton(a.device):
-        return operands_kernel.token_transposer(a.device, a.shape[1], b.shape[1])(a, a_scales, b, b_scales)
+        return token_transposer(a.device, a.shape[1], b.shape[1])(a, a_scales, b, b_scales)
     left, a_largest, right, b_largest = results = _empty_transposes(a, a_scales, b, b_scales)
     for codes, scales, out, largest in ((a, a_scales, left.T, a_largest), (b, b_scales, right, b_largest)):
         factors = scales * largest.copy_(scales.max()).masked_fill(largest == 0, 1).reciprocal()
@@ -138,19 +149,19 @@ def shift_weights(
     codes, scales = _empty_shifted(a, a_grid, a_largest, b, b_grid, b_largest, summed_dim, after)
     parts = [(aligned(a), a_grid, a_largest)] + ([] if b is None else [(aligned(b), b_grid, b_largest)])
     if uses_triton(device := a.device):
-        shift = operands_kernel.weight_shifter(device, a.dtype, a.shape, len(parts), summed_dim == 0)
-        shift(*parts[0], *parts[-1], codes, scales)
+        shift = weight_shifter(device, a.dtype, a.shape, len(parts), summed_dim == 0)
+        shift(*parts[0], *parts[-1], codes, scales, None)
         return codes, scales
     largest = a_largest if b_largest is None else torch.maximum(a_largest, b_largest)
     byte = (
         reference.scale_bytes(largest, SQUARE) if a_grid is None else largest.to(SQUARE_FORMAT.scale).view(torch.uint8)
     )
-    shifted = torch.cat([padded(_under_scale(data, grid, byte), 16) for data, grid, _ in parts])
+    shifted = torch.cat([padded(under_scale(data, grid, byte), 16) for data, grid, _ in parts])
     codes.view(torch.uint8).copy_(reference.encode(shifted if summed_dim == 0 else shifted.T, E4M3))
     return codes, scales.fill_(reference.powers_of_two(byte))
 
 
-def _under_scale(data: Tensor, grid: Tensor | None, byte: Tensor) -> Tensor:
+def under_scale(data: Tensor, grid: Tensor | None, byte: Tensor) -> Tensor:
     if grid is None:
         return data.float() * reference.powers_of_two(254 - byte)
     factors = repeat_square(torch.exp2((grid.int() - byte).float()), "rowwise", data.shape[0])

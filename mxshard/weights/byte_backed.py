@@ -38,6 +38,7 @@ class Encoding(NamedTuple):
     format: Format
     is_frozen: bool = False  # the bytes are all that is kept, and there is no master
     rows_above: int = 0  # rows of a shard's first blocks that earlier ranks hold
+    is_shard: bool = False
 
 
 class Geometry(NamedTuple):
@@ -50,6 +51,10 @@ class Geometry(NamedTuple):
     @classmethod
     def contiguous(cls, shape: tuple[int, ...]) -> Geometry:
         return cls(shape, tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))))
+
+    def transposed(self) -> Geometry:
+        shape, strides = ((*each[:-2], *each[:-3:-1]) for each in (self.shape, self.strides))
+        return Geometry(shape, strides, self.offset)
 
     @property
     def end(self) -> int:
@@ -64,8 +69,9 @@ class ByteBacked(Tensor):
 
     Attributes:
         codes, scales: The bytes of the plane.
-        largest: The largest of `scales`, as a float32 number. Only a weight that is multiplied in FP8 has it.
-        is_transposed: Whether such a weight is the whole matrix's transpose. None for any other view.
+        largest: The largest of `scales`, as a float32 number. Only a matrix that is multiplied in FP8 has it.
+        is_transposed: Whether it is the transpose of the whole matrix, or of each matrix of the whole stack. None for
+            any other view. To a product, a stack of four dimensions is one of joined matrices, such as gates and ups.
     """
 
     codes: Tensor
@@ -90,8 +96,8 @@ class ByteBacked(Tensor):
         weight = Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=codes.device)
         vars(weight).update(codes=codes, scales=scales, largest=largest, encoding=encoding, geometry=geometry)
         sides = tuple(codes.shape)
-        wholes: dict[Any, bool] = {(sides[::-1], (1, sides[-1]), 0): True, (sides, (sides[-1], 1), 0): False}
-        weight.is_transposed = wholes.get(geometry)
+        whole = Geometry.contiguous(sides if len(sides) < 4 else (sides[0], math.prod(sides[1:-1]), sides[-1]))
+        weight.is_transposed = {whole.transposed(): True, whole: False}.get(geometry)
         return weight
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -101,14 +107,14 @@ class ByteBacked(Tensor):
     def of(cls, plane: Plane, dtype: torch.dtype, *, is_frozen: bool = False, is_multiplied: bool = True) -> Any:
         """It shares the plane's memory."""
         codes, scales = plane.bytes()
-        largest = largest_scale(scales) if is_multiplied else None
+        largest = largest_scale(scales) if is_multiplied and codes.dim() == 2 else None
         return cls(codes, scales, Encoding(plane.format, is_frozen), dtype, largest=largest)
 
     def decoded(self) -> Tensor:
         """A plain copy, with no gradient."""
         if not self.numel():
             return self.codes.new_empty(self.shape, dtype=self.dtype)
-        (format, _, rows_above), (shape, strides, offset) = self.encoding, self.geometry
+        (format, _, rows_above, _), (shape, strides, offset) = self.encoding, self.geometry
         codes, scales = self.codes, self.scales
         if type(codes) is Tensor:  # and not a tracer's
             check_tensor("the weight", codes, (torch.uint8,), contiguous=False, meta=True)
@@ -127,9 +133,9 @@ class ByteBacked(Tensor):
 
     def data_ptr(self) -> int:
         """Another library's kernel would otherwise be given a null pointer. Checkpoints ask a shard for it too."""
-        if is_traced(self.codes) or self.largest is None:
+        if is_traced(self.codes) or self.encoding.is_shard:
             return 0
-        fix = 'frozen="masters"' if self.encoding.is_frozen else 'compute="auto" or "decoded"'
+        fix = 'frozen="masters"' if self.encoding.is_frozen else 'compute="decoded"'
         raise RuntimeError(
             f"a kernel of its own needs this weight's memory, which holds only MXFP8 bytes. Use {fix}, or leave the "
             "layer out with exclude."
@@ -156,7 +162,8 @@ class ByteBacked(Tensor):
             if func.is_view and func is not aten.view.dtype:
                 return first._viewed(func, args[1:], kwargs)
             if func is aten._to_copy.default and first._is_only_narrowed(**kwargs):
-                return ByteBacked(first.codes, first.scales, first.encoding, kwargs["dtype"], first.geometry)
+                kind = type(first) if first.codes.dim() > 2 else ByteBacked
+                return kind(first.codes, first.scales, first.encoding, kwargs["dtype"], first.geometry)
             if func is aten.new_empty.default and first._is_staged_by(args[1], **kwargs):
                 codes, scales = (torch.empty_like(each, device="cpu") for each in (first.codes, first.scales))
                 return ByteBacked(codes, scales, first.encoding, first.dtype, first.geometry)
@@ -190,10 +197,12 @@ class ByteBacked(Tensor):
         return type(self)(self.codes, self.scales, self.encoding, self.dtype, Geometry(*geometry), self.largest)
 
     def _is_only_narrowed(self, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any) -> bool:
-        """Whether `_to_copy` does what autocast asks of it, whose copy of a frozen weight would be saved."""
+        """Whether `_to_copy` only narrows: as autocast does, whose copy of a frozen weight would be saved, and as
+        is done to a stack for `torch._grouped_mm`.
+        """
         is_kept = device in (None, self.device) and memory_format in (None, torch.preserve_format)
         is_narrowed = self.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16)
-        return self.encoding.is_frozen and is_kept and is_narrowed
+        return (self.encoding.is_frozen or self.codes.dim() > 2) and is_kept and is_narrowed
 
     def _is_staged_by(self, shape: Any, dtype: Any = None, device: Any = None, **_: Any) -> bool:
         """Whether `new_empty` is called as by `async_save`, which then copies the attributes and no values."""
@@ -204,7 +213,7 @@ class ByteBacked(Tensor):
         if self.encoding.is_frozen:
             raise RuntimeError(f'{what} would change a weight that frozen="mxfp8" holds as MXFP8 bytes. {THAW}')
         raise RuntimeError(
-            f'{what} writes to a weight that compute="fp8" holds as MXFP8 bytes. Change its master: the sharded '
+            f"{what} writes to a weight that is held as MXFP8 bytes for FP8 products. Change its master: the sharded "
             "parameter under FSDP2, or through load_full_state_dict of a ZeroOptimizer. To merge an adapter or to "
             "use model.to(), first call remove() on the handle of enable_fsdp or on the ZeroOptimizer."
         )

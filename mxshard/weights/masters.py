@@ -161,7 +161,7 @@ def stored_plane(weight: Tensor) -> Plane:
     """
     local = local_part(weight)
     assert isinstance(local, ByteBacked)
-    codes, scales, (format, _, top) = local.codes, local.scales, local.encoding
+    codes, scales, (format, _, top, _) = local.codes, local.scales, local.encoding
     if isinstance(weight, DTensor):
         # With a scale for each element, the scales are cut as the weight is, whatever its placements.
         (height, width), (rows, cols) = format.block, local.shape[-2:]

@@ -143,8 +143,8 @@ class ZeroOptimizer(Optimizer):
         self._buckets = make_buckets(weights, self._planned, roles, bucket_size, comm)
         self._held = FrozenPlanes([weight for weight in weights if weight.name in held], self._planned, param_dtype)
         _convert(model, param_dtype)
-        for weight in (weight for weight in weights if compute == "fp8" and weight.name not in held):
-            if weight.name in self._planned.fp8:
+        for weight in weights:
+            if weight.name in self._planned.as_bytes and weight.name not in held:
                 back_by_plane(weight, self._planned, weight.param.dtype)
         self._planned.attach()
         self._gradients = Gradients(self._buckets, reduce_dtype, shared, reducer)

@@ -1,4 +1,4 @@
-"""Parameters that hold their plane and no decoded copy, for `compute="fp8"` and `frozen="mxfp8"`.
+"""Parameters that hold their plane and no decoded copy, for FP8 products and `frozen="mxfp8"`.
 
 A parameter stays the same Python object throughout, since modules, groups and the caller refer to it.
 """
@@ -24,7 +24,7 @@ def back_by_plane(weight: Weight, plan: Plan, dtype: torch.dtype) -> MXTensor:
     """Casts a whole parameter. It then shares the memory of the result, and its own is freed."""
     tensor, weight.param.grad = quantize(weight.param.detach(), plan.policy.recipe or SQUARE), None
     (plane,), is_multiplied = tensor.planes.values(), weight.name in plan.fp8
-    kind = FP8Weight if is_multiplied and plan.policy.compute == "fp8" else ByteBacked
+    kind = FP8Weight if weight.name in plan.as_bytes else ByteBacked
     _become(weight.param, kind.of(plane, dtype, is_frozen=weight.name in plan.frozen, is_multiplied=is_multiplied))
     for use in weight.uses:
         if _decode_entries not in use.module._state_dict_hooks.values():

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+FEW_SCATTERED_BYTES = "adopt_seams", "sample", "largest_gathered", "route", "tile_groups", "scale_groups"
 
 
 def cross_compile(job, target):
@@ -24,7 +25,7 @@ def cross_compile(job, target):
 )
 def test_every_kernel_compiles_and_every_aligned_variant_moves_vectors(target):
     compiled = cross_compile("everything", target)
-    sources = "".join(file.read_text() for file in (ROOT / "kernels").glob("*.py"))
+    sources = "".join(file.read_text() for file in (ROOT / "kernels").rglob("*.py"))
     assert {kernel["name"] for kernel in compiled if kernel["bytes"]} == set(re.findall(r"def (\w+_kernel)\(", sources))
     if target.startswith("hip"):
         return
@@ -32,16 +33,19 @@ def test_every_kernel_compiles_and_every_aligned_variant_moves_vectors(target):
     # A variant that lost its vector accesses would be exact, and half as fast.
     for kernel in compiled:
         tiling = kernel["tiling"]
-        if kernel["name"] in (
-            "adopt_seams_kernel",
-            "sample_kernel",
-            "largest_gathered_kernel",
-        ):  # a few scattered bytes
+        if kernel["name"].removesuffix("_kernel") in FEW_SCATTERED_BYTES or kernel["copies_tiles"]:
             continue
         if tiling is None or tiling["loads"] or tiling["skewed"]:
             assert kernel["vector_loads"], kernel
         if tiling and tiling["stores"] and kernel["writes_elements"]:
             assert kernel["vector_stores"], kernel
+
+
+@pytest.mark.parametrize(("arch", "kilobytes"), [(89, 99), (90, 227), (100, 227)])
+def test_the_kernels_of_experts_fit_in_shared_memory(arch, kilobytes):
+    compiled = cross_compile("experts", f"cuda {arch}")
+    assert all(kernel["bytes"] and kernel["shared"] <= 1024 * kilobytes for kernel in compiled)
+    assert {"multiply_groups_kernel", "sum_over_groups_kernel"} <= {kernel["name"] for kernel in compiled}
 
 
 def test_a_new_model_compiles_nothing_new():

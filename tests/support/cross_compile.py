@@ -15,7 +15,9 @@ from triton.backends.compiler import GPUTarget
 
 import mxshard as mx
 from mxshard.formats.chunks import Chunks
+from mxshard.formats.gates import Gate
 from mxshard.kernels import launcher
+from mxshard.kernels.products import grouped as grouped_kernels
 from mxshard.runtime import dispatch
 from mxshard.sharded import stages
 from mxshard.sharded.exchange import SeamExchange
@@ -23,7 +25,7 @@ from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.plan import Plan
 from mxshard.sharded.unpack import Unpacker
-from mxshard.tensors import operands, per_head, per_tensor, rows
+from mxshard.tensors import grouped, operands, per_head, per_tensor, routing, rows
 from mxshard.zero.write_watch import Sampler
 
 
@@ -41,6 +43,7 @@ def compile_instead_of_launching(backend, arch):
     # With a hook set, as torch sets one for NVSHMEM, Triton writes each kernel's constants as JSON.
     triton.knobs.runtime.jit_post_compile_hook = lambda **_: None
     dispatch.TRITON_DEVICES.add("cpu")
+    grouped_kernels._device_facts = lambda _: (132, arch // 10 if backend == "cuda" else 0)
 
     def compile_only(kernel, grid):
         def call(*args, **options):
@@ -55,7 +58,20 @@ def compile_instead_of_launching(backend, arch):
     return compiled
 
 
+def launch_experts():
+    x, plane = torch.ones(64, 256, dtype=torch.bfloat16), mx.quantize(torch.ones(3, 256, 256), mx.SQUARE).square.bytes()
+    ends, pairs, rows_of_pairs = routing.route(torch.zeros(64, 2, dtype=torch.int64), 3)
+    tables, (codes, *cast) = grouped.tile_groups(ends, 128), routing.cast_and_gather(x, pairs, 2)
+    for summed_dim, bias, dtype in ((0, x[:3], x.dtype), (1, None, torch.float32)):
+        hidden = grouped.multiply_groups(*cast, *plane, summed_dim, bias, *tables, dtype)
+        grouped.stack_gradient(*cast, None, codes, cast[1], pairs, *tables, summed_dim, dtype)
+    for grad in (None, hidden[:, :128].contiguous()):
+        routing.cast_weighted(hidden, grad, Gate("silu", 1.702, 7, 1, True).name, pairs, x[:, :2])
+    routing.sum_rows(hidden, rows_of_pairs, x.dtype)
+
+
 def launch_everything():
+    launch_experts()
     x = torch.ones(64, 256, dtype=torch.bfloat16)
     unusual = mx.Recipe(("square",), torch.float8_e5m2, "floor", torch.bfloat16)
     mx.quantize(x).rowwise.dequantize(torch.bfloat16)
@@ -131,16 +147,23 @@ def describe(kernel, options):
     return {
         "name": kernel.name,
         "bytes": len(kernel.asm.get("cubin") or kernel.asm["hsaco"]),
+        "shared": kernel.metadata.shared,
         "tiling": tiling and vars(tiling),
         "writes_elements": kernel.name not in ("amax_kernel", "measure_operand_kernel") and options.get("WRITE", True),
         "joins_and_splits_fp8_pairs": joins_and_splits_fp8_pairs(ptx),
         "vector_loads": bool(re.search(r"ld\.global\S*\.v[24]", ptx)),
         "vector_stores": bool(re.search(r"st\.global\S*\.v[24]", ptx)),
+        "copies_tiles": "cp.async" in ptx,
     }
 
 
 def everything(compiled):
     launch_everything()
+    return [describe(*launch) for launch in compiled]
+
+
+def experts(compiled):
+    launch_experts()
     return [describe(*launch) for launch in compiled]
 
 
@@ -157,4 +180,4 @@ def two_models(compiled):
 if __name__ == "__main__":
     job, backend, arch = sys.argv[1:]
     launches = compile_instead_of_launching(backend, int(arch) if arch.isdigit() else arch)
-    print(json.dumps({"everything": everything, "two_models": two_models}[job](launches)))
+    print(json.dumps({"everything": everything, "experts": experts, "two_models": two_models}[job](launches)))

@@ -52,7 +52,29 @@ def assert_is_product(actual, a, b, bias=0):
     """`actual` is `a @ b + bias` but for the rounding of its sums and of itself: far less than FP8's own error."""
     sums = 2.0 ** (-10 if actual.is_cuda else -20)  # Hopper's tensor cores keep 14 bits
     exact = a @ b + bias
-    allowed = sums * (a.abs() @ b.abs() + abs(bias)) + torch.finfo(actual.dtype).eps * exact.abs()
+    limits = torch.finfo(actual.dtype)
+    allowed = sums * (a.abs() @ b.abs() + abs(bias)) + limits.eps * exact.abs().clamp(min=limits.tiny)
     assert actual.shape == exact.shape
     excess = ((actual.detach().cpu().double() - exact).abs() / allowed.clamp(min=1e-300)).max().item()
     assert excess <= 1
+
+
+def rows_of_experts(index, experts):
+    """For each expert, the (token, choice) of its rows."""
+    chosen = index.tolist()
+    pairs = [(token, choice) for token, own in enumerate(chosen) for choice in range(len(own))]
+    return [[(token, choice) for token, choice in pairs if chosen[token][choice] == each] for each in range(experts)]
+
+
+@np.errstate(all="ignore")
+def over_a_group(data, scales, other_scales):
+    """(bytes, scale) of a gradient's rows times both operands' scales, under the largest such product."""
+    products = scales * other_scales
+    largest = np.abs(products).max(initial=np.float32(0))
+    values = data.view(CODE).astype(np.float32) * (products / (largest or np.float32(1)))
+    return values.clip(-LARGEST, LARGEST).astype(CODE).view(np.uint8), largest
+
+
+def gradient_operands(grad, x):
+    """The two operands of one expert's gradient in float64, from the (bytes, scales) of its rows."""
+    return value_of(*over_a_group(*grad, x[1])).T, value_of(x[0], 1)

@@ -1,0 +1,31 @@
+"""What the kernels that move tiles of codes share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from mxshard.formats.recipe import SQUARE
+from mxshard.kernels.launcher import Prepared, format_of
+
+# (height, width, warps, columns that a thread loads at once) of a tile, tuned on Hopper
+SHAPES = {"transpose": (128, 128, 8, 16), "shift": (32, 256, 4, 16), "shift and transpose": (128, 128, 4, 16)}
+
+
+@triton.jit
+def store_tile(
+    out: tl.tensor, code: tl.tensor, top: tl.tensor, left: tl.tensor, rows: tl.tensor, cols: tl.tensor, pitch: tl.tensor
+) -> None:
+    row, col = top + tl.arange(0, code.shape[0])[:, None], left + tl.arange(0, code.shape[1])[None, :]
+    tl.store(out + row.to(tl.int64) * pitch + col, code, (row < rows) & (col < cols))
+
+
+def tiled_launch(
+    kernel: Any, job: str, grid: tuple[int, ...], device: torch.device, *sides: int, **constants: Any
+) -> Prepared:
+    height, width, warps, vector = SHAPES[job]
+    constants.update(FORMAT=format_of(SQUARE, device), HEIGHT=height, WIDTH=width, VECTOR=vector)
+    return Prepared(kernel, grid, device, *sides, **constants, warps=warps)

@@ -1,0 +1,90 @@
+"""A weight under one scale, as a GEMM reads it."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from mxshard.formats.ranges import ceil_div
+from mxshard.kernels import formats
+from mxshard.kernels.launcher import Prepared
+from mxshard.kernels.products.tiles import SHAPES, store_tile, tiled_launch
+
+
+@triton.jit
+def shift_codes(code: tl.tensor, byte: tl.tensor, largest: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """A tile of codes, moved from the scale `byte` of each 32 columns to the scale `largest`."""
+    factor = formats.as_float(tl.maximum(127 + byte.to(tl.int32) - (formats.as_bits(largest) >> 23), 0) << 23)
+    x = tl.reshape(formats.decode(code, FORMAT), (code.shape[0], code.shape[1] // 32, 32)) * factor[:, :, None]
+    return formats.encode(tl.reshape(x, code.shape), FORMAT)
+
+
+@triton.jit(do_not_specialize_on_alignment=["a_grid", "a_largest", "b_grid", "b_largest"])
+def shift_weights_kernel(
+    a: tl.tensor,
+    a_grid: tl.tensor,
+    a_largest: tl.tensor,
+    b: tl.tensor,
+    b_grid: tl.tensor,
+    b_largest: tl.tensor,
+    out: tl.tensor,
+    out_scales: tl.tensor,
+    groups: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    TRANSPOSE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    """One weight, or two below each other. Without grids they are plain values, and `largest` is a magnitude.
+
+    With `groups`, `a` is a stack whose matrices each have a largest scale byte. Those with no rows are left out.
+    """
+    if groups is not None:
+        matrix = tl.program_id(2).to(tl.int64)
+        if tl.load(groups + 4 * matrix) == tl.load(groups + 4 * matrix + 1):
+            return
+        a, out = a + matrix * rows * cols, out + matrix * rows * cols
+        a_grid += matrix * tl.cdiv(rows, 32) * tl.cdiv(cols, 32)
+    part, across = tl.program_id(1), tl.cdiv(cols, WIDTH)
+    top, left = tl.program_id(0) // across * HEIGHT, tl.program_id(0) % across * WIDTH
+    row, col = top + tl.arange(0, HEIGHT)[:, None], tl.max_contiguous(left + tl.arange(0, WIDTH), VECTOR)[None, :]
+    x = tl.load((a if part == 0 else b) + row.to(tl.int64) * cols + col, (row < rows) & (col < cols), other=0)
+    if groups is None:
+        largest = tl.maximum(formats.magnitude(tl.load(a_largest)), formats.magnitude(tl.load(b_largest)))
+        scale = formats.as_float(largest)
+    else:
+        scale = formats.scale_value(tl.load(a_largest + matrix).to(tl.int32))
+    if a_grid is None:
+        byte, factor = formats.choose_scale(scale, FORMAT)
+        code, scale = formats.encode(formats.widen(x) * factor, FORMAT), formats.scale_value(byte.to(tl.int32))
+    else:
+        block, grid = left // 32 + tl.arange(0, WIDTH // 32)[None, :], a_grid if part == 0 else b_grid
+        is_inside = (row < rows) & (block * 32 < cols)
+        byte = tl.load(grid + (row >> 5).to(tl.int64) * tl.cdiv(cols, 32) + block, is_inside, other=0)
+        code = shift_codes(x, byte, scale, FORMAT)
+    rows, cols = tl.cdiv(rows, 16) * 16, tl.cdiv(cols, 16) * 16
+    if TRANSPOSE:
+        store_tile(out + part * rows, tl.trans(code), left, top, cols, rows, rows * tl.num_programs(1))
+        outer = left + tl.arange(0, WIDTH)
+        if groups is None and top + part == 0:
+            tl.store(out_scales + outer, scale, outer < cols)
+    else:
+        store_tile(out + (part * rows).to(tl.int64) * cols, code, top, left, rows, cols, cols)
+        outer = top + tl.arange(0, HEIGHT)
+        if groups is None and left == 0:
+            tl.store(out_scales + part * rows + outer, scale, outer < rows)
+
+
+@functools.cache
+def weight_shifter(
+    device: torch.device, dtype: torch.dtype, shape: torch.Size, parts: int, transpose: bool
+) -> Prepared:
+    job, (*stack, rows, cols) = "shift and transpose" if transpose else "shift", shape
+    grid = ceil_div(rows, SHAPES[job][0]) * ceil_div(cols, SHAPES[job][1]), parts, *stack
+    return tiled_launch(shift_weights_kernel, job, grid, device, rows, cols, TRANSPOSE=transpose)

@@ -1,0 +1,112 @@
+"""A grouped product, and a whole block of experts, as one autograd node each. Their stacks are byte-backed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxshard.compute.nodes import NOT_KEPT, unflattened
+from mxshard.compute.products import refuse_other_derivatives
+from mxshard.tensors.grouped import multiply_groups, stack_gradient, tile_groups
+from mxshard.tensors.operands import cast_tokens
+from mxshard.tensors.routing import cast_and_gather, cast_weighted, route, sum_rows
+from mxshard.weights.byte_backed import ByteBacked
+
+
+class GroupedLinear(torch.autograd.Function):
+    """`torch._grouped_mm(x, stack, ends)`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, stack: ByteBacked, ends: Tensor, summed_dim: int) -> Tensor:
+        """`summed_dim` is that of the stored matrices: it is 1 if `stack` is their transpose."""
+        plane, tables = (stack.codes, stack.scales), tile_groups(ends, x.shape[0])
+        cast = cast_tokens(x.contiguous(), None, "")
+        ctx.save_for_backward(*(cast if ctx.needs_input_grad[1] else NOT_KEPT), *plane, *tables)
+        ctx.summed_dim = summed_dim
+        return unflattened(multiply_groups(*cast, *plane, summed_dim, None, *tables, x.dtype), x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_other_derivatives(grad)
+        (x, x_scales, codes, grid, *tables), summed_dim = ctx.saved_tensors, ctx.summed_dim
+        cast, grad_x, grad_stack = cast_tokens(grad.contiguous(), None, ""), None, None
+        if ctx.needs_input_grad[0]:
+            grad_x = multiply_groups(*cast, codes, grid, 1 - summed_dim, None, *tables, grad.dtype)
+        if ctx.needs_input_grad[1]:
+            grad_stack = stack_gradient(*cast, None, x, x_scales, None, *tables, summed_dim, grad.dtype)
+            grad_stack = grad_stack.transpose(1, 2) if summed_dim else grad_stack
+        return grad_x, grad_stack, None, None
+
+
+class Experts(torch.autograd.Function):
+    """Sends each token through the gated MLPs that `index` names, and adds their results times `weights`.
+
+    A weight goes into the scale of its row's activation, so no pass multiplies by it, and no row's result is kept.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        gate_up: ByteBacked,
+        down: ByteBacked,
+        bias: Tensor | None,
+        index: Tensor,
+        activation: str,
+        summed_dim: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """`bias` is that of `gate_up`. The GEMMs write `dtype`."""
+        _, _, wants_gate_up, wants_down, *_ = ctx.needs_input_grad
+        inner, outer = (gate_up.codes, gate_up.scales), (down.codes, down.scales)
+        ends, pair_of_row, row_of_pair = route(index, inner[0].shape[0])
+        tables, weights = tile_groups(ends, pair_of_row.shape[0]), weights.detach()
+        of_tokens, *rows = cast_and_gather(x.contiguous(), pair_of_row, index.shape[1])
+        hidden = multiply_groups(*rows, *inner, summed_dim, None if bias is None else bias.detach(), *tables, dtype)
+        kept = (of_tokens, rows[1]) if wants_gate_up else NOT_KEPT
+        *rows, _ = cast_weighted(hidden, None, activation, pair_of_row, weights)
+        kept += tuple(rows) if wants_down else NOT_KEPT
+        ctx.save_for_backward(hidden, weights, pair_of_row, row_of_pair, *kept, *inner, *outer, *tables)
+        ctx.facts = activation, summed_dim, gate_up.dtype, None if bias is None else bias.dtype
+        results = multiply_groups(*rows, *outer, summed_dim, None, *tables, dtype)
+        return unflattened(sum_rows(results, row_of_pair, x.dtype), x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_other_derivatives(grad)
+        hidden, weights, pair_of_row, row_of_pair, x, x_scales, activated, activated_scales, *rest = ctx.saved_tensors
+        (activation, summed_dim, stack_dtype, bias_dtype), inner, outer, tables = (
+            ctx.facts,
+            rest[:2],
+            rest[2:4],
+            rest[4:],
+        )
+        wants_x, _, wants_gate_up, wants_down, wants_bias, *_ = ctx.needs_input_grad
+        grad_x = grad_gate_up = grad_down = grad_bias = None
+        of_tokens, codes, scales = cast_and_gather(grad.contiguous(), pair_of_row, weights.shape[1])
+        results = multiply_groups(codes, scales, *outer, 1 - summed_dim, None, *tables, hidden.dtype)
+        del codes
+        if wants_down:
+            operands = of_tokens, scales, pair_of_row, activated, activated_scales, None
+            grad_down = stack_gradient(*operands, *tables, summed_dim, stack_dtype)
+        *cast, grad_weights = cast_weighted(hidden, results, activation, pair_of_row, weights)
+        del results
+        if wants_x:
+            results = multiply_groups(*cast, *inner, 1 - summed_dim, None, *tables, hidden.dtype)
+            grad_x = sum_rows(results, row_of_pair, grad.dtype)
+            del results
+        if wants_gate_up:
+            grad_gate_up = stack_gradient(*cast, None, x, x_scales, pair_of_row, *tables, summed_dim, stack_dtype)
+        if wants_bias:  # a bias is the weight of an input of ones
+            ones = cast_tokens(hidden.new_ones(hidden.shape[0], 32), None, "")
+            grad_bias = stack_gradient(*cast, None, *ones, None, *tables, 0, bias_dtype)[:, 0].contiguous()
+        return grad_x, grad_weights, grad_gate_up, grad_down, grad_bias, None, None, None, None
+
+
+def weighted_biases(index: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
+    """What the biases of the experts' last layer add to each token."""
+    is_chosen = index[..., None] == torch.arange(biases.shape[0], device=index.device)
+    return torch.where(is_chosen, weights[..., None], 0).sum(1).to(biases.dtype) @ biases

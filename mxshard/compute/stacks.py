@@ -1,0 +1,176 @@
+"""Who multiplies a stack of experts. It is held as bytes only if mxshard does, since other kernels read its memory.
+
+transformers' experts look their implementation up by a name in their `config`. A bound module has a config of its own
+that names mxshard's, so the model's config does not change, and wrappers for expert parallelism stay in place.
+"""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
+
+from mxshard.compute.arguments import can_read, result_dtype
+from mxshard.compute.experts import Experts, weighted_biases
+from mxshard.compute.layers import GatedBinding
+from mxshard.compute.recognition import GatedForm, experts_form
+from mxshard.formats.recipe import INPUTS
+from mxshard.policy.selection import Weight
+from mxshard.weights.byte_backed import ByteBacked
+
+ANOTHER_KERNEL = "its module may multiply it with another library's kernel"
+_IN_TORCH = None, "auto", "eager", "grouped_mm", "batched_mm"  # of transformers' implementations
+_GROUPED_MM = {"_grouped_mm", "grouped_mm"}
+
+
+def is_transformers_experts(module: nn.Module) -> bool:
+    return getattr(type(module).forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+
+
+def _own_implementation(module: Any) -> str | None:
+    config = module.config
+    return (config.model_config if isinstance(config, _BoundConfig) else config)._experts_implementation
+
+
+def reason_to_decode(weight: Weight) -> str | None:
+    for use in weight.uses:
+        if not is_transformers_experts(use.module):
+            holders = [each for each in (use.module, use.parent) if each is not None]
+            if not any(_GROUPED_MM & set(code.co_names) for each in holders for code in _code_run_by(each)):
+                return "a stack whose module does not call torch._grouped_mm"
+            continue
+        patch: Any = vars(use.module).get("forward")  # transformers' own wrappers go on to call the class's
+        is_patched = patch is not None and not getattr(patch, "__module__", "").startswith("transformers.")
+        if is_patched or _own_implementation(use.module) not in _IN_TORCH:
+            return ANOTHER_KERNEL
+        if "base_layer" in use.path:
+            return "an adapter is added to it before the product"
+    return None
+
+
+def _code_run_by(module: nn.Module) -> Iterator[types.CodeType]:
+    """That of its `forward`, and of the methods and the functions outside torch that this names, and so on."""
+    due: list[Any] = [module.forward]
+    seen: set[types.CodeType] = set()
+    while due:
+        function = inspect.unwrap(getattr(due[-1], "__func__", due.pop()))
+        codes = [function.__code__] if isinstance(function, types.FunctionType) else []
+        for code in codes:
+            if code not in seen and not str(function.__module__).startswith("torch."):
+                seen.add(code)
+                yield code
+                codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+                found = [function.__globals__.get(name) for name in code.co_names]
+                found += [
+                    inspect.getattr_static(owner, name, None) for owner in (module, *found) for name in code.co_names
+                ]
+                due += [each for each in found if isinstance(each, (types.FunctionType, staticmethod))]
+
+
+class _BoundConfig:
+    """The model's config, but for the implementation. A copy or a pickle of it is that config itself."""
+
+    _experts_implementation = "mxshard"
+
+    def __init__(self, config: Any) -> None:
+        self.model_config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model_config, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _the_same, (self.model_config,)
+
+
+def _the_same(config: Any) -> Any:
+    return config
+
+
+class ExpertsBinding(GatedBinding):
+    """Where the block cannot be one node, it runs transformers' code around two grouped products.
+
+    Attributes:
+        is_decoded: Whether the module runs its own implementation on plain tensors all the same.
+    """
+
+    def __init__(self, module: Any, casts_both: bool) -> None:
+        form = experts_form(module) if module.has_gate and casts_both else None
+        super().__init__(module, 0, False, form or GatedForm("", None, "", "", (), ()))
+        self.is_decoded = False
+        if getattr(module, "has_post_expert_norm", False):
+            self.reason_not_to_fuse = "a norm after each expert"
+        elif form is None:
+            self.reason_not_to_fuse = "its gate computes something else" if casts_both else "only one stack is in FP8"
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """An expert's width, and its width inside."""
+        _, rows, cols = self.module.down_proj.shape  # type: ignore[misc]
+        return (cols, rows) if self.module.is_transposed else (rows, cols)
+
+    def attach(self) -> None:
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+        ALL_EXPERTS_FUNCTIONS.register(_BoundConfig._experts_implementation, _forward_of_experts)
+        vars(self.module).update(_mxshard_binding=self, config=_BoundConfig(self.module.config))
+
+    def detach(self) -> None:
+        attributes = vars(self.module)
+        if attributes.get("_mxshard_binding") is self:
+            del attributes["_mxshard_binding"]
+            attributes["config"] = getattr(attributes["config"], "model_config", attributes["config"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        return None
+
+    def path(self) -> str:
+        """For the report."""
+        if self.takes_plain_tensors(self.module):
+            return "decoded at each call"
+        reason = self.obstacle(self.module)
+        return f"grouped FP8 GEMMs; not fused: {reason}" if reason else "grouped FP8 GEMMs in a block of experts"
+
+    def takes_plain_tensors(self, module: Any) -> bool:
+        return self.is_decoded or _own_implementation(module) not in _IN_TORCH
+
+
+def _forward_of_experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **others: Any
+) -> Tensor:
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as implementations
+
+    binding, inputs = vars(module).get("_mxshard_binding"), (hidden_states, top_k_index, top_k_weights)
+    if binding is None:
+        raise ValueError('experts_implementation="mxshard" cannot be chosen; pass compute="auto" to mxshard instead')
+    if binding.takes_plain_tensors(module):
+        own = implementations.get(_own_implementation(module), type(module).forward.__wrapped__)
+        plain = {name: each.clone() for name, each in module._parameters.items() if isinstance(each, ByteBacked)}
+        with _reparametrize_module(module, plain):
+            return own(module, *inputs, **others)
+    if binding.obstacle_in_this_call(module) or not _fit(module, *inputs):
+        return implementations["grouped_mm"](module, *inputs)
+    stacks, bias = (module.gate_up_proj, module.down_proj), module.gate_up_proj_bias if module.has_bias else None
+    options = binding.form.activation, int(not module.is_transposed), result_dtype(hidden_states, stacks[0].dtype)
+    y = Experts.apply(hidden_states, top_k_weights, *stacks, bias, top_k_index, *options)
+    return y + weighted_biases(top_k_index, top_k_weights, module.down_proj_bias).to(y.dtype) if module.has_bias else y
+
+
+def _fit(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> bool:
+    """What does not is left to torch, which refuses it in its own words."""
+    gate_up, down = module.gate_up_proj, module.down_proj
+    if not all(isinstance(each, ByteBacked) and each.is_transposed is False for each in (gate_up, down)):
+        return False
+    shapes_agree = x.dim() == 2 == index.dim() and index.shape == weights.shape and index.shape[0] == x.shape[0]
+    return (
+        shapes_agree
+        and x.shape[1] == gate_up.codes.shape[1 if module.is_transposed else 2]
+        and all(can_read(each) and each.device == gate_up.codes.device for each in (x, index, weights))
+        and x.dtype in INPUTS
+        and weights.dtype in INPUTS
+        and index.dtype in (torch.int32, torch.int64)
+    )

@@ -1,0 +1,115 @@
+"""From tokens to the rows of their experts, and back. Counts stay on the device, so the host never waits for one.
+
+A pair is a token with one of its router's choices, numbered as in the flattened index. A row is a pair's place once
+they are sorted by expert. Skipped pairs come last: their rows are never written or read, and both tables give them -1.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxshard.formats.gates import Gate
+from mxshard.formats.ranges import ceil_div
+from mxshard.formats.recipe import SQUARE
+from mxshard.kernels.launcher import format_of, launch
+from mxshard.kernels.products import routing as kernels
+from mxshard.kernels.products.tokens import aligned, cast_launch
+from mxshard.runtime.dispatch import operator, uses_triton
+from mxshard.tensors.operands import E4M3, FP32, cast_tokens, empty_cast, gated
+
+INT32 = torch.int32
+_GATHERED_TILE, _SUMMED_AT_ONCE = (8, 1024), 1024
+
+
+def _empty_routes(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    new = index.new_empty
+    return new(experts, dtype=INT32), new(index.numel(), dtype=INT32), new(index.shape, dtype=INT32)
+
+
+@operator(_empty_routes)
+def route(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each expert's rows end, each row's pair, and each pair's row. An index outside the experts is skipped."""
+    ends, pair_of_row, row_of_pair = tables = _empty_routes(index, experts)
+    if uses_triton(index.device):
+        programs = (experts + 1) * kernels.PARTS.value
+        arguments = index.contiguous(), ends.new_empty(programs), *tables, index.numel()
+        constants: dict[str, Any] = {"COUNTS": 1 << (programs - 1).bit_length(), "CHUNK": 2048}
+        for places in (0, 1):
+            launch(kernels.route_kernel, (programs,), index.device, *arguments, places, **constants)
+        return tables
+    is_skipped = (index < 0) | (index >= experts)
+    chosen, order = index.masked_fill(is_skipped, experts).flatten().sort(stable=True)
+    ends.copy_(chosen.bincount(minlength=experts)[:experts].cumsum(0))
+    pair_of_row.copy_(order.masked_fill(chosen == experts, -1))
+    row_of_pair.copy_(order.argsort().view(index.shape).masked_fill(is_skipped, -1))
+    return tables
+
+
+def _empty_rows(x: Tensor, pair_of_row: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    rows = pair_of_row.shape[0]
+    return x.new_empty((rows, x.shape[1]), dtype=E4M3), x.new_empty((rows, 1), dtype=FP32)
+
+
+@operator(lambda x, pair_of_row, top: (x.new_empty(x.shape, dtype=E4M3), *_empty_rows(x, pair_of_row, top)))
+def cast_and_gather(x: Tensor, pair_of_row: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes of the tokens, which are the smaller to keep; and the codes and scales of the rows."""
+    codes, scales = cast_tokens(x, None, "")
+    if not uses_triton(x.device):
+        return codes, codes.view(torch.uint8)[pair_of_row // top].view(E4M3), scales[pair_of_row // top]
+    out, out_scales = _empty_rows(x, pair_of_row, top)
+    (rows, cols), (height, width) = out.shape, _GATHERED_TILE
+    arguments = codes.view(torch.uint8), scales, pair_of_row, out.view(torch.uint8), out_scales, rows, top, cols
+    grid = (ceil_div(rows, height) * ceil_div(cols, width),)
+    launch(kernels.gather_rows_kernel, grid, x.device, *arguments, HEIGHT=height, WIDTH=width)
+    return codes, out, out_scales
+
+
+def _empty_weighted(
+    hidden: Tensor, grad: Tensor | None, activation: str, pair_of_row: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    of_weights = weights.new_empty(0) if grad is None else weights.new_zeros(weights.shape)
+    return *empty_cast(hidden, grad, activation), of_weights
+
+
+@operator(_empty_weighted)
+def cast_weighted(
+    hidden: Tensor, grad: Tensor | None, activation: str, pair_of_row: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`cast_tokens` of rows, with each scale times its pair's weight; and, given `grad`, the weights' gradient."""
+    codes, scales, of_weights = results = _empty_weighted(hidden, grad, activation, pair_of_row, weights)
+    if uses_triton(hidden.device):
+        has_grad = grad is not None
+        cast = cast_launch(
+            hidden.device, hidden.shape[1] // 2, activation, has_grad, hidden.dtype, weights.dtype, "rows"
+        )
+        routed = pair_of_row, weights.contiguous(), of_weights if has_grad else None
+        cast.over(len(hidden), aligned(hidden), grad if grad is None else aligned(grad), codes, scales, *routed)
+        return results
+    codes, scales = cast_tokens(hidden, grad, activation)
+    if grad is not None:
+        sums = (gated(hidden.float(), None, Gate.named(activation)) * grad).sum(1)
+        of_weights.view(-1)[pair_of_row[pair_of_row >= 0]] = sums[pair_of_row >= 0].to(weights.dtype)
+    return codes, scales * weights.reshape(-1, 1)[pair_of_row].float(), of_weights
+
+
+def _empty_sums(rows: Tensor, row_of_pair: Tensor, dtype: torch.dtype) -> Tensor:
+    return rows.new_empty((row_of_pair.shape[0], rows.shape[1]), dtype=dtype)
+
+
+@operator(_empty_sums)
+def sum_rows(rows: Tensor, row_of_pair: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each token's rows, added in FP32 in the order of its choices."""
+    out, device = _empty_sums(rows, row_of_pair, dtype), rows.device
+    if uses_triton(device):
+        (tokens, cols), top = out.shape, row_of_pair.shape[1]
+        grid, native = (tokens * ceil_div(cols, _SUMMED_AT_ONCE),), format_of(SQUARE, device).native
+        constants: dict[str, Any] = {"TOP": top, "NATIVE": native, "WIDTH": _SUMMED_AT_ONCE}
+        launch(kernels.sum_rows_kernel, grid, device, rows, row_of_pair, out, cols, **constants)
+        return out
+    total = torch.zeros_like(out, dtype=FP32)
+    for choice in row_of_pair.T:
+        total += rows[choice].masked_fill(choice[:, None] < 0, 0)
+    return total.to(dtype)
