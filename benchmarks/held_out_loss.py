@@ -1,6 +1,7 @@
 """Held-out loss with each of mxshard's options, against BF16 from the same seeds.
 
     python -m benchmarks.held_out_loss
+    python -m benchmarks.held_out_loss --experts
     python -m benchmarks.held_out_loss --fine-tune HuggingFaceTB/SmolLM2-135M
 
 A byte-level Llama of 26M parameters trains from scratch, or a Llama from the hub is fine-tuned, on the Python
@@ -90,6 +91,18 @@ def _as_our_llama(theirs: Any) -> Llama:
     return ours
 
 
+def _with_experts(model: Llama) -> Llama:
+    """Each MLP becomes Qwen3-MoE's, with 8 experts of half its width, of which a token takes 2."""
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeSparseMoeBlock
+
+    sizes = {"hidden_size": CONFIG.dim, "moe_intermediate_size": CONFIG.hidden // 2, "num_local_experts": 8}
+    config = Qwen3MoeConfig(**sizes, num_experts_per_tok=2, norm_topk_prob=True, experts_implementation="grouped_mm")
+    for block in model.layers:
+        block.mlp = Qwen3MoeSparseMoeBlock(config)
+    model.init_weights()
+    return model
+
+
 def _windows(text: Tensor, starts: Tensor) -> Tensor:
     return text[starts[..., None] + torch.arange(LENGTH + 1, device=text.device)].long()
 
@@ -158,7 +171,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.held_out_loss", description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=list(SET_UPS), metavar="NAME")
-    parser.add_argument("--fine-tune", metavar="MODEL", help="a Llama's name on the hub, or its folder")
+    models = parser.add_mutually_exclusive_group()
+    models.add_argument("--experts", action="store_true", help="train a mixture of experts from scratch")
+    models.add_argument("--fine-tune", metavar="MODEL", help="a Llama's name on the hub, or its folder")
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="FOLDER")
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -175,11 +190,12 @@ def main() -> None:
     results: dict[str, Any] = {"schedule": schedule._asdict(), "tokens": [len(training), len(held_out)], "seeds": []}
     for seed in range(args.seeds):
         torch.manual_seed(seed)
-        start = pretrained if args.fine_tune else Llama(CONFIG)
+        start = pretrained if args.fine_tune else _with_experts(Llama(CONFIG)) if args.experts else Llama(CONFIG)
         runs = {name: Run(name, start, seed, schedule, training) for name in args.set_ups}
         results["seeds"].append(_losses(runs, schedule, held_out))
         print(f"Seed {seed}: {results['seeds'][-1]}", flush=True)
-        save(args.output / ("fine-tuning.json" if args.fine_tune else "held-out-loss.json"), results)
+        file = "fine-tuning.json" if args.fine_tune else f"held-out-loss{'-experts' * args.experts}.json"
+        save(args.output / file, results)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import mxshard as mx
 from launch.llama import Llama
 from mxshard.compute import choice
 from mxshard.policy.options import Policy
-from mxshard.policy.selection import weights_of
+from mxshard.policy.selection import choose, weights_of
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
 from mxshard.weights.publisher import fill
 from mxshard.zero.plane_parameters import back_by_plane
@@ -41,7 +41,8 @@ class SimulatedRanks:
         self.model, self._casting, self._ranks = copy.deepcopy(masters).bfloat16(), casting, ranks
         self._masters, self._weights = list(masters.parameters()), weights_of(self.model)
         assert not any(len(master) % ranks for master in self._masters)
-        self._is_cast = [casting.weights and w.param.dim() == 2 and "layers" in w.name for w in self._weights]
+        left_out = choose(self.model, self._weights, None, ())
+        self._is_cast = [casting.weights and each.name not in left_out for each in self._weights]
         skipped = {each.name: "" for each, is_cast in zip(self._weights, self._is_cast, strict=True) if not is_cast}
         with mock.patch.object(choice, "SHORTEST_SIDE", 1):
             policy = Policy(compute="fp8" if casting.products else "decoded")

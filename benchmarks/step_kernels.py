@@ -15,6 +15,7 @@ from benchmarks.timing import Row, row
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.formats.gates import Gate
+from mxshard.fsdp.private.copy_in import pack_gradients
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.unpack import Unpacker
@@ -63,23 +64,23 @@ def activations(x: Tensor, bandwidth: float) -> Iterator[Row]:
 
 
 def experts(x: Tensor, bandwidth: float) -> Iterator[Row]:
-    """`x` as 49,152 tokens that each choose two of 48 experts, and as a stack of those."""
-    x, stack = x.view(-1, 2048), mx.quantize(x.view(48, -1, 2048), mx.SQUARE).planes["square"].bytes()
+    """`x` as 49,152 tokens that each choose two of 48 experts, and four times over as a stack of those."""
+    x, stack = x.view(-1, 2048), mx.quantize(x.view(48, -1, 2048).repeat(1, 4, 1), mx.SQUARE).planes["square"].bytes()
     weights, index = torch.rand(len(x), 48, device=x.device).topk(2)
     ends, pairs, rows = routing.route(index, 48)
-    tables, (_, codes, scales) = grouped.tile_groups(ends, len(pairs)), routing.cast_and_gather(x, pairs, 2)
+    tables, (_, codes, scales) = grouped.tile_groups(ends, len(pairs)), routing.cast_to_rows(x, rows)
     hidden, factors = x.repeat(2, 1), grouped.scale_groups(scales, scales, tables[0])[1]
     grad, interleaved = hidden[:, :1024].contiguous(), Gate("silu", 1.702, 7, 1, is_interleaved=True).name
     partial = functools.partial
     for name, call, moved in (
-        ("cast tokens, and gather their rows", partial(routing.cast_and_gather, x, pairs, 2), 6),
+        ("cast tokens, and copy them to their rows", partial(routing.cast_to_rows, x, rows), 6),
         ("sum each token's rows", partial(routing.sum_rows, hidden, rows, x.dtype), 6),
         ("cast rows' SwiGLU", partial(routing.cast_weighted, hidden, None, "silu", pairs, weights), 5),
         ("cast its derivative", partial(routing.cast_weighted, hidden, grad, "silu", pairs, weights), 8),
         ("cast gpt-oss's gate", partial(routing.cast_weighted, hidden, None, interleaved, pairs, weights), 5),
         ("cast that derivative", partial(routing.cast_weighted, hidden, grad, interleaved, pairs, weights), 8),
-        ("shift a stack", partial(grouped.shift_stack, *stack, tables[0], 1), 2),
-        ("shift a stack, transposed", partial(grouped.shift_stack, *stack, tables[0], 0), 2),
+        ("shift a stack", partial(grouped.shift_stack, *stack, tables[0], 1), 8),
+        ("shift a stack, transposed", partial(grouped.shift_stack, *stack, tables[0], 0), 8),
         ("transpose groups", partial(grouped.transpose_groups, codes, None, None, *tables), 4),
         ("transpose groups, rescaled", partial(grouped.transpose_groups, codes, None, factors, *tables), 4),
     ):
@@ -113,6 +114,16 @@ def gradients(bandwidth: float) -> Iterator[Row]:
         yield row(f"sum gradients: {name}", add_up, 2 * length * dtype.itemsize + packets.nbytes, bandwidth)
 
 
+def copy_in(x: Tensor, bandwidth: float) -> Iterator[Row]:
+    """`x` as eight gradients, into the FP32 input of a reduce-scatter over 8 ranks."""
+    grads, out = x.chunk(8), x.new_empty(8, SIZE // 8, dtype=torch.float32)
+    theirs = functools.partial(torch._chunk_cat, grads, 0, 8, out=torch.empty_like(out))
+    (ours := functools.partial(pack_gradients, theirs, grads, out, 8))()
+    check_bytes("packed gradients against torch's", out, theirs())
+    yield row("pack gradients", ours, 6 * SIZE, bandwidth)
+    yield row("pack gradients, as FSDP2 does", theirs, 6 * SIZE, bandwidth)
+
+
 def ragged(bandwidth: float) -> Iterator[Row]:
     x = torch.randn(ROWS, COLS + 3, device="cuda")
     for dtype, recipe in ((torch.float32, mx.Recipe()), (torch.float32, mx.SQUARE), (torch.bfloat16, mx.Recipe())):
@@ -132,5 +143,6 @@ def run(bandwidth: float, _: Peers) -> Iterator[Row]:
     yield from shifts(data, scales, bandwidth)
     yield from activations(x, bandwidth)
     yield from experts(x, bandwidth)
+    yield from copy_in(x, bandwidth)
     yield from gradients(bandwidth)
     yield from ragged(bandwidth)

@@ -72,27 +72,25 @@ def tile_groups_kernel(
         first, start = first + 128, start + 128 * TILE
 
 
-@triton.jit(do_not_specialize=["rows", "top"])
-def gather_rows_kernel(
+@triton.jit
+def copy_to_rows_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
-    pair_of_row: tl.tensor,
+    row_of_pair: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
-    rows: tl.tensor,
-    top: tl.tensor,
     cols: tl.tensor,
-    HEIGHT: tl.constexpr,
+    TOP: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     across = tl.cdiv(cols, WIDTH)
-    row = (tl.program_id(0) // across).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    col = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
-    pair = tl.load(pair_of_row + row, row < rows, other=-1)
-    token, is_inside = (pair // top).to(tl.int64), (pair >= 0) & (col < cols)
-    tl.store(out + row * cols + col, tl.load(codes + token * cols + col, is_inside), is_inside)
-    if tl.program_id(0) % across == 0:
-        tl.store(out_scales + row, tl.load(scales + token, pair >= 0), pair >= 0)
+    token, col = (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)
+    code, scale, rows = tl.load(codes + token * cols + col, col < cols), tl.load(scales + token), ()
+    for choice in tl.static_range(TOP):  # all loads come before the stores, which they would otherwise wait for
+        rows += (tl.load(row_of_pair + token * TOP + choice).to(tl.int64),)
+    for choice in tl.static_range(TOP):
+        tl.store(out + rows[choice] * cols + col, code, col < tl.where(rows[choice] < 0, 0, cols))
+        tl.store(out_scales + rows[choice], scale, rows[choice] >= 0 and tl.program_id(0) % across == 0)
 
 
 @triton.jit

@@ -43,13 +43,19 @@ def _activate(x: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _columns(start: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    return tl.max_contiguous((start >> 4) * 16 + tl.arange(0, COUNT), 8)
+def _columns(start: tl.tensor, COUNT: tl.constexpr, IS_HALF: tl.constexpr) -> tl.tensor:
+    """A thread takes 8 columns at once, and so has 4 of each half of an interleaved row."""
+    if IS_HALF:  # another range, since Triton merges equal ones and keeps one hint
+        return ((start >> 4) - 1) * 16 + tl.max_contiguous(tl.arange(16, 16 + COUNT), 4)
+    else:
+        return (start >> 4) * 16 + tl.max_contiguous(tl.arange(0, COUNT), 8)
 
 
 @triton.jit
-def _load(row: tl.tensor, start: tl.tensor, cols: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    col = _columns(start, COUNT)
+def _load(
+    row: tl.tensor, start: tl.tensor, cols: tl.tensor, COUNT: tl.constexpr, IS_HALF: tl.constexpr = False
+) -> tl.tensor:
+    col = _columns(start, COUNT, IS_HALF)
     return formats.widen(tl.load(row + col, col < cols, other=0.0))
 
 
@@ -79,7 +85,7 @@ def _values(
         if grad is None:
             return value * up, value * up, up
         else:
-            g = _load(grad, start, cols, COUNT)
+            g = _load(grad, start, cols, COUNT, GATE.is_interleaved != 0)
             of_gate, of_up = g * up * slope, g * value
             if GATE.limit != 0:
                 return tl.where(is_gate_cut, 0.0, of_gate), tl.where(is_up_cut, 0.0, of_up), of_up * up
@@ -93,8 +99,10 @@ def _largest_of(values: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _store(row: tl.tensor, x: tl.tensor, start: tl.tensor, pitch: tl.tensor, FORMAT: tl.constexpr) -> None:
-    col = _columns(start, x.shape[0])
+def _store(
+    row: tl.tensor, x: tl.tensor, start: tl.tensor, pitch: tl.tensor, IS_HALF: tl.constexpr, FORMAT: tl.constexpr
+) -> None:
+    col = _columns(start, x.shape[0], IS_HALF)
     tl.store(row + col, formats.encode(x, FORMAT), col < pitch)
 
 
@@ -105,15 +113,16 @@ def _store_codes(
     factor: tl.tensor,
     start: tl.tensor,
     pitch: tl.tensor,
-    HALVES: tl.constexpr,
+    BOTH: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> None:
-    if HALVES == "interleaved":
-        _store(codes, tl.interleave(values[0], values[1]) * factor, 2 * start, 2 * pitch, FORMAT)
+    if BOTH and INTERLEAVED:
+        _store(codes, tl.interleave(values[0], values[1]) * factor, 2 * start, 2 * pitch, False, FORMAT)
     else:
-        _store(codes, values[0] * factor, start, pitch, FORMAT)
-        if HALVES == "apart":
-            _store(codes + pitch, values[1] * factor, start, pitch, FORMAT)
+        _store(codes, values[0] * factor, start, pitch, INTERLEAVED, FORMAT)
+        if BOTH:
+            _store(codes + pitch, values[1] * factor, start, pitch, False, FORMAT)
 
 
 @triton.jit(do_not_specialize_on_alignment=["pairs", "weights"])
@@ -127,7 +136,6 @@ def cast_tokens_kernel(
     weight_grads: tl.tensor,
     cols: tl.tensor,
     GATE: tl.constexpr,
-    HALVES: tl.constexpr,
     FORMAT: tl.constexpr,
     HEAD: tl.constexpr,
     TAIL: tl.constexpr,
@@ -138,14 +146,16 @@ def cast_tokens_kernel(
     With `pairs`, the rows are those of experts, and the router's weight for a row goes into its scale.
     """
     token, pitch, zero = tl.program_id(0).to(tl.int64), tl.cdiv(cols, 16) * 16, cols * 0
+    BOTH: tl.constexpr = grad is not None
+    INTERLEAVED: tl.constexpr = False if GATE is None else GATE.is_interleaved != 0
     if pairs is not None:
         pair = tl.load(pairs + token)
         if pair < 0:
             return
         weight = formats.widen(tl.load(weights + pair))
     source += token * cols * (1 if GATE is None else 2)
-    codes += token * pitch * (1 if grad is None else 2)
-    if grad is not None:
+    codes += token * pitch * (2 if BOTH else 1)
+    if BOTH:
         grad += token * cols
     head = _values(source, grad, zero, cols, HEAD, GATE)
     if TAIL:
@@ -164,13 +174,15 @@ def cast_tokens_kernel(
     tl.store(scales + token, scale if pairs is None else scale * weight)
     if weight_grads is not None:
         tl.store(weight_grads + pair, formats.narrow(total, weight_grads.dtype.element_ty, FORMAT.native))
-    _store_codes(codes, head, factor, zero, pitch, HALVES, FORMAT)
+    _store_codes(codes, head, factor, zero, pitch, BOTH, INTERLEAVED, FORMAT)
     if TAIL:
-        _store_codes(codes, tail, factor, zero + HEAD, pitch, HALVES, FORMAT)
+        _store_codes(codes, tail, factor, zero + HEAD, pitch, BOTH, INTERLEAVED, FORMAT)
     if LOOPED:
         start = zero + HEAD + TAIL
         while start < cols:
-            _store_codes(codes, _values(source, grad, start, cols, LOOPED, GATE), factor, start, pitch, HALVES, FORMAT)
+            _store_codes(
+                codes, _values(source, grad, start, cols, LOOPED, GATE), factor, start, pitch, BOTH, INTERLEAVED, FORMAT
+            )
             start += LOOPED
 
 
@@ -206,6 +218,5 @@ def cast_launch(device: torch.device, cols: int, activation: str, has_grad: bool
     tail = max(triton.next_power_of_2(cols - head), 256) if head < min(cols, held) else 0
     looped, warps = _LOOPED_AT_ONCE * (head + tail < cols), min(max(max(head, 2 * tail) // for_each_warp, 1), 32)
     gate = KernelGate(**Gate.named(activation)._asdict()) if activation else None
-    halves = ("interleaved" if Gate.named(activation).is_interleaved else "apart") if has_grad else ""
-    constants: dict[str, Any] = {"GATE": gate, "HALVES": halves, "FORMAT": format_of(SQUARE, device)}
+    constants: dict[str, Any] = {"GATE": gate, "FORMAT": format_of(SQUARE, device)}
     return Prepared(cast_tokens_kernel, (), device, cols, **constants, HEAD=head, TAIL=tail, LOOPED=looped, warps=warps)

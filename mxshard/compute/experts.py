@@ -11,7 +11,7 @@ from mxshard.compute.nodes import NOT_KEPT, unflattened
 from mxshard.compute.products import refuse_other_derivatives
 from mxshard.tensors.grouped import multiply_groups, stack_gradient, tile_groups
 from mxshard.tensors.operands import cast_tokens
-from mxshard.tensors.routing import cast_and_gather, cast_weighted, route, sum_rows
+from mxshard.tensors.routing import cast_to_rows, cast_weighted, route, sum_rows
 from mxshard.weights.byte_backed import ByteBacked
 
 
@@ -64,7 +64,7 @@ class Experts(torch.autograd.Function):
         inner, outer = (gate_up.codes, gate_up.scales), (down.codes, down.scales)
         ends, pair_of_row, row_of_pair = route(index, inner[0].shape[0])
         tables, weights = tile_groups(ends, pair_of_row.shape[0]), weights.detach()
-        of_tokens, *rows = cast_and_gather(x.contiguous(), pair_of_row, index.shape[1])
+        of_tokens, *rows = cast_to_rows(x.contiguous(), row_of_pair)
         hidden = multiply_groups(*rows, *inner, summed_dim, None if bias is None else bias.detach(), *tables, dtype)
         kept = (of_tokens, rows[1]) if wants_gate_up else NOT_KEPT
         *rows, _ = cast_weighted(hidden, None, activation, pair_of_row, weights)
@@ -86,7 +86,7 @@ class Experts(torch.autograd.Function):
         )
         wants_x, _, wants_gate_up, wants_down, wants_bias, *_ = ctx.needs_input_grad
         grad_x = grad_gate_up = grad_down = grad_bias = None
-        of_tokens, codes, scales = cast_and_gather(grad.contiguous(), pair_of_row, weights.shape[1])
+        of_tokens, codes, scales = cast_to_rows(grad.contiguous(), row_of_pair)
         results = multiply_groups(codes, scales, *outer, 1 - summed_dim, None, *tables, hidden.dtype)
         del codes
         if wants_down:

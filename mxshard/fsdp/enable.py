@@ -44,6 +44,7 @@ class FSDPHandle:
             gather.attach()
         for reduction in self._reductions:
             reduction.attach()
+        self._undo_copy_ins = [group.take_over_copy_in() for group in groups_of(model) if not group.is_taken_over]
         planned.attach()
         self._passes.attach(model, (cast for gather in self._gathers for cast in gather.casts.values()))
         held = {name: param for gather in self._gathers for name, param in gather.frozen_params.items()}
@@ -73,6 +74,8 @@ class FSDPHandle:
             _check_between_steps([param for gather in self._gathers for param in gather.group.params])
             for gather in self._gathers:
                 gather.detach()
+            for undo in self._undo_copy_ins:
+                undo()
             self._passes.detach()
             self._planned.detach()
             if self._guard is not None:

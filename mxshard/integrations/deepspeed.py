@@ -167,7 +167,7 @@ class DeepSpeedHandle:
             publisher.publish()
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as preparing:
+        with contextlib.ExitStack() as preparing:  # all samples start first, so that the host waits once
             for publisher in self._publishers:
                 preparing.enter_context(publisher.preparing_masters())
         return self._with_mxfp8_gather(step, *args, **kwargs)

@@ -99,7 +99,7 @@ class PeerWatch:
 
     def _watch(self, done: threading.Event, give_up: Callable[[str], object] | None) -> None:
         """Ranks that have waited for a while say so in the store. The others are the absent ones."""
-        store, pause, has_warned = None, _SHORTEST_PAUSE, False
+        store, pause, has_warned, absent = None, _SHORTEST_PAUSE, False, list[int]()
         with contextlib.suppress(RuntimeError, KeyError):  # the store or the caller is gone, so the wait has ended
             while not done.wait(pause):
                 waited, timeout = time.monotonic() - self._start, self._comms[0].timeout().total_seconds()
@@ -109,9 +109,10 @@ class PeerWatch:
                     key, rank = f"mxshard/waiting/{self.call}", dist.get_rank()
                     store.append(key, f"+{rank} ")
                 if store is not None:
-                    absent = self._absent_ranks(store.get(key).decode().split())
+                    earlier, absent = absent, self._absent_ranks(store.get(key).decode().split())
                     self._absent = _name_ranks(absent)
-                    if absent and waited > PATIENCE and not has_warned:
+                    # A rank that has just left is absent too, but this wait then ends before the next look.
+                    if set(absent) & set(earlier) and waited > PATIENCE and not has_warned:
                         has_warned = True
                         message = f"{self.call} has waited {waited:.0f} seconds for {self._absent}, and waits on."
                         warnings.warn(f"{message} {self._fix}", stacklevel=1)

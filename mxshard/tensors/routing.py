@@ -21,7 +21,7 @@ from mxshard.runtime.dispatch import operator, uses_triton
 from mxshard.tensors.operands import E4M3, FP32, cast_tokens, empty_cast, gated
 
 INT32 = torch.int32
-_GATHERED_TILE, _SUMMED_AT_ONCE = (8, 1024), 1024
+_COPIED_AT_ONCE, _SUMMED_AT_ONCE = 4096, 1024
 
 
 def _empty_routes(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,22 +48,23 @@ def route(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return tables
 
 
-def _empty_rows(x: Tensor, pair_of_row: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    rows = pair_of_row.shape[0]
+def _empty_rows(x: Tensor, row_of_pair: Tensor) -> tuple[Tensor, Tensor]:
+    rows = row_of_pair.numel()
     return x.new_empty((rows, x.shape[1]), dtype=E4M3), x.new_empty((rows, 1), dtype=FP32)
 
 
-@operator(lambda x, pair_of_row, top: (x.new_empty(x.shape, dtype=E4M3), *_empty_rows(x, pair_of_row, top)))
-def cast_and_gather(x: Tensor, pair_of_row: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+@operator(lambda x, row_of_pair: (x.new_empty(x.shape, dtype=E4M3), *_empty_rows(x, row_of_pair)))
+def cast_to_rows(x: Tensor, row_of_pair: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The codes of the tokens, which are the smaller to keep; and the codes and scales of the rows."""
-    codes, scales = cast_tokens(x, None, "")
-    if not uses_triton(x.device):
-        return codes, codes.view(torch.uint8)[pair_of_row // top].view(E4M3), scales[pair_of_row // top]
-    out, out_scales = _empty_rows(x, pair_of_row, top)
-    (rows, cols), (height, width) = out.shape, _GATHERED_TILE
-    arguments = codes.view(torch.uint8), scales, pair_of_row, out.view(torch.uint8), out_scales, rows, top, cols
-    grid = (ceil_div(rows, height) * ceil_div(cols, width),)
-    launch(kernels.gather_rows_kernel, grid, x.device, *arguments, HEIGHT=height, WIDTH=width)
+    (codes, scales), (out, out_scales) = cast_tokens(x, None, ""), _empty_rows(x, row_of_pair)
+    given, rows = codes.view(torch.uint8), out.view(torch.uint8)
+    if uses_triton(x.device):
+        (tokens, cols), top, arguments = x.shape, row_of_pair.shape[1], (given, scales, row_of_pair, rows, out_scales)
+        grid = (tokens * ceil_div(cols, _COPIED_AT_ONCE),)
+        launch(kernels.copy_to_rows_kernel, grid, x.device, *arguments, cols, TOP=top, WIDTH=_COPIED_AT_ONCE)
+    else:
+        token, places = (row_of_pair >= 0).nonzero()[:, 0], row_of_pair[row_of_pair >= 0]
+        rows.zero_()[places], out_scales.zero_()[places] = given[token], scales[token]
     return codes, out, out_scales
 
 

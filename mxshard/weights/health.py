@@ -63,7 +63,8 @@ class Health:
 
     def __str__(self) -> str:
         worst = dict.fromkeys(name for figure in WeightHealth._fields for name in self._worst_first(figure)[:_SHOWN])
-        means = [self.summary().get(f"{figure}_mean") for figure in WeightHealth._fields]
+        summary = self.summary()
+        means = [summary.get(f"{figure}_mean") for figure in WeightHealth._fields]
         rows = {name: self.weights[name] for name in worst} | {f"mean of {len(self.weights)}": means}
         width = max(map(len, ["weight", *rows]))
         lines = [f"{'weight':{width}}   error  flushed  movement"]

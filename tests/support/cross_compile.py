@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 import mxshard as mx
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.gates import Gate
+from mxshard.fsdp.private.copy_in import pack_gradients
 from mxshard.kernels import launcher
 from mxshard.kernels.products import grouped as grouped_kernels
 from mxshard.runtime import dispatch
@@ -61,7 +62,7 @@ def compile_instead_of_launching(backend, arch):
 def launch_experts():
     x, plane = torch.ones(64, 256, dtype=torch.bfloat16), mx.quantize(torch.ones(3, 256, 256), mx.SQUARE).square.bytes()
     ends, pairs, rows_of_pairs = routing.route(torch.zeros(64, 2, dtype=torch.int64), 3)
-    tables, (codes, *cast) = grouped.tile_groups(ends, 128), routing.cast_and_gather(x, pairs, 2)
+    tables, (codes, *cast) = grouped.tile_groups(ends, 128), routing.cast_to_rows(x, rows_of_pairs)
     for summed_dim, bias, dtype in ((0, x[:3], x.dtype), (1, None, torch.float32)):
         hidden = grouped.multiply_groups(*cast, *plane, summed_dim, bias, *tables, dtype)
         grouped.stack_gradient(*cast, None, codes, cast[1], pairs, *tables, summed_dim, dtype)
@@ -117,6 +118,7 @@ def launch_everything():
     layout, parts = PartLayout([Piece(256, True)]), x.view(4, 16, 256)
     sum_parts(parts, 1, cast_parts(parts, 1, layout), layout, torch.empty(16, 256), 1.0, 4.0)
 
+    pack_gradients(None, [x, x[0]], torch.empty(65 * 256), 4)
     Sampler([x]).read()
 
     rows.dequantize_rows(*rows.quantize_rows(x), torch.bfloat16)

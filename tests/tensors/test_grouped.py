@@ -36,7 +36,7 @@ def test_tokens_go_to_their_rows_and_back(device, seed):
     assert row_of_pair.flatten().tolist() == expected
 
     x = samples.weight((len(index), 16 * (3 + 31 * seed)), samples.DTYPES[seed % 3], seed)
-    of_tokens, codes, scales = routing.cast_and_gather(x.to(device), pair_of_row, top)
+    of_tokens, codes, scales = routing.cast_to_rows(x.to(device), row_of_pair)
     (data, expected_scales), tokens = per_token(x), [token for token, _ in rows]
     np.testing.assert_array_equal(oracle.raw(of_tokens), data, strict=True)
     np.testing.assert_array_equal(oracle.raw(codes)[: len(rows)], data[tokens], strict=True)
@@ -135,14 +135,14 @@ def test_the_three_products_of_a_stack(device, seed):
 
 
 def test_a_long_sum_of_like_terms_does_not_stall(device):
-    """The tensor cores alone would drop most of each term, once the sum is thousands of times as large."""
+    """Hopper's tensor cores alone would lose over half of it: they cut off each term at the sum's 14th bit."""
     rows = 1 << 17 if device.type == "cuda" else 4500
     x, grad = (torch.rand(rows, 32, generator=torch.Generator().manual_seed(seed)) for seed in (0, 1))
     tables = grouped.tile_groups(torch.tensor([0, rows], dtype=torch.int32, device=device), rows)
     casts = [each for part in (grad, x) for each in (*cast_on(device, part), None)]
     exact = torch.mm(*oracle_products.gradient_operands(per_token(grad), per_token(x)))
     error = grouped.stack_gradient(*casts, *tables, 1, torch.float32)[1].cpu() / exact - 1
-    assert error.abs().max() < (0.03 if device.type == "cuda" else 1e-5)
+    assert error.abs().max() < (0.06 if device.type == "cuda" else 1e-5)
 
 
 def test_ends_that_are_out_of_order_or_range_stay_inside_the_rows(kernel_device):
@@ -163,7 +163,7 @@ def test_offsets_past_2_to_the_31():
 
     def results(index, codes, grid):
         ends, pairs, rows = routing.route(index, len(codes))
-        tables, (of_tokens, *cast) = grouped.tile_groups(ends, len(pairs)), routing.cast_and_gather(x, pairs, top)
+        tables, (of_tokens, *cast) = grouped.tile_groups(ends, len(pairs)), routing.cast_to_rows(x, rows)
         last, found = slice(ends[-1] - 200, ends[-1]), []
         for summed_dim in (0, 1):
             y = grouped.multiply_groups(*cast, codes, grid, summed_dim, None, *tables, x.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 from mxshard.fsdp.private.all_gather import AllGather, Gather
+from mxshard.fsdp.private.copy_in import with_own_copy_in
 from mxshard.fsdp.private.params import Param, expect, expect_fields
 from mxshard.fsdp.private.reduce_scatter import Reduce, ReduceScatter
 
@@ -27,7 +29,10 @@ _RESULT_FIELDS = (
     *("all_gather_output", "all_gather_event", "all_gather_work"),
     *("param_all_gather_input_dtypes", "param_all_gather_input_numels", "all_gather_input_split_sizes"),
 )
-_COLLECTIVES = "_get_param_all_gather_inputs", "_get_all_gather_input_metadatas", "foreach_all_gather_copy_out"
+_COLLECTIVES = (
+    *("_get_param_all_gather_inputs", "_get_all_gather_input_metadatas", "foreach_all_gather_copy_out"),
+    "foreach_reduce_scatter_copy_in",
+)
 
 
 class Group:
@@ -91,11 +96,19 @@ class Group:
             gather.before_reduction()
             if self._reduce_scatter is not None:
                 self._reduce_scatter.before_reduction()
-            post_backward(*args)
+            with_own_copy_in(post_backward, *args)
 
         self._group.unshard = torch.compiler.disable(all_gather.start)
         self._group.wait_for_unshard = torch.compiler.disable(all_gather.finish)
         self._group.post_backward = torch.compiler.disable(announce_and_reduce)
+
+    def take_over_copy_in(self) -> Callable[[], None]:
+        """For a group with no cast weight. Returns a function that undoes it."""
+        group = self._group
+        group.post_backward = torch.compiler.disable(
+            functools.partial(with_own_copy_in, type(group).post_backward, group)
+        )
+        return lambda: vars(group).pop("post_backward", None)
 
     def take_over_reduction(self, reduce: Reduce) -> None:
         """After `take_over`."""
