@@ -45,10 +45,7 @@ def _activate(x: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _columns(start: tl.tensor, COUNT: tl.constexpr, IS_HALF: tl.constexpr) -> tl.tensor:
     """A thread takes 8 columns at once, and so has 4 of each half of an interleaved row."""
-    if IS_HALF:  # another range, since Triton merges equal ones and keeps one hint
-        return ((start >> 4) - 1) * 16 + tl.max_contiguous(tl.arange(16, 16 + COUNT), 4)
-    else:
-        return (start >> 4) * 16 + tl.max_contiguous(tl.arange(0, COUNT), 8)
+    return (start >> 4) * 16 + tl.max_contiguous(tl.arange(0, COUNT), 4 if IS_HALF else 8)
 
 
 @triton.jit
@@ -216,6 +213,8 @@ def cast_launch(device: torch.device, cols: int, activation: str, has_grad: bool
     held, for_each_warp = ROWS["derivative" if has_grad else "activation" if activation else "cast"]
     head = min(max(1 << (cols.bit_length() - 1), 256), held)
     tail = max(triton.next_power_of_2(cols - head), 256) if head < min(cols, held) else 0
+    if has_grad and Gate.named(activation).is_interleaved and head == 2 * tail:
+        head, tail = 2 * head, 0  # Triton gives loads of one shape one layout, which suits only one of these
     looped, warps = _LOOPED_AT_ONCE * (head + tail < cols), min(max(max(head, 2 * tail) // for_each_warp, 1), 32)
     gate = KernelGate(**Gate.named(activation)._asdict()) if activation else None
     constants: dict[str, Any] = {"GATE": gate, "FORMAT": format_of(SQUARE, device)}

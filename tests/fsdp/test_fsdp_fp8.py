@@ -162,14 +162,14 @@ def hugging_face_models():
 
     compute.SHORTEST_SIDE = 32
     sizes = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    moe = hf.MixtralConfig(**sizes, num_key_value_heads=2, intermediate_size=40, num_local_experts=4)
+    moe = hf.MixtralConfig(**sizes, num_key_value_heads=2, intermediate_size=36, num_local_experts=4)
     for config, fp8, decoded in [(hf.GPT2Config(**sizes, n_positions=32), 4, 0), (moe, 4, 2)]:
         torch.manual_seed(0)
         model, tokens = hf.AutoModelForCausalLM.from_config(config).eval(), torch.arange(3, 11)[None]
         plain = model(tokens).logits
         report = mx.enable_fsdp(fully_shard(model, mesh=init_device_mesh("cpu", (2,))), compute="fp8").report()
         assert (len(report.fp8), len(report.decoded)) == (fp8, decoded)
-        assert "FP8 GEMMs" in str(report) and ("decoded: a stack" in str(report)) == bool(decoded)
+        assert "FP8 GEMMs" in str(report) and ("decoded: a side is not a multiple of 16" in str(report)) == bool(decoded)
         output = model(tokens, labels=tokens)
         output.loss.backward()
         assert 0 < (output.logits - plain).norm() < 0.1 * plain.norm()
