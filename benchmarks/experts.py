@@ -104,6 +104,7 @@ def set_ups(name: str) -> dict[str, Passes]:
 
 
 def _peak(call: Passes) -> int:
+    """Without the weights and the inputs."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()

@@ -27,6 +27,11 @@ class KernelGate(KernelConstant):
     """A `Gate` as kernels see it: the constant `GATE`."""
 
 
+@functools.cache
+def gate_of(activation: str) -> KernelGate | None:
+    return KernelGate(**Gate.named(activation)._asdict()) if activation else None
+
+
 @triton.jit
 def _activate(x: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The value and the slope. Each activation is x times a weight between 0 and 1."""
@@ -43,22 +48,28 @@ def _activate(x: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _columns(start: tl.tensor, COUNT: tl.constexpr, IS_HALF: tl.constexpr) -> tl.tensor:
-    """A thread takes 8 columns at once, and so has 4 of each half of an interleaved row."""
-    return (start >> 4) * 16 + tl.max_contiguous(tl.arange(0, COUNT), 4 if IS_HALF else 8)
+def _columns(start: tl.tensor, COUNT: tl.constexpr, AT_ONCE: tl.constexpr) -> tl.tensor:
+    """AT_ONCE keeps all of a token's tensors in one layout: splitting an interleaved row halves a thread's columns."""
+    return (start >> 4) * 16 + tl.max_contiguous(tl.arange(0, COUNT), AT_ONCE)
 
 
 @triton.jit
 def _load(
-    row: tl.tensor, start: tl.tensor, cols: tl.tensor, COUNT: tl.constexpr, IS_HALF: tl.constexpr = False
+    row: tl.tensor, start: tl.tensor, cols: tl.tensor, COUNT: tl.constexpr, AT_ONCE: tl.constexpr = 8
 ) -> tl.tensor:
-    col = _columns(start, COUNT, IS_HALF)
+    col = _columns(start, COUNT, AT_ONCE)
     return formats.widen(tl.load(row + col, col < cols, other=0.0))
 
 
 @triton.jit
-def _values(
-    source: tl.tensor, grad: tl.tensor, start: tl.tensor, cols: tl.tensor, COUNT: tl.constexpr, GATE: tl.constexpr
+def values_to_cast(
+    source: tl.tensor,
+    grad: tl.tensor,
+    start: tl.tensor,
+    cols: tl.tensor,
+    COUNT: tl.constexpr,
+    GATE: tl.constexpr,
+    AT_ONCE: tl.constexpr = 8,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """What is cast at these columns of a token. Only a derivative has two halves; otherwise they are the same.
 
@@ -74,15 +85,15 @@ def _values(
             gate, up = _load(source, start, cols, COUNT), _load(source + cols, start, cols, COUNT)
         if GATE.limit != 0:
             is_gate_cut, is_up_cut = gate > GATE.limit, tl.abs(up) > GATE.limit
-            gate = tl.where(is_gate_cut, GATE.limit, gate)
-            up = tl.where(is_up_cut, tl.where(up < 0, -GATE.limit, GATE.limit), up)
+            gate = tl.minimum(gate, GATE.limit, tl.PropagateNan.ALL)
+            up = tl.clamp(up, -GATE.limit, GATE.limit, tl.PropagateNan.ALL)
         if GATE.offset != 0:
             up += GATE.offset
         value, slope = _activate(gate, GATE)
         if grad is None:
             return value * up, value * up, up
         else:
-            g = _load(grad, start, cols, COUNT, GATE.is_interleaved != 0)
+            g = _load(grad, start, cols, COUNT, AT_ONCE)
             of_gate, of_up = g * up * slope, g * value
             if GATE.limit != 0:
                 return tl.where(is_gate_cut, 0.0, of_gate), tl.where(is_up_cut, 0.0, of_up), of_up * up
@@ -97,9 +108,9 @@ def _largest_of(values: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _store(
-    row: tl.tensor, x: tl.tensor, start: tl.tensor, pitch: tl.tensor, IS_HALF: tl.constexpr, FORMAT: tl.constexpr
+    row: tl.tensor, x: tl.tensor, start: tl.tensor, pitch: tl.tensor, AT_ONCE: tl.constexpr, FORMAT: tl.constexpr
 ) -> None:
-    col = _columns(start, x.shape[0], IS_HALF)
+    col = _columns(start, x.shape[0], AT_ONCE)
     tl.store(row + col, formats.encode(x, FORMAT), col < pitch)
 
 
@@ -113,13 +124,14 @@ def _store_codes(
     BOTH: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     FORMAT: tl.constexpr,
+    AT_ONCE: tl.constexpr = 8,
 ) -> None:
     if BOTH and INTERLEAVED:
-        _store(codes, tl.interleave(values[0], values[1]) * factor, 2 * start, 2 * pitch, False, FORMAT)
+        _store(codes, tl.interleave(values[0], values[1]) * factor, 2 * start, 2 * pitch, 2 * AT_ONCE, FORMAT)
     else:
-        _store(codes, values[0] * factor, start, pitch, INTERLEAVED, FORMAT)
+        _store(codes, values[0] * factor, start, pitch, 4 if INTERLEAVED else 8, FORMAT)
         if BOTH:
-            _store(codes + pitch, values[1] * factor, start, pitch, False, FORMAT)
+            _store(codes + pitch, values[1] * factor, start, pitch, 8, FORMAT)
 
 
 @triton.jit(do_not_specialize_on_alignment=["pairs", "weights"])
@@ -154,16 +166,16 @@ def cast_tokens_kernel(
     codes += token * pitch * (2 if BOTH else 1)
     if BOTH:
         grad += token * cols
-    head = _values(source, grad, zero, cols, HEAD, GATE)
+    head = values_to_cast(source, grad, zero, cols, HEAD, GATE)
     if TAIL:
-        tail = _values(source, grad, zero + HEAD, cols, TAIL, GATE)
+        tail = values_to_cast(source, grad, zero + HEAD, cols, TAIL, GATE, 4 if INTERLEAVED else 8)
     largest, total = tl.max(_largest_of(head)), tl.sum(head[2])
     if TAIL:
         largest, total = tl.maximum(largest, tl.max(_largest_of(tail))), total + tl.sum(tail[2])
     if LOOPED:
         start, most, sums = zero + HEAD + TAIL, tl.zeros((LOOPED,), tl.int32), tl.zeros((LOOPED,), tl.float32)
         while start < cols:
-            part = _values(source, grad, start, cols, LOOPED, GATE)
+            part = values_to_cast(source, grad, start, cols, LOOPED, GATE)
             most, sums, start = tl.maximum(most, _largest_of(part)), sums + part[2], start + LOOPED
         largest, total = tl.maximum(largest, tl.max(most)), total + tl.sum(sums)
     factor = scale_for(formats.as_float(largest), FORMAT)
@@ -173,12 +185,19 @@ def cast_tokens_kernel(
         tl.store(weight_grads + pair, formats.narrow(total, weight_grads.dtype.element_ty, FORMAT.native))
     _store_codes(codes, head, factor, zero, pitch, BOTH, INTERLEAVED, FORMAT)
     if TAIL:
-        _store_codes(codes, tail, factor, zero + HEAD, pitch, BOTH, INTERLEAVED, FORMAT)
+        _store_codes(codes, tail, factor, zero + HEAD, pitch, BOTH, INTERLEAVED, FORMAT, 4)
     if LOOPED:
         start = zero + HEAD + TAIL
         while start < cols:
             _store_codes(
-                codes, _values(source, grad, start, cols, LOOPED, GATE), factor, start, pitch, BOTH, INTERLEAVED, FORMAT
+                codes,
+                values_to_cast(source, grad, start, cols, LOOPED, GATE),
+                factor,
+                start,
+                pitch,
+                BOTH,
+                INTERLEAVED,
+                FORMAT,
             )
             start += LOOPED
 
@@ -213,9 +232,6 @@ def cast_launch(device: torch.device, cols: int, activation: str, has_grad: bool
     held, for_each_warp = ROWS["derivative" if has_grad else "activation" if activation else "cast"]
     head = min(max(1 << (cols.bit_length() - 1), 256), held)
     tail = max(triton.next_power_of_2(cols - head), 256) if head < min(cols, held) else 0
-    if has_grad and Gate.named(activation).is_interleaved and head == 2 * tail:
-        head, tail = 2 * head, 0  # Triton gives loads of one shape one layout, which suits only one of these
     looped, warps = _LOOPED_AT_ONCE * (head + tail < cols), min(max(max(head, 2 * tail) // for_each_warp, 1), 32)
-    gate = KernelGate(**Gate.named(activation)._asdict()) if activation else None
-    constants: dict[str, Any] = {"GATE": gate, "FORMAT": format_of(SQUARE, device)}
+    constants: dict[str, Any] = {"GATE": gate_of(activation), "FORMAT": format_of(SQUARE, device)}
     return Prepared(cast_tokens_kernel, (), device, cols, **constants, HEAD=head, TAIL=tail, LOOPED=looped, warps=warps)

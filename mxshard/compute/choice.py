@@ -151,7 +151,7 @@ class Plan:
         """A stack is held as bytes, and decoding those costs more than shifting them. So any token count will do."""
         held = Counter(use.module for weight in weights for use in weight.uses)
         experts = {
-            module: stacks.ExpertsBinding(module, casts_both=count > 1)
+            module: stacks.ExpertsBinding(module, casts_both=count > 1, is_auto=self._is_auto)
             for module, count in held.items()
             if stacks.is_transformers_experts(module)
         }

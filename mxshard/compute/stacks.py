@@ -21,10 +21,13 @@ from mxshard.compute.layers import GatedBinding
 from mxshard.compute.recognition import GatedForm, experts_form
 from mxshard.formats.recipe import INPUTS
 from mxshard.policy.selection import Weight
+from mxshard.runtime.dispatch import is_eager
+from mxshard.tensors.routing import multiply_pairs
 from mxshard.weights.byte_backed import ByteBacked
 
 ANOTHER_KERNEL = "its module may multiply it with another library's kernel"
 _IN_TORCH = None, "auto", "eager", "grouped_mm", "batched_mm"  # of transformers' implementations
+_FEW_PAIRS = 2  # for each expert. Up to here, reading a matrix for each pair costs less than shifting the stack.
 _GROUPED_MM = {"_grouped_mm", "grouped_mm"}
 
 
@@ -96,12 +99,13 @@ class ExpertsBinding(GatedBinding):
 
     Attributes:
         is_decoded: Whether the module runs its own implementation on plain tensors all the same.
+        decodes_few_tokens: Whether inference on a few tokens multiplies the decoded weights.
     """
 
-    def __init__(self, module: Any, casts_both: bool) -> None:
+    def __init__(self, module: Any, casts_both: bool, is_auto: bool) -> None:
         form = experts_form(module) if module.has_gate and casts_both else None
         super().__init__(module, 0, False, form or GatedForm("", None, "", "", (), ()))
-        self.is_decoded = False
+        self.is_decoded, self.decodes_few_tokens = False, is_auto
         if getattr(module, "has_post_expert_norm", False):
             self.reason_not_to_fuse = "a norm after each expert"
         elif form is None:
@@ -154,10 +158,22 @@ def _forward_of_experts(
             return own(module, *inputs, **others)
     if binding.obstacle_in_this_call(module) or not _fit(module, *inputs):
         return implementations["grouped_mm"](module, *inputs)
-    stacks, bias = (module.gate_up_proj, module.down_proj), module.gate_up_proj_bias if module.has_bias else None
-    options = binding.form.activation, int(not module.is_transposed), result_dtype(hidden_states, stacks[0].dtype)
-    y = Experts.apply(hidden_states, top_k_weights, *stacks, bias, top_k_index, *options)
-    return y + weighted_biases(top_k_index, top_k_weights, module.down_proj_bias).to(y.dtype) if module.has_bias else y
+    (x, index, weights), gate_up, down = inputs, module.gate_up_proj, module.down_proj
+    inner_bias, outer_bias = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
+    activation, summed_dim, dtype = binding.form.activation, int(not module.is_transposed), result_dtype(x, down.dtype)
+    if binding.decodes_few_tokens and _is_inference(x) and 0 < index.numel() <= _FEW_PAIRS * down.shape[0]:
+        hidden = multiply_pairs(x, (gate_up.codes, gate_up.scales), summed_dim, inner_bias, index, dtype)
+        plane = down.codes, down.scales
+        return multiply_pairs(hidden, plane, summed_dim, outer_bias, index, x.dtype, activation, weights)
+    y = Experts.apply(x, weights, gate_up, down, inner_bias, index, activation, summed_dim, dtype)
+    return y if outer_bias is None else y + weighted_biases(index, weights, outer_bias).to(y.dtype)
+
+
+def _is_inference(x: Tensor) -> bool:
+    """Not in a reentrant checkpoint, which must match its recomputation. That turns forward derivatives off too."""
+    if not is_eager(x) or torch.is_grad_enabled():
+        return False
+    return torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
 
 
 def _fit(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> bool:

@@ -15,9 +15,12 @@ from mxshard.formats.gates import Gate
 from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import SQUARE
 from mxshard.kernels.launcher import format_of, launch
+from mxshard.kernels.products import few_tokens
 from mxshard.kernels.products import routing as kernels
-from mxshard.kernels.products.tokens import aligned, cast_launch
+from mxshard.kernels.products.tokens import aligned, cast_launch, gate_of
+from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.dispatch import operator, uses_triton
+from mxshard.tensors import ops
 from mxshard.tensors.operands import E4M3, FP32, cast_tokens, empty_cast, gated
 
 INT32 = torch.int32
@@ -114,3 +117,37 @@ def sum_rows(rows: Tensor, row_of_pair: Tensor, dtype: torch.dtype) -> Tensor:
     for choice in row_of_pair.T:
         total += rows[choice].masked_fill(choice[:, None] < 0, 0)
     return total.to(dtype)
+
+
+def multiply_pairs(
+    x: Tensor,
+    plane: tuple[Tensor, Tensor],
+    summed_dim: int,
+    bias: Tensor | None,
+    index: Tensor,
+    dtype: torch.dtype,
+    activation: str = "",
+    weights: Tensor | None = None,
+) -> Tensor:
+    """Each pair's token times its expert's decoded matrix, in FP32. A skipped pair gives zeros.
+
+    With an activation, `x` holds such results, and their gated products are multiplied, weighted, and summed by token.
+    """
+    (codes, grid), (tokens, top), device = plane, index.shape, x.device
+    (experts, *sides), count = codes.shape, tokens if activation else tokens * top
+    if not codes.untyped_storage().nbytes():
+        check_tensor("the weight", codes, (codes.dtype,))
+    if uses_triton(device):
+        out, tile = x.new_empty((count, sides[1 - summed_dim]), dtype=dtype), few_tokens.TILES[summed_dim]
+        tensors = [each if each is None else each.contiguous() for each in (x, codes, grid, bias, index, weights)]
+        constants: dict[str, Any] = {"TOP": top, "GATE": gate_of(activation), "SUMMED_DIM": summed_dim}
+        constants.update(FORMAT=format_of(SQUARE, device), HEIGHT=tile[0], WIDTH=tile[1])
+        programs = ceil_div(sides[1 - summed_dim], tile[1 - summed_dim]), count
+        launch(few_tokens.multiply_pairs_kernel, programs, device, *tensors, out, experts, *sides, warps=8, **constants)
+        return out
+    chosen, is_skipped = index.flatten().clamp(0, experts - 1), ((index < 0) | (index >= experts)).view(-1, 1)
+    matrices = ops.dequantize(codes[chosen], grid[chosen], "square", E4M3, FP32)
+    rows = gated(x.float(), None, Gate.named(activation)) if activation else x.float().repeat_interleave(top, 0)
+    results = (rows[:, None] @ (matrices.mT if summed_dim else matrices))[:, 0] + (0 if bias is None else bias[chosen])
+    results = (results if weights is None else results * weights.reshape(-1, 1)).masked_fill(is_skipped, 0)
+    return results.view(count, -1, results.shape[1]).sum(1).to(dtype)

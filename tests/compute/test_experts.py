@@ -19,6 +19,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
 import mxshard as mx
@@ -143,6 +144,21 @@ def test_skipped_tokens_and_other_tokens_change_nothing(kind, device):
         assert torch.equal(experts(x, index, weights)[5:], clean[0][5:])
         nothing = both_passes(experts, x[:0], index[:0], weights[:0])
         assert nothing[0].shape == (0, 96) and not any(each.any() for each in nothing)
+
+
+@pytest.mark.parametrize("kind", ["Mixtral", "GptOss"])
+def test_auto_decodes_for_inference_on_a_few_tokens(kind, device):
+    plain = experts_of(kind)
+    plain.config._experts_implementation = "eager"
+    zero(ours := copy.deepcopy(plain).to(device), "auto")
+    x, index, weights = routed(3, device)
+    expected = plain(x.cpu(), index.cpu(), weights.cpu().index_fill(0, torch.tensor(1), 0))
+    index[1], weights[1] = 4, torch.nan
+    with torch.no_grad():
+        assert_near([ours(x, index, weights)], [expected], 1e-5)
+    in_fp8 = ours(x.requires_grad_(), index, weights)
+    assert (in_fp8.cpu() - expected).norm() > 0.01 * expected.norm()
+    assert torch.equal(checkpoint(ours, x, index, weights, use_reentrant=True), in_fp8)
 
 
 @pytest.mark.gpu

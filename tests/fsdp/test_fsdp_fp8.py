@@ -169,7 +169,9 @@ def hugging_face_models():
         plain = model(tokens).logits
         report = mx.enable_fsdp(fully_shard(model, mesh=init_device_mesh("cpu", (2,))), compute="fp8").report()
         assert (len(report.fp8), len(report.decoded)) == (fp8, decoded)
-        assert "FP8 GEMMs" in str(report) and ("decoded: a side is not a multiple of 16" in str(report)) == bool(decoded)
+        assert "FP8 GEMMs" in str(report) and ("decoded: a side is not a multiple of 16" in str(report)) == bool(
+            decoded
+        )
         output = model(tokens, labels=tokens)
         output.loss.backward()
         assert 0 < (output.logits - plain).norm() < 0.1 * plain.norm()

@@ -68,6 +68,9 @@ def launch_experts():
         grouped.stack_gradient(*cast, None, codes, cast[1], pairs, *tables, summed_dim, dtype)
     for grad in (None, hidden[:, :128].contiguous()):
         routing.cast_weighted(hidden, grad, Gate("silu", 1.702, 7, 1, True).name, pairs, x[:, :2])
+    for summed_dim, gate in ((0, Gate("silu", 1.702, 7, 1, True).name), (1, "silu")):
+        routing.multiply_pairs(x, plane, summed_dim, x[:3], rows_of_pairs, x.dtype)
+        routing.multiply_pairs(x, plane, summed_dim, None, rows_of_pairs, x.dtype, gate, x[:, :2])
     routing.sum_rows(hidden, rows_of_pairs, x.dtype)
 
 

@@ -134,6 +134,21 @@ def test_the_three_products_of_a_stack(device, seed):
         assert_is_product(own, *oracle_products.gradient_operands(of_grad, of_x))
 
 
+@pytest.mark.parametrize(("summed_dim", "sides"), [(1, (48, 1040)), (0, (272, 80))])
+def test_a_few_pairs_times_their_decoded_matrices(device, summed_dim, sides):
+    stack, x = samples.weight((3, *sides), torch.float32), samples.weight((2, sides[summed_dim]), torch.bfloat16, 1)
+    decoded, index = (
+        oracle.round_trip(stack, "square", mx.SQUARE, torch.float32).double(),
+        torch.tensor([[2, 3], [1, 2]]),
+    )
+    y = routing.multiply_pairs(x.to(device), plane_of(stack, device), summed_dim, None, index.to(device), torch.float32)
+    assert not y[1].any()
+    for pair, expert in ((0, 2), (2, 1), (3, 2)):
+        assert_is_product(
+            y[pair, None].cpu(), x[pair // 2, None].double(), decoded[expert].T if summed_dim else decoded[expert]
+        )
+
+
 def test_a_long_sum_of_like_terms_does_not_stall(device):
     """Hopper's tensor cores alone would lose over half of it: they cut off each term at the sum's 14th bit."""
     rows = 1 << 17 if device.type == "cuda" else 4500
