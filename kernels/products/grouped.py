@@ -72,7 +72,7 @@ def multiply_groups_kernel(
         group, top, stop = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1), tl.load(tiles + 4 * tile + 2)
         row, total = top + tl.arange(0, TILE), tl.zeros((TILE, WIDTH), tl.float32)
         scale, byte = tl.load(a_scales + row, row < stop), tl.load(stack_scales + group)
-        for start in range(0, SUMMED, 128):
+        for start in range(0, SUMMED, TILE):
             total = _dot(a.load([top, start]), stack.load([group * COLS + across * WIDTH, start]), total, FORMAT)
         halves = _halves(total * (scale * formats.scale_value(byte.to(tl.int32)))[:, None])
         for half in tl.static_range(2):
@@ -153,9 +153,9 @@ def _programs_and_shape(device: torch.device, is_fp32: bool) -> tuple[int, int, 
 
 
 def _described(codes: Tensor, height: int) -> TensorDescriptor:
-    """As one matrix. What a tile reads past its edges is zero."""
+    """As one matrix. A step of either GEMM sums over a tile's length. What it reads past the edges is zero."""
     cols, codes = codes.shape[-1], codes.view(torch.uint8) if triton.knobs.runtime.interpret else codes
-    return TensorDescriptor(codes, [codes.numel() // cols, cols], [cols, 1], [height, 128])
+    return TensorDescriptor(codes, [codes.numel() // cols, cols], [cols, 1], [height, TILE.value])
 
 
 def multiply_groups(a: Tensor, stack: Tensor, *others: Any, out: Tensor) -> None:

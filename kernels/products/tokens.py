@@ -16,11 +16,11 @@ from mxshard.formats.recipe import SQUARE
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import KernelConstant, Prepared, allocator_on, format_of
 from mxshard.kernels.per_tensor import scale_for
+from mxshard.kernels.products.tiles import E4M3, FP32
 
 # The most columns that stay in registers, and the columns for each warp.
 ROWS = {"cast": (32768, 1024), "activation": (32768, 1024), "derivative": (16384, 512)}
 _LOOPED_AT_ONCE = 4096
-E4M3, FP32 = SQUARE.element, torch.float32
 
 
 class KernelGate(KernelConstant):

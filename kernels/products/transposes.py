@@ -12,13 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from mxshard.formats.ranges import ceil_div
-from mxshard.formats.recipe import SQUARE
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import Prepared, allocator_on
-from mxshard.kernels.products.tiles import SHAPES, store_tile, tiled_launch
+from mxshard.kernels.products.tiles import E4M3, FP32, SHAPES, store_tile, tiled_launch
 
 _FEW_TOKENS = 8192  # whose scales every program can read; more are worth a launch that measures them first
-E4M3, FP32 = SQUARE.element, torch.float32
 
 
 @triton.jit

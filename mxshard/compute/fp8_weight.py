@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,11 @@ from mxshard.weights.byte_backed import ByteBacked, Encoding
 _MATMULS = torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
 _PRODUCTS = {*_MATMULS, F.linear, torch.addmm, Tensor.addmm}
 _GROUPED_PRODUCTS = torch._grouped_mm, F.grouped_mm, torch.ops.aten._grouped_mm, torch.ops.aten._grouped_mm.default
+_LOW_LEVEL_PRODUCTS = {getattr(torch.ops.aten, name) for name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm")}
+_DECODED_STACK = (
+    "A stack of experts is decoded for a product, which is slow: only torch._grouped_mm of a whole stack is in FP8. "
+    'Make the model call that, or use compute="decoded".'
+)
 _DECODE = 'Use compute="auto" or "decoded" in place of compute="fp8", or leave the layer out with exclude.'
 
 
@@ -66,9 +72,24 @@ class FP8Weight(ByteBacked):
                 in_dim = 1 - summed_dim if weight.is_transposed else summed_dim
                 product = prepare(x, (weight,), result_dtype(x, x.dtype), in_dim, has_mxfp8_gemm(x.device))
                 return Linear.apply(x, weight, bias, product, weight.is_transposed)
-            if func in _GROUPED_PRODUCTS and (y := _grouped_product(*args, **(kwargs or {}))) is not None:
+            if _is_grouped(func) and (y := _grouped_product(*args, **(kwargs or {}))) is not None:
                 return y
             return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """A DTensor hands its local stack single products, below autograd."""
+        if func.overloadpacket in _LOW_LEVEL_PRODUCTS:
+            if _is_grouped(func) and (y := _grouped_product(*args, **(kwargs or {}))) is not None:
+                return y
+            if any(isinstance(each, FP8Weight) and each.codes.dim() > 2 for each in args):
+                warnings.warn(_DECODED_STACK, stacklevel=1)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _is_grouped(func: Any) -> bool:
+    """transformers has an operator of its own, for what torch's cannot compile."""
+    return func in _GROUPED_PRODUCTS or getattr(func, "__name__", None) == "grouped_mm_fallback"
 
 
 def _grouped_product(

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import inspect
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.utils.stateless import _reparametrize_module
 
 from mxshard.compute.arguments import can_read, result_dtype
@@ -25,9 +25,10 @@ from mxshard.runtime.dispatch import is_eager
 from mxshard.tensors.routing import multiply_pairs
 from mxshard.weights.byte_backed import ByteBacked
 
-ANOTHER_KERNEL = "its module may multiply it with another library's kernel"
+_ANOTHER_KERNEL = "its module may multiply it with another library's kernel"
 _IN_TORCH = None, "auto", "eager", "grouped_mm", "batched_mm"  # of transformers' implementations
 _FEW_PAIRS = 2  # for each expert. Up to here, reading a matrix for each pair costs less than shifting the stack.
+_INPUTS = "hidden_states", "top_k_index", "top_k_weights"
 _GROUPED_MM = {"_grouped_mm", "grouped_mm"}
 
 
@@ -42,37 +43,50 @@ def _own_implementation(module: Any) -> str | None:
 
 def reason_to_decode(weight: Weight) -> str | None:
     for use in weight.uses:
+        holders = [each for each in (use.module, use.parent) if each is not None]
         if not is_transformers_experts(use.module):
-            holders = [each for each in (use.module, use.parent) if each is not None]
-            if not any(_GROUPED_MM & set(code.co_names) for each in holders for code in _code_run_by(each)):
+            if not any(map(_calls_grouped_mm, holders)):
                 return "a stack whose module does not call torch._grouped_mm"
-            continue
-        patch: Any = vars(use.module).get("forward")  # transformers' own wrappers go on to call the class's
-        is_patched = patch is not None and not getattr(patch, "__module__", "").startswith("transformers.")
-        if is_patched or _own_implementation(use.module) not in _IN_TORCH:
-            return ANOTHER_KERNEL
-        if "base_layer" in use.path:
+        elif "base_layer" in use.path:
             return "an adapter is added to it before the product"
+        elif any(map(_is_patched, holders)) or _own_implementation(use.module) not in _IN_TORCH:
+            return _ANOTHER_KERNEL
     return None
 
 
-def _code_run_by(module: nn.Module) -> Iterator[types.CodeType]:
-    """That of its `forward`, and of the methods and the functions outside torch that this names, and so on."""
-    due: list[Any] = [module.forward]
-    seen: set[types.CodeType] = set()
+def _function_of(method: Any) -> Any:
+    method = inspect.unwrap(method)
+    return getattr(method, "__func__", method)
+
+
+def _is_patched(module: nn.Module) -> bool:
+    """Whether another library has replaced its `forward`. transformers' own wrappers go on to call the class's."""
+    function, homes = _function_of(module.forward), {each.__module__ for each in type(module).__mro__}
+    home = getattr(function, "__module__", None) or ""
+    return not (home.startswith("transformers.") or (function is _function_of(type(module).forward) and home in homes))
+
+
+def _calls_grouped_mm(module: nn.Module) -> bool:
+    """Whether its `forward` names torch's function, or names a method or a function that does, and so on."""
+    due, seen = [module.forward], set()
     while due:
-        function = inspect.unwrap(getattr(due[-1], "__func__", due.pop()))
-        codes = [function.__code__] if isinstance(function, types.FunctionType) else []
-        for code in codes:
-            if code not in seen and not str(function.__module__).startswith("torch."):
-                seen.add(code)
-                yield code
-                codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-                found = [function.__globals__.get(name) for name in code.co_names]
-                found += [
-                    inspect.getattr_static(owner, name, None) for owner in (module, *found) for name in code.co_names
-                ]
-                due += [each for each in found if isinstance(each, (types.FunctionType, staticmethod))]
+        function = _function_of(due.pop())
+        is_new = isinstance(function, types.FunctionType) and function not in seen
+        if not is_new or str(function.__module__).startswith("torch."):
+            continue
+        seen.add(function)
+        names = _names_in(function.__code__)
+        if any("torch" in names or not hasattr(module, name) for name in names & _GROUPED_MM):
+            return True
+        found = [function.__globals__.get(name) for name in names]
+        owners = [module, *found, *(type(module).__mro__ if "super" in names else ())]
+        found += [inspect.getattr_static(owner, name, None) for owner in owners for name in names]
+        due += [each for each in found if isinstance(each, (types.FunctionType, staticmethod))]
+    return False
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)))
 
 
 class _BoundConfig:
@@ -98,16 +112,22 @@ class ExpertsBinding(GatedBinding):
     """Where the block cannot be one node, it runs transformers' code around two grouped products.
 
     Attributes:
+        places: Of the three inputs, by the names that its own `forward` and transformers' implementations give them.
         is_decoded: Whether the module runs its own implementation on plain tensors all the same.
         decodes_few_tokens: Whether inference on a few tokens multiplies the decoded weights.
     """
 
     def __init__(self, module: Any, casts_both: bool, is_auto: bool) -> None:
-        form = experts_form(module) if module.has_gate and casts_both else None
+        has_gate = getattr(module, "has_gate", True)
+        form = experts_form(module) if has_gate and casts_both else None
         super().__init__(module, 0, False, form or GatedForm("", None, "", "", (), ()))
+        names = [*inspect.signature(type(module).forward).parameters][1:4], _INPUTS
+        self.places = {name: place for each in names for place, name in enumerate(each)}
         self.is_decoded, self.decodes_few_tokens = False, is_auto
         if getattr(module, "has_post_expert_norm", False):
             self.reason_not_to_fuse = "a norm after each expert"
+        elif not has_gate:
+            self.reason_not_to_fuse = "no gate"
         elif form is None:
             self.reason_not_to_fuse = "its gate computes something else" if casts_both else "only one stack is in FP8"
 
@@ -134,6 +154,8 @@ class ExpertsBinding(GatedBinding):
 
     def path(self) -> str:
         """For the report."""
+        if _is_patched(self.module):
+            return "left to a forward that was patched since mxshard was turned on"
         if self.takes_plain_tensors(self.module):
             return "decoded at each call"
         reason = self.obstacle(self.module)
@@ -143,23 +165,22 @@ class ExpertsBinding(GatedBinding):
         return self.is_decoded or _own_implementation(module) not in _IN_TORCH
 
 
-def _forward_of_experts(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **others: Any
-) -> Tensor:
+def _forward_of_experts(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as implementations
 
-    binding, inputs = vars(module).get("_mxshard_binding"), (hidden_states, top_k_index, top_k_weights)
-    if binding is None:
+    if (binding := vars(module).get("_mxshard_binding")) is None:
         raise ValueError('experts_implementation="mxshard" cannot be chosen; pass compute="auto" to mxshard instead')
-    if binding.takes_plain_tensors(module):
+    places = sorted((binding.places.get(name, -1), name) for name in kwargs)
+    if binding.takes_plain_tensors(module) or [place for place, _ in places] != list(range(len(args), 3)):
         own = implementations.get(_own_implementation(module), type(module).forward.__wrapped__)
-        plain = {name: each.clone() for name, each in module._parameters.items() if isinstance(each, ByteBacked)}
-        with _reparametrize_module(module, plain):
-            return own(module, *inputs, **others)
-    if binding.obstacle_in_this_call(module) or not _fit(module, *inputs):
-        return implementations["grouped_mm"](module, *inputs)
-    (x, index, weights), gate_up, down = inputs, module.gate_up_proj, module.down_proj
-    inner_bias, outer_bias = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
+        with _reparametrize_module(module, {name: _plain(each) for name, each in module.named_parameters()}):
+            return own(module, *args, **kwargs)
+    x, index, weights = *args, *(kwargs[name] for _, name in places)
+    if binding.obstacle_in_this_call(module) or not _fit(module, x, index, weights):
+        return implementations["grouped_mm"](module, x, index, weights)
+    index, weights, gate_up, down = _plain(index), _plain(weights), module.gate_up_proj, module.down_proj
+    biases = map(_plain, (module.gate_up_proj_bias, module.down_proj_bias)) if module.has_bias else (None, None)
+    inner_bias, outer_bias = biases
     activation, summed_dim, dtype = binding.form.activation, int(not module.is_transposed), result_dtype(x, down.dtype)
     if binding.decodes_few_tokens and _is_inference(x) and 0 < index.numel() <= _FEW_PAIRS * down.shape[0]:
         hidden = multiply_pairs(x, (gate_up.codes, gate_up.scales), summed_dim, inner_bias, index, dtype)
@@ -167,6 +188,11 @@ def _forward_of_experts(
         return multiply_pairs(hidden, plane, summed_dim, outer_bias, index, x.dtype, activation, weights)
     y = Experts.apply(x, weights, gate_up, down, inner_bias, index, activation, summed_dim, dtype)
     return y if outer_bias is None else y + weighted_biases(index, weights, outer_bias).to(y.dtype)
+
+
+def _plain(x: Tensor) -> Tensor:
+    """With memory that a kernel can read."""
+    return x.clone() if isinstance(x, (ByteBacked, AsyncCollectiveTensor)) else x
 
 
 def _is_inference(x: Tensor) -> bool:

@@ -47,7 +47,8 @@ def cast_like(reference: nn.Module, model: Any, handle: FSDPHandle) -> FSDPHandl
         earlier.remove()
     options = dataclasses.replace(handle.policy, frozen="masters", gradients="exact", ranks_per_node=None)
     report = handle.report()
-    cast = {id(weight.param) for weight in weights_of(model) if weight.name in report.cast}
+    ids = {weight.name: id(weight.param) for weight in weights_of(model)}
+    cast, decoded = ({ids[name] for name in names} for names in (report.cast, report.decoded))
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     twins = {_PEFT_WRAPPERS.sub("", ".".join(use.path)): each for each in weights_of(base) for use in each.uses}
     # Adapters change the names that `select` and `exclude` see, so only another architecture is given those.
@@ -59,6 +60,6 @@ def cast_like(reference: nn.Module, model: Any, handle: FSDPHandle) -> FSDPHandl
         if (binding := fused_binding(weight.uses[0].parent)) and not fused_binding(twins[weight.name].uses[0].parent):
             binding.reason_not_to_fuse = "its policy's is not"
         experts = vars(weight.uses[0].module).get("_mxshard_binding")
-        if isinstance(experts, ExpertsBinding) and twins[weight.name].name in report.decoded:
+        if isinstance(experts, ExpertsBinding) and id(twins[weight.name].param) in decoded:
             experts.is_decoded = True
     return reference_handle

@@ -137,8 +137,8 @@ class ByteBacked(Tensor):
             return 0
         fix = 'frozen="masters"' if self.encoding.is_frozen else 'compute="decoded"'
         raise RuntimeError(
-            f"a kernel of its own needs this weight's memory, which holds only MXFP8 bytes. Use {fix}, or leave the "
-            "layer out with exclude."
+            f"data_ptr(), as for a kernel, needs this weight's memory, which holds only MXFP8 bytes. Use {fix}, or "
+            "leave the layer out with exclude."
         )
 
     def fill(self, plane: Plane) -> None:
@@ -162,8 +162,7 @@ class ByteBacked(Tensor):
             if func.is_view and func is not aten.view.dtype:
                 return first._viewed(func, args[1:], kwargs)
             if func is aten._to_copy.default and first._is_only_narrowed(**kwargs):
-                kind = type(first) if first.codes.dim() > 2 else ByteBacked
-                return kind(first.codes, first.scales, first.encoding, kwargs["dtype"], first.geometry)
+                return first._narrowed(kwargs["dtype"])
             if func is aten.new_empty.default and first._is_staged_by(args[1], **kwargs):
                 codes, scales = (torch.empty_like(each, device="cpu") for each in (first.codes, first.scales))
                 return ByteBacked(codes, scales, first.encoding, first.dtype, first.geometry)
@@ -198,11 +197,18 @@ class ByteBacked(Tensor):
 
     def _is_only_narrowed(self, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any) -> bool:
         """Whether `_to_copy` only narrows: as autocast does, whose copy of a frozen weight would be saved, and as
-        is done to a stack for `torch._grouped_mm`.
+        a model does to a stack for `torch._grouped_mm`.
         """
         is_kept = device in (None, self.device) and memory_format in (None, torch.preserve_format)
-        is_narrowed = self.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16)
-        return (self.encoding.is_frozen or self.codes.dim() > 2) and is_kept and is_narrowed
+        is_narrowed = self.dtype != dtype and dtype in (torch.bfloat16, torch.float16)
+        if self.encoding.is_frozen:
+            return is_kept and is_narrowed and self.dtype == torch.float32
+        return is_kept and is_narrowed and self.codes.dim() > 2 and self.requires_grad
+
+    def _narrowed(self, dtype: torch.dtype) -> ByteBacked:
+        """Bytes that will be refilled are copied."""
+        codes, scales = (each if self.encoding.is_frozen else each.clone() for each in (self.codes, self.scales))
+        return (type(self) if codes.dim() > 2 else ByteBacked)(codes, scales, self.encoding, dtype, self.geometry)
 
     def _is_staged_by(self, shape: Any, dtype: Any = None, device: Any = None, **_: Any) -> bool:
         """Whether `new_empty` is called as by `async_save`, which then copies the attributes and no values."""

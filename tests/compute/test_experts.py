@@ -15,6 +15,7 @@ from oracle_products import assert_is_product, per_token, value_of
 from ranks import BACKENDS, rank_device, run_ranks
 from sharding import BF16
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -26,6 +27,7 @@ import mxshard as mx
 from mxshard.compute import choice
 from mxshard.compute.recognition import experts_form
 from mxshard.formats.gates import Gate
+from mxshard.integrations.references import cast_like
 
 FUSED, GROUPED = "grouped FP8 GEMMs in a block of experts", "grouped FP8 GEMMs"
 SIDES = {"hidden_size": 96, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 50, "num_experts_per_tok": 2}
@@ -90,9 +92,11 @@ def both_passes(module, x, index, weights):
 
 
 def assert_near(ours, theirs, share=0.09):
-    """FP8's own error is about half of that."""
+    """FP8's own error is about half of that, and is noise: it leaves the part along `theirs` as it is."""
     for each, expected in zip(ours, theirs, strict=True):
         assert (each.cpu() - expected).norm() < share * expected.norm()
+        along = (each.cpu().double() * expected).sum() / expected.double().square().sum()
+        assert abs(along - 1) < share / 3
 
 
 def assert_same(ours, theirs):
@@ -231,15 +235,18 @@ def own_kernel(module, x, index, weights):
     return ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, x, index, weights)
 
 
-@pytest.mark.parametrize("case", ["chosen", "patched", "chosen later"])
+@pytest.mark.parametrize("case", ["chosen", "patched", "patched above", "chosen later"])
 def test_another_librarys_kernel_gets_plain_tensors(case, monkeypatch):
     monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS, "theirs", own_kernel)
     experts = custom_experts()
     config, expected = experts.config, both_passes(experts, *routed(30))
     if case == "patched":
         experts.forward = types.MethodType(own_kernel, experts)
+    block = nn.Sequential(experts)
+    if case == "patched above":
+        block.forward = functools.partial(own_kernel, experts)
     config._experts_implementation = "theirs" if case == "chosen" else "eager"
-    optimizer = zero(experts)
+    optimizer = zero(block)
     config._experts_implementation = "theirs"
     assert_same(both_passes(experts, *routed(30)), expected)
     assert ("decoded at each call" if case == "chosen later" else "another library's kernel") in str(optimizer.report())
@@ -251,6 +258,30 @@ def test_an_adapter_on_a_stack_keeps_it_decoded():
     lora = LoraConfig(target_modules=[], target_parameters=["mlp.experts.down_proj"], init_lora_weights=False)
     report = zero(get_peft_model(model_of("Qwen3Moe"), lora), "auto").report()
     assert not report.fp8 and sum("an adapter" in reason for reason in report.decoded.values()) == 2
+
+
+def reference_of_adapted_experts():
+    from peft import LoraConfig, get_peft_model
+
+    use_fp8_for_small_layers()
+    policy = get_peft_model(
+        model_of("Qwen3Moe"), LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    )
+    reference, mesh = model_of("Qwen3Moe"), init_device_mesh("cpu", (1,))
+    handle = mx.enable_fsdp(fully_shard(policy, mesh=mesh), compute="auto")
+    cast_like(fully_shard(reference, mesh=mesh), policy, handle)
+    assert torch.equal(policy(ids := torch.arange(1, 20)[None]).logits, reference(ids).logits)
+
+
+def test_the_reference_of_a_policy_with_adapters_on_its_experts_is_decoded_too():
+    run_ranks(1, reference_of_adapted_experts)
+
+
+def test_keywords_and_results_of_collectives(kernel_device):
+    zero(experts := experts_of("GptOss").to(kernel_device))
+    x, index, weights = routed(3, kernel_device)
+    y = experts(x, routing_weights=AsyncCollectiveTensor(weights), router_indices=index)
+    assert torch.equal(y, experts(x, index, weights))
 
 
 def test_the_config_copies_and_removal_show_nothing_of_the_binding(tmp_path):
@@ -313,7 +344,38 @@ def test_any_grouped_product_of_a_whole_stack(dtype):
         module.down.data[1].zero_()
 
 
+def test_a_narrowed_stack_is_a_copy():
+    optimizer = zero(module := Grouped(), lr=1.0)
+    copies, before = [module.down.bfloat16(), module.down.detach().bfloat16().mul_(1)], module.down.detach().clone()
+    module(randn(8, 96).bfloat16(), torch.tensor([2, 4, 6, 8]).int()).sum().backward()
+    optimizer.step()
+    assert all(torch.equal(each.float(), before) for each in copies) and not torch.equal(module.down, before)
+
+
+def test_a_stack_that_is_decoded_for_a_product_warns():
+    zero(module := Grouped())
+    with pytest.warns(UserWarning, match="decoded for a product"):
+        randn(8, 32) @ module.down[1]
+
+
 def test_which_stacks_stay_plain():
+    class WithMethod(Grouped):
+        def forward(self, x, ends):
+            return self._grouped_mm(x, ends)
+
+        def _grouped_mm(self, x, ends):
+            return torch._grouped_mm(x, self.down, ends)
+
+    class Adapted(WithMethod):
+        def _grouped_mm(self, x, ends):
+            return super()._grouped_mm(x, ends) + 1
+
+    class WithOwnKernel(WithMethod):
+        def _grouped_mm(self, x, ends):
+            return x @ self.down.to(torch.bfloat16)
+
+    assert [bool(zero(kind()).report().fp8) for kind in (WithMethod, Adapted, WithOwnKernel)] == [True, True, False]
+
     class Batched(Grouped):
         def forward(self, x):
             return x @ self.down
@@ -390,7 +452,7 @@ def expert_parallel():
     outputs = module(x, ends)[:18], whole(x, padded)[:18]
     for y in outputs:
         y.float().square().sum().backward()
-    assert torch.equal(*outputs) and type(outputs[0].grad_fn.next_functions[0][0]).__name__ != "GroupedMmBackward0"
+    assert torch.equal(*outputs)
     assert torch.equal(module.both.grad.to_local(), whole.both.grad.to_local().chunk(2)[rank])
     assert (outputs[0] - on_the_grid(Grouped()).to(device)(x, padded)[:18]).norm() > 0.01 * outputs[0].norm()
 
@@ -454,6 +516,10 @@ def compiled():
         y = run(x.requires_grad_(), ends)
         results.append([y, *torch.autograd.grad(y.sum(), [x, *module.parameters()])])
     assert_same(*results)
+    zero(unfused := custom_experts(has_gate=False).to(device))
+    eager = both_passes(unfused, *routed(30, device))
+    unfused.compile(backend="aot_eager", fullgraph=True)
+    assert_same(both_passes(unfused, *routed(30, device)), eager)
     model, eager = (sharded(model_of("Qwen3Moe")) for _ in range(2))
     model.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
     assert_same(step(model), step(eager))

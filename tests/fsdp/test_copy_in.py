@@ -1,5 +1,6 @@
 """The copy of gradients into the input of a reduce-scatter."""
 
+import os
 import random
 
 import oracle
@@ -39,13 +40,19 @@ def test_unusual_gradients_are_left_to_torch(kernel_device):
 def every_group_until_removal():
     torchs_own, pack, calls = collectives.foreach_reduce_scatter_copy_in, copy_in.pack_gradients, []
     copy_in.pack_gradients = lambda *args: calls.append(1) or pack(*args)
+    copy_in.uses_triton = lambda device: os.environ.get("TRITON_INTERPRET") == "1"
     model = shard(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)).to(rank_device()), mp_policy=BF16)
     handle, x = mx.enable_fsdp(model), torch.ones(3, 64, device=rank_device())
-    model(x).sum().backward()
+    model(x).square().sum().backward()
+    ours = [param.grad.full_tensor() for param in model.parameters()]
     assert len(calls) == 2 and collectives.foreach_reduce_scatter_copy_in is torchs_own
+    model.zero_grad()
+    copy_in.uses_triton = lambda device: False
+    model(x).square().sum().backward()
+    assert all(map(torch.equal, ours, (param.grad.full_tensor() for param in model.parameters())))
     handle.remove()
     model(x).sum().backward()
-    assert len(calls) == 2
+    assert len(calls) == 4
 
 
 def test_every_group_takes_it_until_removal():

@@ -104,11 +104,15 @@ class Group:
 
     def take_over_copy_in(self) -> Callable[[], None]:
         """For a group with no cast weight. Returns a function that undoes it."""
-        group = self._group
-        group.post_backward = torch.compiler.disable(
-            functools.partial(with_own_copy_in, type(group).post_backward, group)
-        )
-        return lambda: vars(group).pop("post_backward", None)
+        attributes, earlier = vars(self._group), vars(self._group).get("post_backward")
+        ours = torch.compiler.disable(functools.partial(with_own_copy_in, self._group.post_backward))
+        attributes["post_backward"] = ours
+
+        def undo() -> None:
+            if attributes.get("post_backward") is ours:
+                attributes.update(post_backward=earlier) if earlier else attributes.pop("post_backward")
+
+        return undo
 
     def take_over_reduction(self, reduce: Reduce) -> None:
         """After `take_over`."""
