@@ -87,7 +87,7 @@ def copy_to_rows_kernel(
     token, col = (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)
     code, scale, rows = tl.load(codes + token * cols + col, col < cols), tl.load(scales + token), ()
     for choice in tl.static_range(TOP):  # all loads come before the stores, which they would otherwise wait for
-        rows += (tl.load(row_of_pair + token * TOP + choice).to(tl.int64),)
+        rows += (tl.load(row_of_pair + token * TOP + choice).to(tl.int64),)  # type: ignore[assignment]
     for choice in tl.static_range(TOP):
         tl.store(out + rows[choice] * cols + col, code, col < tl.where(rows[choice] < 0, 0, cols))
         tl.store(out_scales + rows[choice], scale, rows[choice] >= 0 and tl.program_id(0) % across == 0)

@@ -26,7 +26,7 @@ def _launches(shapes: tuple[torch.Size, ...], ranks: int, device: torch.device, 
     return prepare_packing(shapes, ranks, device)
 
 
-def pack_gradients(torchs_own: Callable[..., None], grads: Sequence[Tensor], out: Tensor, ranks: int) -> None:
+def pack_gradients(torchs_own: Callable[..., Any], grads: Sequence[Tensor], out: Tensor, ranks: int) -> None:
     """Anything but plain, contiguous gradients of one dtype is left to `torchs_own`, which gives the same result."""
     dtype, sources = grads[0].dtype, SOURCES.value
     is_plain = uses_triton(out.device) and is_eager(out) and dtype in INPUTS and out.dtype in INPUTS
