@@ -24,6 +24,7 @@ from mxshard.cli.world import Parser, Refusal, World, positive, run
 from mxshard.formats.recipe import SQUARE
 from mxshard.policy.options import check_compute
 from mxshard.runtime.nodes import node_size
+from mxshard.storage.quantized_file import local_path
 
 WARMUP_STEPS = 20
 MAX_GRAD_NORM = 1.0
@@ -48,7 +49,7 @@ def make_parser() -> Parser:
     add("--log-file", "--log", type=Path, metavar="FILE", help="write each step's loss here, as JSON lines")
     add("--checkpoint", type=Path, metavar="FOLDER", help="save here, and resume from here")
     add("--save-every", type=positive, default=50, metavar="STEPS", help=f"the last step is saved too {default}")
-    add("--export", type=Path, metavar="FOLDER", help="write the trained model here in MXFP8, for from_pretrained")
+    add("--export", type=Path, metavar="FOLDER", help="write the trained model here in 8 bits, in --format")
     add_export_options(parser)
     return parser
 
@@ -68,6 +69,7 @@ def prepare(args: argparse.Namespace, world: World) -> tuple[LanguageModel, Corp
         raise ValueError(f"--lr must be a positive number; got {args.lr}")
     if not 0 <= args.seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}; got {args.seed}")
+    args.export = args.export and local_path("--export", args.export)
     text = read_text(args.text, args.encoding)
     torch.manual_seed(args.seed)
     if args.model is None:

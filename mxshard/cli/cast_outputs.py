@@ -12,8 +12,9 @@ from torch import Tensor
 
 from mxshard.cli.export_options import layout_options
 from mxshard.cli.weight_batches import quantized_bytes
+from mxshard.exporting.contents import Contents
 from mxshard.exporting.folder_writer import FILE_SIZE, FolderWriter, check_destination
-from mxshard.exporting.layouts.compressed_tensors import CompressedLayout
+from mxshard.exporting.merging import check_that_no_update_rounds_back
 from mxshard.exporting.models.checkpoint_model import CheckpointModel
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.checkpoint_selection import Choice
@@ -65,7 +66,7 @@ class FileOutput:
 
 
 class FolderOutput:
-    """An export, in compressed-tensors' layout."""
+    """An export."""
 
     def __init__(
         self, args: argparse.Namespace, source: Checkpoint, model: CheckpointModel, choice: Choice, recipe: Recipe
@@ -74,24 +75,26 @@ class FolderOutput:
         inputs = {name: model.tensors[name] for route in model.architecture.routes for name in route.inputs}
         self._kept = {name: tensor for name, tensor in inputs.items() if name not in choice.cast}
         dtypes, options = {name: tensor.dtype for name, tensor in inputs.items()}, layout_options(args)
-        self._layout = CompressedLayout(model.architecture, dtypes, choice.cast, model.buffers, recipe, options)
+        self._contents = Contents(model.architecture, dtypes, choice.cast, model.buffers, recipe, options)
+        if not source.training:
+            check_that_no_update_rounds_back(choice.cast, recipe)
 
     def prepare(self, cleanup: contextlib.ExitStack) -> None:
         if any(path.resolve().is_relative_to(self._folder.resolve()) for path in self._source.files):
             raise ValueError(f"--output {self._folder} holds the source; name a new folder")
         check_destination(self._folder, self._overwrite, "--output", "--overwrite")
-        self._writer = FolderWriter(self._folder, self._layout, self._overwrite, FILE_SIZE, cleanup)
+        self._writer = FolderWriter(self._folder, self._contents, self._overwrite, FILE_SIZE, cleanup)
 
     def add(self, tensors: Mapping[str, MXTensor]) -> None:
         for name, tensor in tensors.items():
-            self._writer.add(self._layout.entries(name, tensor.planes[self._plane]))
+            self._writer.add(self._contents.entries(name, tensor.planes[self._plane]))
 
     def finish(self) -> str:
         """Returns what to print."""
         for name, tensor in self._kept.items():
             values = self._source.load({name: tensor})[name]
-            self._writer.add(self._layout.entries(name, values.to(self._layout.dtypes[name])))
+            self._writer.add(self._contents.entries(name, values.to(self._contents.dtypes[name])))
         self._writer.finish()
-        report = self._layout.report()
-        notes = [f"note      {note}" for note in report.notes()]
+        report = self._contents.final_report(self._contents.findings())
+        notes = [f"note      {note}" for note in (*report.notes(), *report.findings())]
         return "\n".join([*notes, f"wrote     {self._folder}, {report.total_bytes:,} bytes of weights"])

@@ -18,15 +18,15 @@ from mxshard.cli.cast_outputs import FileOutput, FolderOutput
 from mxshard.cli.export_options import add_export_options, first_export_option
 from mxshard.cli.weight_batches import Batch, Outcome
 from mxshard.cli.world import Parser, World, positive, run
-from mxshard.exporting.layouts.compressed_tensors import why_the_recipe_does_not_fit
+from mxshard.exporting.layouts import LAYOUTS
+from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, why_the_recipe_does_not_fit
 from mxshard.exporting.models.checkpoint_model import model_of_checkpoint
 from mxshard.formats.recipe import BLOCKS, DEFAULT, SQUARE, Recipe
 from mxshard.policy.checkpoint_selection import choose_tensors
 from mxshard.storage.checkpoint import Checkpoint, open_source
 from mxshard.storage.checkpoint_files import visible_files
-from mxshard.storage.quantized_file import is_cast
+from mxshard.storage.quantized_file import is_cast, local_path
 
-_COMPRESSED = "compressed-tensors"
 _ELEMENTS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _THROUGH = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -35,18 +35,12 @@ def _parser() -> Parser:
     parser = Parser("mxshard.cast_checkpoint", __doc__)
     add = parser.add_argument
     add("source", nargs="?", help="a file, index, folder, hub name or checkpoint of train.py (default: a small model)")
-    add("--output", type=Path, metavar="PATH", help="write the result here")
-    add(
-        "--format",
-        choices=["mxshard", _COMPRESSED],
-        default="mxshard",
-        help="a file for mxshard.load_quantized (the default), or a folder for from_pretrained",
-    )
+    add("--output", type=Path, metavar="PATH", help="write the result here: a file in format mxshard, or else a folder")
     add("--config", metavar="MODEL", help="a folder or hub name with the configs and tokenizer (default: the source's)")
-    add_export_options(parser)
+    add_export_options(parser, "mxshard")
     add("--verify", action="store_true", help="on every rank, compare each weight's bytes with its uncut cast")
     add("--exchange", choices=["seams", "grids"], default="seams", help="which scales to all-reduce (default: seams)")
-    planes = f"rowwise,colwise; rowwise for {_COMPRESSED}; square for a checkpoint of train.py"
+    planes = f"rowwise,colwise; rowwise for {DEFAULT_FORMAT}; square for other exports, or a checkpoint of train.py"
     add("--planes", help=f"any of {','.join(BLOCKS)} (default: {planes})")
     add("--element", choices=_ELEMENTS, default="e4m3", help="default: %(default)s")
     add("--rounding", choices=["up", "floor"], default="up", help="of the scales (default: %(default)s)")
@@ -61,25 +55,26 @@ def _globs(text: str) -> list[str]:
     return [pattern.strip() for pattern in text.split(",") if pattern.strip()]
 
 
-def _recipe(args: argparse.Namespace, source: Checkpoint, to_folder: bool) -> Recipe:
+def _recipe(args: argparse.Namespace, source: Checkpoint) -> Recipe:
     """A training checkpoint is by default cast as `train.py` casts it."""
-    planes = SQUARE.planes if source.training else ("rowwise",) if to_folder else DEFAULT.planes
+    of_the_format = {"mxshard": DEFAULT.planes, DEFAULT_FORMAT: ("rowwise",)}.get(args.format, SQUARE.planes)
+    planes = SQUARE.planes if source.training else of_the_format
     if args.planes is not None:
         planes = tuple(plane.strip() for plane in args.planes.split(","))
     recipe = Recipe(planes, _ELEMENTS[args.element], args.rounding, _THROUGH.get(args.round_through))
-    if to_folder and (len(planes) > 1 or why_the_recipe_does_not_fit(recipe)):
+    if args.format in LAYOUTS and (len(planes) > 1 or why_the_recipe_does_not_fit(recipe)):
         raise ValueError(
-            f"--format {_COMPRESSED} holds one plane in e4m3; pass --planes rowwise or square, and no e5m2"
+            f"--format {args.format} holds one plane in e4m3; pass --planes rowwise or square, and no e5m2"
         )
     return recipe
 
 
 def _check_format_options(args: argparse.Namespace) -> None:
-    if args.format == _COMPRESSED:
+    if args.format in LAYOUTS:
         if args.output is None:
-            raise ValueError(f"--format {_COMPRESSED} writes a folder; name it with --output")
+            raise ValueError(f"--format {args.format} writes a folder; name it with --output")
     elif option := "--config" if args.config else first_export_option(args):
-        raise ValueError(f"{option} is for an export; pass --format {_COMPRESSED} too, or leave it out")
+        raise ValueError(f"{option} is for an export; pass --format {DEFAULT_FORMAT} too, or leave it out")
 
 
 class Job:
@@ -90,13 +85,15 @@ class Job:
         self.args = args = argparse.Namespace(**vars(_parser().parse_args([])) | vars(args))
         self.world = world
         _check_format_options(args)
+        args.output = args.output and local_path("--output", args.output)
         self.source = open_source(args.source)
-        self.recipe = _recipe(args, self.source, args.format == _COMPRESSED)
+        self.recipe = _recipe(args, self.source)
         keep, exclude = None if args.keep is None else _globs(args.keep), _globs(",".join(args.exclude or ()))
         self._output: FileOutput | FolderOutput | None = None
-        if args.format == _COMPRESSED:
-            model = model_of_checkpoint(self.source, args.source, args.config)
+        if args.format in LAYOUTS:
+            model = model_of_checkpoint(self.source, args.source, args.config, args.format != DEFAULT_FORMAT)
             self.choice = choose_tensors(model.tensors, keep, exclude, model.modules)
+            self.choice.warnings.extend(model.warnings)
             self._output = FolderOutput(args, self.source, model, self.choice, self.recipe)
         else:
             self.choice = choose_tensors(self.source.tensors, keep, exclude)
@@ -165,7 +162,7 @@ class Job:
         if size > (source_size := sum(weight.nbytes for weight in self.weights.values())):
             say(f"note      they had {source_size:,} bytes; one plane, such as --planes square, is smaller than that")
         reasons = "".join(f"; {number} {reason}" for reason, number in Counter(self.choice.kept.values()).items())
-        manner = "uncast" if self.args.format == _COMPRESSED else "as they are"
+        manner = "uncast" if self.args.format in LAYOUTS else "as they are"
         say(f"kept      {len(self.kept)} tensors {manner}{reasons}")
         if finite:
             say(f"error     mean {sum(finite) / len(finite):.2%}, largest {max(finite):.2%}")

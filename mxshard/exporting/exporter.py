@@ -6,25 +6,33 @@ import contextlib
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from mxshard.exporting.contents import Contents, Findings
 from mxshard.exporting.folder_writer import FolderWriter
 from mxshard.exporting.gathering import split_into_buckets, start_bucket
-from mxshard.exporting.layouts.compressed_tensors import CompressedLayout, LayoutOptions
+from mxshard.exporting.layouts import check_options
+from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, LayoutOptions
 from mxshard.exporting.live_model import read_source
+from mxshard.exporting.merging import merge, quantized_before
 from mxshard.exporting.models.architecture import Architecture, Member, plain_architecture
-from mxshard.exporting.models.transformers_models import is_pretrained, pretrained_architecture
+from mxshard.exporting.models.transformers_models import (
+    is_pretrained,
+    pretrained_architecture,
+    with_experts_stored_apart,
+)
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.selection import Select
 from mxshard.runtime.agreement import Facts
 from mxshard.runtime.checks import check_int
 from mxshard.sources.view import Source, view_of
+from mxshard.storage.quantized_file import local_path
 from mxshard.tensors.planes import Plane
 from mxshard.weights.masters import Master
 
@@ -55,11 +63,21 @@ class Exporter:
     def __init__(self, source: Source, request: Request, describe: Describe = architecture_of) -> None:
         self.view = view_of(source, request.group)
         self.view.together(lambda: self._plan(request, describe), lambda facts: facts)
+        adapted = {name: self.model.masters[name] for name in self.model.cast if name in self.model.adapters}
+        self._rounded_at_random = quantized_before(adapted, self.model.recipe, self.view) if adapted else set()
 
     def start(self, bucket: Mapping[str, Master]) -> Callable[[], Iterator[tuple[str, Tensor]]]:
         """Starts to gather the bucket, and returns the call that finishes it. Iterating communicates nothing."""
-        finish = start_bucket(bucket, self._layout.dtypes, self.model.recipe, self.view.device)
+        recipe, device = self.model.recipe, self.view.device
+        merged = merge(bucket, self.model.adapters, self._rounded_at_random, recipe, device)
+        finish = start_bucket(merged, self.contents.dtypes, recipe, device)
         return lambda: self._entries_of(finish())
+
+    def conclude(self, findings: Findings) -> None:
+        """Completes the report, on this rank."""
+        self.report = self.contents.final_report(findings)
+        if findings.not_finite:
+            warnings.warn(f"The export has {self.report.findings()[-1]}", stacklevel=4)
 
     def write(self, folder: str | os.PathLike[str], overwrite: bool, file_size: int, tokenizer: Any) -> None:
         """The first rank writes. The ranks agree after each bucket, so all raise if its disk fails."""
@@ -80,23 +98,29 @@ class Exporter:
             ):
                 self.view.together(functools.partial(_add, writer, self.start(bucket)()))
             self.view.together(lambda: writer.finish() if writer else None)
+        findings = self.contents.findings()  # only the writer has seen the entries
+        for comm in self.view.comms:
+            findings = comm.share(findings, self.view.device)[0]
+        self.conclude(findings)
 
     def _plan(self, request: Request, describe: Describe) -> Facts:
-        request.options.check()
+        check_options(request.options)
         bucket_size = check_int("bucket_size", request.bucket_size, 1)
         self.model = model = read_source(self.view, request.select, request.exclude, request.recipe)
         dtypes = {name: tensor.dtype for name, tensor in model.masters.items()}
         buffers = {name for name, member in model.members.items() if not isinstance(member.tensor, nn.Parameter)}
-        architecture, cast = describe(model.root, model.members), dict.fromkeys(model.cast)
-        self._layout = CompressedLayout(architecture, dtypes, cast, buffers, model.recipe, request.options)
-        self.report, self.buckets = self._layout.report(), split_into_buckets(model.masters, bucket_size)
-        stored = {name: self._layout.dtypes.get(name, "cast") for name in model.masters}
-        facts = {"the recipe": model.recipe, "the options": (request.options, bucket_size)}
+        root = model.root if request.options.format == DEFAULT_FORMAT else with_experts_stored_apart(model.root)
+        architecture, cast = describe(root, model.members), dict.fromkeys(model.cast)
+        self.contents = Contents(architecture, dtypes, cast, buffers, model.recipe, request.options)
+        self.report, self.buckets = self.contents.report, split_into_buckets(model.masters, bucket_size)
+        stored = {name: self.contents.dtypes.get(name, "cast") for name in model.masters}
+        facts: dict[str, object] = {"the recipe": model.recipe, "the options": (request.options, bucket_size)}
+        facts["the adapters"] = {name: [each.scaling for each in model.adapters[name]] for name in model.adapters}
         return facts | {name: f"{tensor.shape} {stored[name]}" for name, tensor in model.masters.items()}
 
     def _entries_of(self, gathered: dict[str, Plane | Tensor]) -> Iterator[tuple[str, Tensor]]:
         for name in list(gathered):
-            yield from self._layout.entries(name, gathered.pop(name))
+            yield from self.contents.entries(name, gathered.pop(name))
 
     def _start_folder(
         self, folder: Any, overwrite: bool, file_size: int, tokenizer: Any, cleanup: contextlib.ExitStack
@@ -110,7 +134,7 @@ class Exporter:
         check_int("file_size", file_size, 1)
         if any(comm.rank for comm in self.view.comms):
             return None
-        writer = FolderWriter(Path(folder), self._layout, overwrite, file_size, cleanup)
+        writer = FolderWriter(local_path("folder", folder), self.contents, overwrite, file_size, cleanup)
         if tokenizer is not None:
             tokenizer.save_pretrained(writer.draft)
         return writer

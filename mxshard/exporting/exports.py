@@ -12,7 +12,7 @@ from torch import nn
 
 from mxshard.exporting.exporter import BUCKET_SIZE, Exporter, Request
 from mxshard.exporting.folder_writer import FILE_SIZE
-from mxshard.exporting.layouts.compressed_tensors import LayoutOptions
+from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, LayoutOptions
 from mxshard.exporting.report import ExportReport
 from mxshard.exporting.weight_stream import WeightStream
 from mxshard.formats.recipe import Recipe
@@ -26,34 +26,36 @@ def export(
     select: Select | None = None,
     exclude: Sequence[str] = (),
     *,
+    format: str = DEFAULT_FORMAT,
     recipe: Recipe | None = None,
     dynamic_activations: bool = False,
-    experts: str = "decoded",
+    experts: str | None = None,
     tokenizer: Any = None,
     overwrite: bool = False,
     file_size: int = FILE_SIZE,
     bucket_size: int = BUCKET_SIZE,
     group: dist.ProcessGroup | None = None,
 ) -> ExportReport:
-    """Writes a Hugging Face folder in compressed-tensors' MXFP8 layout. Call it on every rank, between steps.
+    """Writes a Hugging Face folder with the cast weights in 8 bits. Call it on every rank, between steps.
 
     Args:
-        source: A model, sharded or not, or a `ZeroOptimizer`.
+        source: A model, sharded or not, or a `ZeroOptimizer`. PEFT's LoRA adapters are merged into what is written.
         folder: The first rank writes it. It appears whole or not at all.
         select: `select(name, param)` says whether to cast a weight. By default, those that training casts are cast; if
             it casts none, those of the default rule.
         exclude: Globs of parameter or module names, taken out of that selection.
+        format: "fp8-block" for engines on Hopper or Ada, "mxfp8" for Blackwell, or "compressed-tensors".
         recipe: For a source that trains without one. By default, `SQUARE`.
-        dynamic_activations: Declares that the loader is to cast activations to MXFP8 too.
-        experts: "decoded" stores stacked experts in BF16. With "mxfp8" they are half the size, for engines alone:
-            transformers cannot load them.
+        dynamic_activations: Under "compressed-tensors", declares that activations are cast too. The others always do.
+        experts: "decoded" stores stacked experts in BF16, and "mxfp8" in the format's 8 bits. The first is the default
+            only under "compressed-tensors", in which transformers cannot load them otherwise.
         tokenizer: It, or a processor, is saved into the folder.
         overwrite: Lets the folder replace an earlier export.
         file_size: Bytes in each safetensors file, roughly.
         bucket_size: Elements that are gathered at a time. A larger weight is a bucket of its own.
         group: The ranks that make the call. By default those that share the source, or all for a plain model.
     """
-    options = LayoutOptions(dynamic_activations, experts)
+    options = LayoutOptions(dynamic_activations, experts, format)
     exporter = _plan_and_warn(source, Request(select, exclude, recipe, options, bucket_size, group))
     exporter.write(folder, overwrite, file_size, tokenizer)
     return exporter.report
@@ -64,9 +66,10 @@ def export_weights(
     select: Select | None = None,
     exclude: Sequence[str] = (),
     *,
+    format: str = DEFAULT_FORMAT,
     recipe: Recipe | None = None,
     dynamic_activations: bool = False,
-    experts: str = "decoded",
+    experts: str | None = None,
     bucket_size: int = BUCKET_SIZE,
     group: dist.ProcessGroup | None = None,
 ) -> WeightStream:
@@ -74,7 +77,7 @@ def export_weights(
 
     The tensors share no memory with the model, and may be kept. The arguments are those of `export`.
     """
-    options = LayoutOptions(dynamic_activations, experts)
+    options = LayoutOptions(dynamic_activations, experts, format)
     return WeightStream(_plan_and_warn(source, Request(select, exclude, recipe, options, bucket_size, group)))
 
 

@@ -1,7 +1,8 @@
 """Writes a Hugging Face folder, one file at a time. It appears whole or not at all.
 
-Version 1 of the folder: `model-0000k-of-0000n.safetensors`, their index, and a `config.json` with a
-`quantization_config`. The index's metadata holds the version, under "mxshard_export_version".
+It holds `model-0000k-of-0000n.safetensors`, their index, and a `config.json` with a `quantization_config`. The index's
+metadata holds the layout's version, under "mxshard_export_version". If transformers needs other scales than engines do,
+each kind has files of its own, and the config names a second index for transformers.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ import json
 import os
 import shutil
 import tempfile
+import uuid
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,15 +23,16 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mxshard.exporting.layouts.compressed_tensors import CompressedLayout
+from mxshard.exporting.contents import Contents
 from mxshard.exporting.models.architecture import CONFIG
 from mxshard.storage.checkpoint_files import INDEX_SUFFIX, WHOLE_FILE
 from mxshard.storage.quantized_file import sync
 
-VERSION = 1
 VERSION_KEY = "mxshard_export_version"
 INDEX = WHOLE_FILE + INDEX_SUFFIX
+TRANSFORMERS_INDEX = "transformers.safetensors" + INDEX_SUFFIX
 FILE_SIZE = 1 << 31
+_SHARED, _FOR_ENGINES, _FOR_TRANSFORMERS = "model", "scales", "transformers-scales"  # how the files' names start
 
 
 def _is_export(folder: Path) -> bool:
@@ -66,67 +70,97 @@ class FolderWriter:
     """
 
     def __init__(
-        self, folder: Path, layout: CompressedLayout, overwrite: bool, file_size: int, cleanup: contextlib.ExitStack
+        self, folder: Path, contents: Contents, overwrite: bool, file_size: int, cleanup: contextlib.ExitStack
     ) -> None:
         check_destination(folder, overwrite)
         self._folder, self._overwrite, self._file_size = folder.resolve(), overwrite, file_size
-        parent, report = self._folder.parent, layout.report()
+        parent, report = self._folder.parent, contents.report
         parent.mkdir(parents=True, exist_ok=True)
         if report.total_bytes > (free := shutil.disk_usage(parent).free):
             raise OSError(f"{folder} needs {report.total_bytes:,} bytes, and {free:,} are free there; make room")
         scratch = tempfile.TemporaryDirectory(".partial", f".{self._folder.name}.", parent)
         self.draft = Path(cleanup.enter_context(scratch), "new")
         self.draft.mkdir()
-        layout.architecture.write_configs(self.draft)
+        self._layout = contents.layout
+        contents.architecture.write_configs(self.draft)
         config = _in_bf16(json.loads((self.draft / CONFIG).read_bytes())) | {"dtype": "bfloat16"}
-        _write_json(self.draft / CONFIG, config | {"quantization_config": report.quantization_config})
-        self._files: dict[Path, list[str]] = {}  # the names in each file that has been written
-        self._waiting: dict[str, Tensor] = {}
-        self._waiting_bytes = self._total_bytes = 0
+        config.pop("transformers_weights", None)
+        self._config = config | {"quantization_config": report.quantization_config}
+        # By how their names start: the entries that wait for a file, and the size of each entry of each written file.
+        self._waiting: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+        self._files: defaultdict[str, list[dict[str, int]]] = defaultdict(list)
+        self._waiting_bytes = 0
 
     def add(self, entries: Iterable[tuple[str, Tensor]]) -> None:
         for name, tensor in entries:
-            # A scale stays with its weight, so that each file can be decoded alone.
-            is_scale = tensor.dtype == torch.uint8 and name.removesuffix("_scale") in self._waiting
-            if self._waiting and not is_scale and self._waiting_bytes + tensor.nbytes > self._file_size:
-                self._write_file()
-            self._waiting[name] = tensor.to("cpu", copy=True)  # a view would keep its whole bucket alive
-            self._waiting_bytes += tensor.nbytes
-            self._total_bytes += tensor.nbytes
+            # A scale is written with its weight, so that each file can be decoded alone where they share one.
+            weight = self._waiting[_SHARED].get(name.removesuffix(self._layout.scale_suffix))
+            is_scale = weight is not None and weight.dtype == torch.float8_e4m3fn
+            if self._waiting[_SHARED] and not is_scale and self._waiting_bytes + tensor.nbytes > self._file_size:
+                self._write_files()
+            if is_scale and (other := self._layout.scales_for_transformers(name, tensor)):
+                self._keep(_FOR_ENGINES, name, tensor)
+                self._keep(_FOR_TRANSFORMERS, *other)
+            else:
+                self._keep(_SHARED, name, tensor)
 
     def finish(self) -> None:
-        self._write_file()
-        places = {}
-        for number, (unnumbered, names) in enumerate(self._files.items(), 1):
-            file_name = f"model-{number:05}-of-{len(self._files):05}.safetensors"
-            unnumbered.rename(self.draft / file_name)
-            places.update(dict.fromkeys(names, file_name))
-        metadata = {"total_size": self._total_bytes, VERSION_KEY: VERSION}
-        _write_json(self.draft / INDEX, {"metadata": metadata, "weight_map": places})
+        self._write_files()
+        for stem, files in self._files.items():
+            for number in range(len(files)):
+                (self.draft / f"{stem}-{number}.safetensors").rename(self.draft / self._file_name(stem, number))
+        self._write_index(INDEX, _FOR_ENGINES)
+        if _FOR_TRANSFORMERS in self._files:
+            self._write_index(TRANSFORMERS_INDEX, _FOR_TRANSFORMERS)
+            self._config["transformers_weights"] = TRANSFORMERS_INDEX
+        _write_json(self.draft / CONFIG, self._config)
         for path in (*self.draft.rglob("*"), self.draft):
             sync(path)
         self._publish()
 
-    def _write_file(self) -> None:
-        path = self.draft / f"{len(self._files)}.safetensors"
-        self._files[path] = list(self._waiting)
-        try:
-            save_file(self._waiting, path, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {self._folder} ({error})") from error
-        shutil.copymode(self.draft / CONFIG, path)  # as the umask has it; safetensors leaves a file private
-        self._waiting, self._waiting_bytes = {}, 0
+    def _keep(self, stem: str, name: str, tensor: Tensor) -> None:
+        # A view would keep its whole bucket alive.
+        self._waiting[stem][name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self._waiting_bytes += tensor.nbytes
+
+    def _write_files(self) -> None:
+        for stem, entries in self._waiting.items():
+            path = self.draft / f"{stem}-{len(self._files[stem])}.safetensors"
+            self._files[stem].append({name: tensor.nbytes for name, tensor in entries.items()})
+            try:
+                save_file(entries, path, {"format": "pt"})
+            except SafetensorError as error:
+                raise OSError(f"cannot write {self._folder} ({error})") from error
+            shutil.copymode(self.draft / CONFIG, path)  # as the umask has it; safetensors leaves a file private
+        self._waiting.clear()
+        self._waiting_bytes = 0
+
+    def _file_name(self, stem: str, number: int) -> str:
+        return f"{stem}-{number + 1:05}-of-{len(self._files[stem]):05}.safetensors"
+
+    def _write_index(self, index: str, scales: str) -> None:
+        places, size = {}, 0
+        for stem in (_SHARED, scales):
+            for number, sizes in enumerate(self._files.get(stem, ())):
+                places |= dict.fromkeys(sizes, self._file_name(stem, number))
+                size += sum(sizes.values())
+        metadata = {"total_size": size, VERSION_KEY: self._layout.version}
+        _write_json(self.draft / index, {"metadata": metadata, "weight_map": places})
 
     def _publish(self) -> None:
         check_destination(self._folder, self._overwrite)  # something may have appeared there meanwhile
-        earlier = self.draft.with_name("earlier")
-        try:
-            if self._folder.exists():
-                self._folder.rename(earlier)
+        if not self._folder.exists():
             self.draft.rename(self._folder)
-        finally:
-            if earlier.exists() and not self._folder.exists():
-                earlier.rename(self._folder)
+        else:
+            shutil.copymode(self._folder, self.draft)
+            # In plain sight, and outside the draft's folder, which whoever finds it after a kill may delete.
+            earlier = self._folder.with_name(f"{self._folder.name}.earlier-{uuid.uuid4().hex[:8]}")
+            try:
+                self._folder.rename(earlier)
+                self.draft.rename(self._folder)
+            finally:
+                if earlier.exists():
+                    earlier.rename(self.draft.with_name("earlier") if self._folder.exists() else self._folder)
         sync(self._folder.parent)
 
 

@@ -11,7 +11,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
+from mxshard.exporting.merging import check_that_no_update_rounds_back
 from mxshard.exporting.models.architecture import Member, members_of
+from mxshard.exporting.models.peft_models import Adapter, without_adapters
 from mxshard.exporting.models.transformers_models import is_pretrained
 from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import SQUARE, Recipe
@@ -22,22 +24,28 @@ from mxshard.weights.masters import FlatCut, Master, MasterView, local_part
 
 
 class LiveModel(NamedTuple):
-    """Tensors go by their names in `root`, the model without its wrappers."""
+    """Tensors go by their names in `root`, the model without its wrappers and adapters."""
 
     root: nn.Module
     members: dict[str, Member]
     masters: dict[str, Master]
     cast: list[str]
     recipe: Recipe  # with only the plane of the forward pass
+    adapters: dict[str, list[Adapter]]
     stepped: set[int]  # the identities of the parameters, as an optimizer may list them
 
 
 def read_source(view: MasterView, select: Select | None, exclude: Sequence[str], recipe: Recipe | None) -> LiveModel:
     """Checks the source on this rank alone, and changes nothing."""
     model = _unwrapped(view.model)
-    _check_no_adapters(model)
-    members = members_of(root := _model_to_load(model))
-    masters = {name: _prepared(name, view.master_of(member.tensor)) for name, member in members.items()}
+    bare, by_identity = without_adapters(model, lambda name, factor: _prepared(name, view.master_of(factor)))
+    members = members_of(root := _model_to_load(bare))
+    adapters = {name: by_identity[id(each.tensor)] for name, each in members.items() if id(each.tensor) in by_identity}
+    if tied := next((name for name in adapters if len(members[name].holders) > 1), None):
+        raise ValueError(
+            f"{tied} is tied, so its adapter cannot be merged into one use alone; put it in modules_to_save"
+        )
+    masters = {name: _prepared(name, view.master_of(each.tensor), name in adapters) for name, each in members.items()}
     trained = {master.policy.recipe for master in view.masters.values() if master.policy}
     if len(trained) > 1:
         raise ValueError("parts of source train with different recipes, and an export has one; give them the same")
@@ -49,10 +57,13 @@ def read_source(view: MasterView, select: Select | None, exclude: Sequence[str],
     chosen = {id(weight.param) for weight in weights if weight.name not in skipped}
     cast = [name for name, member in members.items() if id(member.tensor) in chosen]
     stepped = {*(id(master.values) for master in view.masters.values()), *map(id, model.parameters())}
-    return LiveModel(root, members, masters, cast, _forward_recipe(next(iter(trained), None), recipe), stepped)
+    recipe = _forward_recipe(next(iter(trained), None), recipe)
+    unseen = {name: masters[name].values for name in cast if not masters[name].policy}  # training saw no cast of them
+    check_that_no_update_rounds_back(unseen, recipe)
+    return LiveModel(root, members, masters, cast, recipe, adapters, stepped)
 
 
-def _prepared(name: str, master: Master) -> Master:
+def _prepared(name: str, master: Master, is_merged: bool = False) -> Master:
     """Checks a master. A DTensor becomes a plain tensor if it is not cut, and a flat piece if it is cut by rows."""
     values, shape, dtype, *_ = master
     if values.is_meta:
@@ -60,7 +71,7 @@ def _prepared(name: str, master: Master) -> Master:
     is_packed = len(shape) > 1 and name.endswith("weight") and not dtype.is_floating_point
     if is_packed or (dtype.is_floating_point and dtype.itemsize == 1):
         raise ValueError(f"source is already quantized: {name} is {dtype}; export the model that it was made from")
-    if not isinstance(values, DTensor) or master.is_held_as_bytes:
+    if not isinstance(values, DTensor) or (master.is_held_as_bytes and not is_merged):
         return master
     mesh, placements, local = values.device_mesh, values.placements, local_part(values).detach()
     if any(placement.is_partial() for placement in placements):
@@ -96,16 +107,6 @@ def _model_to_load(model: nn.Module) -> nn.Module:
         stacklevel=1,
     )
     return model
-
-
-def _check_no_adapters(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if any(kind.__module__.startswith("peft.") for kind in type(module).__mro__):
-            raise ValueError(
-                f"source has PEFT adapters (in {name or 'its root'}), which the layout has no place for. Save them, "
-                "load them onto an unsharded copy of the base model, and export that copy's merge_and_unload(): on "
-                "every rank, or in a process with no process group."
-            )
 
 
 def _forward_recipe(trained: Recipe | None, given: Recipe | None) -> Recipe:

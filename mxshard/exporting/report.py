@@ -12,11 +12,14 @@ class ExportReport:
     """Print it for a summary. Weights go by their names in the model.
 
     Attributes:
-        mxfp8: The weights that are stored as MXFP8.
+        mxfp8: The weights that are stored in 8 bits.
         decoded: The reason for each cast weight that is stored as its decoded values, in BF16.
         uncast: The other parameters, and the buffers.
         total_bytes: The size of all entries.
         quantization_config: What `config.json` holds under that key.
+        changed_values: How many elements of those weights differ from their MXFP8 values. Only "fp8-block" changes
+            any, and its count is None until a stream has been read to its end.
+        not_finite: The parameters that hold a NaN or an Inf. A stream knows them at its end.
     """
 
     mxfp8: tuple[str, ...]
@@ -24,6 +27,9 @@ class ExportReport:
     uncast: tuple[str, ...]
     total_bytes: int
     quantization_config: dict[str, Any]
+    format: str = "compressed-tensors"
+    changed_values: int | None = 0
+    not_finite: tuple[str, ...] = ()
 
     def notes(self) -> list[str]:
         """One line for each reason to store weights decoded."""
@@ -33,6 +39,15 @@ class ExportReport:
             for reason, count in Counter(self.decoded.values()).items()
         ]
 
+    def findings(self) -> list[str]:
+        """One line for each thing that was found in the values."""
+        lines = [f"{self.changed_values:,} values differ from MXFP8's"] if self.changed_values else []
+        if self.not_finite:
+            lines.append(f"NaN or Inf in {len(self.not_finite)} of the weights: {', '.join(self.not_finite[:8])}")
+        return lines
+
     def __str__(self) -> str:
-        counts = f"{len(self.mxfp8)} weights as MXFP8, {len(self.decoded)} decoded, {len(self.uncast)} tensors not cast"
-        return "\n  ".join([f"Export of {self.total_bytes:,} bytes: {counts}", *self.notes()])
+        kind = "block FP8" if self.format == "fp8-block" else "MXFP8"
+        counts = f"{len(self.mxfp8)} weights as {kind}, {len(self.decoded)} decoded"
+        counts += f", {len(self.uncast)} tensors not cast"
+        return "\n  ".join([f"Export of {self.total_bytes:,} bytes: {counts}", *self.notes(), *self.findings()])

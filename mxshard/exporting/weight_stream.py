@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,8 +19,37 @@ from mxshard.runtime.comm import Comm
 from mxshard.runtime.step_hooks import before_any_step, parameter_ids
 from mxshard.runtime.store import PASSED, StoreBarrier
 from mxshard.runtime.waiting import GAVE_UP, PeerWatch
+from mxshard.weights.byte_backed import ByteBacked
+from mxshard.weights.masters import local_part
+from mxshard.weights.starting_points import sample_of
 
 _FIX = "Read it to the same point on every rank."
+
+
+class _WriteWatch:
+    """Tells whether this rank's masters have changed.
+
+    torch counts most writes. One through `.data` shows only in the values, and to compare a sample of those waits for
+    the device, so that is done once, before the last bucket.
+    """
+
+    def __init__(self, exporter: Exporter) -> None:
+        self._masters = [exporter.view.master_of(param).values for param in exporter.view.model.parameters()]
+        self._device = exporter.view.device
+        self._marks, self._sample = self._read_marks(), self._read_sample()
+
+    def has_seen_a_write(self, is_last: bool) -> bool:
+        return self._read_marks() != self._marks or (is_last and not torch.equal(self._read_sample(), self._sample))
+
+    def _stored(self) -> list[Tensor]:
+        return [part.codes if isinstance(part, ByteBacked) else part for part in map(local_part, self._masters)]
+
+    def _read_marks(self) -> list[int]:
+        return [each._version for each in (*self._masters, *self._stored()) if not each.is_inference()]
+
+    def _read_sample(self) -> Tensor:
+        samples = [sample_of(each.detach().contiguous()).to(self._device) for each in self._stored()]
+        return torch.cat(samples).float().view(torch.int32)
 
 
 class WeightStream(Iterator[tuple[str, Tensor]]):
@@ -28,7 +58,7 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
     A store barrier comes before each bucket, so that no rank waits in a collective for one that has left.
 
     Attributes:
-        report: What the stream holds, with the `quantization_config` that an engine needs.
+        report: What the stream holds, with the `quantization_config` that an engine needs. It is complete at the end.
     """
 
     def __init__(self, exporter: Exporter) -> None:
@@ -37,6 +67,8 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
         self._started: deque[Callable[[], Iterator[tuple[str, Tensor]]]] = deque()
         self._entries: Iterator[tuple[str, Tensor]] = iter(())
         self._has_stepped, self._remove_hook = False, before_any_step(self._before_step)
+        self._watch = _WriteWatch(exporter)
+        self._has_ended = False
         self._barrier: StoreBarrier | None = None
         comms, device = exporter.view.comms, exporter.view.device
         if (size := math.prod(comm.size for comm in comms)) > 1:
@@ -60,6 +92,7 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
 
     def close(self) -> None:
         """Ends the stream on this rank. It waits for no other."""
+        self._has_ended = True
         self._buckets.clear()
         self._started.clear()
         self._entries = iter(())
@@ -84,11 +117,16 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
 
     def _next_bucket(self) -> Iterator[tuple[str, Tensor]]:
         if not (self._buckets or self._started):
+            if not self._has_ended:
+                self._exporter.conclude(self._exporter.contents.findings())
+                self.report = self._exporter.report
             raise StopIteration
         if self._has_stepped:
             raise RuntimeError(
                 "the optimizer has stepped since export_weights was called; read it before the next step"
             )
+        if self._watch.has_seen_a_write(is_last=len(self._buckets) + len(self._started) == 1):
+            raise RuntimeError("weights were loaded or swapped since export_weights was called; read it before that")
         if self._barrier is not None:
             self._wait_for_all_ranks(self._barrier)
         # The next bucket travels while the host unpacks this one, and the caller reads it.

@@ -91,7 +91,7 @@ def _spread(whole: Tensor, recipe: Recipe, key: int) -> None:
         # The ends are ties, and a value must not reach them when it is rounded to a narrower dtype.
         margin = 0.51 * max(torch.finfo(x.dtype).eps, torch.finfo(recipe.round_through or x.dtype).eps, 2**-20)
         low, high = torch.stack(lows).amax(0) * (1 + margin), torch.stack(highs).amin(0) * (1 - margin)
-        places = _uniform(torch.arange(start, start + x.numel(), device=x.device).view_as(x), key)
+        places = hashed_uniform(torch.arange(start, start + x.numel(), device=x.device).view_as(x), key)
         moved = torch.where(low > 0, (low + places * (high - low)).copysign(x).to(x.dtype), x)
         # Where a dtype's or a scale's range ends, the intervals are not as regular, and such elements stay.
         for old, new in zip(planes, quantize(moved, recipe).planes.values(), strict=True):
@@ -118,7 +118,7 @@ def _scale_of_each(plane: Plane) -> Tensor:
     return plane.scales.float().repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :cols]
 
 
-def _uniform(indices: Tensor, key: int) -> Tensor:
+def hashed_uniform(indices: Tensor, key: int) -> Tensor:
     """A hash of each index, as a float32 in [0, 1). Unlike torch's generators, it is the same on every device."""
     bits = (indices ^ (indices >> 32) ^ key) & 0xFFFFFFFF
     for _ in range(3):

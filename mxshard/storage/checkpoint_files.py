@@ -24,13 +24,27 @@ class SourceFiles(NamedTuple):
 
 def fetch(name: str, patterns: list[str]) -> Path:
     """A local path; or else a hub model's folder, with its top-level files that match `patterns` downloaded."""
-    path = Path(name)
-    if name and path.exists():
-        return path
-    if name.startswith((".", "/")) or name.count("/") > 1 or path.suffix in (".safetensors", ".json"):
-        raise FileNotFoundError(f"{name} is missing; check the path")
+    if _is_local(name):
+        return Path(name)
     folder = _download(name, patterns, ["*/*", f"{_SECOND_COPY}*"])
     return folder if any(folder.glob("*.safetensors")) else _download(name, patterns, ["*/*"])
+
+
+def fetch_all_but(name: str, ignored: list[str], exception: str) -> Path:
+    """The same with the files that match none of `ignored`, or that match `exception`."""
+    if _is_local(name):
+        return Path(name)
+    _download(name, [exception], [])
+    return _download(name, ["*"], ignored)
+
+
+def _is_local(name: str) -> bool:
+    path = Path(name)
+    if name and path.exists():
+        return True
+    if name.startswith((".", "/")) or name.count("/") > 1 or path.suffix in (".safetensors", ".json"):
+        raise FileNotFoundError(f"{name} is missing; check the path")
+    return False
 
 
 def _download(name: str, patterns: list[str], ignored: list[str]) -> Path:

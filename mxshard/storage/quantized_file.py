@@ -13,6 +13,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -70,6 +71,13 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def local_path(argument: str, path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. An address would become a local folder with a name such as `s3:`."""
+    if re.match(r"\w{2,}:/", os.fspath(path)):
+        raise ValueError(f"{argument} {path} is not a local path; write to a local disk, and upload the result")
+    return Path(os.path.expanduser(path))
 
 
 def scratch_beside(path: Path) -> tempfile.TemporaryDirectory[str]:

@@ -13,6 +13,7 @@ import mxshard as mx
 # For tests that take long on CPU ranks, and are not to be left out where there is a GPU.
 SLOW_ON_GLOO = [pytest.param("gloo", marks=pytest.mark.slow), pytest.param("nccl", marks=pytest.mark.gpu)]
 
+FORMATS = "compressed-tensors", "fp8-block", "mxfp8"
 SIDES = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SIDES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 

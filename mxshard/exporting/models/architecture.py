@@ -1,11 +1,11 @@
-"""What a loader expects of a checkpoint: which names, and which of them it can take as MXFP8."""
+"""What a loader expects of a checkpoint: which names, and which of them it can take in 8 bits."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -26,9 +26,9 @@ class Route(NamedTuple):
         inputs: Their names in the source.
         outputs: The stored names, with their shapes.
         modules: The loader's names for the modules that have the tensor as their weight.
-        obstacle: Why they cannot be stored as MXFP8, whatever their shapes.
+        obstacle: Why they cannot be stored in 8 bits, whatever their shapes.
         convert: Makes the outputs from the inputs. Without it there is one input, stored under each name.
-        holds_experts: They are experts, and `convert` only deals their rows out to matrices.
+        holds_experts: There is one input, of experts, and the outputs are runs of its rows, in their order.
     """
 
     inputs: tuple[str, ...]
@@ -47,12 +47,14 @@ class Architecture(NamedTuple):
         linear_modules: The loader's names for all its linear layers.
         kept_in_fp32: The source's tensors that the model declares to need FP32.
         write_configs: Writes `config.json`, and what belongs beside it, into a folder.
+        base_prefix: The name under which a class with a head holds the rest. None if transformers has no such model.
     """
 
     routes: list[Route]
     linear_modules: list[str]
     kept_in_fp32: set[str]
     write_configs: Callable[[Path], object]
+    base_prefix: str | None = None
 
 
 class Member(NamedTuple):
@@ -74,6 +76,13 @@ def members_of(model: nn.Module) -> dict[str, Member]:
     return {next(iter(member.holders)): member for member in found.values()}
 
 
+def shallow_copy(module: nn.Module, **changes: object) -> Any:
+    """With other attributes. `copy.copy` would build a module of FSDP2's anew."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **changes)
+    return twin
+
+
 def direct_route(name: str, member: Member, stored_names: list[str]) -> Route:
     """For a tensor that is stored as the model holds it."""
     modules = tuple(each.removesuffix(".weight") for each in member.holders if each.endswith(".weight"))
@@ -91,5 +100,14 @@ def linear_modules_of(model: nn.Module) -> list[str]:
 
 def plain_architecture(model: nn.Module, members: Mapping[str, Member]) -> Architecture:
     """For a model that transformers does not know. Every name is stored, as `load_state_dict` expects."""
+
+    def write_config(folder: Path) -> None:
+        if any(kind.__module__.startswith("diffusers.") for kind in type(model).__mro__):
+            raise ValueError(
+                f"source is diffusers' {type(model).__name__}, whose from_pretrained reads none of these formats; "
+                "use its save_pretrained, or mxshard.export_weights"
+            )
+        (folder / CONFIG).write_text("{}")
+
     routes = [direct_route(name, member, list(member.holders)) for name, member in members.items()]
-    return Architecture(routes, linear_modules_of(model), set(), lambda folder: (folder / CONFIG).write_text("{}"))
+    return Architecture(routes, linear_modules_of(model), set(), write_config)

@@ -46,7 +46,7 @@ def llama_architecture(model_name: str, tensors: Mapping[str, Tensor]) -> Archit
         routes.append(Route((name,), {stored: tuple(tensor.shape)}, (module,), obstacle))
     linear_modules = [route.modules[0] for route in routes if route.obstacle is None]
     config = json.dumps(_config(model_name))
-    return Architecture(routes, linear_modules, set(), lambda folder: (folder / CONFIG).write_text(config))
+    return Architecture(routes, linear_modules, set(), lambda folder: (folder / CONFIG).write_text(config), "model")
 
 
 def _config(model_name: str) -> dict[str, Any]:

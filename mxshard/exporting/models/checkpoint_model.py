@@ -1,10 +1,11 @@
-"""The model that a checkpoint belongs to. Names alone do not say which weights a loader can take as MXFP8."""
+"""The model that a checkpoint belongs to. Names alone do not say which weights a loader can take in 8 bits."""
 
 from __future__ import annotations
 
 import functools
+import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +13,22 @@ from torch import Tensor, nn
 
 from mxshard.exporting.models.architecture import CONFIG, NOT_LINEAR, TIED, Architecture, Member, Route, members_of
 from mxshard.exporting.models.built_in_llama import is_built_in, llama_architecture
-from mxshard.exporting.models.transformers_models import model_without_weights, pretrained_architecture
+from mxshard.exporting.models.transformers_models import (
+    model_without_weights,
+    pretrained_architecture,
+    renamer_of,
+    unsharded_name,
+)
 from mxshard.policy.selection import tied_names
 from mxshard.storage.checkpoint import Checkpoint
-from mxshard.storage.checkpoint_files import fetch, visible_files
+from mxshard.storage.checkpoint_files import fetch_all_but, visible_files
 
-_COPIED_FILES = [
-    *(CONFIG, "generation_config.json", "*processor_config.json", "chat_template.*", "LICENSE*"),
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+_WEIGHTS = [
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.h5", "*.msgpack", "*.ot", "*.tflite"),
+    *("*.onnx", "*.onnx_data", "*.gguf", "*.mlmodel", "*.nemo"),
 ]
-_TEMPLATES = "additional_chat_templates"
+_INDEXES = "*.index.json"
+_FURTHER_MODULES = "[0-9]*_*"  # sentence-transformers' folders, whose weights are part of the model
 _NAME_THE_MODEL = "pass --config with the folder or hub name of its model"
 
 
@@ -30,9 +37,12 @@ class CheckpointModel(NamedTuple):
     tensors: dict[str, Tensor]  # the checkpoint's; tied ones are one object
     buffers: set[str]
     modules: dict[str, nn.Module]
+    warnings: Sequence[str] = ()
 
 
-def model_of_checkpoint(source: Checkpoint, source_name: str | None, config: str | None) -> CheckpointModel:
+def model_of_checkpoint(
+    source: Checkpoint, source_name: str | None, config: str | None, splits_experts: bool
+) -> CheckpointModel:
     """`config` names a folder or a hub model, in place of the one that the source belongs to."""
     if source_name is None:
         raise ValueError("the built-in model has no config.json, so nothing could load its export; pass a source")
@@ -47,12 +57,12 @@ def model_of_checkpoint(source: Checkpoint, source_name: str | None, config: str
     buffers = {name for name, member in members.items() if not isinstance(member.tensor, nn.Parameter)}
     tensors = _with_ties(source.tensors, members) if source.training else source.tensors
     in_memory = CheckpointModel(architecture, tensors, buffers, dict(model.named_modules()))
-    return in_memory if source.training else _as_stored(in_memory, model)
+    return in_memory if source.training else _as_stored(in_memory, model, splits_experts)
 
 
 def _folder_with_configs(name: str) -> Path:
     try:
-        path = fetch(name, [*_COPIED_FILES, f"{_TEMPLATES}/*"])
+        path = fetch_all_but(name, _WEIGHTS, f"{_FURTHER_MODULES}/*")
     except OSError as error:
         raise OSError(f"the configs of the source were not found ({error}); {_NAME_THE_MODEL}") from error
     folder = path if path.is_dir() else path.parent
@@ -62,10 +72,18 @@ def _folder_with_configs(name: str) -> Path:
 
 
 def _copy_files(folder: Path, draft: Path) -> None:
-    for path in {path for pattern in _COPIED_FILES for path in visible_files(folder, pattern) if path.is_file()}:
-        shutil.copyfile(path, draft / path.name)
-    if (folder / _TEMPLATES).is_dir():
-        shutil.copytree(folder / _TEMPLATES, draft / _TEMPLATES, copy_function=shutil.copyfile)
+    """All but the weights, and the folders that hold other copies of them."""
+    for path in visible_files(folder, "*"):
+        if path.is_file() and not any(map(path.match, [*_WEIGHTS, _INDEXES])):
+            shutil.copyfile(path, draft / path.name)
+        elif path.is_dir() and not draft.is_relative_to(path.resolve()):
+            holds_weights = any(each.match(pattern) for each in path.rglob("*") for pattern in _WEIGHTS)
+            if path.match(_FURTHER_MODULES) or not holds_weights:
+                shutil.copytree(path, draft / path.name, copy_function=shutil.copyfile)
+    config = json.loads((draft / CONFIG).read_bytes())
+    if config.get("architectures"):
+        config["architectures"] = list(map(unsharded_name, config["architectures"]))
+    (draft / CONFIG).write_text(json.dumps(config))
 
 
 def _with_ties(tensors: Mapping[str, Tensor], members: Mapping[str, Member]) -> dict[str, Tensor]:
@@ -85,29 +103,40 @@ def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} is {tuple(tensor.shape)} in the source, and {shape} by {CONFIG}; {_NAME_THE_MODEL}")
 
 
-def _as_stored(in_memory: CheckpointModel, model: Any) -> CheckpointModel:
-    """The same for safetensors files. Their names are those that a loader expects already, and stay."""
+def _as_stored(in_memory: CheckpointModel, model: Any, splits_experts: bool) -> CheckpointModel:
+    """The same for safetensors files. Their names are those that a loader expects already, and stay; but for stacks of
+    experts if `splits_experts`, since loaders read scales only beside each expert.
+    """
     routes_of = {name: route for route in in_memory.architecture.routes for name in (*route.inputs, *route.outputs)}
-    prefix = f"{model.base_model_prefix}."  # `from_pretrained` adds it or takes it away
-    keys = {key for name in in_memory.tensors for key in (name, prefix + name, name.removeprefix(prefix))}
+    prefix, renamed = f"{model.base_model_prefix}.", renamer_of(model)  # `from_pretrained` adds it or takes it away
+
+    def readings(name: str) -> list[str]:
+        return [key for each in (name, renamed(name)) for key in (each, prefix + each, each.removeprefix(prefix))]
+
+    keys, lacking = {key for name in in_memory.tensors for key in readings(name)}, []
     for route in in_memory.architecture.routes:
         stored = [name in keys for name in route.outputs]
         is_covered = keys.issuperset(route.inputs) or (all(stored) if route.convert else any(stored))
         if not is_covered and in_memory.buffers.isdisjoint(route.inputs):
             missing = min(route.outputs.keys() - keys)
-            raise ValueError(f"the source lacks {missing}, which the model of its {CONFIG} has; {_NAME_THE_MODEL}")
+            lacking.append(f"the source lacks {missing}, which the model of its {CONFIG} has")
+            if len(route.outputs[missing]) > 1:  # some vectors are only for training, and `from_pretrained` makes them
+                raise ValueError(f"{lacking[-1]}; {_NAME_THE_MODEL}")
     routes, kept_in_fp32, buffers = [], set(), set()
     for names in tied_names(in_memory.tensors):
         name, tensor = names[0], in_memory.tensors[names[0]]
-        key = next((key for key in (name, prefix + name, name.removeprefix(prefix)) if key in routes_of), name)
+        key = next((key for key in readings(name) if key in routes_of), name)
         route = routes_of.get(key, Route((), {}, obstacle=f"the model of {CONFIG} has no such weight"))
         _check_shape(name, tensor, route.outputs.get(key, tuple(tensor.shape)))
-        obstacle = TIED if len(names) > 1 else route.obstacle or (NOT_LINEAR if tensor.dim() != 2 else None)
-        outputs = dict.fromkeys(names, tuple(tensor.shape))
-        routes.append(Route((name,), outputs, route.modules, obstacle, holds_experts=route.holds_experts))
+        if splits_experts and route.holds_experts and route.inputs == (name,):
+            routes.append(route)
+        else:
+            obstacle = TIED if len(names) > 1 else route.obstacle or (NOT_LINEAR if tensor.dim() != 2 else None)
+            outputs = dict.fromkeys(names, tuple(tensor.shape))
+            routes.append(Route((name,), outputs, route.modules, obstacle, holds_experts=route.holds_experts))
         if not in_memory.architecture.kept_in_fp32.isdisjoint(route.inputs):
             kept_in_fp32.add(name)
         if not in_memory.buffers.isdisjoint(route.inputs):
             buffers.add(name)
     architecture = in_memory.architecture._replace(routes=routes, kept_in_fp32=kept_in_fp32)
-    return in_memory._replace(architecture=architecture, buffers=buffers)
+    return in_memory._replace(architecture=architecture, buffers=buffers, warnings=lacking)

@@ -19,7 +19,15 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from mxshard.exporting.models.architecture import Architecture, Member, Route, Tensors, direct_route, linear_modules_of
+from mxshard.exporting.models.architecture import (
+    Architecture,
+    Member,
+    Route,
+    Tensors,
+    direct_route,
+    linear_modules_of,
+    shallow_copy,
+)
 from mxshard.policy.default_rule import DefaultRule
 from mxshard.policy.selection import modules_of
 
@@ -42,6 +50,11 @@ def _import_transformers() -> Any:
     return transformers
 
 
+def unsharded_name(class_name: str) -> str:
+    """`fully_shard` renames a model's class, and some trainers save that name."""
+    return class_name.removeprefix("FSDP")
+
+
 def model_without_weights(folder: Path) -> nn.Module:
     """The model that a folder's config describes, on the meta device."""
     transformers = _import_transformers()
@@ -49,7 +62,7 @@ def model_without_weights(folder: Path) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             if config.architectures:
-                return getattr(transformers, config.architectures[0])(config)
+                return getattr(transformers, unsharded_name(config.architectures[0]))(config)
             return transformers.AutoModelForCausalLM.from_config(config)
     except (AttributeError, OSError, TypeError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
@@ -77,7 +90,34 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Archit
     direct = {name for route in routes for name in route.outputs}
     routes += _converting_routes(rearranged, _shapes({k: v for k, v in stored.items() if k not in direct}), convert)
     kept = set(filter(DefaultRule(members, modules_of(model)).keeps_in_fp32, members))
-    return Architecture(routes, linear_modules_of(model), kept, functools.partial(_write_configs, model))
+    return Architecture(
+        routes, linear_modules_of(model), kept, functools.partial(_write_configs, model), model.base_model_prefix
+    )
+
+
+def with_experts_stored_apart(model: nn.Module) -> nn.Module:
+    """A model that was loaded from stacks would be stored so, and loaders read scales only beside each expert."""
+    if not is_pretrained(model) or (used := getattr(model, "_weight_conversions", None)) is None:
+        return model
+    _import_transformers()
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    def splits_experts(conversion: Any) -> bool:
+        return any(re.search(r"experts\\?\.\*", pattern) for pattern in conversion.source_patterns)
+
+    if any(map(splits_experts, used)):
+        return model
+    splitting = filter(splits_experts, get_model_conversion_mapping(model, add_legacy=False))
+    return shallow_copy(model, _weight_conversions=[*used, *splitting])
+
+
+def renamer_of(model: Any) -> Callable[[str], str]:
+    """What `from_pretrained` makes of a stored name, which may be from an old release, short of joining tensors."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    return lambda name: functools.reduce(lambda key, each: each.rename_source_key(key)[0], renamings, name)
 
 
 def check_exportable(model: Any) -> None:
@@ -88,8 +128,8 @@ def check_exportable(model: Any) -> None:
         raise ValueError("the model is one stage of a pipeline; load its checkpoint without pp_size, and export that")
     if any(type(module).__name__.endswith("Llama4TextExperts") for module in model.modules()):
         raise ValueError(
-            "transformers builds other modules for Llama 4's experts when it loads a quantized folder, and the export "
-            "cannot fill them; save this model with save_pretrained"
+            f"{type(model).__name__} cannot be exported: transformers builds other modules for Llama 4's experts when "
+            "it loads a quantized folder; save this model with save_pretrained"
         )
 
 
@@ -126,23 +166,23 @@ def _converting_routes(
 
 
 def _converting_route(samples: Tensors, convert: Callable[[Tensors], Tensors]) -> Route:
-    outputs = _shapes(convert(dict(samples)))
-    if _splits_into_whole_rows(samples, outputs, convert):
-        return Route(tuple(samples), outputs, convert=convert, holds_experts=True)
-    return Route(tuple(samples), outputs, obstacle=_REARRANGED, convert=convert)
+    if matrices := _runs_of_rows(samples, convert):
+        return Route(tuple(samples), matrices, convert=convert, holds_experts=True)
+    return Route(tuple(samples), _shapes(convert(dict(samples))), obstacle=_REARRANGED, convert=convert)
 
 
-def _splits_into_whole_rows(
-    samples: Tensors, outputs: dict[str, tuple[int, ...]], convert: Callable[[Tensors], Tensors]
-) -> bool:
-    """Whether one stack becomes linear weights of whole rows, so that its scales can be converted as it is."""
+def _runs_of_rows(samples: Tensors, convert: Callable[[Tensors], Tensors]) -> dict[str, tuple[int, ...]] | None:
+    """If one stack is only cut into linear weights: their shapes, in its order. A narrow stack of numbers tells."""
     (name, stack), *others = samples.items()
-    if others or stack.dim() != 3 or not all(each.endswith(".weight") for each in outputs):
-        return False
-    if any(shape[1:] != stack.shape[2:] for shape in outputs.values()):
-        return False
-    narrow = _shapes(convert({name: _sample((*stack.shape[:2], 2))}))
-    return narrow == {each: (shape[0], 2) for each, shape in outputs.items()}
+    if others or stack.dim() != 3:
+        return None
+    numbers = torch.arange(stack.shape[0] * stack.shape[1] * 2, device="cpu").view(*stack.shape[:2], 2)
+    with contextlib.suppress(Exception):  # another kind of conversion may raise anything at such a width
+        parts = sorted(convert({name: numbers}).items(), key=lambda item: item[1][0, 0].item())
+        are_weights = all(key.endswith(".weight") for key, _ in parts)
+        if are_weights and torch.equal(torch.cat([part for _, part in parts]), numbers.view(-1, 2)):
+            return {key: (len(part), stack.shape[2]) for key, part in parts}
+    return None
 
 
 def _write_configs(model: Any, folder: Path) -> None:
@@ -152,6 +192,11 @@ def _write_configs(model: Any, folder: Path) -> None:
     kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
     config = copy.deepcopy(model.config)
     config.architectures = [kind.__name__]
+    tensors = dict(model.named_parameters(remove_duplicate=False))
+    if any(tensors.get(name) is not tensors.get(other) for name, other in model.all_tied_weights_keys.items()):
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False  # as by modules_to_save
+    if model._auto_class is None:  # then its code is transformers' own, and any files that this names are not here
+        vars(config).pop("auto_map", None)
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

@@ -1,0 +1,188 @@
+"""What an export holds: which of the cast weights its layout can store in 8 bits, and each tensor's entries."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxshard.exporting.layouts import LAYOUTS
+from mxshard.exporting.layouts.layout import LayoutOptions, Unpacked, why_the_recipe_does_not_fit
+from mxshard.exporting.models.architecture import Architecture, Route, Tensors
+from mxshard.exporting.report import ExportReport
+from mxshard.formats.format import NAN_BYTE, ROW_FORMAT
+from mxshard.formats.recipe import Recipe
+from mxshard.tensors.planes import Plane
+
+_FUSED_WITH_UNCAST = "engines fuse it with a weight that is not stored in 8 bits"
+# Engines make one layer of the weights whose names agree once such a part is taken out.
+_FUSED = [
+    re.compile(rf"{part}\.weight$")
+    for part in (
+        r"(?<=\bexperts)\.\d+\.[^.]+",
+        r"\b([qkv]_proj|query|key|value|w[qkv]|(?<=attn\.)[qkv])",
+        r"\b(gate_proj|up_proj|w1|w3|fc1|fc3|c_fc_[01])",
+        r"\b(q_a_proj|kv_a_proj_with_mqa)",
+        r"\bin_proj_(qkv|z)",
+        r"\bin_proj_[ab]",
+    )
+]
+_HEADS = "lm_head", "score", "classifier", "qa_outputs"
+
+
+class Findings(NamedTuple):
+    """What is known only once all the entries have been made."""
+
+    changed_values: int
+    not_finite: tuple[str, ...]
+
+
+class Contents:
+    """Turns a source's whole tensors into entries.
+
+    Args:
+        dtypes: For each of the source's tensors, the dtype in which the model computes with it.
+        cast: Those that come as planes.
+        buffers: Those that are no parameters. They keep their dtypes.
+
+    Attributes:
+        dtypes: The stored dtype of each tensor that is not cast.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        dtypes: Mapping[str, torch.dtype],
+        cast: Collection[str],
+        buffers: Collection[str],
+        recipe: Recipe,
+        options: LayoutOptions,
+    ) -> None:
+        self.architecture, self.layout, self._buffers = architecture, LAYOUTS[options.format](options, recipe), buffers
+        self.dtypes = _stored_dtypes(dtypes, cast, buffers, architecture.kept_in_fp32)
+        self._routes = {name: route for route in architecture.routes for name in route.inputs}
+        self._decoded = {name: reason for name in cast if (reason := self._obstacle(self._routes[name]))}
+        self._packed = dict.fromkeys(name for name in cast if name not in self._decoded)
+        self._decode_what_is_fused_with_others()
+        self._waiting: Tensors = {}  # for the other inputs of their routes
+        # These stay on the device until the end, so that the host never waits for it.
+        self._changed: Tensor | None = None
+        self._is_finite: Tensors = {}
+        self.report = ExportReport(
+            tuple(self._packed),
+            self._decoded,
+            tuple(self.dtypes),
+            sum(map(self._bytes_of, architecture.routes)),
+            self.layout.config(self._unpacked()),
+            options.format,
+            None if self.layout.changes_values else 0,
+        )
+
+    def entries(self, name: str, whole: Plane | Tensor) -> Iterator[tuple[str, Tensor]]:
+        """What is stored for one tensor. It may have to wait for others, and come with theirs."""
+        route = self._routes[name]
+        if isinstance(whole, Plane):
+            self._is_finite[name] = whole.bytes()[1].max() != NAN_BYTE
+        elif name not in self._buffers and whole.is_floating_point() and whole.numel():
+            self._is_finite[name] = torch.stack(whole.aminmax()).isfinite().all()
+        if name in self._packed:
+            assert isinstance(whole, Plane)
+            yield from self._packed_entries(route, whole)
+            return
+        self._waiting[name] = whole.dequantize(torch.bfloat16) if isinstance(whole, Plane) else whole
+        if all(each in self._waiting for each in route.inputs):
+            inputs = {each: self._waiting.pop(each) for each in route.inputs}
+            outputs = route.convert(inputs) if route.convert else dict.fromkeys(route.outputs, inputs[name])
+            yield from ((key, tensor.contiguous()) for key, tensor in outputs.items())
+
+    def findings(self) -> Findings:
+        not_finite = tuple(name for name, is_finite in self._is_finite.items() if not is_finite)
+        return Findings(0 if self._changed is None else int(self._changed), not_finite)
+
+    def final_report(self, findings: Findings) -> ExportReport:
+        return dataclasses.replace(self.report, **findings._asdict())
+
+    def _packed_entries(self, route: Route, plane: Plane) -> Iterator[tuple[str, Tensor]]:
+        if self._changed is None:
+            self._changed = torch.zeros((), dtype=torch.int64, device=plane.data.device)
+        codes, scales = self.layout.encode(plane, self._changed)
+        matrices, grids = [codes.view(ROW_FORMAT.element).contiguous()], [scales.contiguous()]
+        if route.holds_experts:
+            heights = [shape[0] for shape in route.outputs.values()]
+            matrices = list(matrices[0].flatten(0, -2).split(heights))
+            grids = list(grids[0].flatten(0, -2).split([height // self.layout.block[0] for height in heights]))
+        for key, matrix, grid in zip(route.outputs, matrices, grids, strict=True):
+            yield key, matrix
+            yield key + self.layout.scale_suffix, grid
+
+    def _obstacle(self, route: Route) -> str | None:
+        if reason := route.obstacle or why_the_recipe_does_not_fit(self.layout.recipe):
+            return reason
+        if reason := next(filter(None, map(self.layout.why_the_shape_does_not_fit, set(route.outputs.values()))), None):
+            return reason
+        if not route.holds_experts or self.layout.options.experts == "mxfp8":
+            return None
+        return 'experts is "decoded"' if self.layout.options.experts else self.layout.why_experts_are_decoded
+
+    def _decode_what_is_fused_with_others(self) -> None:
+        layers: defaultdict[tuple[re.Pattern[str], str], set[str]] = defaultdict(set)
+        for route in self.architecture.routes:
+            for key in route.outputs:
+                if part := next((part for part in _FUSED if part.search(key)), None):
+                    layers[part, part.sub("", key)].update(route.inputs)
+        for names in layers.values():
+            if not names <= self._packed.keys():
+                for name in sorted(names & self._packed.keys()):
+                    del self._packed[name]
+                    self._decoded[name] = _FUSED_WITH_UNCAST
+
+    def _bytes_of(self, route: Route) -> int:
+        name, elements = route.inputs[0], sum(map(math.prod, route.outputs.values()))
+        if name in self._packed:
+            return elements + elements // math.prod(self.layout.block) * self.layout.scale_bytes
+        return elements * self.dtypes.get(name, torch.bfloat16).itemsize
+
+    def _unpacked(self) -> Unpacked:
+        """transformers looks for its own names here. Engines look for the stored ones, and have more linear layers."""
+        packed: set[str] = set()
+        stored: list[str] = []
+        stacks: list[str] = []
+        for route in self.architecture.routes:
+            if route.inputs[0] in self._packed:
+                packed.update(route.modules)
+                continue
+            for key, shape in route.outputs.items():
+                if len(shape) == 2 and key.endswith(".weight"):
+                    stored.append(key.removesuffix(".weight"))
+                elif len(shape) == 3 and (block := re.match(r"(.*)\.experts\.|(.*moe)\.", key)):
+                    stacks.append(f"{block[1] or block[2]}.experts")
+        modules, prefix = self.architecture.linear_modules, self.architecture.base_prefix
+        names = [*(name for name in modules if name not in packed), *stored]
+        if prefix:  # a loader adds it or takes it away, for a class with a head or without
+            has_prefix = any(name.startswith(f"{prefix}.") for name in [*modules, *stored])
+            others = (name.removeprefix(f"{prefix}.") if has_prefix else f"{prefix}.{name}" for name in names)
+            names += [name for name in others if name not in packed]
+        heads = None if prefix is None else [head for head in _HEADS if head not in modules]
+        return Unpacked(list(dict.fromkeys(names)), list(dict.fromkeys(stacks)), heads)
+
+
+def _stored_dtypes(
+    dtypes: Mapping[str, torch.dtype], cast: Collection[str], buffers: Collection[str], kept_in_fp32: Collection[str]
+) -> dict[str, torch.dtype]:
+    """A model keeps a parameter in FP32 by declaring so, or by computing with it in FP32 and with others in 16 bits."""
+    is_mixed = any(dtype in (torch.bfloat16, torch.float16) for name, dtype in dtypes.items() if name not in buffers)
+
+    def stored(name: str, dtype: torch.dtype) -> torch.dtype:
+        if dtype.is_floating_point and name in kept_in_fp32:
+            return torch.float32
+        if name in buffers or not dtype.is_floating_point or (is_mixed and dtype == torch.float32):
+            return dtype
+        return torch.bfloat16
+
+    return {name: stored(name, dtype) for name, dtype in dtypes.items() if name not in cast}

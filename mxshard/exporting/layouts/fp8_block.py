@@ -1,0 +1,31 @@
+"""Block FP8. `NAME.weight_scale_inv` is [N / 128, K / 128] powers of two in float32, which multiply the elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from mxshard.exporting.layouts.layout import Layout, Unpacked, fp8_config
+from mxshard.tensors.block_fp8 import SIDE, to_blocks
+from mxshard.tensors.planes import Plane
+
+
+class BlockLayout(Layout):
+    version = 1
+    block = SIDE, SIDE
+    scale_bytes = 4
+    scale_suffix = "_scale_inv"
+    changes_values = True
+
+    def encode(self, plane: Plane, changed: Tensor) -> tuple[Tensor, Tensor]:
+        return to_blocks(plane, changed)
+
+    def why_the_shape_does_not_fit(self, shape: tuple[int, ...]) -> str | None:
+        """transformers infers the block from the shapes, and would misread a ragged one in silence."""
+        if shape[-2] % SIDE or shape[-1] % SIDE:
+            return f'its sides are not multiples of {SIDE}; format "mxfp8" needs only rows that are multiples of 32'
+        return None
+
+    def config(self, unpacked: Unpacked) -> dict[str, Any]:
+        return fp8_config("fp8", self.block, unpacked)

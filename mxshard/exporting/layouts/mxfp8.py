@@ -1,0 +1,24 @@
+"""MXFP8 as engines declare it for Blackwell. `NAME.weight_scale` is [N, K / 32] E8M0 bytes, as uint8.
+
+transformers reads the scales only as `weight_scale_inv`, and vLLM refuses that name. So a folder holds them twice.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from mxshard.exporting.layouts.layout import Layout, Unpacked, fp8_config
+
+
+class MXFP8Layout(Layout):
+    version = 1
+
+    def scales_for_transformers(self, name: str, scales: Tensor) -> tuple[str, Tensor]:
+        """It infers the block from the shapes as it decodes, so a square block's scale need not be repeated."""
+        height = self.recipe.formats[0].block[0]
+        return f"{name}_inv", scales[..., :: 1 if scales.shape[-2] % height else height, :]
+
+    def config(self, unpacked: Unpacked) -> dict[str, Any]:
+        return fp8_config("mxfp8", self.block, unpacked)

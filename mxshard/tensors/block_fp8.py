@@ -1,0 +1,41 @@
+"""Block FP8, as engines multiply it on Hopper: E4M3 with a float32 scale for each 128×128 block."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from mxshard.formats.format import ROW_FORMAT
+from mxshard.kernels import block_fp8 as block_kernel
+from mxshard.kernels.block_fp8 import LONGEST_SHIFT, SIDE
+from mxshard.runtime.dispatch import uses_triton
+from mxshard.tensors import reference
+from mxshard.tensors.planes import Plane
+
+
+def to_blocks(plane: Plane, changed: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes and scales of a square or rowwise E4M3 plane, whose sides are multiples of 128.
+
+    A block takes the largest of its scales, or 2^-126, since engines read only a scale's exponent. So an element keeps
+    its value unless it falls below E4M3's normal range. The count of those that change is added to `changed`, an int64.
+    """
+    (codes, grid), (height, width) = (part.contiguous() for part in plane.bytes()), plane.format.block
+    *stack, rows, cols = codes.shape
+    assert plane.data.dtype == ROW_FORMAT.element and width > 1 and not rows % SIDE and not cols % SIDE
+    out, scales = torch.empty_like(codes), codes.new_empty((*stack, rows // SIDE, cols // SIDE), dtype=torch.float32)
+    if uses_triton(codes.device):
+        block_kernel.to_blocks(codes, grid, height, out, scales, changed)
+        return out, scales
+    across = cols // SIDE
+    bands = codes.view(-1, SIDE // height, height, across, SIDE // width, width)
+    grids = grid.view(-1, SIDE // height, 1, across, SIDE // width, 1)
+    for band, byte, out_band, band_scales in zip(
+        bands, grids, out.view_as(bands), scales.view(-1, across), strict=True
+    ):
+        largest = byte.amax((0, 3), keepdim=True).clamp(min=1)
+        shifts = (largest - byte).clamp(max=LONGEST_SHIFT)
+        exact = reference.values_of(band, ROW_FORMAT.element) * reference.powers_of_two(127 - shifts)
+        out_band.copy_(reference.encode(exact.clone(), ROW_FORMAT.element))
+        band_scales.copy_(reference.powers_of_two(largest).flatten())
+        changed += ((reference.values_of(out_band, ROW_FORMAT.element) - exact).abs() > 0).sum()
+    return out, scales

@@ -1,0 +1,61 @@
+"""Each of transformers' architectures, in each format, loads as its plain checkpoint does, or is refused by name."""
+
+import pytest
+import torch
+from exported import FORMATS
+from tiny_models import MODEL_TYPES, auto_class, tiny_model
+
+import mxshard as mx
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SAMPLE = {"t5", "gemma3", "qwen2_5_vl", "dinov2", "granitemoe", "gpt_oss", "qwen3_5_moe_text", "llama4_text"}
+
+
+def generated(model):
+    """None for a model that does not generate from tokens alone."""
+    try:
+        return model.generate(torch.arange(3, 11)[None], max_new_tokens=2, do_sample=False).tolist()
+    except Exception:
+        return None
+
+
+def model_and_plain_checkpoint(model_type, folder):
+    """Some need more layers to have each kind of layer."""
+    usable = None
+    for depth in (2, 4, 1000):
+        if (model := tiny_model(model_type, depth)) is not None:
+            try:
+                model.save_pretrained(folder)
+                plain = auto_class(model_type).from_pretrained(folder, dtype=torch.bfloat16)
+            except Exception:
+                continue
+            usable = model, plain, generated(plain)
+            if usable[2] or not plain.can_generate():
+                break
+    return usable or pytest.skip("transformers cannot build, save and load it at this size")
+
+
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(each, marks=[pytest.mark.slow] * (each not in SAMPLE)) for each in MODEL_TYPES]
+)
+def test_an_export_loads_and_generates_or_is_refused(model_type, tmp_path, record_property):
+    model, plain, tokens = model_and_plain_checkpoint(model_type, tmp_path / "plain")
+    ours, theirs = model.state_dict(), plain.state_dict()
+    kept = [name for name, tensor in theirs.items() if name in ours and torch.equal(tensor, ours[name].to(tensor))]
+    for format in FORMATS:
+        try:
+            report = mx.export(model, tmp_path / format, format=format)
+        except ValueError as error:
+            assert type(model).__name__ in str(error) or "no weight is selected" in str(error)
+            assert not (tmp_path / format).exists()
+            record_property(format, f"refused: {error}")
+            continue
+        loaded = auto_class(model_type).from_pretrained(tmp_path / format)
+        assert tokens is None or generated(loaded) == tokens, format
+        state = loaded.state_dict()
+        wrong = [
+            name for name in kept if name not in state or not torch.equal(state[name].double(), theirs[name].double())
+        ]
+        assert not wrong, format
+        record_property(format, f"{'generates' if tokens else 'loads'}: {report}")
