@@ -12,7 +12,7 @@ from mxshard.kernels.launcher import format_of, launch
 from mxshard.kernels.operands import aligned, shift_codes
 
 SIDE = 128
-LONGEST_SHIFT = 32  # in powers of two; any code becomes zero well before that
+LONGEST_SHIFT = 19  # in powers of two; it makes any code zero
 _WARPS = 8
 
 
@@ -42,11 +42,12 @@ def to_blocks_kernel(
     tl.store(out + place, shift_codes(code, byte, formats.as_float(largest << 23), FORMAT))
     tl.store(out_scales + block, formats.scale_value(largest))
 
-    # A shifted value is kept if it is a multiple of 2^-9, E4M3's smallest step. Adding 1.5 × 2^14 rounds it to one.
-    # Decoding the new codes instead would split the converted pairs, which ptxas 12.8 gets wrong.
-    factor = formats.as_float((127 + byte - largest) << 23)
-    exact = tl.reshape(formats.decode(code, FORMAT), (SIDE, SIDE // 32, 32)) * factor[:, :, None]
-    count = tl.sum((tl.abs(exact + 24576.0 - 24576.0 - exact) > 0).to(tl.int32))
+    # A value is kept if it is a multiple of 2^(shift - 9), and adding the anchor rounds it to one. FP16 takes half the
+    # instructions, and a 32nd of each fits it. Decoding the new codes would split pairs, which ptxas 12.8 gets wrong.
+    anchor = formats.as_float((123 + largest - byte) << 23 | 1 << 22).to(tl.float16)[:, :, None]
+    old = tl.reshape(formats.decode(code, FORMAT).to(tl.float16), (SIDE, SIDE // 32, 32)) * 0.03125
+    lost = tl.abs(old + anchor - anchor - old) * 16384.0  # 0, or at least 1
+    count = tl.sum(tl.sum(tl.where(lost < 1, lost, 1.0), 2).to(tl.float32))
     tl.atomic_add(changed, count.to(tl.int64), mask=count > 0, sem="relaxed")
 
 

@@ -17,7 +17,7 @@ def to_blocks(plane: Plane, changed: Tensor) -> tuple[Tensor, Tensor]:
     """The codes and scales of a square or rowwise E4M3 plane, whose sides are multiples of 128.
 
     A block takes the largest of its scales, or 2^-126, since engines read only a scale's exponent. So an element keeps
-    its value unless it falls below E4M3's normal range. The count of those that change is added to `changed`, an int64.
+    its value unless it falls below E4M3's normal range. `changed`, an int64, counts those that do not, and NaNs.
     """
     (codes, grid), (height, width) = (part.contiguous() for part in plane.bytes()), plane.format.block
     *stack, rows, cols = codes.shape
@@ -37,5 +37,5 @@ def to_blocks(plane: Plane, changed: Tensor) -> tuple[Tensor, Tensor]:
         exact = reference.values_of(band, ROW_FORMAT.element) * reference.powers_of_two(127 - shifts)
         out_band.copy_(reference.encode(exact.clone(), ROW_FORMAT.element))
         band_scales.copy_(reference.powers_of_two(largest).flatten())
-        changed += ((reference.values_of(out_band, ROW_FORMAT.element) - exact).abs() > 0).sum()
+        changed += (reference.values_of(out_band, ROW_FORMAT.element) != exact).sum()
     return out, scales

@@ -1,4 +1,4 @@
-"""`--format compressed-tensors` of the checkpoint cast, and `--export` of train.py."""
+"""The exports of the checkpoint cast, and `--export` of train.py."""
 
 import json
 import os
@@ -8,10 +8,12 @@ import shutil
 import pytest
 import torch
 from exported import (
+    BLOCK_SIDES,
     assert_loads_as_decoded,
     assert_same_entries,
     block_matrices,
     expected_entries,
+    expected_of_projections,
     load,
     read_folder,
     small_model,
@@ -88,26 +90,68 @@ def test_a_hugging_face_folder_is_cast_with_its_tokenizer(kind, tmp_path):
     if kind == "gpt2":  # as on the hub
         tensors = {name.removeprefix("transformer."): x for name, x in load_file(source / "model.safetensors").items()}
         save_file(tensors, source / "model.safetensors", {"format": "pt"})
-    for name in ("merges.txt", "chat_template.jinja", "optimizer.pt"):
+    carried = {"merges.txt", "modeling_x.py", "modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors"}
+    carried |= {"additional_chat_templates/tools.jinja"}
+    for name in (*carried, "optimizer.pt", "onnx/model.onnx", "onnx/config.json"):
+        (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
-    (source / "additional_chat_templates").mkdir()
-    (source / "additional_chat_templates/tools.jinja").write_text("tools")
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"architectures": [f"FSDP{type(model).__name__}"]}))
     out = forked(1, CAST, source, *COMPRESSED, "--output", tmp_path / "out", "--batch-elements", 20_000).ok()
     assert ("stored decoded" in out) == (kind != "llama")
-    copied = {path.name for path in (tmp_path / "out").iterdir() if not path.name.startswith("model")}
-    assert copied == {
-        "config.json",
-        "generation_config.json",
-        "merges.txt",
-        "chat_template.jinja",
-        "additional_chat_templates",
-    }
+    files = {str(path.relative_to(tmp_path / "out")) for path in (tmp_path / "out").rglob("*") if path.is_file()}
+    weights = {"model-00001-of-00001.safetensors", "model.safetensors.index.json"}
+    assert files == carried | weights | {"config.json", "generation_config.json"}
     assert_loads_as_decoded(tmp_path / "out", model.config, model.state_dict(), block_matrices(model), ROWWISE)
 
     tensors = load_file(source / "model.safetensors")
     del tensors[missing := max(name for name in tensors if ".mlp." in name and "gate.w" not in name)]
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
     assert missing in forked(1, CAST, source, *COMPRESSED, "--output", tmp_path / "incomplete").refusal()
+
+
+@pytest.mark.parametrize(("format", "is_stacked"), [("fp8-block", False), ("mxfp8", True)])
+def test_the_cast_stores_experts_in_8_bits(format, is_stacked, tmp_path):
+    model = small_model("moe", **BLOCK_SIDES)
+    model.model.layers[0].self_attn.q_proj.weight.data[0, 0] = 9.0  # its neighbours lose bits in a larger block
+    model.save_pretrained(tmp_path / "source", save_original_format=not is_stacked)
+    out = forked(2, CAST, tmp_path / "source", "--format", format, "--output", tmp_path / "out", "--verify").ok()
+    assert_same_entries(read_folder(tmp_path / "out"), expected_of_projections(model.state_dict(), format))
+    assert ("values differ from MXFP8's" in out) == (format == "fp8-block")
+
+
+def test_a_run_exports_in_another_format(tmp_path):
+    forked(
+        1, TRAIN, *SMALL, "--checkpoint", tmp_path / "run", "--export", tmp_path / "out", "--format", "fp8-block"
+    ).ok()
+    master = masters_in(tmp_path / "run/step-1", tmp_path)["layers.1.attention.out.weight"]
+    name, entries = "model.layers.1.self_attn.o_proj.weight", read_folder(tmp_path / "out")
+    expected = expected_entries({name: master}, {name}, format="fp8-block")
+    assert_same_entries({key: entries[key] for key in expected}, expected)
+    assert load(tmp_path / "out")(torch.arange(8)[None]).logits.isfinite().all()
+
+
+def test_old_names_and_a_missing_vector_are_read_as_from_pretrained_reads_them(tmp_path):
+    import transformers
+
+    sides = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sides, conv_dim=[32] * 7))
+    model.save_pretrained(tmp_path / "source")
+    tensors = {
+        name.replace("parametrizations.weight.original0", "weight_g").replace(
+            "parametrizations.weight.original1", "weight_v"
+        ): x
+        for name, x in load_file(tmp_path / "source/model.safetensors").items()
+        if "masked_spec_embed" not in name
+    }
+    save_file(tensors, tmp_path / "source/model.safetensors", {"format": "pt"})
+    out = forked(1, CAST, tmp_path / "source", "--format", "mxfp8", "--output", tmp_path / "out").ok()
+    assert "the source lacks wav2vec2.masked_spec_embed" in out
+    loaded = transformers.AutoModelForCTC.from_pretrained(tmp_path / "out")
+    ours, theirs = (
+        each.wav2vec2.encoder.pos_conv_embed.conv.parametrizations.weight.original1 for each in (loaded, model)
+    )
+    assert torch.equal(ours, theirs.bfloat16())
 
 
 @pytest.mark.slow
@@ -154,6 +198,8 @@ def test_a_finished_run_exports_without_training(tmp_path):
         (CAST, "--experts mxfp8", "pass --format compressed-tensors too"),
         (TRAIN, "--export {}", "is not an earlier export"),
         (TRAIN, "--export {}/out --checkpoint {}/out/run", "is inside --export"),
+        (CAST, "--format fp8-block --output s3://bucket/x", "is not a local path"),
+        (TRAIN, "--format mxfp8", "pass --export FOLDER too"),
         (TRAIN, "--overwrite", "pass --export FOLDER too"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " in value else "",

@@ -5,8 +5,11 @@ import errno
 import json
 import os
 import random
+import shutil
+import signal
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -90,6 +93,9 @@ def training_under_fsdp(folder):
             losses[-1].append(step(model, optimizer))
             if exports:
                 entries = streamed(model, bucket_size=35_000)
+                for _ in mx.export_weights(model, bucket_size=35_000):  # a forward pass is no change of the weights
+                    with torch.no_grad():
+                        model(torch.tensor([0], device=rank_device()))
     assert losses[0] == losses[1]
     masters, cast = sharded_masters(model), UPS - {"blocks.1.up.weight"} | DOWNS
     assert_same_entries(entries, expected_entries(masters, cast, recipe=FLOOR))
@@ -231,6 +237,13 @@ def failures_on_one_rank(folder):
         else:
             with pytest.raises(RuntimeError, match="rank 1 has stopped reading it"):
                 list(stream)
+    optimizer = mx.ZeroOptimizer(Model().to(rank_device()), torch.optim.SGD)
+    for source in (model, optimizer):
+        state, stream = copy.deepcopy(source.state_dict()), mx.export_weights(source, bucket_size=1)
+        next(stream)
+        source.load_state_dict(state)
+        with pytest.raises(RuntimeError, match="weights were loaded or swapped"):
+            list(stream)
     for _ in mx.export_weights(model, bucket_size=1):
         break
     assert_same_entries(streamed(model), expected_entries(Model().state_dict(), UPS | DOWNS))
@@ -333,6 +346,71 @@ def test_only_an_earlier_export_is_replaced_and_only_on_request(tmp_path, monkey
     assert os.listdir(folder.parent) == ["out"]
 
 
+def test_a_folder_keeps_its_mode_and_home_is_expanded(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "private").mkdir(0o700)
+    for overwrite in (False, True):
+        mx.export(Model(), "~/private", overwrite=overwrite)
+        assert (tmp_path / "private").stat().st_mode & 0o777 == 0o700 and read_folder(tmp_path / "private")
+
+
+def die_between_the_renames(folder):
+    rename = Path.rename
+    Path.rename = lambda path, to: os.kill(os.getpid(), signal.SIGKILL) if to == folder else rename(path, to)
+    alone = [dist.new_group([each]) for each in range(2)][dist.get_rank()]
+    if dist.get_rank():
+        mx.export(Model(), folder, exclude="*.up", overwrite=True, group=alone)
+    else:
+        with pytest.raises(RuntimeError):
+            dist.barrier()
+
+
+def test_a_kill_during_an_overwrite_leaves_the_earlier_export_outside_the_draft(tmp_path):
+    mx.export(Model(), tmp_path / "out")
+    run_ranks(2, die_between_the_renames, tmp_path / "out", dying=[1])
+    (draft,) = tmp_path.glob(".*.partial")
+    shutil.rmtree(draft)
+    (earlier,) = tmp_path.iterdir()
+    assert_same_entries(read_folder(earlier), expected_entries(Model().state_dict(), UPS | DOWNS))
+
+
+def test_weights_that_are_not_finite_are_named(tmp_path):
+    model = Model()
+    model.blocks[1].up.weight.data[5, 7], model.embed.weight.data[0, 0] = torch.nan, -torch.inf
+    for export in (lambda: mx.export(model, tmp_path / "out"), lambda: list(mx.export_weights(model))):
+        with pytest.warns(UserWarning, match="NaN or Inf in 2 of the weights: embed.weight, blocks.1.up.weight"):
+            export()
+
+
+def swap_values(model):
+    for param in model.parameters():
+        param.data = param.data + 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.load_state_dict({name: x + 1 for name, x in model.state_dict().items()}),
+        lambda model: model.blocks[1].down.weight.data.mul_(2),
+        swap_values,
+    ],
+)
+def test_a_stream_does_not_mix_old_and_new_weights(change):
+    stream = mx.export_weights(model := Model(), bucket_size=1)
+    next(stream)
+    change(model)
+    with pytest.raises(RuntimeError, match="weights were loaded or swapped"):
+        list(stream)
+
+
+@pytest.mark.parametrize("names", ["query key value", "in_proj_qkv in_proj_z", "in_proj_b in_proj_a", "wq wk wv"])
+def test_the_partners_of_an_excluded_layer_are_decoded(names):
+    *partners, excluded = names.split()
+    model = nn.ModuleDict({name: nn.Linear(32, 32) for name in (*partners, excluded, "dense")})
+    report = mx.export_weights(model, exclude=excluded).report
+    assert report.mxfp8 == ("dense.weight",) and report.decoded.keys() == {f"{name}.weight" for name in partners}
+
+
 def test_a_long_export_shows_progress(tmp_path, monkeypatch, capsys):
     mx.export(Model(), tmp_path / "short")
     assert not capsys.readouterr().err
@@ -351,6 +429,8 @@ def test_a_long_export_shows_progress(tmp_path, monkeypatch, capsys):
         ({"exclude": "nothing"}, "matches no weight"),
         ({"select": lambda *_: True}, "not a matrix"),
         ({"recipe": "square"}, "recipe must be"),
+        ({"format": "fp8"}, "format must be one of 'compressed-tensors', 'fp8-block', 'mxfp8'"),
+        ({"folder": "s3://bucket/x"}, "folder s3://bucket/x is not a local path"),
         ({"experts": "fp8"}, "experts must be"),
         ({"dynamic_activations": "no"}, "dynamic_activations must be"),
         ({"overwrite": "no"}, "overwrite must be"),

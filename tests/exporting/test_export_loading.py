@@ -7,11 +7,14 @@ import warnings
 import pytest
 import torch
 from exported import (
+    BLOCK_SIDES,
+    FORMATS,
     SLOW_ON_GLOO,
     assert_loads_as_decoded,
     assert_same_entries,
     block_matrices,
     expected_entries,
+    expected_of_projections,
     load,
     read_folder,
     small_model,
@@ -105,16 +108,8 @@ def test_a_wrapper_with_parameters_of_its_own_is_warned_of():
 
 def test_experts_as_mxfp8_are_named_one_by_one():
     model = small_model("moe")
-    masters = model.state_dict()
-    for name in [name for name in masters if ".experts." in name]:
-        prefix, _, kind = name.rpartition(".")
-        parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
-        for number, expert in enumerate(masters.pop(name)):
-            masters |= {
-                f"{prefix}.{number}.{part}.weight": x for part, x in zip(parts, expert.chunk(len(parts)), strict=True)
-            }
     stream = mx.export_weights(model, experts="mxfp8")
-    assert_same_entries(dict(stream), expected_entries(masters, {name for name in masters if "_proj" in name}))
+    assert_same_entries(dict(stream), expected_of_projections(model.state_dict(), "compressed-tensors"))
     assert "model.layers.0.mlp.gate" in stream.report.quantization_config["ignore"]
     partly = mx.export_weights(model, exclude="*.0.mlp.experts.down_proj", experts="mxfp8").report
     assert list(partly.decoded) == ["model.layers.0.mlp.experts.gate_up_proj"]
@@ -135,16 +130,26 @@ def test_dynamic_activations_and_weights_that_transformers_keeps_in_fp32(tmp_pat
         mx.export_weights(loaded)
 
 
-def test_peft_is_refused_and_the_fix_works(tmp_path):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=32, target_modules=["q_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(small_model("llama"), config)
-    for source in (model, model.get_base_model()):
-        with pytest.raises(ValueError, match="merge_and_unload"):
-            mx.export(source, tmp_path / "out")
-    merged = model.merge_and_unload()
-    mx.export(merged, tmp_path / "out")
-    assert_loads_as(tmp_path / "out", merged)
+@pytest.mark.parametrize("format", FORMATS)
+def test_another_auto_class_reads_the_folder_as_it_would_a_plain_one(format, tmp_path):
+    import transformers
+
+    model = small_model("llama", **BLOCK_SIDES, tie_word_embeddings=True)
+    for source, kind in ((model, transformers.AutoModel), (model.model, transformers.AutoModelForCausalLM)):
+        report = mx.export(source, tmp_path / kind.__name__, exclude="*.0.mlp.down_proj", format=format)
+        left_out = report.quantization_config.get("ignore") or report.quantization_config["ignored_layers"]
+        assert {"layers.0.mlp.down_proj", "model.layers.0.mlp.down_proj"} <= set(left_out)
+        loaded, same_class = (each.from_pretrained(tmp_path / kind.__name__) for each in (kind, type(source)))
+        ours, theirs = (each.base_model(torch.arange(8)[None])[0] for each in (loaded, same_class))
+        assert torch.equal(ours, theirs) and loaded(torch.arange(8)[None])[0].isfinite().all()
+
+
+def test_a_model_of_diffusers_is_refused(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    model = diffusers.DiTTransformer2DModel(num_attention_heads=2, attention_head_dim=32, num_layers=1)
+    with pytest.raises(ValueError, match="DiTTransformer2DModel, whose from_pretrained"):
+        mx.export(model, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
 
 
 def test_models_that_would_not_load_are_refused(tmp_path):

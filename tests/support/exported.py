@@ -16,12 +16,17 @@ SLOW_ON_GLOO = [pytest.param("gloo", marks=pytest.mark.slow), pytest.param("nccl
 FORMATS = "compressed-tensors", "fp8-block", "mxfp8"
 SIDES = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SIDES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+BLOCK_SIDES = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128}  # for block FP8
 
 
-def expected_entries(masters, mxfp8, decoded=(), recipe=mx.SQUARE, fp32=()):
+def expected_entries(masters, mxfp8, decoded=(), recipe=mx.SQUARE, fp32=(), format=None):
     plane, entries = recipe.planes[0], {}
     for name, master in masters.items():
-        if name in mxfp8:
+        if name in mxfp8 and format == "fp8-block":
+            data, scales, _ = oracle.block_fp8(*oracle.quantize(master, plane, recipe), plane)
+            entries[name] = torch.from_numpy(data).view(torch.float8_e4m3fn)
+            entries[f"{name}_scale_inv"] = torch.from_numpy(scales)
+        elif name in mxfp8:
             data, scales = oracle.quantize(master, plane, recipe)
             entries[name] = torch.from_numpy(data).view(torch.float8_e4m3fn)
             entries[f"{name}_scale"] = torch.from_numpy(oracle.spread(scales, plane, data.shape)[..., ::32].copy())
@@ -45,7 +50,8 @@ def assert_same_entries(actual, expected):
 def read_folder(folder):
     """The entries, each from the file that the index gives for it."""
     index = json.loads((folder / "model.safetensors.index.json").read_text())
-    files = {path.name: load_file(path) for path in folder.glob("*.safetensors")}
+    paths = [path for path in folder.glob("*.safetensors") if not path.name.startswith("transformers-")]
+    files = {path.name: load_file(path) for path in paths}
     assert index["weight_map"] == {name: file for file, tensors in files.items() for name in tensors}
     entries = {name: files[file][name] for name, file in index["weight_map"].items()}
     assert index["metadata"] == {"total_size": sum(x.nbytes for x in entries.values()), "mxshard_export_version": 1}
@@ -58,7 +64,7 @@ def small_model(kind, **options):
     configs = {
         "llama": lambda: transformers.LlamaConfig(**SIDES | options),
         "moe": lambda: transformers.Qwen3MoeConfig(
-            **SIDES, moe_intermediate_size=96, num_experts=4, num_experts_per_tok=2
+            **SIDES | {"moe_intermediate_size": 96, "num_experts": 4, "num_experts_per_tok": 2} | options
         ),
         "mixtral": lambda: transformers.MixtralConfig(**SIDES, num_local_experts=3),
         "llama4": lambda: transformers.Llama4TextConfig(**SIDES, intermediate_size_mlp=96, num_local_experts=2),
@@ -74,6 +80,23 @@ def block_matrices(model):
     """What the default rule casts in these models."""
     names = (name for name, param in model.named_parameters() if param.dim() > 1)
     return {name for name in names if (".layers." in name or ".h." in name) and not name.endswith(".gate.weight")}
+
+
+def with_experts_apart(masters):
+    """Those of Qwen3-MoE, under their stored names."""
+    apart = {name: master for name, master in masters.items() if ".experts." not in name}
+    for name in masters.keys() - apart.keys():
+        prefix, _, kind = name.rpartition(".")
+        parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+        for number, expert in enumerate(masters[name]):
+            names = (f"{prefix}.{number}.{part}.weight" for part in parts)
+            apart |= zip(names, expert.chunk(len(parts)), strict=True)
+    return apart
+
+
+def expected_of_projections(masters, format, recipe=mx.SQUARE):
+    masters = with_experts_apart(masters)
+    return expected_entries(masters, {name for name in masters if "_proj" in name}, recipe=recipe, format=format)
 
 
 def load(folder):

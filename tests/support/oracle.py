@@ -80,3 +80,17 @@ def assert_exact(result, tensor, recipe):
             assert (plane.data.dtype, plane.scales.dtype) == (recipe.element, torch.float8_e8m0fnu)
             np.testing.assert_array_equal(raw(plane.scales), scales, f"{name} scales", strict=True)
             np.testing.assert_array_equal(raw(plane.data), data, f"{name} data", strict=True)
+
+
+@np.errstate(all="ignore")
+def block_fp8(data, scales, plane):
+    """An E4M3 plane under the largest scale of each 128×128 block: (data bytes, FP32 scales, values changed)."""
+    each = spread(scales, plane, data.shape).astype(np.int64)
+    *stack, rows, cols = data.shape
+    largest = each.reshape(*stack, rows // 128, 128, cols // 128, 128).max((-3, -1)).clip(min=1)
+    shifts = each - largest.repeat(128, -2).repeat(128, -1)
+    exact = np.ldexp(data.view(ml_dtypes.float8_e4m3fn).astype(np.float64), shifts)
+    rounded = exact.astype(ml_dtypes.float8_e4m3fn)
+    changed = int((rounded.astype(np.float64) != exact).sum())
+    codes = np.where(np.isnan(exact), 0x7F, rounded.view(np.uint8)).astype(np.uint8)
+    return codes, np.append(POWERS, np.nan)[largest].astype(np.float32), changed

@@ -1,0 +1,191 @@
+"""Exports of models with PEFT's adapters."""
+
+import copy
+import importlib.util
+import warnings
+
+import oracle
+import pytest
+import torch
+from exported import (
+    BLOCK_SIDES,
+    FORMATS,
+    assert_same_entries,
+    block_matrices,
+    expected_of_projections,
+    load,
+    small_model,
+)
+from ranks import BACKENDS, rank_device, run_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+
+import mxshard as mx
+from mxshard.exporting import merging
+
+pytestmark = [
+    pytest.mark.skipif(importlib.util.find_spec("peft") is None, reason="needs peft"),
+    pytest.mark.filterwarnings("ignore"),
+]
+
+TARGETS = {"target_modules": ["q_proj", "o_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+
+
+def adapted(base, size=2.0**-9, **options):
+    """The factors are small multiples of a power of two, so their products are exact in any order."""
+    import peft
+
+    model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 4, "lora_alpha": 8} | options))
+    for param in model.parameters():
+        if param.requires_grad:
+            param.data.copy_(torch.randint(-3, 4, param.shape) * size)
+    return model
+
+
+def mixture(is_quantized=False):
+    base = small_model("moe", **BLOCK_SIDES, num_hidden_layers=1, num_experts=2)
+    for name in block_matrices(base) if is_quantized else ():
+        param = base.get_parameter(name)
+        param.data = oracle.round_trip(param, "square", mx.SQUARE, torch.float32)
+    return adapted(base, **TARGETS)
+
+
+def merged_by_peft(model):
+    return copy.deepcopy(model).merge_and_unload().state_dict()
+
+
+def sharded_sources(model, ranks, **options):
+    model, mesh = model.to(rank_device()), init_device_mesh(rank_device().type, (ranks,))
+    yield mx.ZeroOptimizer(copy.deepcopy(model), torch.optim.SGD, bucket_size=20_001, **options)
+    for place in (None, lambda param: Shard(param.dim() - 1) if param.shape[-1] == 128 else None)[: 1 + (ranks == 2)]:
+        sharded = fully_shard(copy.deepcopy(model), mesh=mesh, shard_placement_fn=place)
+        mx.enable_fsdp(sharded, **options)
+        yield sharded
+
+
+def merge_on_shards(ranks):
+    """Returns the entries from each base that was quantized."""
+    warnings.simplefilter("ignore")
+    merging._MERGED_AT_ONCE = 5000
+    expected = expected_of_projections(merged_by_peft(mixture()), "fp8-block")
+    for source in sharded_sources(mixture(), ranks):
+        for _ in range(2):  # the first leaves the masters as they were
+            assert_same_entries(dict(mx.export_weights(source, format="fp8-block", bucket_size=40_000)), expected)
+    sources = [*sharded_sources(mixture(), ranks, frozen="mxfp8"), *sharded_sources(mixture(is_quantized=True), ranks)]
+    return [{name: x.cpu() for name, x in mx.export_weights(source, format="mxfp8")} for source in sources]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_merge_does_not_depend_on_the_cut(ranks, backend):
+    unsharded = dict(mx.export_weights(mixture(is_quantized=True), format="mxfp8"))
+    for entries in (each for results in run_ranks(ranks, merge_on_shards, ranks, backend=backend) for each in results):
+        assert_same_entries(entries, unsharded)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_quantized_base_keeps_an_update_that_would_round_back(format, tmp_path):
+    model = mixture(is_quantized=True)
+    mx.export(model, tmp_path / "out", format=format)
+    loaded, merged, base = load(tmp_path / "out"), merged_by_peft(model), copy.deepcopy(model).unload().state_dict()
+    loaded(torch.arange(8)[None])
+    for name in block_matrices(loaded):
+        update, moved = merged[name] - base[name], loaded.get_parameter(name).detach().float() - base[name]
+        if update.any():
+            nearest = oracle.round_trip(merged[name], "square", mx.SQUARE, torch.float32) - base[name]
+            kept, kept_by_nearest = ((each * update).sum() / update.square().sum() for each in (moved, nearest))
+            assert 0.85 < kept < 1.15 and kept_by_nearest < 0.3, name
+        elif format != "fp8-block":
+            assert not moved.any(), name
+    with pytest.raises(ValueError, match=r"a cast would round away.* pass the PEFT model"):
+        mx.export(model.merge_and_unload(), tmp_path / "merged", format=format)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"target_modules": "all-linear", "use_rslora": True, "rank_pattern": {"v_proj": 16}}),
+        ("llama", {"target_modules": ["embed_tokens", "lm_head", "up_proj"], "modules_to_save": ["norm"]}),
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    ],
+)
+def test_an_export_is_that_of_pefts_own_merge(kind, options):
+    model = adapted(small_model(kind), **options)
+    expected = dict(mx.export_weights(copy.deepcopy(model).merge_and_unload()))
+    for source in (model, model.get_base_model()):
+        assert_same_entries(dict(mx.export_weights(source)), expected)
+    with model.disable_adapter():
+        assert_same_entries(dict(mx.export_weights(model)), dict(mx.export_weights(small_model(kind))))
+    model.merge_adapter()
+    assert_same_entries(dict(mx.export_weights(model)), expected)
+
+
+def test_only_the_active_adapters_are_merged():
+    import peft
+
+    model = adapted(small_model("llama"), target_modules=["q_proj"])
+    for name in ("second", "idle"):
+        model.add_adapter(name, peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False))
+    model.base_model.set_adapter(["default", "second"])
+    assert_same_entries(dict(mx.export_weights(model)), dict(mx.export_weights(model.merge_and_unload())))
+
+
+def test_a_trained_copy_of_a_tied_head_is_untied(tmp_path):
+    model = adapted(
+        small_model("llama", tie_word_embeddings=True), target_modules=["q_proj"], modules_to_save=["lm_head"]
+    )
+    mx.export(model, tmp_path / "out")
+    loaded = load(tmp_path / "out")
+    assert not loaded.config.tie_word_embeddings and model.config.tie_word_embeddings
+    assert torch.equal(loaded.lm_head.weight, model.get_base_model().lm_head.weight.bfloat16())
+
+
+def test_what_cannot_be_merged_is_refused():
+    import peft
+
+    refusals = [
+        (peft.LoraConfig(target_modules=["q_proj"], use_dora=True), "such as DoRA"),
+        (peft.LoraConfig(target_modules=["lm_head"]), "embed_tokens.weight is tied"),
+        (peft.AdaLoraConfig(target_modules=["q_proj"], total_step=9), "only plain LoRA"),
+        (peft.IA3Config(target_modules=["up_proj"], feedforward_modules=[]), "IA3Model"),
+        (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "only plain LoRA"),
+    ]
+    for config, message in refusals:
+        with pytest.raises(ValueError, match=message):
+            mx.export_weights(peft.get_peft_model(small_model("llama", tie_word_embeddings=True), config))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", ["mxfp8", "masters"])
+def test_smollm2_keeps_its_fine_tune(frozen, tmp_path, record_property):
+    import pydoc_data.topics
+
+    import peft
+    import transformers
+
+    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", " ".join(pydoc_data.topics.topics["types"].split())
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0, :256].view(4, 64)
+
+    def loss_of(model):
+        return model(input_ids=tokens, labels=tokens).loss
+
+    torch.manual_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    optimizer = mx.ZeroOptimizer(model, torch.optim.AdamW, frozen=frozen, lr=2e-4)
+    before = loss_of(model).item()
+    for _ in range(12):
+        loss_of(model).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    after = loss_of(model).item()
+    assert after < before - 0.5
+    for format in FORMATS:
+        mx.export(optimizer, tmp_path / "out", format=format, overwrite=True)
+        served = loss_of(load(tmp_path / "out").float()).item()
+        record_property(format, f"{before:.3f} trains to {after:.3f}, and is served as {served:.3f}")
+        assert before - served >= 0.85 * (before - after)
+    optimizer.remove()
+    with pytest.raises(ValueError, match="pass the PEFT model"):
+        mx.export(model.merge_and_unload(), tmp_path / "merged")

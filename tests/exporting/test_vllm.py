@@ -1,0 +1,101 @@
+"""Each format in vLLM's own loader, from a folder and from a stream. vLLM is no dependency: install it to run these."""
+
+import importlib.util
+import multiprocessing
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+from exported import FORMATS
+from programs import ROOT
+
+import mxshard as mx
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")
+
+TOKENS = list(range(3, 35))
+SMALL_ENGINE = {"enforce_eager": True, "max_model_len": 128, "kv_cache_memory_bytes": 1 << 28}
+
+
+def in_a_new_process(body, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(body, *args).result()
+
+
+def import_vllm():
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    import vllm
+
+    if not torch.cuda.is_available():
+        importlib.import_module("vllm_on_cpu").install()
+    return vllm
+
+
+def log_probabilities(model):
+    logits = model(torch.tensor([TOKENS])).logits[0, :-1].detach().float()
+    return logits.log_softmax(-1)[range(len(logits)), TOKENS[1:]]
+
+
+def load_and_reload(model_type, format, exclude, folder):
+    """Returns vLLM's distance from transformers, before and after an update, over the size of that update."""
+    from tiny_models import tiny_model
+
+    vllm, model = import_vllm(), tiny_model(model_type, depth=2)
+    report = mx.export(model, folder, exclude=exclude, format=format)
+    engine = vllm.LLM(str(folder), skip_tokenizer_init=True, **SMALL_ENGINE)
+
+    def served():
+        (result,) = engine.generate({"prompt_token_ids": TOKENS}, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0))
+        return torch.tensor([result.prompt_logprobs[at][TOKENS[at]].logprob for at in range(1, len(TOKENS))])
+
+    before = log_probabilities(model)
+    errors = [served() - before]
+    # The smallest update that every 8-bit weight has a part in: that of the experts, where they are stored so.
+    for name in [name for name in report.mxfp8 if "experts" in name] or report.mxfp8:
+        model.get_parameter(name).data *= -2
+    stream = mx.export_weights(model, exclude=exclude, format=format)
+    engine.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
+    after = log_probabilities(model)
+    return [float(error.abs().median() / (after - before).abs().median()) for error in (*errors, served() - after)]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("model_type", "exclude"),
+    [
+        ("llama", ["*.0.self_attn.k_proj"]),
+        ("qwen3_moe", []),
+        ("mixtral", ["*.0.mlp.experts"]),
+        ("granitemoe", []),
+        ("gpt_oss", []),
+    ],
+)
+def test_vllm_loads_a_folder_and_then_a_stream(model_type, exclude, format, tmp_path, record_property):
+    errors = in_a_new_process(load_and_reload, model_type, format, exclude, tmp_path / "out")
+    record_property("errors", errors)
+    assert max(errors) < 0.2  # other kernels round elsewhere; a weight that was not loaded gives 1 or more
+
+
+def run_the_example(folder):
+    import functools
+
+    import tokenizers
+    import transformers
+    from tiny_models import tiny_model
+
+    os.chdir(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 1, "e": 2, "t": 3}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("source")
+    tiny_model("qwen3", depth=2).save_pretrained("source")
+    vllm, names = import_vllm(), {}
+    vllm.LLM = functools.partial(vllm.LLM, **SMALL_ENGINE)
+    scripts = re.findall(r"<<'END'\n(.*?)^END", (ROOT / "docs/export.md").read_text(), re.DOTALL | re.MULTILINE)
+    (script,) = (each for each in scripts if "vllm" in each)
+    exec(script.replace("Qwen/Qwen3-0.6B", "source"), names)
+    return names["engine"].generate("tea", vllm.SamplingParams(max_tokens=3, ignore_eos=True))[0].outputs[0].token_ids
+
+
+def test_the_example_of_the_docs(tmp_path):
+    assert len(in_a_new_process(run_the_example, tmp_path)) == 3
