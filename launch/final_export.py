@@ -11,11 +11,11 @@ from torch import nn
 
 from mxshard.cli.export_options import first_export_option, layout_options
 from mxshard.cli.world import Refusal, World
+from mxshard.exporting.contents import check_loadable
 from mxshard.exporting.exporter import Exporter, Request, architecture_of
 from mxshard.exporting.folder_writer import FILE_SIZE, check_destination
-from mxshard.exporting.models.architecture import Architecture, Member
+from mxshard.exporting.models.architecture import Architecture, Member, members_of
 from mxshard.exporting.models.built_in_llama import llama_architecture
-from mxshard.exporting.models.transformers_models import check_exportable
 
 
 def check(args: argparse.Namespace, model: LanguageModel) -> None:
@@ -35,7 +35,7 @@ def check(args: argparse.Namespace, model: LanguageModel) -> None:
         if path and path.resolve().is_relative_to(args.export.resolve()):
             raise ValueError(f"{option} {path} is inside --export, which is written whole; name another folder")
     if args.model is not None:
-        check_exportable(model.module)
+        check_loadable(architecture_of(model.module, members_of(model.module)), layout_options(args).format)
 
 
 def write(args: argparse.Namespace, model: LanguageModel, parallel: FSDP | Zero, world: World) -> None:

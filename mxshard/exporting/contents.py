@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mxshard.exporting.layouts import LAYOUTS
-from mxshard.exporting.layouts.layout import LayoutOptions, Unpacked, why_the_recipe_does_not_fit
+from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, LayoutOptions, Unpacked, why_the_recipe_does_not_fit
 from mxshard.exporting.models.architecture import Architecture, Route, Tensors
 from mxshard.exporting.report import ExportReport
 from mxshard.formats.format import NAN_BYTE, ROW_FORMAT
@@ -102,7 +102,8 @@ class Contents:
             yield from ((key, tensor.contiguous()) for key, tensor in outputs.items())
 
     def findings(self) -> Findings:
-        not_finite = tuple(name for name, is_finite in self._is_finite.items() if not is_finite)
+        flags = torch.stack(list(self._is_finite.values())).tolist() if self._is_finite else []
+        not_finite = tuple(name for name, is_finite in zip(self._is_finite, flags, strict=True) if not is_finite)
         return Findings(0 if self._changed is None else int(self._changed), not_finite)
 
     def final_report(self, findings: Findings) -> ExportReport:
@@ -169,7 +170,20 @@ class Contents:
             others = (name.removeprefix(f"{prefix}.") if has_prefix else f"{prefix}.{name}" for name in names)
             names += [name for name in others if name not in packed]
         heads = None if prefix is None else [head for head in _HEADS if head not in modules]
-        return Unpacked(list(dict.fromkeys(names)), list(dict.fromkeys(stacks)), heads)
+        in_buffers = any(name.endswith(".weight") for name in self._buffers)
+        return Unpacked(list(dict.fromkeys(names)), list(dict.fromkeys(stacks)), heads, in_buffers)
+
+
+def check_loadable(architecture: Architecture, format: str) -> None:
+    """Refuses a folder that the model's own library would not read, or would misread. A stream is for other readers."""
+    if architecture.why_unloadable:
+        raise ValueError(f"{architecture.why_unloadable}; use its save_pretrained, or mxshard.export_weights")
+    names = [] if architecture.base_prefix is None else [key for route in architecture.routes for key in route.outputs]
+    if misread := next((name for part in LAYOUTS[format].misread for name in names if part in name), None):
+        raise ValueError(
+            f'in format "{format}", transformers would take {misread} for the scales of a weight, and drop it; use '
+            f'format "{DEFAULT_FORMAT}", or mxshard.export_weights'
+        )
 
 
 def _stored_dtypes(

@@ -23,7 +23,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mxshard.exporting.contents import Contents
+from mxshard.exporting.contents import Contents, check_loadable
 from mxshard.exporting.models.architecture import CONFIG
 from mxshard.storage.checkpoint_files import INDEX_SUFFIX, WHOLE_FILE
 from mxshard.storage.quantized_file import sync
@@ -72,6 +72,7 @@ class FolderWriter:
     def __init__(
         self, folder: Path, contents: Contents, overwrite: bool, file_size: int, cleanup: contextlib.ExitStack
     ) -> None:
+        check_loadable(contents.architecture, contents.report.format)
         check_destination(folder, overwrite)
         self._folder, self._overwrite, self._file_size = folder.resolve(), overwrite, file_size
         parent, report = self._folder.parent, contents.report
@@ -139,7 +140,8 @@ class FolderWriter:
         return f"{stem}-{number + 1:05}-of-{len(self._files[stem]):05}.safetensors"
 
     def _write_index(self, index: str, scales: str) -> None:
-        places, size = {}, 0
+        places: dict[str, str] = {}
+        size = 0
         for stem in (_SHARED, scales):
             for number, sizes in enumerate(self._files.get(stem, ())):
                 places |= dict.fromkeys(sizes, self._file_name(stem, number))

@@ -24,6 +24,7 @@ from mxshard.weights.masters import Master, MasterView, local_part, own_indices
 
 _MERGED_AT_ONCE = 1 << 22
 _SAMPLES = 4096  # of each master
+_WEIGHTS_AT_EACH_END = 16  # of a model, that are examined for an update which would be lost
 _MOST_LOST = 0.15  # of an update
 
 
@@ -34,14 +35,17 @@ def _step_of(recipe: Recipe) -> int:
 
 def _places_between_elements(masters: Iterable[Tensor], recipe: Recipe) -> list[Tensor]:
     """For a sample of the nonzero values of each master on this rank: from 0, on an FP8 value, up to 1."""
-    parts, step = (local_part(master).detach().reshape(-1) for master in masters), _step_of(recipe)
-    samples = (part[:: len(part) // _SAMPLES | 1][:_SAMPLES].to("cpu", torch.float32) for part in parts)
+    parts, step = [local_part(master).detach().reshape(-1) for master in masters], _step_of(recipe)
+    parts = [part[:: len(part) // _SAMPLES | 1][:_SAMPLES].to(parts[0].device, torch.float32) for part in parts]
+    samples = torch.cat(parts).cpu().split([len(part) for part in parts]) if parts else ()  # one wait for the device
     return [(sample[sample.abs() > 0].view(torch.int32) & (step - 1)) / step for sample in samples]
 
 
 def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Recipe) -> None:
     """Refuses weights that crowd around FP8's values without being on them. The crowding says how much is lost."""
-    places = zip(masters, _places_between_elements(masters.values(), recipe), strict=True)
+    names = list(masters)
+    del names[_WEIGHTS_AT_EACH_END:-_WEIGHTS_AT_EACH_END]
+    places = zip(names, _places_between_elements(map(masters.__getitem__, names), recipe), strict=True)
     # A constant, or any other few values, may lie anywhere.
     moved = {name: torch.cos(2 * math.pi * each) for name, each in places if len(each.unique()) >= 8}
     pooled = torch.cat([torch.zeros(0, device="cpu"), *moved.values()])

@@ -147,7 +147,7 @@ def test_another_auto_class_reads_the_folder_as_it_would_a_plain_one(format, tmp
 def test_a_model_of_diffusers_is_refused(tmp_path):
     diffusers = pytest.importorskip("diffusers")
     model = diffusers.DiTTransformer2DModel(num_attention_heads=2, attention_head_dim=32, num_layers=1)
-    with pytest.raises(ValueError, match="DiTTransformer2DModel, whose from_pretrained"):
+    with pytest.raises(ValueError, match="diffusers cannot load DiTTransformer2DModel"):
         mx.export(model, tmp_path / "out")
     assert not list(tmp_path.iterdir())
 

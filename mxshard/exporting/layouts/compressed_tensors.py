@@ -29,9 +29,9 @@ class CompressedLayout(Layout):
         }
         if unpacked.absent_heads is not None:
             config["ignore"] += unpacked.absent_heads
-            # Otherwise only the model's `forward` decodes, and `generate` may call a part first. Layers that are
-            # decoded as they load do not cast their activations.
-            config["dequantize"] = not self.options.dynamic_activations
+            # Otherwise only the model's `forward` decodes, and `generate` may call a part first. But decoding on load
+            # leaves activations uncast, and raises for a buffer that is named "weight".
+            config["dequantize"] = not (self.options.dynamic_activations or unpacked.has_weights_in_buffers)
         return config
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from mxshard.exporting.layouts.layout import Layout, Unpacked, fp8_config
+from mxshard.exporting.layouts.layout import MISREAD_UNDER_FP8_CONFIG, Layout, Unpacked, fp8_config
 from mxshard.tensors.block_fp8 import SIDE, to_blocks
 from mxshard.tensors.planes import Plane
 
 
 class BlockLayout(Layout):
     version = 1
+    misread = MISREAD_UNDER_FP8_CONFIG
     block = SIDE, SIDE
     scale_bytes = 4
     scale_suffix = "_scale_inv"

@@ -14,6 +14,7 @@ from mxshard.tensors.scale_layouts import repeat_square
 
 DEFAULT_FORMAT = "compressed-tensors"
 EXPERTS = "decoded", "mxfp8"
+MISREAD_UNDER_FP8_CONFIG = ".scale", ".qscale_weight"
 
 
 class LayoutOptions(NamedTuple):
@@ -28,6 +29,7 @@ class Unpacked(NamedTuple):
     linear_layers: list[str]
     stacks_of_experts: list[str]  # the modules in which engines keep them
     absent_heads: list[str] | None  # which another Auto class may put on the same weights; None outside transformers
+    has_weights_in_buffers: bool
 
 
 class Layout(abc.ABC):
@@ -39,6 +41,7 @@ class Layout(abc.ABC):
         scale_suffix: What follows `NAME.weight` in the name of the scales.
         why_experts_are_decoded: If they are by default.
         changes_values: Whether `encode` may.
+        misread: Parts of a name that make transformers take a tensor for scales.
     """
 
     version: ClassVar[int]
@@ -47,6 +50,7 @@ class Layout(abc.ABC):
     scale_suffix: ClassVar[str] = "_scale"
     why_experts_are_decoded: ClassVar[str | None] = None
     changes_values: ClassVar[bool] = False
+    misread: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, options: LayoutOptions, recipe: Recipe) -> None:
         self.options, self.recipe = options, recipe

@@ -9,11 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from mxshard.exporting.layouts.layout import Layout, Unpacked, fp8_config
+from mxshard.exporting.layouts.layout import MISREAD_UNDER_FP8_CONFIG, Layout, Unpacked, fp8_config
 
 
 class MXFP8Layout(Layout):
     version = 1
+    misread = MISREAD_UNDER_FP8_CONFIG
 
     def scales_for_transformers(self, name: str, scales: Tensor) -> tuple[str, Tensor]:
         """It infers the block from the shapes as it decodes, so a square block's scale need not be repeated."""

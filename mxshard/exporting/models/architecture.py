@@ -48,6 +48,7 @@ class Architecture(NamedTuple):
         kept_in_fp32: The source's tensors that the model declares to need FP32.
         write_configs: Writes `config.json`, and what belongs beside it, into a folder.
         base_prefix: The name under which a class with a head holds the rest. None if transformers has no such model.
+        why_unloadable: Why its own library would not load a folder, in any layout.
     """
 
     routes: list[Route]
@@ -55,6 +56,7 @@ class Architecture(NamedTuple):
     kept_in_fp32: set[str]
     write_configs: Callable[[Path], object]
     base_prefix: str | None = None
+    why_unloadable: str | None = None
 
 
 class Member(NamedTuple):
@@ -100,14 +102,8 @@ def linear_modules_of(model: nn.Module) -> list[str]:
 
 def plain_architecture(model: nn.Module, members: Mapping[str, Member]) -> Architecture:
     """For a model that transformers does not know. Every name is stored, as `load_state_dict` expects."""
-
-    def write_config(folder: Path) -> None:
-        if any(kind.__module__.startswith("diffusers.") for kind in type(model).__mro__):
-            raise ValueError(
-                f"source is diffusers' {type(model).__name__}, whose from_pretrained reads none of these formats; "
-                "use its save_pretrained, or mxshard.export_weights"
-            )
-        (folder / CONFIG).write_text("{}")
-
     routes = [direct_route(name, member, list(member.holders)) for name, member in members.items()]
-    return Architecture(routes, linear_modules_of(model), set(), write_config)
+    plain = Architecture(routes, linear_modules_of(model), set(), lambda folder: (folder / CONFIG).write_text("{}"))
+    if any(kind.__module__.startswith("diffusers.") for kind in type(model).__mro__):
+        return plain._replace(why_unloadable=f"diffusers cannot load {type(model).__name__} in any of the formats")
+    return plain

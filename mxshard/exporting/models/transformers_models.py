@@ -90,33 +90,45 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Archit
     direct = {name for route in routes for name in route.outputs}
     routes += _converting_routes(rearranged, _shapes({k: v for k, v in stored.items() if k not in direct}), convert)
     kept = set(filter(DefaultRule(members, modules_of(model)).keeps_in_fp32, members))
-    return Architecture(
-        routes, linear_modules_of(model), kept, functools.partial(_write_configs, model), model.base_model_prefix
-    )
+    write_configs, why_unloadable = functools.partial(_write_configs, model), _why_unloadable(model)
+    return Architecture(routes, linear_modules_of(model), kept, write_configs, model.base_model_prefix, why_unloadable)
+
+
+def _conversions_on_load(model: Any) -> list[Any]:
+    _import_transformers()
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return get_model_conversion_mapping(model)
+
+
+def _why_unloadable(model: Any) -> str | None:
+    """For a quantized folder, transformers adds scales to each conversion of weights. One that splits then raises."""
+    for conversion in _conversions_on_load(model):
+        sources, targets = conversion.source_patterns, conversion.target_patterns
+        if hasattr(conversion, "operations") and len(targets) > 1 and all(each.endswith(".weight") for each in sources):
+            return (
+                f"transformers cannot load {type(model).__name__} quantized, since it splits {sources[0]} as it loads"
+            )
+    return None
 
 
 def with_experts_stored_apart(model: nn.Module) -> nn.Module:
     """A model that was loaded from stacks would be stored so, and loaders read scales only beside each expert."""
     if not is_pretrained(model) or (used := getattr(model, "_weight_conversions", None)) is None:
         return model
-    _import_transformers()
-    from transformers.conversion_mapping import get_model_conversion_mapping
 
     def splits_experts(conversion: Any) -> bool:
         return any(re.search(r"experts\\?\.\*", pattern) for pattern in conversion.source_patterns)
 
     if any(map(splits_experts, used)):
         return model
-    splitting = filter(splits_experts, get_model_conversion_mapping(model, add_legacy=False))
+    splitting = filter(splits_experts, _conversions_on_load(model))
     return shallow_copy(model, _weight_conversions=[*used, *splitting])
 
 
 def renamer_of(model: Any) -> Callable[[str], str]:
     """What `from_pretrained` makes of a stored name, which may be from an old release, short of joining tensors."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming
-
-    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    renamings = [each for each in _conversions_on_load(model) if not hasattr(each, "operations")]
     return lambda name: functools.reduce(lambda key, each: each.rename_source_key(key)[0], renamings, name)
 
 
