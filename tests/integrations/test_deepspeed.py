@@ -9,6 +9,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
+from exported import assert_same_entries, expected_entries
 from frameworks import act_as_launched, assert_same_weights, dataset, llama, make_trainers_use_the_cpu, run_example
 from probes import SEEN, Model, assert_passes_saw, tokens
 from ranks import run_ranks
@@ -112,6 +113,8 @@ def check_the_handle():
         handle = enable(engine, exclude=["blocks.[01]"], compute="decoded", gradients="exact")
     cast, masters = handle.report().cast, masters_of(engine)
     assert list(cast) == ["blocks.2.up.weight", "blocks.2.down.weight"] and "never gathered" in str(handle)
+    entries, expected = dict(mx.export_weights(engine)), expected_entries(masters, cast)
+    assert_same_entries({name: entries[name] for name in expected}, expected)
     with pytest.raises(RuntimeError, match="rebuild the FP32 masters from decoded"):
         engine.optimizer.refresh_fp32_params()
     with pytest.raises(RuntimeError, match=r"offload_states .* handle\.remove\(\)"):
