@@ -102,7 +102,8 @@ class Contents:
             yield from ((key, tensor.contiguous()) for key, tensor in outputs.items())
 
     def findings(self) -> Findings:
-        flags = torch.stack(list(self._is_finite.values())).tolist() if self._is_finite else []
+        tensors = list(self._is_finite.values())
+        flags = torch.stack([each.to(tensors[0].device) for each in tensors]).tolist() if tensors else []
         not_finite = tuple(name for name, is_finite in zip(self._is_finite, flags, strict=True) if not is_finite)
         return Findings(0 if self._changed is None else int(self._changed), not_finite)
 

@@ -25,7 +25,7 @@ from mxshard.weights.masters import Master, MasterView, local_part, own_indices
 _MERGED_AT_ONCE = 1 << 22
 _SAMPLES = 4096  # of each master
 _WEIGHTS_AT_EACH_END = 16  # of a model, that are examined for an update which would be lost
-_MOST_LOST = 0.15  # of an update
+_MOST_CROWDING = 0.075  # the mean cosine of the places; about half the share of an update that is lost
 
 
 def _step_of(recipe: Recipe) -> int:
@@ -42,14 +42,14 @@ def _places_between_elements(masters: Iterable[Tensor], recipe: Recipe) -> list[
 
 
 def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Recipe) -> None:
-    """Refuses weights that crowd around FP8's values without being on them. The crowding says how much is lost."""
+    """Refuses weights that crowd around FP8's values without being on them. Those would round back."""
     names = list(masters)
     del names[_WEIGHTS_AT_EACH_END:-_WEIGHTS_AT_EACH_END]
     places = zip(names, _places_between_elements(map(masters.__getitem__, names), recipe), strict=True)
-    # A constant, or any other few values, may lie anywhere.
-    moved = {name: torch.cos(2 * math.pi * each) for name, each in places if len(each.unique()) >= 8}
+    # Few values may lie anywhere, as the 8 of FP8 do under a scale that is no power of two. BF16 has 16 places.
+    moved = {name: torch.cos(2 * math.pi * each) for name, each in places if len(each.unique()) >= 12}
     pooled = torch.cat([torch.zeros(0, device="cpu"), *moved.values()])
-    if len(pooled) >= _SAMPLES and 2 * pooled.mean() > _MOST_LOST:
+    if len(pooled) >= _SAMPLES and pooled.mean() > _MOST_CROWDING:
         raise ValueError(
             f"{max(moved, key=lambda name: float(moved[name].mean()))} and others are quantized weights with a small "
             "update, which a cast would round away. With LoRA, pass the PEFT model to mxshard.export in place of "

@@ -29,13 +29,13 @@ _FIX = "Read it to the same point on every rank."
 class _WriteWatch:
     """Tells whether this rank's masters have changed.
 
-    torch counts most writes. One through `.data` shows only in the values, and to compare a sample of those waits for
-    the device, so that is done once, before the last bucket.
+    torch counts most writes, and a swap changes an address. A write through `.data` shows only in the values. To
+    compare a sample of those waits for the device, so that is done once, before the last bucket.
     """
 
     def __init__(self, exporter: Exporter) -> None:
-        self._masters = [exporter.view.master_of(param).values for param in exporter.view.model.parameters()]
-        self._device = exporter.view.device
+        view, self._device = exporter.view, exporter.view.device
+        self._masters = [view.master_of(param).values for param in view.model.parameters() if not param.is_meta]
         self._marks, self._sample = self._read_marks(), self._read_sample()
 
     def has_seen_a_write(self, is_last: bool) -> bool:
@@ -45,7 +45,9 @@ class _WriteWatch:
         return [part.codes if isinstance(part, ByteBacked) else part for part in map(local_part, self._masters)]
 
     def _read_marks(self) -> list[int]:
-        return [each._version for each in (*self._masters, *self._stored()) if not each.is_inference()]
+        stored = self._stored()
+        versions = [each._version for each in (*self._masters, *stored) if not each.is_inference()]
+        return versions + [each.data_ptr() for each in stored]
 
     def _read_sample(self) -> Tensor:
         samples = [sample_of(each.detach().contiguous()).to(self._device) for each in self._stored()]

@@ -141,6 +141,13 @@ def test_a_trained_copy_of_a_tied_head_is_untied(tmp_path):
     assert torch.equal(loaded.lm_head.weight, model.get_base_model().lm_head.weight.bfloat16())
 
 
+def test_weights_that_were_quantized_in_another_way_are_not_taken_for_a_lost_update():
+    layer = torch.nn.Linear(128, 128, bias=False)
+    codes = (100 * torch.randn(128, 128, generator=torch.Generator().manual_seed(0))).to(torch.float8_e4m3fn)
+    layer.weight.data = (codes.float() * 1.01).bfloat16()
+    assert mx.export_weights(layer).report.mxfp8 == ("weight",)
+
+
 def test_what_cannot_be_merged_is_refused():
     import peft
 

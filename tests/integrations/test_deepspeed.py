@@ -113,7 +113,8 @@ def check_the_handle():
         handle = enable(engine, exclude=["blocks.[01]"], compute="decoded", gradients="exact")
     cast, masters = handle.report().cast, masters_of(engine)
     assert list(cast) == ["blocks.2.up.weight", "blocks.2.down.weight"] and "never gathered" in str(handle)
-    entries, expected = dict(mx.export_weights(engine)), expected_entries(masters, cast)
+    with pytest.warns(UserWarning, match="2 stored decoded"):
+        entries, expected = dict(mx.export_weights(engine)), expected_entries(masters, (), cast)
     assert_same_entries({name: entries[name] for name in expected}, expected)
     with pytest.raises(RuntimeError, match="rebuild the FP32 masters from decoded"):
         engine.optimizer.refresh_fp32_params()

@@ -27,7 +27,7 @@ _WEIGHTS = [
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.h5", "*.msgpack", "*.ot", "*.tflite"),
     *("*.onnx", "*.onnx_data", "*.gguf", "*.mlmodel", "*.nemo"),
 ]
-_INDEXES = "*.index.json"
+_ABOUT_WEIGHTS = "*.index.json", "adapter_config.json"
 _FURTHER_MODULES = "[0-9]*_*"  # sentence-transformers' folders, whose weights are part of the model
 _NAME_THE_MODEL = "pass --config with the folder or hub name of its model"
 
@@ -74,7 +74,7 @@ def _folder_with_configs(name: str) -> Path:
 def _copy_files(folder: Path, draft: Path) -> None:
     """All but the weights, and the folders that hold other copies of them."""
     for path in visible_files(folder, "*"):
-        if path.is_file() and not any(map(path.match, [*_WEIGHTS, _INDEXES])):
+        if path.is_file() and not any(map(path.match, [*_WEIGHTS, *_ABOUT_WEIGHTS])):
             shutil.copyfile(path, draft / path.name)
         elif path.is_dir() and not draft.is_relative_to(path.resolve()):
             holds_weights = any(each.match(pattern) for each in path.rglob("*") for pattern in _WEIGHTS)

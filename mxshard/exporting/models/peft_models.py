@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from mxshard.exporting.models.architecture import shallow_copy
 from mxshard.weights.masters import Master
 
-Adapters = dict[int, list["Adapter"]]  # by the identity of the weight that they change
-
 
 class Adapter(NamedTuple):
     """LoRA's update, `scaling * b @ a`. For a stack, PEFT puts the factors of all its matrices side by side."""
@@ -28,6 +26,9 @@ class Adapter(NamedTuple):
         left = b.double().view(len(b), -1, matrices).permute(2, 0, 1) * self.scaling
         right = a.double().view(matrices, -1, a.shape[1])
         return (right.mT, left.mT) if self.is_transposed else (left, right)
+
+
+Adapters = dict[int, list[Adapter]]  # by the identity of the weight that they change
 
 
 def without_adapters(model: nn.Module, master_of: Callable[[str, Tensor], Master]) -> tuple[nn.Module, Adapters]:
@@ -58,21 +59,17 @@ def _module_inside(module: Any, name: str, kinds: set[str]) -> nn.Module:
     if "LoraLayer" in kinds:
         return module.base_layer
     if "ModulesToSaveWrapper" in kinds:
-        active = (
-            []
-            if module.disable_adapters
-            else [each for each in module.active_adapters if each in module.modules_to_save]
-        )
-        return module.modules_to_save[active[0]] if active else module.original_module
+        copies = [module.modules_to_save[key] for key in module.active_adapters if key in module.modules_to_save]
+        return copies[0] if copies and not module.disable_adapters else module.original_module
     _refuse(f"PEFT's {type(module).__name__}", name)
 
 
 def _updates_of(layer: Any, name: str, kinds: set[str]) -> list[tuple[Tensor, Tensor, Tensor, float, bool]]:
     """Those that the layer's forward pass adds."""
+    if layer.disable_adapters or layer.merged:
+        return []
     updates = []
-    for key in (
-        () if layer.disable_adapters or layer.merged else filter(layer.scaling.__contains__, layer.active_adapters)
-    ):
+    for key in filter(layer.scaling.__contains__, layer.active_adapters):
         if key in layer.lora_variant or layer.lora_bias.get(key):
             _refuse("a variant of LoRA, such as DoRA or lora_bias", name)
         if "Embedding" in kinds:

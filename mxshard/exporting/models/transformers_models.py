@@ -29,6 +29,7 @@ from mxshard.exporting.models.architecture import (
     shallow_copy,
 )
 from mxshard.policy.default_rule import DefaultRule
+from mxshard.policy.patterns import plain_name
 from mxshard.policy.selection import modules_of
 
 _REARRANGED = "transformers rearranges it as it loads"
@@ -77,7 +78,8 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Archit
     from transformers.core_model_loading import revert_weight_conversion
 
     convert = functools.partial(revert_weight_conversion, model)
-    names = {name: _names_to_store(model, member) for name, member in members.items()}
+    ties = _ties_of(model) or {}  # a name is left out if it is tied to one that is stored
+    names = {name: [key for key in each.holders if ties.get(key) not in each.holders] for name, each in members.items()}
     samples = {each: _sample(member.tensor.shape) for name, member in members.items() for each in names[name]}
     stored = convert(dict(samples))
     renamed = {id(sample): name for name, sample in stored.items()}
@@ -145,10 +147,11 @@ def check_exportable(model: Any) -> None:
         )
 
 
-def _names_to_store(model: Any, member: Member) -> list[str]:
-    """A name is left out if `from_pretrained` ties it to one that is stored."""
+def _ties_of(model: Any) -> dict[str, str] | None:
+    """Those that `from_pretrained` makes. None if one no longer holds, as after PEFT's `modules_to_save`."""
     ties = getattr(model, "all_tied_weights_keys", None) or {}
-    return [name for name in member.holders if ties.get(name) not in member.holders]
+    params = {plain_name(name): param for name, param in model.named_parameters(remove_duplicate=False)}
+    return ties if all(params.get(name) is params.get(other) for name, other in ties.items()) else None
 
 
 def _sample(shape: tuple[int, ...]) -> torch.Tensor:
@@ -184,14 +187,14 @@ def _converting_route(samples: Tensors, convert: Callable[[Tensors], Tensors]) -
 
 
 def _runs_of_rows(samples: Tensors, convert: Callable[[Tensors], Tensors]) -> dict[str, tuple[int, ...]] | None:
-    """If one stack is only cut into linear weights: their shapes, in its order. A narrow stack of numbers tells."""
+    """If one stack is only cut into equal linear weights: their shapes, in its order. A stack of numbers tells."""
     (name, stack), *others = samples.items()
     if others or stack.dim() != 3:
         return None
     numbers = torch.arange(stack.shape[0] * stack.shape[1] * 2, device="cpu").view(*stack.shape[:2], 2)
     with contextlib.suppress(Exception):  # another kind of conversion may raise anything at such a width
         parts = sorted(convert({name: numbers}).items(), key=lambda item: item[1][0, 0].item())
-        are_weights = all(key.endswith(".weight") for key, _ in parts)
+        are_weights = all(key.endswith(".weight") and part.shape == parts[0][1].shape for key, part in parts)
         if are_weights and torch.equal(torch.cat([part for _, part in parts]), numbers.view(-1, 2)):
             return {key: (len(part), stack.shape[2]) for key, part in parts}
     return None
@@ -204,9 +207,8 @@ def _write_configs(model: Any, folder: Path) -> None:
     kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
     config = copy.deepcopy(model.config)
     config.architectures = [kind.__name__]
-    tensors = dict(model.named_parameters(remove_duplicate=False))
-    if any(tensors.get(name) is not tensors.get(other) for name, other in model.all_tied_weights_keys.items()):
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False  # as by modules_to_save
+    if _ties_of(model) is None:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if model._auto_class is None:  # then its code is transformers' own, and any files that this names are not here
         vars(config).pop("auto_map", None)
     config.save_pretrained(folder)
