@@ -52,7 +52,7 @@ def load_and_reload(model_type, format, exclude, folder):
 
     before = log_probabilities(model)
     errors = [served() - before]
-    # The smallest update that every 8-bit weight has a part in: that of the experts, where they are stored so.
+    # Where experts are in 8 bits only they change, since the other weights would hide them.
     for name in [name for name in report.mxfp8 if "experts" in name] or report.mxfp8:
         model.get_parameter(name).data *= -2
     stream = mx.export_weights(model, exclude=exclude, format=format)
@@ -75,7 +75,7 @@ def load_and_reload(model_type, format, exclude, folder):
 def test_vllm_loads_a_folder_and_then_a_stream(model_type, exclude, format, tmp_path, record_property):
     errors = in_a_new_process(load_and_reload, model_type, format, exclude, tmp_path / "out")
     record_property("errors", errors)
-    assert max(errors) < 0.2  # other kernels round elsewhere; a weight that was not loaded gives 1 or more
+    assert max(errors) < (0.3 if torch.cuda.is_available() else 0.05)  # on a GPU, activations are cast too
 
 
 def run_the_example(folder):

@@ -5,6 +5,7 @@ import types
 import torch
 import torch.nn.functional as F
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization import fp8, modelopt
 from vllm.platforms import PlatformEnum
 
@@ -35,7 +36,14 @@ def run_experts(method, layer, x, topk_weights, topk_ids, *_, **__):
     return (torch.einsum("tki,tkhi->tkh", F.silu(gate) * up, down[topk_ids]) * topk_weights[..., None]).sum(1).to(x)
 
 
+def set_up_afresh(method, layer, set_up=UnquantizedFusedMoEMethod.process_weights_after_loading):
+    """vLLM 0.32 packs BF16 experts for its CPU kernel only once, and so misreads them after any reload."""
+    method.moe_kernel = None
+    set_up(method, layer)
+
+
 def install():
+    UnquantizedFusedMoEMethod.process_weights_after_loading = set_up_afresh
     linear._POSSIBLE_MXFP8_KERNELS[PlatformEnum.CPU] = [linear.EmulationMxfp8LinearKernel]
     linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [BlockKernel]
     backend = None, types.SimpleNamespace(is_monolithic=lambda: False)
