@@ -88,7 +88,7 @@ def run_the_example(folder):
     os.chdir(folder)
     words = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 1, "e": 2, "t": 3}, []))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("source")
-    tiny_model("qwen3", depth=2).save_pretrained("source")
+    transformers.AutoModelForCausalLM.from_config(tiny_model("qwen3", depth=2).config).save_pretrained("source")
     vllm, names = import_vllm(), {}
     vllm.LLM = functools.partial(vllm.LLM, **SMALL_ENGINE)
     scripts = re.findall(r"<<'END'\n(.*?)^END", (ROOT / "docs/export.md").read_text(), re.DOTALL | re.MULTILINE)
