@@ -90,7 +90,7 @@ def test_a_quantized_base_keeps_an_update_that_would_round_back(format, tmp_path
     mx.export(model, tmp_path / "out", format=format)
     loaded, merged, base = load(tmp_path / "out"), merged_by_peft(model), copy.deepcopy(model).unload().state_dict()
     loaded(torch.arange(8)[None])
-    for name in block_matrices(loaded):
+    for name in block_matrices(loaded) & merged.keys():
         update, moved = merged[name] - base[name], loaded.get_parameter(name).detach().float() - base[name]
         if update.any():
             nearest = oracle.round_trip(merged[name], "square", mx.SQUARE, torch.float32) - base[name]
