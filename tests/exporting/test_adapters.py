@@ -70,8 +70,13 @@ def merge_on_shards(ranks):
     merging._MERGED_AT_ONCE = 5000
     expected = expected_of_projections(merged_by_peft(mixture()), "fp8-block")
     for source in sharded_sources(mixture(), ranks):
-        for _ in range(2):  # the first leaves the masters as they were
+        model = source.model if isinstance(source, mx.ZeroOptimizer) else source
+        logits = []
+        for _ in range(2):  # an export leaves the model and its masters as they were
+            with torch.no_grad():
+                logits.append(model(input_ids=torch.arange(8, device=rank_device())[None]).logits)
             assert_same_entries(dict(mx.export_weights(source, format="fp8-block", bucket_size=40_000)), expected)
+        assert torch.equal(*logits)
     sources = [*sharded_sources(mixture(), ranks, frozen="mxfp8"), *sharded_sources(mixture(is_quantized=True), ranks)]
     return [{name: x.cpu() for name, x in mx.export_weights(source, format="mxfp8")} for source in sources]
 
