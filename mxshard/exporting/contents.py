@@ -179,8 +179,9 @@ def check_loadable(architecture: Architecture, format: str) -> None:
     """Refuses a folder that the model's own library would not read, or would misread. A stream is for other readers."""
     if architecture.why_unloadable:
         raise ValueError(f"{architecture.why_unloadable}; use its save_pretrained, or mxshard.export_weights")
-    names = [] if architecture.base_prefix is None else [key for route in architecture.routes for key in route.outputs]
-    if misread := next((name for part in LAYOUTS[format].misread for name in names if part in name), None):
+    if misread := next(
+        (name for part in LAYOUTS[format].misread for name in architecture.renamed if part in name), None
+    ):
         raise ValueError(
             f'in format "{format}", transformers would take {misread} for the scales of a weight, and drop it; use '
             f'format "{DEFAULT_FORMAT}", or mxshard.export_weights'

@@ -30,7 +30,9 @@ def model_and_plain_checkpoint(model_type, folder):
         if (model := tiny_model(model_type, depth)) is not None:
             try:
                 model.save_pretrained(folder)
-                plain, found = auto_class(model_type).from_pretrained(folder, output_loading_info=True)
+                plain, found = auto_class(model_type).from_pretrained(
+                    folder, dtype="bfloat16", output_loading_info=True
+                )
             except Exception:
                 continue
             if found["missing_keys"]:

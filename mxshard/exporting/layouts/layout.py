@@ -41,7 +41,7 @@ class Layout(abc.ABC):
         scale_suffix: What follows `NAME.weight` in the name of the scales.
         why_experts_are_decoded: If they are by default.
         changes_values: Whether `encode` may.
-        misread: Parts of a name that make transformers take a tensor for scales.
+        misread: Parts of a name that make transformers take a tensor for scales, unless the model has that very name.
     """
 
     version: ClassVar[int]

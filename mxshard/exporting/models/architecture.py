@@ -49,6 +49,7 @@ class Architecture(NamedTuple):
         write_configs: Writes `config.json`, and what belongs beside it, into a folder.
         base_prefix: The name under which a class with a head holds the rest. None if transformers has no such model.
         why_unloadable: Why its own library would not load a folder, in any layout.
+        renamed: The stored names that transformers has to change as it loads.
     """
 
     routes: list[Route]
@@ -57,6 +58,7 @@ class Architecture(NamedTuple):
     write_configs: Callable[[Path], object]
     base_prefix: str | None = None
     why_unloadable: str | None = None
+    renamed: tuple[str, ...] = ()
 
 
 class Member(NamedTuple):

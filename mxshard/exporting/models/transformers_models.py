@@ -92,8 +92,15 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Archit
     direct = {name for route in routes for name in route.outputs}
     routes += _converting_routes(rearranged, _shapes({k: v for k, v in stored.items() if k not in direct}), convert)
     kept = set(filter(DefaultRule(members, modules_of(model)).keeps_in_fp32, members))
-    write_configs, why_unloadable = functools.partial(_write_configs, model), _why_unloadable(model)
-    return Architecture(routes, linear_modules_of(model), kept, write_configs, model.base_model_prefix, why_unloadable)
+    return Architecture(
+        routes,
+        linear_modules_of(model),
+        kept,
+        functools.partial(_write_configs, model),
+        model.base_model_prefix,
+        _why_unloadable(model),
+        tuple(name for name in stored if name not in samples),
+    )
 
 
 def _conversions_on_load(model: Any) -> list[Any]:
