@@ -9,7 +9,8 @@ from torch import Tensor
 from mxshard.formats.recipe import SQUARE
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import format_of, launch
-from mxshard.kernels.operands import aligned, shift_codes
+from mxshard.kernels.products.tokens import aligned
+from mxshard.kernels.products.weights import shift_codes
 
 SIDE = 128
 LONGEST_SHIFT = 19  # in powers of two; it makes any code zero

@@ -49,7 +49,6 @@ def _activate(x: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _columns(start: tl.tensor, COUNT: tl.constexpr, AT_ONCE: tl.constexpr) -> tl.tensor:
-    """AT_ONCE keeps all of a token's tensors in one layout: splitting an interleaved row halves a thread's columns."""
     return (start >> 4) * 16 + tl.max_contiguous(tl.arange(0, COUNT), AT_ONCE)
 
 
@@ -80,7 +79,7 @@ def values_to_cast(
         return x, x, x
     else:
         if GATE.is_interleaved != 0:
-            gate, up = tl.split(tl.reshape(_load(source, 2 * start, 2 * cols, 2 * COUNT), (COUNT, 2)))
+            gate, up = tl.split(tl.reshape(_load(source, 2 * start, 2 * cols, 2 * COUNT, 2 * AT_ONCE), (COUNT, 2)))
         else:
             gate, up = _load(source, start, cols, COUNT), _load(source + cols, start, cols, COUNT)
         if GATE.limit != 0:
@@ -124,14 +123,14 @@ def _store_codes(
     BOTH: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     FORMAT: tl.constexpr,
-    AT_ONCE: tl.constexpr = 8,
+    AT_ONCE: tl.constexpr,
 ) -> None:
     if BOTH and INTERLEAVED:
         _store(codes, tl.interleave(values[0], values[1]) * factor, 2 * start, 2 * pitch, 2 * AT_ONCE, FORMAT)
     else:
-        _store(codes, values[0] * factor, start, pitch, 4 if INTERLEAVED else 8, FORMAT)
+        _store(codes, values[0] * factor, start, pitch, AT_ONCE, FORMAT)
         if BOTH:
-            _store(codes + pitch, values[1] * factor, start, pitch, 8, FORMAT)
+            _store(codes + pitch, values[1] * factor, start, pitch, AT_ONCE, FORMAT)
 
 
 @triton.jit(do_not_specialize_on_alignment=["pairs", "weights"])
@@ -157,6 +156,9 @@ def cast_tokens_kernel(
     token, pitch, zero = tl.program_id(0).to(tl.int64), tl.cdiv(cols, 16) * 16, cols * 0
     BOTH: tl.constexpr = grad is not None
     INTERLEAVED: tl.constexpr = False if GATE is None else GATE.is_interleaved != 0
+    # A thread's columns of a half. Triton gives tensors of one shape one layout, and a tail's row may be a head's half.
+    AT_ONCE: tl.constexpr = 4 if INTERLEAVED else 8
+    TAIL_AT_ONCE: tl.constexpr = 2 if INTERLEAVED and BOTH else AT_ONCE
     if pairs is not None:
         pair = tl.load(pairs + token)
         if pair < 0:
@@ -166,16 +168,16 @@ def cast_tokens_kernel(
     codes += token * pitch * (2 if BOTH else 1)
     if BOTH:
         grad += token * cols
-    head = values_to_cast(source, grad, zero, cols, HEAD, GATE)
+    head = values_to_cast(source, grad, zero, cols, HEAD, GATE, AT_ONCE)
     if TAIL:
-        tail = values_to_cast(source, grad, zero + HEAD, cols, TAIL, GATE, 4 if INTERLEAVED else 8)
+        tail = values_to_cast(source, grad, zero + HEAD, cols, TAIL, GATE, TAIL_AT_ONCE)
     largest, total = tl.max(_largest_of(head)), tl.sum(head[2])
     if TAIL:
         largest, total = tl.maximum(largest, tl.max(_largest_of(tail))), total + tl.sum(tail[2])
     if LOOPED:
         start, most, sums = zero + HEAD + TAIL, tl.zeros((LOOPED,), tl.int32), tl.zeros((LOOPED,), tl.float32)
         while start < cols:
-            part = values_to_cast(source, grad, start, cols, LOOPED, GATE)
+            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, AT_ONCE)
             most, sums, start = tl.maximum(most, _largest_of(part)), sums + part[2], start + LOOPED
         largest, total = tl.maximum(largest, tl.max(most)), total + tl.sum(sums)
     factor = scale_for(formats.as_float(largest), FORMAT)
@@ -183,22 +185,14 @@ def cast_tokens_kernel(
     tl.store(scales + token, scale if pairs is None else scale * weight)
     if weight_grads is not None:
         tl.store(weight_grads + pair, formats.narrow(total, weight_grads.dtype.element_ty, FORMAT.native))
-    _store_codes(codes, head, factor, zero, pitch, BOTH, INTERLEAVED, FORMAT)
+    _store_codes(codes, head, factor, zero, pitch, BOTH, INTERLEAVED, FORMAT, AT_ONCE)
     if TAIL:
-        _store_codes(codes, tail, factor, zero + HEAD, pitch, BOTH, INTERLEAVED, FORMAT, 4)
+        _store_codes(codes, tail, factor, zero + HEAD, pitch, BOTH, INTERLEAVED, FORMAT, TAIL_AT_ONCE)
     if LOOPED:
         start = zero + HEAD + TAIL
         while start < cols:
-            _store_codes(
-                codes,
-                values_to_cast(source, grad, start, cols, LOOPED, GATE),
-                factor,
-                start,
-                pitch,
-                BOTH,
-                INTERLEAVED,
-                FORMAT,
-            )
+            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, AT_ONCE)
+            _store_codes(codes, part, factor, start, pitch, BOTH, INTERLEAVED, FORMAT, AT_ONCE)
             start += LOOPED
 
 

@@ -178,8 +178,9 @@ class ZeroOptimizer(Optimizer):
             raise ValueError(NO_GRAD_SCALER)
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        with self._trained.preparing_masters():
+        with self._trained.preparing_masters() if self._masters_were_loaded else contextlib.nullcontext():
             totals = self._finish("step()", compares_values=True)
+        self._masters_were_loaded = False
         if self.skip_nonfinite and not math.isfinite(totals.norm):
             self.skipped_steps += 1
             warnings.warn(f"ZeroOptimizer skipped a step: the gradient norm is {totals.norm}", stacklevel=1)
@@ -361,6 +362,7 @@ class ZeroOptimizer(Optimizer):
             refuse_together(self._comm, f"{changed[0]} {_OVERWRITTEN}" if changed else None, self._device)
 
     def _publish(self) -> None:
+        self._masters_were_loaded = True
         for publisher in self._publishers.values():
             publisher.publish(cast=True)
         self._expose_state()

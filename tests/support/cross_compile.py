@@ -26,7 +26,7 @@ from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.plan import Plan
 from mxshard.sharded.unpack import Unpacker
-from mxshard.tensors import grouped, operands, per_head, per_tensor, routing, rows
+from mxshard.tensors import block_fp8, grouped, operands, per_head, per_tensor, routing, rows
 from mxshard.zero.write_watch import Sampler
 
 
@@ -122,6 +122,8 @@ def launch_everything():
     sum_parts(parts, 1, cast_parts(parts, 1, layout), layout, torch.empty(16, 256), 1.0, 4.0)
 
     pack_gradients(None, [x, x[0]], torch.empty(65 * 256), 4)
+    for plane in mx.quantize(torch.ones(128, 256), mx.Recipe(("rowwise", "square"))).planes.values():
+        block_fp8.to_blocks(plane, torch.tensor(0))
     Sampler([x]).read()
 
     rows.dequantize_rows(*rows.quantize_rows(x), torch.bfloat16)
