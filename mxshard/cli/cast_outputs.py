@@ -76,7 +76,7 @@ class FolderOutput:
         self._kept = {name: tensor for name, tensor in inputs.items() if name not in choice.cast}
         dtypes, options = {name: tensor.dtype for name, tensor in inputs.items()}, layout_options(args)
         self._contents = Contents(model.architecture, dtypes, choice.cast, model.buffers, recipe, options)
-        if not source.training:
+        if not (source.training or args.accept_rounding):
             check_that_no_update_rounds_back(choice.cast, recipe)
 
     def prepare(self, cleanup: contextlib.ExitStack) -> None:

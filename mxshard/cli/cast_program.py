@@ -38,6 +38,7 @@ def _parser() -> Parser:
     add("--output", type=Path, metavar="PATH", help="write the result here: a file in format mxshard, or else a folder")
     add("--config", metavar="MODEL", help="a folder or hub name with the configs and tokenizer (default: the source's)")
     add_export_options(parser, "mxshard")
+    add("--accept-rounding", action="store_true", help="export even if the cast rounds a small update away")
     add("--verify", action="store_true", help="on every rank, compare each weight's bytes with its uncut cast")
     add("--exchange", choices=["seams", "grids"], default="seams", help="which scales to all-reduce (default: seams)")
     planes = f"rowwise,colwise; rowwise for {DEFAULT_FORMAT}; square for other exports, or a checkpoint of train.py"
@@ -74,7 +75,7 @@ def _check_format_options(args: argparse.Namespace) -> None:
         if args.output is None:
             raise ValueError(f"--format {args.format} writes a folder; name it with --output")
     elif option := "--config" if args.config else first_export_option(args):
-        raise ValueError(f"{option} is for an export; pass --format {DEFAULT_FORMAT} too, or leave it out")
+        raise ValueError(f"{option} is for an export; pass --format fp8-block, or another, or leave it out")
 
 
 class Job:

@@ -43,7 +43,8 @@ def read_source(view: MasterView, select: Select | None, exclude: Sequence[str],
     adapters = {name: by_identity[id(each.tensor)] for name, each in members.items() if id(each.tensor) in by_identity}
     if tied := next((name for name in adapters if len(members[name].holders) > 1), None):
         raise ValueError(
-            f"{tied} is tied, so its adapter cannot be merged into one use alone; put it in modules_to_save"
+            f"{tied} is tied, so its adapter cannot be merged into one use alone; export the base and serve the "
+            "adapter beside it, or train that weight through modules_to_save"
         )
     masters = {name: _prepared(name, view.master_of(each.tensor), name in adapters) for name, each in members.items()}
     trained = {master.policy.recipe for master in view.masters.values() if master.policy}

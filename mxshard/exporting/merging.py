@@ -24,7 +24,7 @@ from mxshard.weights.masters import Master, MasterView, local_part, own_indices
 
 _MERGED_AT_ONCE = 1 << 22
 _SAMPLES = 4096  # of each master
-_WEIGHTS_AT_EACH_END = 16  # of a model, that are examined for an update which would be lost
+_MOST_WEIGHTS = 1024  # of a model, that are examined for an update which would be lost
 _MOST_CROWDING = 0.075  # the mean cosine of the places; about half the share of an update that is lost
 
 
@@ -43,8 +43,7 @@ def _places_between_elements(masters: Iterable[Tensor], recipe: Recipe) -> list[
 
 def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Recipe) -> None:
     """Refuses weights that crowd around FP8's values without being on them. Those would round back."""
-    names = list(masters)
-    del names[_WEIGHTS_AT_EACH_END:-_WEIGHTS_AT_EACH_END]
+    names = sorted(masters, key=lambda name: zlib.crc32(name.encode()))[:_MOST_WEIGHTS]
     places = zip(names, _places_between_elements(map(masters.__getitem__, names), recipe), strict=True)
     # Few values may lie anywhere, as the 8 of FP8 do under a scale that is no power of two. BF16 has 16 places.
     moved = {name: torch.cos(2 * math.pi * each) for name, each in places if len(each.unique()) >= 12}
@@ -53,7 +52,8 @@ def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Reci
         raise ValueError(
             f"{max(moved, key=lambda name: float(moved[name].mean()))} and others are quantized weights with a small "
             "update, which a cast would round away. With LoRA, pass the PEFT model to mxshard.export in place of "
-            "merging it. For a full fine-tune, call mxshard.spread_masters before it. Or serve this model in BF16."
+            "merging it. For a full fine-tune, call mxshard.spread_masters before it. Or serve this model in BF16. "
+            "If training saw the cast of these weights, export its source, or give the cast --accept-rounding."
         )
 
 

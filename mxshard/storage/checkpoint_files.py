@@ -30,11 +30,11 @@ def fetch(name: str, patterns: list[str]) -> Path:
     return folder if any(folder.glob("*.safetensors")) else _download(name, patterns, ["*/*"])
 
 
-def fetch_all_but(name: str, ignored: list[str], exception: str) -> Path:
-    """The same with the files that match none of `ignored`, or that match `exception`."""
+def fetch_all_but(name: str, ignored: list[str], exceptions: list[str]) -> Path:
+    """The same with the files that match none of `ignored`, or one of `exceptions`."""
     if _is_local(name):
         return Path(name)
-    _download(name, [exception], [])
+    _download(name, exceptions, [])
     return _download(name, ["*"], ignored)
 
 

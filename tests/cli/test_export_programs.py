@@ -91,10 +91,11 @@ def test_a_hugging_face_folder_is_cast_with_its_tokenizer(kind, tmp_path):
         tensors = {name.removeprefix("transformer."): x for name, x in load_file(source / "model.safetensors").items()}
         save_file(tensors, source / "model.safetensors", {"format": "pt"})
     carried = {"merges.txt", "modeling_x.py", "modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors"}
-    carried |= {"additional_chat_templates/tools.jinja"}
-    for name in (*carried, "optimizer.pt", "onnx/model.onnx", "onnx/config.json"):
+    carried |= {"additional_chat_templates/tools.jinja", "spk_dict.pt"}
+    for name in (*carried, "optimizer.pt", "onnx/model.onnx", "onnx/config.json", "data/train.jsonl"):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
+    (source / "data/latest").symlink_to("gone")
     config = json.loads((source / "config.json").read_text())
     (source / "config.json").write_text(json.dumps(config | {"architectures": [f"FSDP{type(model).__name__}"]}))
     out = forked(1, CAST, source, *COMPRESSED, "--output", tmp_path / "out", "--batch-elements", 20_000).ok()
@@ -195,7 +196,7 @@ def test_a_finished_run_exports_without_training(tmp_path):
         (CAST, "--format compressed-tensors --output {}/out", "the built-in model has no config.json"),
         (CAST, "{} --format compressed-tensors --output {}/out", "has no config.json"),
         (CAST, "--format compressed-tensors --output {}/out --element e5m2", "holds one plane in e4m3"),
-        (CAST, "--experts mxfp8", "pass --format compressed-tensors too"),
+        (CAST, "--experts mxfp8", "pass --format fp8-block, or another"),
         (TRAIN, "--export {}", "is not an earlier export"),
         (TRAIN, "--export {}/out --checkpoint {}/out/run", "is inside --export"),
         (CAST, "--format fp8-block --output s3://bucket/x", "is not a local path"),

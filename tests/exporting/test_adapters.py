@@ -201,3 +201,14 @@ def test_smollm2_keeps_its_fine_tune(frozen, tmp_path, record_property):
     optimizer.remove()
     with pytest.raises(ValueError, match="pass the PEFT model"):
         mx.export(model.merge_and_unload(), tmp_path / "merged")
+
+
+def test_a_lost_update_is_found_in_any_layer():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(40)))
+    for layer in model:
+        layer.weight.data = oracle.round_trip(layer.weight.data, "square", mx.SQUARE, torch.float32).contiguous()
+    for layer in model[19:21]:
+        layer.weight.data += 1e-4 * torch.randn(128, 128)
+    with pytest.raises(ValueError, match="a cast would round away"):
+        mx.export_weights(model)

@@ -12,6 +12,7 @@ import mxshard as mx
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 SAMPLE = {"t5", "gemma3", "qwen2_5_vl", "dinov2", "granitemoe", "gpt_oss", "qwen3_5_moe_text", "ergo", "deimv2"}
+NEVER_REFUSED = {"t5", "gemma3", "qwen2_5_vl", "granitemoe", "gpt_oss", "qwen3_5_moe_text"}
 
 
 def generated(model):
@@ -57,9 +58,10 @@ def test_an_export_loads_and_generates_or_is_refused(model_type, tmp_path, recor
             assert any(
                 name in str(error) for name in (type(model).__name__, "for the scales of", "no weight is selected")
             )
-            assert not (tmp_path / format).exists()
+            assert not (tmp_path / format).exists() and model_type not in NEVER_REFUSED
             record_property(format, f"refused: {error}")
             continue
+        assert report.mxfp8 or model_type not in NEVER_REFUSED, format
         loaded = auto_class(model_type).from_pretrained(tmp_path / format)
         assert tokens is None or generated(loaded) in (tokens, generated(model) or tokens), format
         with contextlib.suppress(Exception):

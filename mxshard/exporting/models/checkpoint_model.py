@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import huggingface_hub.constants
 from torch import Tensor, nn
 
 from mxshard.exporting.models.architecture import CONFIG, NOT_LINEAR, TIED, Architecture, Member, Route, members_of
@@ -21,7 +22,7 @@ from mxshard.exporting.models.transformers_models import (
 )
 from mxshard.policy.selection import tied_names
 from mxshard.storage.checkpoint import Checkpoint
-from mxshard.storage.checkpoint_files import fetch_all_but, visible_files
+from mxshard.storage.checkpoint_files import fetch, fetch_all_but, visible_files
 
 _WEIGHTS = [
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.h5", "*.msgpack", "*.ot", "*.tflite"),
@@ -29,6 +30,11 @@ _WEIGHTS = [
 ]
 _ABOUT_WEIGHTS = "*.index.json", "adapter_config.json"
 _FURTHER_MODULES = "[0-9]*_*"  # sentence-transformers' folders, whose weights are part of the model
+_TEMPLATES, _SPEAKERS = "additional_chat_templates", "spk_dict.pt"  # Qwen's Omni models do not load without the second
+_CONFIGS = [
+    *(CONFIG, "generation_config.json", "*processor_config.json", "chat_template.*", "tokenizer*", "vocab.*"),
+    *("special_tokens_map.json", "added_tokens.json", "merges.txt", "*.model", "*.tiktoken"),
+]
 _NAME_THE_MODEL = "pass --config with the folder or hub name of its model"
 
 
@@ -62,7 +68,10 @@ def model_of_checkpoint(
 
 def _folder_with_configs(name: str) -> Path:
     try:
-        path = fetch_all_but(name, _WEIGHTS, f"{_FURTHER_MODULES}/*")
+        if huggingface_hub.constants.HF_HUB_OFFLINE:  # a cache may lack what no loader reads, such as the model's card
+            path = fetch(name, _CONFIGS)
+        else:
+            path = fetch_all_but(name, _WEIGHTS, [f"{_FURTHER_MODULES}/*", _SPEAKERS])
     except OSError as error:
         raise OSError(f"the configs of the source were not found ({error}); {_NAME_THE_MODEL}") from error
     folder = path if path.is_dir() else path.parent
@@ -72,14 +81,13 @@ def _folder_with_configs(name: str) -> Path:
 
 
 def _copy_files(folder: Path, draft: Path) -> None:
-    """All but the weights, and the folders that hold other copies of them."""
+    """All files but the weights. Of the subfolders, which may hold data or logs, only those that a loader reads."""
+    subfolders = [_TEMPLATES, _FURTHER_MODULES] if (folder / "modules.json").is_file() else [_TEMPLATES]
     for path in visible_files(folder, "*"):
-        if path.is_file() and not any(map(path.match, [*_WEIGHTS, *_ABOUT_WEIGHTS])):
+        if path.is_file() and (path.name == _SPEAKERS or not any(map(path.match, [*_WEIGHTS, *_ABOUT_WEIGHTS]))):
             shutil.copyfile(path, draft / path.name)
-        elif path.is_dir() and not draft.is_relative_to(path.resolve()):
-            holds_weights = any(each.match(pattern) for each in path.rglob("*") for pattern in _WEIGHTS)
-            if path.match(_FURTHER_MODULES) or not holds_weights:
-                shutil.copytree(path, draft / path.name, copy_function=shutil.copyfile)
+        elif path.is_dir() and any(map(path.match, subfolders)) and not draft.is_relative_to(path.resolve()):
+            shutil.copytree(path, draft / path.name, copy_function=shutil.copyfile)
     config = json.loads((draft / CONFIG).read_bytes())
     if config.get("architectures"):
         config["architectures"] = list(map(unsharded_name, config["architectures"]))
