@@ -7,6 +7,7 @@ that names mxshard's, so the model's config does not change, and wrappers for ex
 from __future__ import annotations
 
 import inspect
+import operator
 import types
 from typing import Any
 
@@ -60,10 +61,11 @@ def _function_of(method: Any) -> Any:
 
 
 def _is_patched(module: nn.Module) -> bool:
-    """Whether another library has replaced its `forward`. transformers' own wrappers go on to call the class's."""
+    """Whether another library has replaced its `forward`. torch's and transformers' wrappers go on to call the class's."""
     function, homes = _function_of(module.forward), {each.__module__ for each in type(module).__mro__}
     home = getattr(function, "__module__", None) or ""
-    return not (home.startswith("transformers.") or (function is _function_of(type(module).forward) and home in homes))
+    is_its_own = function is _function_of(type(module).forward) and home in homes
+    return not (is_its_own or home.startswith(("transformers.", "torch.")))
 
 
 def _calls_grouped_mm(module: nn.Module) -> bool:
@@ -95,17 +97,16 @@ class _BoundConfig:
     _experts_implementation = "mxshard"
 
     def __init__(self, config: Any) -> None:
-        self.model_config = config
+        vars(self)["model_config"] = config
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model_config, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.model_config, name, value)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _the_same, (self.model_config,)
-
-
-def _the_same(config: Any) -> Any:
-    return config
+        return operator.getitem, ([self.model_config], 0)
 
 
 class ExpertsBinding(GatedBinding):

@@ -19,7 +19,7 @@ class Report:
         bf16_bytes: What they would deliver for the same weights in BF16.
         exchange_bytes: The all-reduces of seam scales in a step.
         notes: Anything in the set-up that cancels the saving.
-        fp8: Under `compute="fp8"` or `"auto"`, the cast weights that linear layers multiply on FP8 tensor cores.
+        fp8: Under `compute="fp8"` or `"auto"`, the cast weights that are multiplied on FP8 tensor cores.
         decoded: Under those, the reason for each cast weight that is decoded all the same.
         frozen: Under `frozen="mxfp8"`, the cast weights of which only the bytes are kept.
         gradient_bytes: The input of one rank's reduce-scatters in a step, for the weights that are cast.

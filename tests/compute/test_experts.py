@@ -247,7 +247,7 @@ def test_another_librarys_kernel_gets_plain_tensors(case, monkeypatch):
         block.forward = functools.partial(own_kernel, experts)
     config._experts_implementation = "theirs" if case == "chosen" else "eager"
     optimizer = zero(block)
-    config._experts_implementation = "theirs"
+    experts.config._experts_implementation = "theirs"
     assert_same(both_passes(experts, *routed(30)), expected)
     assert ("decoded at each call" if case == "chosen later" else "another library's kernel") in str(optimizer.report())
 
@@ -510,6 +510,7 @@ def compiled():
             else:
                 assert_same(both_passes(experts, *each), expected)
     assert len(graphs) == 3
+    assert set(zero(nn.Sequential(torch.compile(experts_of("Mixtral").to(device)))).report().paths.values()) == {FUSED}
     x, ends, module = randn(20, 96).to(device, dtype), torch.tensor([7, 7, 9, 20], device=device).int(), modules[2]
     results = []
     for run in (module, torch.compile(module, backend="aot_eager", fullgraph=True)):
