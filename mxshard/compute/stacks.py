@@ -61,7 +61,7 @@ def _function_of(method: Any) -> Any:
 
 
 def _is_patched(module: nn.Module) -> bool:
-    """Whether another library has replaced its `forward`. torch's and transformers' wrappers go on to call the class's."""
+    """Whether another library has replaced its `forward`. Wrappers of torch and transformers go on to call it."""
     function, homes = _function_of(module.forward), {each.__module__ for each in type(module).__mro__}
     home = getattr(function, "__module__", None) or ""
     is_its_own = function is _function_of(type(module).forward) and home in homes

@@ -180,7 +180,7 @@ class ZeroOptimizer(Optimizer):
             loss = None if closure is None else closure()
         with self._trained.preparing_masters() if self._masters_were_loaded else contextlib.nullcontext():
             totals = self._finish("step()", compares_values=True)
-        self._masters_were_loaded = False
+        self._masters_were_loaded: bool = False
         if self.skip_nonfinite and not math.isfinite(totals.norm):
             self.skipped_steps += 1
             warnings.warn(f"ZeroOptimizer skipped a step: the gradient norm is {totals.norm}", stacklevel=1)
