@@ -44,7 +44,7 @@ def quantized_bytes(batch: Batch, recipe: Recipe) -> int:
 
 
 def split(weights: Batch, limit: int) -> list[Batch]:
-    """Runs of weights with at most `limit` elements. A weight that has more is a batch of its own."""
+    """Runs of weights with at most `limit` elements. A weight that has more is not split."""
     for name, weight in weights.items():
         check_sides(name, weight.shape)
     return split_into_buckets(weights, limit)

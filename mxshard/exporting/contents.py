@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -135,7 +136,7 @@ class Contents:
     def _decode_what_is_fused_with_others(self) -> None:
         layers: defaultdict[tuple[re.Pattern[str], str], set[str]] = defaultdict(set)
         for route in self.architecture.routes:
-            for key in route.outputs:
+            for key in itertools.islice(route.outputs, 1 if route.holds_experts else None):
                 if part := next((part for part in _FUSED if part.search(key)), None):
                     layers[part, part.sub("", key)].update(route.inputs)
         for names in layers.values():

@@ -52,7 +52,7 @@ def export(
         tokenizer: It, or a processor, is saved into the folder.
         overwrite: Lets the folder replace an earlier export.
         file_size: Bytes in each safetensors file, roughly.
-        bucket_size: Elements that are gathered at a time. A larger weight is a bucket of its own.
+        bucket_size: Elements that are gathered at a time. A larger weight is not split.
         group: The ranks that make the call. By default those that share the source, or all for a plain model.
     """
     options = LayoutOptions(dynamic_activations, experts, format)

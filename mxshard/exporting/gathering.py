@@ -33,15 +33,18 @@ Shaped = TypeVar("Shaped", Master, Tensor)
 
 
 def split_into_buckets(tensors: Mapping[str, Shaped], limit: int) -> list[dict[str, Shaped]]:
-    """Runs of tensors with at most `limit` elements. A tensor that has more is a bucket of its own."""
+    """Runs of tensors with at most `limit` elements. A tensor that has more ends a bucket, which holds up to a quarter
+    of `limit` before it: so short a bucket would not hide the host's work on the next.
+    """
     buckets: list[dict[str, Shaped]] = []
     room = -1
     for name, tensor in tensors.items():
-        if math.prod(tensor.shape) > room:
+        size = math.prod(tensor.shape)
+        if size > room and not (size > limit and 4 * room >= 3 * limit):
             buckets.append({})
             room = limit
         buckets[-1][name] = tensor
-        room -= math.prod(tensor.shape)
+        room -= size
     return buckets
 
 

@@ -1,8 +1,11 @@
 """Block FP8 and MXFP8, with experts: their bytes against the oracle, and what transformers makes of them."""
 
 import copy
+import gc
 import json
 import math
+import re
+import weakref
 
 import oracle
 import pytest
@@ -126,3 +129,17 @@ def test_a_nan_makes_its_block_nan():
     with pytest.warns(UserWarning, match="NaN or Inf in 1 of the weights: weight"):
         entries = dict(mx.export_weights(model, format="fp8-block"))
     assert entries["weight_scale_inv"].isnan().tolist() == [[False, True]]
+
+
+def test_a_repeated_export_follows_a_change_of_the_model_and_does_not_keep_it():
+    model = small_model("moe", **BLOCK_SIDES)
+    first, again = (dict(mx.export_weights(model, format="mxfp8")) for _ in range(2))
+    assert first.keys() == again.keys()
+    experts = model.model.layers[0].mlp.experts
+    experts.gate_up_proj, experts.down_proj = (torch.nn.Parameter(each[:2].clone()) for each in experts.parameters())
+    gone = first.keys() - dict(mx.export_weights(model, format="mxfp8")).keys()
+    assert gone and all(re.search(r"layers\.0\.mlp\.experts\.[2-9]", name) for name in gone)
+    alive = weakref.ref(experts)
+    del model, experts
+    gc.collect()
+    assert alive() is None

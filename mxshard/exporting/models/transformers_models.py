@@ -35,6 +35,9 @@ from mxshard.policy.selection import modules_of
 _REARRANGED = "transformers rearranges it as it loads"
 # Ever larger sets of tensors that may have to be converted together: each alone, a part of a layer, and all.
 _GROUPINGS = r".*", r".*?\.\d+\.[^.]+|", r""
+# Planning takes 10 ms for a layer of 128 experts, and a weight sync repeats it at every step. The routes are kept
+# without their conversion, which holds the model.
+_last_plan: dict[tuple[Any, ...], tuple[list[tuple[Route, bool]], tuple[str, ...]]] = {}
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -77,8 +80,39 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Archit
     check_exportable(model)
     from transformers.core_model_loading import revert_weight_conversion
 
-    convert = functools.partial(revert_weight_conversion, model)
-    ties = _ties_of(model) or {}  # a name is left out if it is tied to one that is stored
+    convert, ties = functools.partial(revert_weight_conversion, model), _ties_of(model) or {}
+    if (key := _all_that_routes_depend_on(model, members, ties)) not in _last_plan:
+        routes, renamed = _plan_routes(members, ties, convert)
+        _last_plan.clear()
+        _last_plan[key] = [(route._replace(convert=None), route.convert is not None) for route in routes], renamed
+    planned, renamed = _last_plan[key]
+    return Architecture(
+        [route._replace(convert=convert) if converts else route for route, converts in planned],
+        linear_modules_of(model),
+        set(filter(DefaultRule(members, modules_of(model)).keeps_in_fp32, members)),
+        functools.partial(_write_configs, model),
+        model.base_model_prefix,
+        _why_unloadable(model),
+        renamed,
+    )
+
+
+def _all_that_routes_depend_on(model: Any, members: Mapping[str, Member], ties: dict[str, str]) -> tuple[Any, ...]:
+    used = getattr(model, "_weight_conversions", None)
+    conversions = [
+        (each.source_patterns, each.target_patterns, list(map(type, getattr(each, "operations", ()))))
+        for each in (_conversions_on_load(model) if used is None else used)
+    ]
+    holders = (
+        (name, type(holder), each.tensor.shape) for each in members.values() for name, holder in each.holders.items()
+    )
+    return type(model), repr((used is None, conversions, ties, vars(model.config), list(members))), *holders
+
+
+def _plan_routes(
+    members: Mapping[str, Member], ties: dict[str, str], convert: Callable[[Tensors], Tensors]
+) -> tuple[list[Route], tuple[str, ...]]:
+    """Also the stored names that transformers changes. A name is left out if it is tied to one that is stored."""
     names = {name: [key for key in each.holders if ties.get(key) not in each.holders] for name, each in members.items()}
     samples = {each: _sample(member.tensor.shape) for name, member in members.items() for each in names[name]}
     stored = convert(dict(samples))
@@ -91,16 +125,7 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Archit
             rearranged[name] = samples[names[name][0]]
     direct = {name for route in routes for name in route.outputs}
     routes += _converting_routes(rearranged, _shapes({k: v for k, v in stored.items() if k not in direct}), convert)
-    kept = set(filter(DefaultRule(members, modules_of(model)).keeps_in_fp32, members))
-    return Architecture(
-        routes,
-        linear_modules_of(model),
-        kept,
-        functools.partial(_write_configs, model),
-        model.base_model_prefix,
-        _why_unloadable(model),
-        tuple(name for name in stored if name not in samples),
-    )
+    return routes, tuple(name for name in stored if name not in samples)
 
 
 def _conversions_on_load(model: Any) -> list[Any]:
