@@ -29,6 +29,8 @@ from mxshard.sharded.unpack import Unpacker
 from mxshard.tensors import block_fp8, grouped, operands, per_head, per_tensor, routing, rows
 from mxshard.zero.write_watch import Sampler
 
+NEED_FP8_TENSOR_CORES = {"multiply_groups_kernel", "sum_over_groups_kernel"}
+
 
 class AbsentGpu:
     def __init__(self, target):
@@ -48,6 +50,8 @@ def compile_instead_of_launching(backend, arch):
 
     def compile_only(kernel, grid):
         def call(*args, **options):
+            if arch == 80 and kernel.__name__ in NEED_FP8_TENSOR_CORES:
+                return  # there compute="fp8" is refused, and "auto" decodes
             if "FORMAT" in options:
                 native = backend == "cuda" and arch >= 90
                 options["FORMAT"] = launcher.KernelFormat(**vars(options["FORMAT"]) | {"native": native})
