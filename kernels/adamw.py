@@ -50,6 +50,7 @@ def _load_coefficients(values: tl.tensor) -> Coefficients:
 def adamw_kernel(
     packet: tl.tensor,
     scales: tl.tensor,
+    amax: tl.tensor,
     work: tl.tensor,
     jobs: tl.tensor,
     masters: tl.tensor,
@@ -57,6 +58,7 @@ def adamw_kernel(
     DTYPE: tl.constexpr,
     MEASURE: tl.constexpr,
     WRITE: tl.constexpr,
+    SEAMS: tl.constexpr,
     FORMAT: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
@@ -81,4 +83,5 @@ def adamw_kernel(
         tiles.store(master, tile, x, TILING.loads, TILING)
         # With eps = 0, the zeros outside the shard have become NaN.
         x = tl.where(tiles.owned(tile, TILING), x, 0.0)
-    cast_many.cast_planes(x, tile, jobs + weight * cast_many.FIELDS, packet, scales, MEASURE, WRITE, FORMAT, TILING)
+    job = jobs + weight * cast_many.FIELDS
+    cast_many.cast_planes(x, tile, job, packet, scales, amax, MEASURE, WRITE, SEAMS, FORMAT, TILING)

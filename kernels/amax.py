@@ -1,4 +1,4 @@
-"""The largest magnitude that a shard holds in each block, and the E8M0 scale byte of such an amax."""
+"""The largest magnitude that a shard holds in each block or each matrix, and the E8M0 scale byte of such an amax."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import triton.language as tl
 from mxshard.formats.blocks import Stack
 from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import DEFAULT, Recipe
-from mxshard.kernels import formats, tiles
+from mxshard.kernels import formats, global_scales, tiles
 from mxshard.kernels.launcher import format_of, launch
 from mxshard.kernels.tiles import COLWISE, ROWWISE, Extent, Tile
 from mxshard.kernels.tiling import is_aligned, shard_launches
@@ -28,7 +28,7 @@ def _amax_plane(
     TILING: tl.constexpr,
 ) -> None:
     amax = formats.narrow(tiles.block_amax(x, PLANE, FORMAT, TILING), grid.dtype.element_ty, FORMAT.native)
-    tiles.store_entries(grid, pitch, tile, amax, PLANE, TILING)
+    tiles.store_entries(grid, pitch, tile, amax, PLANE, FORMAT, TILING)
 
 
 @triton.jit(do_not_specialize=["first", "rows", "cols", "top", "left", "bottom", "right"])
@@ -38,6 +38,7 @@ def amax_kernel(
     row_pitch: tl.tensor,
     col_grid: tl.tensor,
     col_pitch: tl.tensor,
+    matrix_amax: tl.tensor,
     first: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -50,19 +51,33 @@ def amax_kernel(
 ) -> None:
     tile = tiles.locate_nth(first + tl.program_id(0), Extent(rows, cols, top, left, bottom, right), TILING)
     x = formats.widen(tiles.load(shard - (top.to(tl.int64) * cols + left), tile, TILING.loads, TILING))
+    if matrix_amax is not None:
+        own = matrix_amax + tile.matrix
+        global_scales.raise_matrix_amax(formats.round_through(x, FORMAT), own, tl.load(own), FORMAT)
     if row_grid is not None:
         _amax_plane(x, tile, row_grid, row_pitch, ROWWISE, FORMAT, TILING)
     if col_grid is not None:
         _amax_plane(x, tile, col_grid, col_pitch, COLWISE, FORMAT, TILING)
 
 
+def _measure(
+    shard: torch.Tensor, stack: Stack, start: int, recipe: Recipe, *outputs: torch.Tensor | int | None
+) -> None:
+    stop, device, format = start + shard.numel(), shard.device, format_of(recipe, shard.device)
+    for grid, place, options in shard_launches("amax", False, stack, start, stop, is_aligned(shard, start), True):
+        launch(amax_kernel, grid, device, shard, *outputs, *place, FORMAT=format, TILING=options, warps=options.warps)
+
+
 def partial_amax(shard: torch.Tensor, stack: Stack, start: int, grids: dict[str, torch.Tensor]) -> None:
     """The twin of `reference.partial_amax`."""
     given = {plane: (grid, grid.shape[1]) for plane, grid in grids.items()}
     planes = *given.get("rowwise", (None, None)), *given.get("colwise", (None, None))
-    stop, device, format = start + shard.numel(), shard.device, format_of(DEFAULT, shard.device)
-    for grid, place, options in shard_launches("amax", stack, start, stop, is_aligned(shard, start), True):
-        launch(amax_kernel, grid, device, shard, *planes, *place, FORMAT=format, TILING=options, warps=options.warps)
+    _measure(shard, stack, start, DEFAULT, *planes, None)
+
+
+def raise_amax(shard: torch.Tensor, stack: Stack, start: int, recipe: Recipe, amax: torch.Tensor) -> None:
+    """The twin of `reference.raise_amax`, without seams."""
+    _measure(shard, stack, start, recipe, None, None, None, None, amax)
 
 
 @triton.jit

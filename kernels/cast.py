@@ -19,27 +19,49 @@ from mxshard.kernels.tiling import is_aligned, shard_launches
 
 
 @triton.jit
+def write_codes(
+    x: tl.tensor, inverse: tl.tensor, tile: Tile, data: tl.tensor, FORMAT: tl.constexpr, TILING: tl.constexpr
+) -> None:
+    if FORMAT.four_bits:
+        pairs = formats.encode_pairs(x, inverse, FORMAT)
+        tiles.store(data, tiles.of_pairs(tile, TILING), pairs, TILING.stores, TILING.of_pairs)
+    else:
+        tiles.store(data, tile, formats.encode(x * inverse, FORMAT), TILING.stores, TILING)
+
+
+@triton.jit
 def cast_plane(
     x: tl.tensor,
     tile: Tile,
     data: tl.tensor,
     grid: tl.tensor,
     pitch: tl.tensor,
+    global_scales: tl.tensor,
+    seam_amax: tl.tensor,
     PLANE: tl.constexpr,
     MEASURE: tl.constexpr,
     WRITE: tl.constexpr,
     FORMAT: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    """One plane of one tile. With MEASURE the scales come from `x` and go to `grid`; otherwise they come from it."""
-    if MEASURE:
+    """One plane of one tile. With MEASURE the scales come from `x` and go to `grid`; otherwise they come from it.
+
+    NVFP4's always come from `x`, and from `seam_amax`: None, or each block's amax on all ranks if it is a seam.
+    """
+    if FORMAT.global_scale:
+        x = tl.reshape(x, (32, TILING.width // 16, 16))
+        largest = tiles.block_amax(x, PLANE, FORMAT, TILING)
+        if seam_amax is not None:
+            largest = formats.as_float(tl.maximum(formats.magnitude(largest), seam_amax))
+        byte, inverse = formats.choose_e4m3_scale(largest, tl.load(global_scales + tile.matrix), FORMAT)
+    elif MEASURE:
         byte, inverse = formats.choose_scale(tiles.block_amax(x, PLANE, FORMAT, TILING), FORMAT)
     else:
-        inverse = formats.scale_inverse(tiles.load_entries(grid, pitch, tile, PLANE, TILING).to(tl.int32))
+        inverse = formats.scale_inverse(tiles.load_entries(grid, pitch, tile, PLANE, FORMAT, TILING).to(tl.int32))
     if WRITE:
-        tiles.store(data, tile, formats.encode(x * inverse, FORMAT), TILING.stores, TILING)
-    if MEASURE:  # stored last, because this store makes the warps wait for each other
-        tiles.store_entries(grid, pitch, tile, byte, PLANE, TILING)
+        write_codes(x, inverse, tile, data, FORMAT, TILING)
+    if MEASURE or FORMAT.global_scale:  # stored last, because this store makes the warps wait for each other
+        tiles.store_entries(grid, pitch, tile, byte, PLANE, FORMAT, TILING)
 
 
 @triton.jit(do_not_specialize=["first", "rows", "cols", "top", "left", "bottom", "right"])
@@ -54,6 +76,7 @@ def cast_kernel(
     square_data: tl.tensor,
     square_grid: tl.tensor,
     square_pitch: tl.tensor,
+    scale: tl.tensor,
     first: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -65,15 +88,19 @@ def cast_kernel(
     FORMAT: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    tile = tiles.locate_nth(first + tl.program_id(0), Extent(rows, cols, top, left, bottom, right), TILING)
+    """`scale` holds NVFP4's global scales. With four bits, the shard is the whole tensor."""
+    # The pass that measured for the global scales has left the end of the tensor in the cache.
+    number = tl.num_programs(0) - 1 - tl.program_id(0) if FORMAT.global_scale else tl.program_id(0)
+    tile = tiles.locate_nth(first + number, Extent(rows, cols, top, left, bottom, right), TILING)
     start = top.to(tl.int64) * cols + left
     x = formats.round_through(formats.widen(tiles.load(shard - start, tile, TILING.loads, TILING)), FORMAT)
     if FORMAT.rowwise:
-        cast_plane(x, tile, row_data - start, row_grid, row_pitch, ROWWISE, MEASURE, True, FORMAT, TILING)
+        cast_plane(x, tile, row_data - start, row_grid, row_pitch, scale, None, ROWWISE, MEASURE, True, FORMAT, TILING)
     if FORMAT.colwise:
-        cast_plane(x, tile, col_data - start, col_grid, col_pitch, COLWISE, MEASURE, True, FORMAT, TILING)
+        cast_plane(x, tile, col_data - start, col_grid, col_pitch, scale, None, COLWISE, MEASURE, True, FORMAT, TILING)
     if FORMAT.square:
-        cast_plane(x, tile, square_data - start, square_grid, square_pitch, SQUARE, MEASURE, True, FORMAT, TILING)
+        data = square_data - start
+        cast_plane(x, tile, data, square_grid, square_pitch, scale, None, SQUARE, MEASURE, True, FORMAT, TILING)
 
 
 def cast(
@@ -82,8 +109,9 @@ def cast(
     """The twin of `reference.cast` with `write`, for whole grids. `targets` are the recipe's planes."""
     given = {target.format.kind: (target.data, target.grid, target.grid.shape[-1]) for target in targets}
     planes = [argument for plane in BLOCKS for argument in given.get(plane, (None, None, None))]
+    planes.append(targets[0].global_scale)
     loads, stores = is_aligned(shard, start), all(is_aligned(target.data, start) for target in targets)
-    device = shard.device
+    device, place = shard.device, (targets[0].format.has_four_bits, stack, start, start + shard.numel())
     constants: dict[str, Any] = {"MEASURE": measure, "FORMAT": format_of(recipe, device)}
-    for grid, place, options in shard_launches("cast", stack, start, start + shard.numel(), loads, stores, measure):
-        launch(cast_kernel, grid, device, shard, *planes, *place, **constants, TILING=options, warps=options.warps)
+    for grid, extent, options in shard_launches("cast", *place, loads, stores, measure):
+        launch(cast_kernel, grid, device, shard, *planes, *extent, **constants, TILING=options, warps=options.warps)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from mxshard.formats.blocks import Stack
+from mxshard.formats.format import Format
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import Prepared, format_of
@@ -17,10 +18,13 @@ from mxshard.kernels.tiles import Extent
 from mxshard.kernels.tiling import Rows, tile_shape, tiling
 
 
-@triton.jit(do_not_specialize=["pitch", "rows", "cols", "all_rows"], do_not_specialize_on_alignment=["grid"])
+@triton.jit(
+    do_not_specialize=["pitch", "rows", "cols", "all_rows"], do_not_specialize_on_alignment=["grid", "global_scales"]
+)
 def dequantize_kernel(
     data: tl.tensor,
     grid: tl.tensor,
+    global_scales: tl.tensor,
     out: tl.tensor,
     pitch: tl.tensor,
     rows: tl.tensor,
@@ -32,32 +36,34 @@ def dequantize_kernel(
 ) -> None:
     zero = rows * 0
     tile = tiles.locate_nth(tl.program_id(0), Extent(rows, cols, zero, zero, all_rows, zero), TILING)
-    code = tiles.load(data, tile, TILING.loads, TILING)
-    byte = tiles.load_entries(grid, pitch, tile, PLANE, TILING)
-    x = formats.decode(code, FORMAT) * formats.scale_value(byte.to(tl.int32))
+    if FORMAT.four_bits:
+        code = tiles.load(data, tiles.of_pairs(tile, TILING), TILING.loads, TILING.of_pairs)
+    else:
+        code = tiles.load(data, tile, TILING.loads, TILING)
+    byte = tiles.load_entries(grid, pitch, tile, PLANE, FORMAT, TILING)
+    x = formats.decode_blocks(code, byte, global_scales, tile.matrix, FORMAT)
     tiles.store(out, tile, formats.narrow(x, out.dtype.element_ty, FORMAT.native), TILING.stores, TILING)
 
 
 @functools.lru_cache(maxsize=4096)
 def prepare(
     shape: tuple[int, ...],
-    plane: str,
-    element: torch.dtype,
+    format: Format,
     device: torch.device,
     dtype: torch.dtype,
     skews: tuple[int, int],
 ) -> Prepared:
-    """A launch on (data, grid, out).
+    """A launch on (data, grid, global scales, out).
 
     `dtype` is that of `out`, and `skews` are the addresses of `data` and `out` modulo 16: each needs its own launch.
     """
     stack = Stack.of(shape)
-    programs = math.prod(stack.grid(tile_shape("decode")))
-    sizes = stack.grid(BLOCKS[plane])[1], stack.rows, stack.cols, stack.matrices * stack.rows
-    tile_options = tiling("decode", Rows.of_length(stack.cols), skews[0] == 0, skews[1] == 0)
+    programs = math.prod(stack.grid(tile_shape("decode", format.has_four_bits)))
+    sizes = stack.grid(format.block)[1], stack.rows, stack.cols, stack.matrices * stack.rows
+    tile_options = tiling("decode", format.has_four_bits, Rows.of_length(stack.cols), skews[0] == 0, skews[1] == 0)
     constants = {
-        "PLANE": list(BLOCKS).index(plane),
-        "FORMAT": format_of(Recipe((plane,), element), device),
+        "PLANE": list(BLOCKS).index(format.kind),
+        "FORMAT": format_of(Recipe((format.kind,), format.element, scale=format.scale), device),
         "TILING": tile_options,
     }
     return Prepared(dequantize_kernel, (programs,), device, *sizes, warps=tile_options.warps, **constants)

@@ -1,4 +1,4 @@
-"""Number formats inside kernels: widening, narrowing, FP8 codes and E8M0 scales.
+"""Number formats inside kernels: widening, narrowing, FP8 and FP4 codes, and their scales.
 
 `NATIVE` uses the conversion instructions of SM90 and later. Without it the same bits come from integer arithmetic,
 which serves GPUs that have no FP8 type and Triton's interpreter, whose own conversions round wrongly.
@@ -76,14 +76,38 @@ def round_through(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 def choose_scale(largest: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """For an amax: the E8M0 byte, and the inverse of the scale that it stands for."""
     if FORMAT.floor:
-        exponent = tl.maximum((as_bits(largest) & 0x7F800000) - ((15 if FORMAT.e5m2 else 8) << 23), 0)
+        LARGEST_EXPONENT: tl.constexpr = 2 if FORMAT.four_bits else 15 if FORMAT.e5m2 else 8
+        exponent = tl.maximum((as_bits(largest) & 0x7F800000) - (LARGEST_EXPONENT << 23), 0)
     else:
-        bits = as_bits(largest * (1 / 57344 if FORMAT.e5m2 else 1 / 448))
+        bits = as_bits(largest * (1 / 6 if FORMAT.four_bits else 1 / 57344 if FORMAT.e5m2 else 1 / 448))
         # Below 2^-126 the exponent field is 0, and byte 0 (2^-127) covers half of that range.
         exponent = tl.where(bits > 0x400000, (bits + 0x7FFFFF) & 0x7F800000, 0)
     # Inf and NaN times zero are NaN, and a NaN of either sign gives byte 255.
     inverse = largest * 0.0 + as_float((254 << 23) - exponent)
     return (254 - (as_bits(inverse) >> 23)).to(tl.uint8), inverse
+
+
+@triton.jit
+def _at_most(x: tl.tensor, limit: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """The smaller of |x| and the limit, which it is for NaN too."""
+    if NATIVE:
+        size = tl.minimum(tl.abs(x), limit)
+    else:
+        size = as_float(tl.minimum(magnitude(x), as_bits(limit)))
+    return size
+
+
+@triton.jit
+def choose_e4m3_scale(largest: tl.tensor, global_scale: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """For an amax: NVFP4's scale byte, and what the block's elements are multiplied by."""
+    wanted = _at_most(largest * (global_scale * (1 / 6)), tl.full((), 448.0, tl.float32), FORMAT.native)
+    # A sum with 2^20 times its power of two keeps three bits of its mantissa, or fewer below E4M3's normal range.
+    anchor = as_float(tl.maximum(as_bits(wanted) & 0x7F800000, 121 << 23) + (20 << 23))
+    scale = (wanted + anchor) - anchor
+    inverse = tl.minimum(tl.div_rn(1.0, scale * tl.div_rn(1.0, global_scale)), 3.4028234663852886e38)
+    is_number = (magnitude(largest) < 0x7F800000) & (tl.full(largest.shape, 0.0, tl.float32) < global_scale)
+    byte = tl.where(is_number, as_bits(scale * 2.0**-120) >> 20, 0x7F)
+    return byte.to(tl.uint8), as_float(tl.where(is_number, as_bits(inverse), 0x7FFFFFFF))
 
 
 @triton.jit
@@ -129,3 +153,37 @@ def decode(code: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
         half = tl.where(size == 0x7F, 0x7E00, size << 7) | ((code.to(tl.int32) & 0x80) << 8)
         x = half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     return x
+
+
+@triton.jit
+def encode_pairs(x: tl.tensor, inverse: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """`x * inverse` as bytes of two E2M1 codes: nearest-even, saturating, and 0 where `inverse` is NaN."""
+    is_number = inverse == inverse
+    size = _at_most(x * inverse, tl.where(is_number, 6.0, 0.0), FORMAT.native)
+    # As a function of the size, the code is the least of three lines. Adding 2^23 rounds each to an integer, once.
+    WHOLE: tl.constexpr = 8388608.0
+    code = tl.minimum(tl.minimum(size * 2.0 + WHOLE, size + (WHOLE + 2)), size * 0.5 + (WHOLE + 4))
+    code = as_bits(code) | ((as_bits(x) >> 28) & tl.where(is_number, 8, 0))
+    even, odd = tl.split(tl.reshape(code, (code.shape[0], code.shape[1], code.shape[2] // 2, 2)))
+    return (even + odd * 16).to(tl.uint8)
+
+
+@triton.jit
+def decode_pairs(pairs: tl.tensor) -> tl.tensor:
+    """Bytes of two E2M1 codes to FP32, with the pairs as a last dimension."""
+    at_the_top = tl.join(pairs.to(tl.int32) << 28, pairs.to(tl.int32) << 24)
+    # The sign stays, and the other bits become the lowest of the exponent and the highest of the mantissa.
+    return as_float((at_the_top >> 6) & -0x7E400000) * 2.0**126
+
+
+@triton.jit
+def decode_blocks(
+    code: tl.tensor, byte: tl.tensor, global_scales: tl.tensor, matrix: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """A tile of 32 rows as FP32 [32, blocks, side]. `byte` holds its scales, shaped to broadcast against that."""
+    x = decode_pairs(code) if FORMAT.four_bits else decode(code, FORMAT)
+    if FORMAT.global_scale:
+        scale = tl.div_rn(decode(byte, FORMAT), tl.load(global_scales + matrix))
+    else:
+        scale = scale_value(byte.to(tl.int32))
+    return tl.reshape(x, (32, byte.shape[1], FORMAT.side)) * scale

@@ -33,7 +33,7 @@ class KernelConstant(str):
     It is a string of its fields because Triton writes constants as JSON when a JIT hook is set, as under NVSHMEM.
     """
 
-    def __new__(cls, **fields: float | str) -> Any:
+    def __new__(cls, **fields: float | str | None) -> Any:
         constant = super().__new__(cls, f"{cls.__name__}_" + "_".join(map(str, fields.values())))
         vars(constant).update(fields)
         return constant
@@ -49,6 +49,9 @@ class KernelFormat(KernelConstant):
     colwise: bool
     square: bool
     e5m2: bool
+    four_bits: bool
+    global_scale: bool
+    side: int  # of a block
     floor: bool
     through: str
     native: bool
@@ -63,6 +66,9 @@ def format_of(recipe: Recipe, device: torch.device) -> KernelFormat:
         colwise="colwise" in recipe.planes,
         square="square" in recipe.planes,
         e5m2=recipe.element == torch.float8_e5m2,
+        four_bits=recipe.format.has_four_bits,
+        global_scale=recipe.format.has_global_scale,
+        side=max(recipe.format.block),
         floor=recipe.rounding == "floor",
         through=str(recipe.round_through).removeprefix("torch."),
         native=native and not triton.knobs.runtime.interpret,

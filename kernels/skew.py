@@ -63,6 +63,18 @@ def load_skewed(base: tl.tensor, starts: tl.tensor, mask: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def load_runs(base: tl.tensor, starts: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As `load_skewed`, from an aligned `base`. A plain load would give a thread only a part of a run."""
+    LENGTH: tl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
+    first = tl.multiple_of((base + starts)[:, None] + tl.arange(0, LENGTH)[None, :], (1, 16))
+    mask = mask[:, None]
+    x = _side_by_side(tl.load(first, mask, other=0.0), tl.load(first + LENGTH, mask, other=0.0))
+    if LENGTH == 4:
+        x = _side_by_side(x, _side_by_side(tl.load(first + 8, mask, other=0.0), tl.load(first + 12, mask, other=0.0)))
+    return tl.ravel(x)
+
+
+@triton.jit
 def _from_lane(words: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """For each word, another of the same 32."""
     RUNS: tl.constexpr = words.shape[0] // 32

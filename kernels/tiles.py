@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from mxshard.kernels.formats import amax
-from mxshard.kernels.skew import load_skewed, store_as_words
+from mxshard.kernels.skew import load_runs, load_skewed, store_as_words
 
 ROWWISE, COLWISE, SQUARE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
@@ -25,7 +25,9 @@ class Extent(NamedTuple):
 
 
 class Tile(NamedTuple):
+    matrix: tl.tensor
     band: tl.tensor
+    band_of_16: tl.tensor  # the same for bands that are half as high
     row: tl.tensor  # of the first element, counted through the stack
     col: tl.tensor
     cols: tl.tensor  # of the matrix
@@ -59,7 +61,23 @@ def locate(band: tl.tensor, across: tl.tensor, shard: Extent, TILING: tl.constex
         # These are multiples of 16 already. Rounding tells the compiler so, and it then uses vectors.
         start, stop, cols = start // 16 * 16, stop // 16 * 16, cols // 16 * 16
     bottom = tl.minimum(bottom + (shard.right > 0).to(tl.int32), height)
-    return Tile(band, row, col, cols, row.to(tl.int64) * cols + col, start, stop, top, bottom)
+    matrix, origin = band // bands, row.to(tl.int64) * cols + col
+    band_of_16 = matrix * tl.cdiv(shard.rows, 16) + inner // 16
+    return Tile(matrix, band, band_of_16, row, col, cols, origin, start, stop, top, bottom)
+
+
+@triton.jit
+def of_pairs(tile: Tile, TILING: tl.constexpr) -> Tile:
+    """The bytes that hold a tile's codes of four bits, as a tile of `TILING.of_pairs`."""
+    if TILING.regular:
+        start, stop, cols = tile.start // 16 * 8, tile.stop // 16 * 8, tile.cols // 16 * 8
+    else:
+        start, stop, cols = tile.start // 2, (tile.stop + 1) // 2, (tile.cols + 1) // 2
+    col = tile.col // TILING.width * (TILING.width // 2)
+    origin = tile.row.to(tl.int64) * cols + col
+    return Tile(
+        tile.matrix, tile.band, tile.band_of_16, tile.row, col, cols, origin, start, stop, tile.top, tile.bottom
+    )
 
 
 @triton.jit
@@ -117,7 +135,7 @@ def _address(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, TILING: tl.co
     r, c = _element_position(tl.arange(0, 32 * TILING.width), TILING)
     first = weight + tile.origin
     if ALIGNED:
-        first = tl.multiple_of(first, 16)
+        first = tl.multiple_of(first, TILING.alignment)
     return tl.max_contiguous(first + c + r.to(tl.int64) * tile.cols, VECTOR), _mask(tile, r, c, TILING)
 
 
@@ -152,9 +170,12 @@ def _load_every_fourth(runs: _Runs, FIRST: tl.constexpr) -> tl.tensor:
 @triton.jit
 def load(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     """The tile as [32, blocks, 32], with zeros outside the shard."""
-    if TILING.skewed:
+    if TILING.skewed or TILING.in_runs:
         r, c = _element_position(tl.arange(0, 2 * TILING.width) * 16, TILING)
-        x = load_skewed(weight + tile.origin, r.to(tl.int64) * tile.cols + c, _mask(tile, r, c, TILING))
+        if TILING.skewed:
+            x = load_skewed(weight + tile.origin, r.to(tl.int64) * tile.cols + c, _mask(tile, r, c, TILING))
+        else:
+            x = load_runs(weight + tile.origin, r.to(tl.int64) * tile.cols + c, _mask(tile, r, c, TILING))
     elif TILING.words:
         runs = _runs(weight, tile, TILING)
         even = tl.join(_load_every_fourth(runs, 0), _load_every_fourth(runs, 2))
@@ -178,44 +199,61 @@ def store(weight: tl.tensor, tile: Tile, x: tl.tensor, ALIGNED: tl.constexpr, TI
 
 @triton.jit
 def block_amax(x: tl.tensor, PLANE: tl.constexpr, FORMAT: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
-    """The largest magnitude in each block, shaped to broadcast against the tile."""
-    if PLANE != ROWWISE:
-        x = amax(x, 0, FORMAT.native)
-    if PLANE != COLWISE:
-        # A warp that holds one element a thread finds its integer maximum in one instruction.
-        x = amax(x, 2, FORMAT.native and TILING.vector > 1)
+    """The largest magnitude in each block of a tile [32, blocks, side], shaped to broadcast against it.
+
+    A tile has two rows of 16×16 blocks. Each of their 16 rows gets an entry, as if the blocks were rowwise.
+    """
+    if PLANE == SQUARE and FORMAT.side == 16:
+        x = amax(tl.reshape(amax(x, 2, FORMAT.native), (2, 16, x.shape[1])), 1, FORMAT.native)
+        x = tl.reshape(tl.broadcast_to(x, (2, 16, x.shape[2])), (32, x.shape[2], 1))
+    else:
+        if PLANE != ROWWISE:
+            x = amax(x, 0, FORMAT.native)
+        if PLANE != COLWISE:
+            # A warp that holds one element a thread finds its integer maximum in one instruction.
+            x = amax(x, 2, FORMAT.native and TILING.vector > 1)
     return x
 
 
 @triton.jit
-def _entries(
-    grid: tl.tensor, pitch: tl.tensor, tile: Tile, PLANE: tl.constexpr, TILING: tl.constexpr
+def locate_entries(
+    grid: tl.tensor, pitch: tl.tensor, tile: Tile, PLANE: tl.constexpr, FORMAT: tl.constexpr, TILING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Where the tile's entries of a grid are, given where its row 0 is, and their mask."""
     if PLANE == COLWISE:
         c = tile.col + tl.arange(0, TILING.width)[None, :]
         mask = c < tile.cols
     else:
-        c = tile.col // 32 + tl.arange(0, TILING.width // 32)[None, :]
-        mask = c * 32 < tile.cols
-    if PLANE == ROWWISE:
+        c = tile.col // FORMAT.side + tl.arange(0, TILING.width // FORMAT.side)[None, :]
+        mask = c * FORMAT.side < tile.cols
+    if PLANE == ROWWISE or FORMAT.side == 16:
         inner = tl.arange(0, 32)[:, None]
-        r, mask = (tile.row + inner).to(tl.int64), mask & (inner >= tile.top) & (inner < tile.bottom)
+        r = (tile.row + inner if PLANE == ROWWISE else tile.band_of_16 + inner // 16).to(tl.int64)
+        mask = mask & (inner >= tile.top) & (inner < tile.bottom)
     else:
         r = tile.band.to(tl.int64)
     return grid + r * pitch + c, mask
 
 
 @triton.jit
-def load_entries(grid: tl.tensor, pitch: tl.tensor, tile: Tile, PLANE: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+def load_entries(
+    grid: tl.tensor, pitch: tl.tensor, tile: Tile, PLANE: tl.constexpr, FORMAT: tl.constexpr, TILING: tl.constexpr
+) -> tl.tensor:
     """The tile's entries of a grid, shaped like `block_amax`. `grid` points at row 0."""
-    pointers, mask = _entries(grid, pitch, tile, PLANE, TILING)
+    pointers, mask = locate_entries(grid, pitch, tile, PLANE, FORMAT, TILING)
     entries = tl.load(pointers, mask, other=0)
-    return tl.reshape(entries, (32 if PLANE == ROWWISE else 1, TILING.width // 32, 32 if PLANE == COLWISE else 1))
+    return tl.reshape(entries, (entries.shape[0], TILING.width // FORMAT.side, 32 if PLANE == COLWISE else 1))
 
 
 @triton.jit
 def store_entries(
-    grid: tl.tensor, pitch: tl.tensor, tile: Tile, entries: tl.tensor, PLANE: tl.constexpr, TILING: tl.constexpr
+    grid: tl.tensor,
+    pitch: tl.tensor,
+    tile: Tile,
+    entries: tl.tensor,
+    PLANE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    pointers, mask = _entries(grid, pitch, tile, PLANE, TILING)
+    pointers, mask = locate_entries(grid, pitch, tile, PLANE, FORMAT, TILING)
     tl.store(pointers, tl.reshape(entries, pointers.shape), mask)

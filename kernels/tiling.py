@@ -40,6 +40,9 @@ class Tiling(KernelConstant):
     stores: bool  # the same for the outputs
     skewed: bool  # regular, and the unaligned input is read with `skew.load_skewed`
     words: bool  # ragged rows: elements are read one at a time, and FP8 is written with `skew.store_as_words`
+    in_runs: bool  # the aligned input is read with `skew.load_runs`
+    alignment: int  # bytes; that of a regular tile's rows
+    of_pairs: Tiling | None  # for the bytes that hold codes of four bits
 
 
 # (width, warp_width, warps, vector), tuned on Hopper
@@ -50,38 +53,35 @@ SHAPES = {
     "decode": (256, 256, 4, 16),
     "adamw": (64, 64, 4, 4),
 }
+FOUR_BIT_SHAPES = SHAPES | {"cast": (256, 64, 4, 16), "cast_many": (256, 64, 4, 16), "decode": (256, 256, 4, 8)}
 WORD_WARPS = {"cast": 8, "cast_many": 4}  # the jobs that write nothing but FP8, and their warps when they write words
 
 
-def tile_shape(job: str) -> Block:
-    return BAND, SHAPES[job][0]
+def tile_shape(job: str, four_bits: bool = False) -> Block:
+    return BAND, (FOUR_BIT_SHAPES if four_bits else SHAPES)[job][0]
 
 
 @functools.cache
-def tiling(job: str, rows: Rows, loads: bool, stores: bool, skew_loads: bool = False) -> Tiling:
+def tiling(job: str, four_bits: bool, rows: Rows, loads: bool, stores: bool, skew_loads: bool = False) -> Tiling:
     """A caller that allows `skew_loads` must keep regular tiles `skew.OVERREAD` elements from the end of the input."""
-    width, warp_width, warps, vector = SHAPES[job]
+    width, warp_width, warps, vector = (FOUR_BIT_SHAPES if four_bits else SHAPES)[job]
     regular = rows is Rows.REGULAR
     loads, stores = regular and loads, regular and stores
     skewed = skew_loads and stores and not loads and vector == 16
-    words = rows is Rows.RAGGED and job in WORD_WARPS
+    words = rows is Rows.RAGGED and job in WORD_WARPS and not four_bits
     if words:
         warp_width, warps, vector = 128, WORD_WARPS[job], 4
     elif not (loads or stores):
-        warp_width, warps, vector = 32, max(warps, width // 32), 1
+        warp_width, warps, vector = 32, max(warps, width // 32), 1 + four_bits
     elif not (stores and (loads or skewed)):
         vector = min(vector, 8)  # scalar accesses of a warp then fall in fewer cache lines
-    return Tiling(
-        width=width,
-        warp_width=warp_width,
-        warps=warps,
-        vector=vector,
-        regular=regular,
-        loads=loads,
-        stores=stores,
-        skewed=skewed,
-        words=words,
-    )
+    fields: dict[str, Any] = {"width": width, "warp_width": warp_width, "warps": warps, "vector": vector}
+    fields |= {"regular": regular, "loads": loads, "stores": stores, "skewed": skewed, "words": words}
+    fields |= {"in_runs": four_bits and loads and vector == 16, "alignment": 16, "of_pairs": None}
+    if four_bits:
+        halved = {name: fields[name] // 2 for name in ("width", "warp_width", "vector", "alignment")}
+        fields["of_pairs"] = Tiling(**fields | halved | {"skewed": False, "in_runs": False})
+    return Tiling(**fields)
 
 
 def is_aligned(shard: torch.Tensor, start: int) -> bool:
@@ -98,9 +98,9 @@ def is_odd_cut(cut: Ints, cols: Ints) -> Ints:
     return cut % np.where(cols % 16, cols, 16) != 0
 
 
-def _tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[int, int, Rows]]:
+def _tile_ranges(stack: Stack, start: int, stop: int, block: Block) -> list[tuple[int, int, Rows]]:
     """A shard's tiles as (first, count, rows). A tile with an odd cut is set apart, so that the rest stay fast."""
-    block, rows = tile_shape(job), Rows.of_length(stack.cols)
+    rows = Rows.of_length(stack.cols)
     first, last = stack.span(start, stop, block)
     odd_tiles = {stack.span(cut, cut + 1, block)[0] for cut in (start, stop) if is_odd_cut(cut, stack.cols)}
     ranges = []
@@ -112,11 +112,11 @@ def _tile_ranges(stack: Stack, start: int, stop: int, job: str) -> list[tuple[in
 
 @functools.lru_cache(maxsize=4096)
 def shard_launches(
-    job: str, stack: Stack, start: int, stop: int, loads: bool, stores: bool, measures: bool = True
+    job: str, four_bits: bool, stack: Stack, start: int, stop: int, loads: bool, stores: bool, measures: bool = True
 ) -> list[tuple[tuple[int], tuple[int, ...], Tiling]]:
     """The launches that cover a shard, each as its grid, its first tile followed by the extent, and its `TILING`."""
     launches = []
-    for first, count, rows in _tile_ranges(stack, start, stop, job):
+    for first, count, rows in _tile_ranges(stack, start, stop, tile_shape(job, four_bits)):
         rows = Rows.ANY if rows is Rows.RAGGED and not measures else rows
-        launches.append(((count,), (first, *extent(stack, start, stop)), tiling(job, rows, loads, stores)))
+        launches.append(((count,), (first, *extent(stack, start, stop)), tiling(job, four_bits, rows, loads, stores)))
     return launches

@@ -39,6 +39,7 @@ class GatheredStack(NamedTuple):
     out: int  # where the first element goes, and the length of a row there
     out_cols: int
     out_scales: int  # for a plane that is kept: the byte where its first scale goes
+    global_scales: int  # where NVFP4's start, in every packet
     weight: int = 0  # the number of the weight that it is, or is a part of
     product: int = -1  # if it can be left ready for a GEMM: the number of that product, and its place there
     partner: int = 0  # the product's other weight, or else this one
@@ -69,14 +70,15 @@ def _load_job(row: tl.tensor) -> GatheredStack:
         tl.load(row + 8),
         tl.load(row + 9).to(tl.int32),
         tl.load(row + 10),
-        tl.load(row + 11).to(tl.int32),
+        tl.load(row + 11),
         tl.load(row + 12).to(tl.int32),
         tl.load(row + 13).to(tl.int32),
-        tl.load(row + 14),
-        tl.load(row + 15).to(tl.int32),
+        tl.load(row + 14).to(tl.int32),
+        tl.load(row + 15),
         tl.load(row + 16).to(tl.int32),
         tl.load(row + 17).to(tl.int32),
         tl.load(row + 18).to(tl.int32),
+        tl.load(row + 19).to(tl.int32),
     )
 
 
@@ -87,8 +89,8 @@ def _aligned(value: tl.tensor, REGULAR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _band_of(row: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    return row // rows * tl.cdiv(rows, 32) + row % rows // 32
+def _grid_row_of(row: tl.tensor, rows: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
+    return row // rows * tl.cdiv(rows, HEIGHT) + row % rows // HEIGHT
 
 
 @triton.jit
@@ -134,21 +136,29 @@ def unpack_kernel(
     rank = ((top_in_part + down).to(tl.uint32) // job.chunk_rows.to(tl.uint32)).to(tl.int32)
     row_in_chunk = top_in_part + down - rank * job.chunk_rows
     packet_at = rank.to(tl.int64) * _aligned(packet_size, REGULAR)
-    row_at = (part * job.chunk_rows + row_in_chunk).to(tl.int64) * cols
-    code = tl.load(packets + _aligned(job.data, REGULAR) + packet_at + row_at + col, inside)
+    row_bytes, place = cols, col
+    if FORMAT.four_bits:
+        row_bytes = (cols >> 4) * 8 if REGULAR else (cols + 1) // 2
+        place = tl.max_contiguous(tile % across * (WIDTH // 2) + tl.arange(0, WIDTH // 2), VECTOR // 2)[None, :]
+    row_at = (part * job.chunk_rows + row_in_chunk).to(tl.int64) * row_bytes
+    code = tl.load(packets + _aligned(job.data, REGULAR) + packet_at + row_at + place, row_exists & (place < row_bytes))
 
     scales = packets + job.scales + part * job.scales_in_part
     if PLANE == COLWISE:
         pitch, entry = cols, left + tl.arange(0, WIDTH)[None, :]
     else:
-        pitch, entry = tl.cdiv(cols, 32), left // 32 + tl.arange(0, WIDTH // 32)[None, :]
-    if PLANE == ROWWISE:
-        scales += packet_at + row_in_chunk.to(tl.int64) * pitch
+        pitch, entry = tl.cdiv(cols, FORMAT.side), left // FORMAT.side + tl.arange(0, WIDTH // FORMAT.side)[None, :]
+    if PLANE == ROWWISE or FORMAT.side == 16:  # each row reads its scales from its own rank
+        grid_row = row_in_chunk
+        if PLANE != ROWWISE:
+            grid_row = _grid_row_of(top_in_part, job.rows, 16) + down // 16
+            grid_row -= _grid_row_of(rank * job.chunk_rows, job.rows, 16)
+        scales += packet_at + grid_row.to(tl.int64) * pitch
         byte = tl.load(scales + entry, row_exists & (entry < pitch), other=0)
     else:
         # Every rank with a row in the band has its scales. They are read from the first.
         first_rank = top_in_part // job.chunk_rows
-        grid_row = _band_of(top_in_part, job.rows) - _band_of(first_rank * job.chunk_rows, job.rows)
+        grid_row = _grid_row_of(top_in_part, job.rows, 32) - _grid_row_of(first_rank * job.chunk_rows, job.rows, 32)
         scales += first_rank.to(tl.int64) * packet_size + grid_row.to(tl.int64) * pitch
         byte = tl.load(scales + entry, entry < pitch, other=0)
 
@@ -157,8 +167,9 @@ def unpack_kernel(
         tl.store(target, code, inside)
         tl.store(out + job.out_scales + band.to(tl.int64) * tl.cdiv(out_cols, 32) + entry, byte, entry < pitch)
     else:
-        each = tl.reshape(byte, (32 if PLANE == ROWWISE else 1, WIDTH // 32, 32 if PLANE == COLWISE else 1))
-        x = tl.reshape(formats.decode(code, FORMAT), (32, WIDTH // 32, 32)) * formats.scale_value(each.to(tl.int32))
+        each = tl.reshape(byte, (byte.shape[0], WIDTH // FORMAT.side, 32 if PLANE == COLWISE else 1))
+        global_scales = (packets + job.global_scales).to(tl.pointer_type(tl.float32))
+        x = formats.decode_blocks(code, each, global_scales, band // bands, FORMAT)
         tl.store(target, formats.narrow(tl.reshape(x, (32, WIDTH)), out.dtype.element_ty, FORMAT.native), inside)
     if largest is not None:  # noqa: SIM102
         if tile == 0:

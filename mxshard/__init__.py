@@ -3,7 +3,7 @@
 from mxshard import old_paths
 from mxshard.exporting.exports import export, export_weights
 from mxshard.exporting.report import ExportReport
-from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE, Recipe
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
 from mxshard.optim.adamw import FusedAdamW
 from mxshard.optim.after_step import cast_after_step
@@ -27,6 +27,9 @@ old_paths.install()
 __version__ = "0.1.0"
 
 __all__ = [
+    "MXFP4",
+    "NVFP4",
+    "NVFP4_SQUARE",
     "SQUARE",
     "ExportReport",
     "FSDPHandle",

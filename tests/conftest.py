@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
 
 from mxshard.runtime import dispatch
 
-pytest.register_assert_rewrite("adapted", "oracle", "oracle_products", "samples", "sharding")
+pytest.register_assert_rewrite("adapted", "oracle", "oracle_four_bits", "oracle_products", "samples", "sharding")
 
 
 def pytest_addoption(parser):

@@ -6,7 +6,7 @@ import statistics
 from typing import NamedTuple
 
 from mxshard.compute.choice import SHORTEST_SIDE
-from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT, SQUARE_FORMAT
+from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT
 
 # An H100's rates, in operations or bytes a second, fitted to the steps in docs/results.
 _BF16_GEMM, _FP8_GEMM, _ATTENTION, _MEMORY = 670e12, 1250e12, 380e12, 2.8e12
@@ -91,7 +91,7 @@ def estimate(shape: Shape, workload: Workload, options: Options) -> Step:
     """A layer's collectives overlap with its neighbour's kernels. The root's, and the first and last, do not."""
     kernels = _layer_kernels(shape, workload, options)
     forward, backward = kernels / 3, kernels * 2 / 3
-    gather = _ring(SQUARE_FORMAT.code_bytes(shape.in_layer) if options.weights else 2 * shape.in_layer, workload)
+    gather = _ring(shape.in_layer if options.weights else 2 * shape.in_layer, workload)
     if options.gradients:
         reduce = _hops(shape.in_layer * _MXFP8_GRADIENT_BYTES, workload)
     else:

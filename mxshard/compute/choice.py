@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from mxshard.compute import stacks
 from mxshard.compute.layers import PATCHED, Binding, GatedBinding, has_own_forward, obstacle_inside
 from mxshard.compute.recognition import gated_form
 from mxshard.formats.blocks import BAND
+from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.options import Policy, has_fp8_gemm
 from mxshard.policy.report import Report
 from mxshard.policy.selection import Weight
@@ -53,6 +54,7 @@ class Plan:
         cast, skipped, fp8, decoded, frozen: As in a `Report`.
         as_bytes: Those of `fp8` that have no decoded copy: every stack, and under "fp8" every matrix.
         products: The weights that are multiplied together: one, or a gate and its up.
+        scale_groups: For the weights that may share NVFP4's global scale, the name of their group.
     """
 
     def __init__(
@@ -66,7 +68,11 @@ class Plan:
         self.policy, self.skipped, self._device, self._is_auto = policy, skipped, device, policy.compute == "auto"
         cast = [weight for weight in weights if weight.name not in skipped]
         self.cast = {name: tuple(param.shape) for name, param, _ in cast}
-        self.frozen = tuple(name for name, param, _ in cast if policy.frozen == "mxfp8" and not param.requires_grad)
+        self.frozen = tuple(name for name, param, _ in cast if policy.frozen != "masters" and not param.requires_grad)
+        recipes = dict.fromkeys(self.cast, policy.recipe) | dict.fromkeys(self.frozen, policy.frozen_recipe)
+        formats = {name: recipe.format for name, recipe in recipes.items() if recipe and recipe.format.has_four_bits}
+        self._four_bit_formats = {name: format.name for name, format in formats.items()}
+        self.scale_groups = scale_groups({name: self.cast[name] for name in formats}, policy.frozen_recipe)
         self.decoded: dict[str, str] = {}
         self._bindings: dict[nn.Module, Binding] = {}
         self._tokens: dict[str, int | None] = {}  # the fewest, for a weight in its own layer
@@ -93,6 +99,16 @@ class Plan:
         self.fp8 = tuple(name for name in self.cast if name not in self.decoded) if policy.compute != "decoded" else ()
         self.as_bytes = {name for name in self.fp8 if name in self._stacks or not self._is_auto}
 
+    def check_scale_groups(self, caster_of: Callable[[str], object], fix: str) -> None:
+        """Weights that share a global scale must be cast together. `caster_of` tells, given a name, what casts it."""
+        first: dict[str, str] = {}
+        for name, group in self.scale_groups.items():
+            if caster_of(name) != caster_of(other := first.setdefault(group, name)):
+                raise ValueError(
+                    f"{other} and {name} must share NVFP4's global scale, since engines fuse them, but are cast apart; "
+                    f"{fix}, or use MXFP4"
+                )
+
     def attach(self) -> None:
         for binding in self._bindings.values():
             binding.attach()
@@ -107,17 +123,20 @@ class Plan:
         if self.decoded and not self.fp8 and not self._is_auto:
             example = "{} ({})".format(*next(iter(self.decoded.items())))
             notes.append(f'compute="fp8" changes nothing here, since every cast weight is decoded, such as {example}.')
-        if self.policy.frozen == "mxfp8" and not self.frozen:
+        if (frozen := self.policy.frozen) != "masters" and not self.frozen:
             notes.append(
-                'frozen="mxfp8" changes nothing here, since no cast weight is frozen. Freeze the weights first.'
+                f'frozen="{frozen}" changes nothing here, since no cast weight is frozen. Freeze the weights first.'
             )
         own: dict[str, Any] = {"cast": dict(self.cast), "skipped": dict(self.skipped), "decoded": dict(self.decoded)}
         own |= dict.fromkeys(["mxfp8_bytes", "bf16_bytes", "exchange_bytes"], 0)
         paths = {name: self._path_of(name) for name in self.fp8}
-        return Report(**own | fields, notes=tuple(notes), fp8=self.fp8, frozen=self.frozen, paths=paths)
+        own |= {"fp8": self.fp8, "frozen": self.frozen, "paths": paths, "formats": dict(self._four_bit_formats)}
+        return Report(**own | fields, notes=tuple(notes))
 
     def _reason_to_decode(self, weight: Weight, is_tensor_parallel: bool) -> str | None:
         modules, (*stacked, rows, cols) = [use.module for use in weight.uses], weight.param.shape
+        if weight.name in self._four_bit_formats:
+            return "it has four bits"
         if min(rows, cols) < (shortest := SHORTEST_SIDE // (_SHORTER_IN_A_STACK if stacked else 1)):
             return f"too small to gain: a side is under {shortest}"
         if any("parametrizations" in use.path for use in weight.uses):

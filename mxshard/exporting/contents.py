@@ -19,21 +19,11 @@ from mxshard.exporting.models.architecture import Architecture, Route, Tensors
 from mxshard.exporting.report import ExportReport
 from mxshard.formats.format import NAN_BYTE, ROW_FORMAT
 from mxshard.formats.recipe import Recipe
+from mxshard.policy.fused_layers import fused_layer_of
 from mxshard.tensors.planes import Plane
 
 _FUSED_WITH_UNCAST = "engines fuse it with a weight that is not stored in 8 bits"
-# Engines make one layer of the weights whose names agree once such a part is taken out.
-_FUSED = [
-    re.compile(rf"{part}\.weight$")
-    for part in (
-        r"(?<=\bexperts)\.\d+\.[^.]+",
-        r"\b([qkv]_proj|query|key|value|w[qkv]|(?<=attn\.)[qkv])",
-        r"\b(gate_proj|up_proj|w1|w3|fc1|fc3|c_fc_[01])",
-        r"\b(q_a_proj|kv_a_proj_with_mqa)",
-        r"\bin_proj_(qkv|z)",
-        r"\bin_proj_[ab]",
-    )
-]
+_EXPERT = re.compile(r"(?<=\bexperts)\.\d+\.[^.]+\.weight$")  # engines make one layer of all the experts of a block
 _HEADS = "lm_head", "score", "classifier", "qa_outputs"
 
 
@@ -134,11 +124,11 @@ class Contents:
         return 'experts is "decoded"' if self.layout.options.experts else self.layout.why_experts_are_decoded
 
     def _decode_what_is_fused_with_others(self) -> None:
-        layers: defaultdict[tuple[re.Pattern[str], str], set[str]] = defaultdict(set)
+        layers: defaultdict[str, set[str]] = defaultdict(set)
         for route in self.architecture.routes:
             for key in itertools.islice(route.outputs, 1 if route.holds_experts else None):
-                if part := next((part for part in _FUSED if part.search(key)), None):
-                    layers[part, part.sub("", key)].update(route.inputs)
+                if layer := _EXPERT.sub("", key) if _EXPERT.search(key) else fused_layer_of(key):
+                    layers[layer].update(route.inputs)
         for names in layers.values():
             if not names <= self._packed.keys():
                 for name in sorted(names & self._packed.keys()):

@@ -21,6 +21,7 @@ from mxshard.formats.recipe import Recipe
 from mxshard.sources.spreading import hashed_uniform
 from mxshard.weights.byte_backed import ByteBacked
 from mxshard.weights.masters import Master, MasterView, local_part, own_indices
+from mxshard.weights.starting_points import step_of
 
 _MERGED_AT_ONCE = 1 << 22
 _SAMPLES = 4096  # of each master
@@ -28,14 +29,9 @@ _MOST_WEIGHTS = 1024  # of a model, that are examined for an update which would 
 _MOST_CROWDING = 0.075  # the mean cosine of the places; about half the share of an update that is lost
 
 
-def _step_of(recipe: Recipe) -> int:
-    """From one element to the next, in the bits of a float32."""
-    return int(torch.finfo(recipe.element).eps / torch.finfo(torch.float32).eps)
-
-
 def _places_between_elements(masters: Iterable[Tensor], recipe: Recipe) -> list[Tensor]:
     """For a sample of the nonzero values of each master on this rank: from 0, on an FP8 value, up to 1."""
-    parts, step = [local_part(master).detach().reshape(-1) for master in masters], _step_of(recipe)
+    parts, step = [local_part(master).detach().reshape(-1) for master in masters], step_of(recipe)
     parts = [part[:: len(part) // _SAMPLES | 1][:_SAMPLES].to(parts[0].device, torch.float32) for part in parts]
     samples = torch.cat(parts).cpu().split([len(part) for part in parts]) if parts else ()  # one wait for the device
     return [(sample[sample.abs() > 0].view(torch.int32) & (step - 1)) / step for sample in samples]
@@ -120,6 +116,6 @@ def _merged(master: Master, left: Tensor, right: Tensor, key: int | None, recipe
 
 def _round_at_random(values: Tensor, draws: Tensor, recipe: Recipe) -> None:
     """To as many bits as an element has, in place. The cast then keeps them, since its scales are powers of two."""
-    step = _step_of(recipe)
+    step = step_of(recipe)
     rounded = ((values.view(torch.int32) + (draws * step).int()) & -step).view(torch.float32)
     values.copy_(rounded.where(values.isfinite(), values))

@@ -14,33 +14,75 @@ from mxshard.formats.ranges import Ints
 
 BLOCKS = {"rowwise": (1, 32), "colwise": (32, 1), "square": (32, 32)}
 ELEMENTS = (torch.float8_e4m3fn, torch.float8_e5m2)
+E2M1, E4M3, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e8m0fnu
+E2M1_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+_NVFP4_BLOCKS = {"rowwise": (1, 16), "square": (16, 16)}
 
 
 class Format(NamedTuple):
-    """Elements and scales are stored as bytes: `codes` in the tensor's own order, and one scale for each block."""
+    """Elements and scales are stored as bytes: `codes` in the tensor's own order, and one scale for each block.
+
+    Two codes of four bits share a byte, the even column's in its low half. Each row starts a new byte.
+    E4M3 scales, which are NVFP4's, are divided by one float32 for each matrix: its global scale.
+    """
 
     kind: str  # a key of BLOCKS
-    element: torch.dtype = torch.float8_e4m3fn
-    scale: torch.dtype = torch.float8_e8m0fnu
+    element: torch.dtype = E4M3
+    scale: torch.dtype = E8M0
+
+    @property
+    def has_four_bits(self) -> bool:
+        return self.element == E2M1
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.scale == E4M3
+
+    @property
+    def name(self) -> str:
+        return "NVFP4" if self.has_global_scale else "MXFP4" if self.has_four_bits else "MXFP8"
 
     @property
     def block(self) -> Block:
-        return BLOCKS[self.kind]
+        return (_NVFP4_BLOCKS if self.has_global_scale else BLOCKS)[self.kind]
+
+    @property
+    def largest(self) -> float:
+        """Of the elements."""
+        return E2M1_VALUES[-1] if self.has_four_bits else torch.finfo(self.element).max
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the compact scales of a tensor."""
-        return scale_shape(shape, BLOCKS[self.kind])
+        return scale_shape(shape, self.block)
 
-    def code_bytes(self, elements: Ints) -> Ints:
-        return elements * self.element.itemsize
+    def row_bytes(self, cols: Ints) -> Ints:
+        return (cols + 1) // 2 if self.has_four_bits else cols
+
+    def code_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (*shape[:-1], self.row_bytes(shape[-1]))
+
+    def code_range(self, start: Ints, stop: Ints, cols: Ints) -> tuple[Ints, Ints]:
+        """The bytes that hold elements [start, stop) of a flattened tensor. Its neighbours may share the outer two."""
+        if not self.has_four_bits:
+            return start, stop
+        first = start // cols * self.row_bytes(cols) + start % cols // 2
+        end = stop // cols * self.row_bytes(cols) + self.row_bytes(stop % cols)
+        return first, first + (end - first) * (stop > start)
 
     def nbytes(self, shape: Sequence[int]) -> int:
         """Of a tensor's codes and scales together."""
-        return self.code_bytes(math.prod(shape)) + math.prod(self.scale_shape(shape)) * self.scale.itemsize
+        global_scales = 4 * math.prod(shape[:-2]) * self.has_global_scale
+        return math.prod(self.code_shape(shape)) + math.prod(self.scale_shape(shape)) + global_scales
 
 
-# Looking a format up takes less host time than making one.
-FORMATS = {(kind, element): Format(kind, element) for kind in BLOCKS for element in ELEMENTS}
+# By the kind, the element, and whether there is a global scale. Looking one up takes less host time than making it.
+FORMATS = {
+    (format.kind, format.element, format.has_global_scale): format
+    for format in (
+        *(Format(kind, element) for kind in BLOCKS for element in ELEMENTS),
+        *(Format(kind, E2M1, scale) for kind in _NVFP4_BLOCKS for scale in (E8M0, E4M3)),
+    )
+}
 ROW_FORMAT, SQUARE_FORMAT = Format("rowwise"), Format("square")
 ROW_BLOCK = ROW_FORMAT.block[1]  # elements in a rowwise block
 NAN_BYTE = 0xFF  # NaN as a scale, where it is the largest byte, and as a code
@@ -53,3 +95,4 @@ class PlanePart(NamedTuple):
     data: Tensor  # the shard's codes, as flat bytes
     grid: Tensor  # 2D; at least the grid rows that the shard touches
     first: int = 0  # the grid row that `grid` starts at
+    global_scale: Tensor | None = None  # of every matrix of the stack

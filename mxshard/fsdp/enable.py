@@ -100,20 +100,22 @@ def enable_fsdp(
     frozen: str = "masters",
     ranks_per_node: int | None = None,
 ) -> FSDPHandle:
-    """Makes FSDP2 gather `model`'s weights as MXFP8. Call it on every rank, after `fully_shard`, between steps.
+    """Makes FSDP2 gather `model`'s weights quantized. Call it on every rank, after `fully_shard`, between steps.
 
     Modules compute with the cast weights, and gradients pass straight through to the masters.
 
     Args:
-        model: The root of the sharded model. It may still be on the meta device, unless `frozen` is "mxfp8".
+        model: The root of the sharded model. It may still be on the meta device, if `frozen` is "masters".
         recipe: One plane for both passes, or rowwise for the forward pass and colwise for the backward pass.
+            With `NVFP4` or `MXFP4`, the model trains on weights of four bits, whose products are decoded.
         select: `select(name, param)` says whether to cast a weight. By default all matrices are cast except
             embeddings, the output head, router gates, norms, biases and tiny weights.
         exclude: Globs of parameter or module names, which are taken out of that selection.
         compute: "decoded" gives modules plain tensors. With "fp8", large linear layers multiply the gathered bytes on
             FP8 tensor cores. With "auto" they do so where that pays, by their shapes, the tokens and the device.
         gradients: With "mxfp8", the cast weights' gradients travel as MXFP8, and are summed in FP32.
-        frozen: With "mxfp8", cast weights that need no gradient are cast now, and only their bytes are kept.
+        frozen: With "mxfp8", "nvfp4" or "mxfp4", cast weights that need no gradient are cast to that now, and only
+            their bytes are kept.
         ranks_per_node: How many ranks of the job share a node, for the two hops of MXFP8 gradients. By default it is
             found from their host names and boot ids.
     """
@@ -183,11 +185,19 @@ def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Plan
     cast = {name: param for params in chosen.values() for name, param in params.items()}
     parallel = {name: param.shape for name, param in cast.items() if param.is_tensor_parallel}
     planned = Plan(policy, weights, skipped, groups[0].device, parallel)
+    frozen = set(planned.frozen)
+    for group, params in chosen.items():
+        for name, param in params.items():
+            for format in (policy.frozen_recipe if name in frozen else recipe).formats:
+                if obstacle := param.obstacle(format, Comm(group.process_group).size):
+                    raise ValueError(f"{name} cannot be cast exactly: {obstacle}, or leave it out with exclude")
+    casters = {name: (group, name in frozen) for group, params in chosen.items() for name in params}
+    planned.check_scale_groups(casters.get, "give them one fully_shard call, and freeze both or neither")
     for name in planned.frozen:
         if cast[name].master().is_meta:
             raise ValueError(
-                f'{name} is on the meta device, and frozen="mxfp8" casts it now; call enable_fsdp after the weights '
-                "are loaded"
+                f'{name} is on the meta device, and frozen="{policy.frozen}" casts it now; call enable_fsdp after the '
+                "weights are loaded"
             )
         check_tensor(name, cast[name].master())
     return planned, chosen
@@ -208,6 +218,3 @@ def _check_group(group: Group, params: dict[str, Param], recipe: Recipe, gradien
     _check_between_steps(group.params)
     for name, param in params.items():
         check_dtype(f"the gathered {name}", param.compute_dtype)
-        for format in recipe.formats:
-            if obstacle := param.obstacle(format.block, Comm(group.process_group).size):
-                raise ValueError(f"{name} cannot be cast exactly: {obstacle}, or leave it out with exclude")

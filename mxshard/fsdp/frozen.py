@@ -1,4 +1,4 @@
-"""Weights under `frozen="mxfp8"`: one packet for each group, cast once, in place of their masters."""
+"""Frozen weights that are held as bytes: one packet for each group, cast once, in place of their masters."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from mxshard.policy.patterns import plain_name
 from mxshard.runtime.agreement import refuse_together
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.packet import ChunkPlace, EvenPacking
+from mxshard.sharded.unpack import global_scales_of
 from mxshard.weights.byte_backed import THAW, UNFROZEN, ByteBacked, Encoding
 
 
@@ -66,7 +67,7 @@ class FrozenShards:
             return ValueError(f"{trainable[0]} {UNFROZEN}")
         pairs = zip(self.params.items(), self._codes, strict=True)
         name = next(name for (name, param), codes in pairs if getattr(param.master(), "codes", None) is not codes)
-        return ValueError(f'{name} was moved, converted or replaced while frozen="mxfp8" held it as bytes. {THAW}')
+        return ValueError(f"{name} was moved, converted or replaced while the option frozen held it as bytes. {THAW}")
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -87,9 +88,16 @@ def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, mast
         return parts[:, : math.prod(shape) // chunks.parts].view(shape)
 
     grid = format.scale_shape((*shape[:-2], rows_above + shape[-2], shape[-1]))
-    codes = view(place.data, format.code_bytes(chunks.elements), shape)
+    codes = view(place.data, place.data_in_part, format.code_shape(shape))
     scales = view(place.scales, place.scales_in_part, grid)
-    return ByteBacked(codes, scales, Encoding(format, True, rows_above, is_shard=True), master.dtype)
+    if (global_scale := global_scales_of(place, packet, format)) is not None:
+        if chunks.dim < global_scale.dim():
+            global_scale = global_scale.narrow(
+                chunks.dim, min(rank * chunks.length, chunks.shape[chunks.dim]), shape[chunks.dim]
+            )
+        global_scale = global_scale.clone(memory_format=torch.contiguous_format)
+    encoding = Encoding(format, True, rows_above, is_shard=True, has_odd_cols=shape[-1] % 2 == 1)
+    return ByteBacked(codes, scales, encoding, master.dtype, global_scale=global_scale)
 
 
 def guard_loading(model: nn.Module, frozen: dict[str, Param], comms: Sequence[Comm]) -> RemovableHandle:
@@ -103,7 +111,7 @@ def guard_loading(model: nn.Module, frozen: dict[str, Param], comms: Sequence[Co
         given = {key: frozen[name] for key, name in names.items() if name in frozen}
         if given:
             other = next((key for key, param in given.items() if not _is_held(state[key], param)), None)
-            fault = f'{other} in state_dict is not the sharded weight that frozen="mxfp8" holds as bytes. {THAW}'
+            fault = f"{other} in state_dict is not the sharded weight that the option frozen holds as bytes. {THAW}"
             refuse_together(comms, other and fault)
         # The dict is torch's own copy. With `assign=True`, the given tensors would take the place of the bytes.
         state.update({key: param.sharded for key, param in given.items()})

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mxshard.compute.choice import Plan
 from mxshard.formats.chunks import Chunks
+from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.consumers import Consumer
 from mxshard.fsdp.frozen import FrozenShards
 from mxshard.fsdp.passes import Passes
@@ -32,7 +33,7 @@ class GroupGather:
         policy, self._products = planned.policy, [each for each in planned.products if each[0] in params]
         assert policy.recipe is not None
         self._fp8, frozen, recipe = params.keys() & planned.fp8, params.keys() & planned.frozen, policy.recipe
-        self._as_bytes = planned.as_bytes
+        self._as_bytes, self._scale_groups = planned.as_bytes, planned.scale_groups
         self.group, self.params, self.policy, self.recipe = group, params, policy, recipe
         self._comm, self._passes = Comm(group.process_group), passes
         self._recipes = {plane: dataclasses.replace(recipe, planes=(plane,)) for plane in recipe.planes}
@@ -40,20 +41,20 @@ class GroupGather:
         self.packet_size = 0
         self.casts: dict[str, GroupCast] = {}
         if with_masters := {name: param for name, param in params.items() if name not in frozen}:
-            packing = self._add_to_packet(with_masters)
+            packing = self._add_to_packet(with_masters, recipe)
             for plane, of_plane in self._recipes.items():
                 self.casts[plane] = GroupCast(group, with_masters, packing, of_plane, self._comm)
         self._frozen_start = self.packet_size
         self.frozen_params = {name: param for name, param in params.items() if name in frozen}
         self._frozen: FrozenShards | None = None
-        self._consumers: list[Consumer] = []
+        self._consumers: list[tuple[Consumer, Recipe | None]] = []  # with a recipe, if it is not that of the masters
         self._plane_in_flight = self.plane_held = recipe.planes[0]
 
-    def _add_to_packet(self, params: dict[str, Param]) -> EvenPacking:
+    def _add_to_packet(self, params: dict[str, Param], recipe: Recipe) -> EvenPacking:
         chunks = [Chunks.of(param.shape, param.shard_dim, self._comm.size) for param in params.values()]
-        packing, start = pack_evenly(chunks, self.recipe.formats), self.packet_size
+        packing = pack_evenly(chunks, recipe.formats, [self._scale_groups.get(name) for name in params])
         for name, place in zip(params, packing.places, strict=True):
-            self._places[name] = place._replace(data=start + place.data, scales=start + place.scales)
+            self._places[name] = place.moved_by(self.packet_size)
         self.packet_size += packing.size
         return packing
 
@@ -62,8 +63,8 @@ class GroupGather:
         self.group.take_over(self, self.params.values())
         attached_gathers.add(self)
         if self.frozen_params:
-            packing = self._add_to_packet(self.frozen_params)
-            self._frozen = FrozenShards(self.group, self.frozen_params, packing, self.recipe, self._comm)
+            packing = self._add_to_packet(self.frozen_params, recipe := self.policy.frozen_recipe)
+            self._frozen = FrozenShards(self.group, self.frozen_params, packing, recipe, self._comm)
 
     def detach(self) -> None:
         self.group.hand_back()
@@ -110,13 +111,14 @@ class GroupGather:
     def consume(self, packets: Tensor, plane: str) -> None:
         if not self._consumers:
             self._consumers = self._make_consumers()
-        for consumer in self._consumers:
-            consumer.consume(packets, self._recipes[plane], self.group.in_backward)
+        for consumer, recipe in self._consumers:
+            consumer.consume(packets, recipe or self._recipes[plane], self.group.in_backward)
         self.plane_held = plane
 
-    def _make_consumers(self) -> list[Consumer]:
+    def _make_consumers(self) -> list[tuple[Consumer, Recipe | None]]:
         """At the first gather, since the model may be converted to another dtype until then."""
-        members: dict[tuple[torch.dtype, bool], list[str]] = {}
+        members: dict[tuple[torch.dtype, bool, Recipe | None], list[str]] = {}
+        frozen_recipe = None if self.policy.frozen_recipe == self.recipe else self.policy.frozen_recipe
         for name, param in self.params.items():
             if name in self._as_bytes:
                 kind = torch.uint8, len(param.shape) == 2
@@ -125,15 +127,15 @@ class GroupGather:
                     param.compute_dtype,
                     name in self._fp8 and self._can_be_ready(name) and param.compute_dtype != torch.float16,
                 )
-            members.setdefault(kind, []).append(name)
+            members.setdefault((*kind, frozen_recipe if name in self.frozen_params else None), []).append(name)
         consumers = []
-        for (dtype, is_multiplied), names in members.items():
+        for (dtype, is_multiplied, recipe), names in members.items():
             inside = [
                 each for each in self._products if all(name in names and self._can_be_ready(name) for name in each)
             ]
             products = [tuple(map(names.index, each)) for each in inside] if is_multiplied else None
             places = {self.params[name]: self._places[name] for name in names}
-            consumers.append(Consumer(places, dtype, self.group.device, products))
+            consumers.append((Consumer(places, dtype, self.group.device, products), recipe))
         return consumers
 
     def _can_be_ready(self, name: str) -> bool:
@@ -150,7 +152,7 @@ class GroupGather:
             return {}
         elements = ranks * sum(place.chunks.parts * place.chunks.elements for place in self._places.values())
         exchanged = sum(
-            len(cast.agreed) * (sent.count(plane) if cast.exchanges_at_every_gather else 1)
+            cast.agreed.nbytes * (sent.count(plane) if cast.exchanges_at_every_gather else 1)
             for plane, cast in self.casts.items()
         )
         bf16 = (1 + self.group.gathers_in_backward) * 2 * elements

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -56,13 +56,15 @@ class Passes:
 
     def cast(self, cast: GroupCast, packet: Tensor) -> None:
         """Fills the packet. With unsound masters this rank still sends it, so that all ranks come to raise."""
+        may_be_stale = True
         if len(cast.agreed):
             if cast.exchanges_at_every_gather or not cast.group.is_in_a_pass:
                 exchange_seams([cast])
+                may_be_stale = False
             elif not cast.has_current_seams:
                 exchange_seams(self._due_with(cast), notice_any_change=self._is_early)
         try:
-            cast.cast(packet)
+            cast.cast(packet, may_be_stale=may_be_stale)
         except (TypeError, ValueError) as fault:
             if cast.comm.size == 1:
                 raise
@@ -95,8 +97,13 @@ class Passes:
         """An optimizer may step on a group as soon as its gradients are reduced."""
         for cast in casts:
             cast.has_current_seams = False
+            names: Collection[str] = cast.params
+            if (
+                cast.recipe.format.has_four_bits
+            ):  # a master that is never updated would be searched for ties in each pass
+                names = [name for name, param in cast.params.items() if param.holds_gradient()]
             for watch in self._starts.values():
-                watch.finish(cast.params, cast.master)
+                watch.finish(names, cast.master, cast.cast_pieces)
         if not self._backward_seen:
             self._backward_seen = True
             self._late.fetch()
@@ -146,7 +153,7 @@ class Passes:
         for statuses in self._late.read():
             if self._has_stale_seams(statuses):
                 raise RuntimeError(
-                    f"{_CHANGED}, so some weights were NaN in that pass. Change them between steps, or call "
+                    f"{_CHANGED}, so some weights were wrong in that pass. Change them between steps, or call "
                     "exchange_at_every_gather() on the handle of enable_fsdp, on every rank."
                 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -15,7 +16,7 @@ from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.exchange import STALE_SEAMS
 from mxshard.sharded.packet import EvenPacking
-from mxshard.sharded.pipeline import MasterLayout, Pipeline
+from mxshard.sharded.pipeline import CastPiece, MasterLayout, Pipeline
 
 
 class GroupCast:
@@ -25,7 +26,7 @@ class GroupCast:
         self, group: Group, params: dict[str, Param], packing: EvenPacking, recipe: Recipe, comm: Comm
     ) -> None:
         self.group, self.params, self.recipe, self.comm = group, params, recipe, comm
-        self._held, layouts = [], []
+        self._held, layouts, self._packing = [], [], packing
         for (name, param), (chunks, *_) in zip(params.items(), packing.places, strict=True):
             start, stop = chunks.bounds(comm.rank)[comm.rank :][:2].tolist()
             if stop > start:
@@ -37,20 +38,29 @@ class GroupCast:
             self.agreed = torch.zeros_like(self._pipeline.exchange.buffer)
         self.scales_end = packing.scales_end
         self.has_current_seams = False
-        # An exchange for the whole model would copy offloaded masters to the device once more.
-        self.exchanges_at_every_gather = offloaded
+        # An exchange for the whole model would copy offloaded masters to the device once more. On one rank NVFP4's
+        # exchange is free, and no status is read.
+        self.exchanges_at_every_gather = offloaded or comm.size == 1
         self._checksums: Tensor | None = None  # of the masters at the exchange
         self._exchanged: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None
 
-    def cast(self, packet: Tensor) -> None:
+    def cast(self, packet: Tensor, *, may_be_stale: bool = False) -> None:
+        """`may_be_stale` if the masters may have changed since the exchange."""
         if self._exchanged is not None:
             stream, event = self._exchanged
             if torch.cuda.current_stream(packet.device) != stream:
                 event.wait(torch.cuda.current_stream(packet.device))
-        self._pipeline.cast_with_seams(self._masters(), packet, self.agreed)
+        self._pipeline.cast_with_seams(self._masters(), packet, self.agreed, may_be_stale=may_be_stale)
         if self._checksums is not None:
             changed = (checksums(self._masters()) != self._checksums).any()
             packet[:1].bitwise_or_(changed.to(torch.uint8) * STALE_SEAMS)
+
+    def cast_pieces(self) -> dict[str, list[CastPiece]]:
+        """Of each part of each master, under the last exchange."""
+        self.cast(packet := torch.zeros(self._packing.size, dtype=torch.uint8, device=self.group.device))
+        pieces = (self._pipeline.piece_of(part, packet) for part in itertools.count())
+        places = zip(self.params, self._packing.places, strict=True)
+        return {name: list(itertools.islice(pieces, place.chunks.parts)) for name, place in places}
 
     def master(self, name: str) -> Tensor:
         return self.params[name].master()

@@ -226,7 +226,9 @@ def enable(
         skipped = choose(engine.module, [weight for weight in weights if weight.name in stepped], select, exclude)
         reason = "not in DeepSpeed's optimizer, so never gathered"
         skipped |= {weight.name: reason for weight in weights if weight.name not in stepped}
-        return policy, placed, Plan(policy, weights, skipped, engine.device)
+        planned = Plan(policy, weights, skipped, engine.device)
+        planned.check_scale_groups({each.name: each.cut.comm.group for each in placed}.get, "give them the same ranks")
+        return policy, placed, planned
 
     chosen = agree(Comm(None), check_and_choose, lambda chosen: chosen[0].facts() | chosen[2].skipped)
     handle = DeepSpeedHandle(engine, *chosen)

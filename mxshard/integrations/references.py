@@ -47,6 +47,11 @@ def cast_like(reference: nn.Module, model: Any, handle: FSDPHandle) -> FSDPHandl
         earlier.remove()
     options = dataclasses.replace(handle.policy, frozen="masters", gradients="exact", ranks_per_node=None)
     report = handle.report()
+    if report.frozen and handle.policy.frozen_recipe != handle.policy.recipe:
+        raise ValueError(
+            f'ref_model cannot be cast like a policy with frozen="{handle.policy.frozen}"; leave ref_model out, so '
+            "that the policy's own base is the reference"
+        )
     ids = {weight.name: id(weight.param) for weight in weights_of(model)}
     cast, decoded = ({ids[name] for name in names} for names in (report.cast, report.decoded))
     base = model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -57,7 +57,7 @@ class _Place(NamedTuple):
         return bool(pattern.fullmatch(self.module_name.lower())) and not self.is_in(nn.Linear)
 
 
-def _unwrapped_path(name: str) -> list[str]:
+def unwrapped_path(name: str) -> list[str]:
     return _PARAMETRIZATION.sub(r"\1", _ADAPTER_PARTS.sub("", f".{plain_name(name)}"))[1:].split(".")
 
 
@@ -80,7 +80,7 @@ class DefaultRule:
     def __init__(self, names: Iterable[str], modules: Mapping[str, nn.Module] | None = None) -> None:
         self._modules = modules or {}
         self._children: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
-        for path in map(_unwrapped_path, [*names, *self._modules]):
+        for path in map(unwrapped_path, [*names, *self._modules]):
             for depth, part in enumerate(path):
                 self._children[tuple(path[:depth])].add(part)
         self._heads: set[int] = set()
@@ -107,7 +107,7 @@ class DefaultRule:
 
     def keeps_in_fp32(self, name: str) -> bool:
         """Whether one of transformers' modules around this tensor declares that it needs FP32."""
-        return any(pattern.match(".".join(_unwrapped_path(name))) for pattern in self._fp32_patterns)
+        return any(pattern.match(".".join(unwrapped_path(name))) for pattern in self._fp32_patterns)
 
     def _read_what_transformers_declares(self, name: str, module: Any) -> None:
         # Most modules lack this method, and some parts of a composite model have one that fails.
@@ -119,7 +119,7 @@ class DefaultRule:
             self._fp32_patterns.append(re.compile(rf"{inside}(.*\.)?{mark.replace('*', '.*')}(\.|$)"))
 
     def _place(self, name: str) -> _Place:
-        path, parts = _unwrapped_path(name), plain_name(name).split(".")
+        path, parts = unwrapped_path(name), plain_name(name).split(".")
         owner_names = (".".join(parts[:length]) for length in range(len(path) - 1, len(parts)))
         return _Place(path, [self._modules[owner] for owner in owner_names if owner in self._modules])
 

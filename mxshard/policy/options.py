@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.formats.recipe import MXFP4, NVFP4, SQUARE, Recipe
 from mxshard.policy.patterns import check_patterns
 from mxshard.policy.selection import Select
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.nodes import check_ranks_per_node
+
+_FOUR_BITS = {"nvfp4": NVFP4, "mxfp4": MXFP4}
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,25 @@ class Policy:
             raise ValueError(f'gradients must be "exact" or "mxfp8"; got {self.gradients!r}')
         if self.gradients == "mxfp8" and recipe is None:
             raise ValueError('gradients="mxfp8" needs cast weights, and recipe is None; pass a recipe')
-        if self.frozen not in ("masters", "mxfp8"):
-            raise ValueError(f'frozen must be "masters" or "mxfp8"; got {self.frozen!r}')
-        if self.frozen == "mxfp8" and (recipe is None or len(recipe.planes) != 1):
-            raise ValueError(f'frozen="mxfp8" keeps one plane of a weight, and recipe is {recipe}; use mxshard.SQUARE')
+        if self.frozen not in ("masters", "mxfp8", *_FOUR_BITS):
+            raise ValueError(f'frozen must be "masters", "mxfp8", "nvfp4" or "mxfp4"; got {self.frozen!r}')
+        if self.frozen != "masters" and (recipe is None or len(recipe.planes) != 1):
+            raise ValueError(
+                f'frozen="{self.frozen}" keeps one plane of a weight, and recipe is {recipe}; use mxshard.SQUARE'
+            )
+        if (
+            recipe
+            and recipe.format.has_four_bits
+            and self.frozen not in ("masters", name := recipe.format.name.lower())
+        ):
+            raise ValueError(f'frozen is "{self.frozen}", but a model in four bits has one format; use frozen="{name}"')
         check_ranks_per_node(self.ranks_per_node)
+
+    @property
+    def frozen_recipe(self) -> Recipe:
+        """That of the weights which are held as bytes."""
+        recipe = self.recipe or SQUARE
+        return recipe if recipe.format.has_four_bits else _FOUR_BITS.get(self.frozen, recipe)
 
     def facts(self) -> dict[str, object]:
         """What all ranks must agree on. They compare the outcome of `select` and `exclude` instead of those."""
@@ -57,6 +73,10 @@ def check_compute(compute: object, recipe: Recipe | None, devices: Iterable[torc
         raise ValueError(f'compute must be "decoded", "fp8" or "auto"; got {compute!r}')
     if compute == "decoded":
         return
+    if recipe is not None and recipe.format.has_four_bits:
+        raise ValueError(
+            f'compute is "{compute}", but products of {recipe.format.name} weights are decoded; leave it out'
+        )
     if recipe is None or recipe.formats != SQUARE.formats:
         raise ValueError(f'compute="{compute}" needs one square E4M3 plane, and recipe is {recipe}; use mxshard.SQUARE')
     for device in devices:

@@ -15,18 +15,19 @@ class Report:
     Attributes:
         cast: The shape of each weight that is cast, by name.
         skipped: The reason for each parameter that is not.
-        mxfp8_bytes: What one rank's all-gathers deliver in a step, for the weights that are cast.
+        mxfp8_bytes: What one rank's all-gathers deliver in a step, for the weights that are cast, in any format.
         bf16_bytes: What they would deliver for the same weights in BF16.
         exchange_bytes: The all-reduces of seam scales in a step.
         notes: Anything in the set-up that cancels the saving.
         fp8: Under `compute="fp8"` or `"auto"`, the cast weights that are multiplied on FP8 tensor cores.
         decoded: Under those, the reason for each cast weight that is decoded all the same.
-        frozen: Under `frozen="mxfp8"`, the cast weights of which only the bytes are kept.
+        frozen: Unless `frozen` is "masters", the cast weights of which only the bytes are kept.
         gradient_bytes: The input of one rank's reduce-scatters in a step, for the weights that are cast.
         plain_gradient_bytes: What that would be without `gradients="mxfp8"`.
         replica_bytes: Under HSDP, the input of the replicas' all-reduces for those weights, which is not cast.
         paths: For each of `fp8`, how it is multiplied now, and from how many tokens under `compute="auto"`.
         node_size: Under `gradients="mxfp8"`, how many ranks of a shard group were taken to share a node; otherwise 0.
+        formats: For each cast weight that has four bits: "NVFP4" or "MXFP4".
     """
 
     cast: dict[str, tuple[int, ...]]
@@ -43,12 +44,14 @@ class Report:
     replica_bytes: int = 0
     node_size: int = 0
     paths: dict[str, str] = field(default_factory=dict)
+    formats: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"paths": {}} | state)  # an earlier release's pickle has none
+        vars(self).update({"paths": {}, "formats": {}} | state)  # an earlier release's pickle has neither
 
     def __str__(self) -> str:
-        lines = [f"Cast to MXFP8: {len(self.cast)}"]
+        counts = Counter(self.formats.get(name, "MXFP8") for name in self.cast) or {"MXFP8": 0}
+        lines = ["Cast " + ", and ".join(f"to {format}: {count}" for format, count in counts.items())]
         uses = {name: f"  {self.paths.get(name, 'FP8 GEMMs')}" for name in self.fp8} | {
             name: f"  decoded: {why}" for name, why in self.decoded.items()
         }

@@ -64,6 +64,12 @@ def check_recipe(recipe: Any) -> None:
         raise TypeError(f"recipe must be an mxshard.Recipe; got {recipe!r}")
 
 
+def check_fp8_recipe(recipe: Any) -> None:
+    check_recipe(recipe)
+    if recipe.format.has_four_bits:
+        raise ValueError(f"recipe is {recipe.format.name}, and this call is for FP8; use quantize or a ShardCaster")
+
+
 def check_int(name: str, value: Any, least: int) -> int:
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise TypeError(f"{name} must be an integer; got {value!r}")

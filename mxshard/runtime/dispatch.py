@@ -35,18 +35,20 @@ def is_eager(x: torch.Tensor) -> bool:
     )
 
 
-def operator(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
+def operator(
+    fake: Callable[..., Any], mutates: tuple[str, ...] = (), name: str = ""
+) -> Callable[[Callable[..., Any]], Any]:
     """Registers a function as `torch.ops.mxshard.<its name>`; `fake` makes its outputs without computing them.
 
     The operators have no derivative: the first argument is detached, and callers detach any other tensor.
     """
 
     def register(function: Callable[..., Any]) -> Any:
-        name = function.__name__.lstrip("_")
-        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=mutates))
-        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"mxshard::{name}", fake, lib=_LIBRARY)
-        registered = getattr(torch.ops.mxshard, name).default
+        own_name = name or function.__name__.lstrip("_")
+        _LIBRARY.define(own_name + torch.library.infer_schema(function, mutates_args=mutates))
+        _LIBRARY.impl(own_name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"mxshard::{own_name}", fake, lib=_LIBRARY)
+        registered = getattr(torch.ops.mxshard, own_name).default
 
         def call(x: torch.Tensor, *args: Any) -> Any:
             # Only a tracer needs the dispatcher, which costs as much host time as a small cast does.

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mxshard.formats.ranges import Ints, Runs, expand_ranges, offsets_of, round_up
 from mxshard.formats.recipe import Recipe
 from mxshard.sharded.exchange import Exchange, GridExchange, copier
-from mxshard.sharded.packet import Packing
+from mxshard.sharded.packet import Packing, global_scales_in
 from mxshard.sharded.plan import Cuts
 from mxshard.tensors.planes import MXTensor, Plane
 
@@ -40,11 +41,18 @@ class Assembly:
         starts, stops = cuts.patterns.starts[:, cuts.pattern], cuts.patterns.stops[:, cuts.pattern]
         packets = np.arange(len(starts))[:, None] * packing.size
         heights, widths = np.stack([stack.grid(block) for block in blocks], 1)
-        self._data_at, self._data_size = _end_to_end(np.stack([each.code_bytes(stack.numel) for each in self._formats]))
+        self._slots, self._slot_count, format = cuts.slots.tolist(), cuts.slot_count, recipe.format
+        sizes = format.code_range(0, stack.numel, stack.cols)[1]
+        self._data_at, self._data_size = _end_to_end(np.stack([sizes] * len(blocks)))
         self._scales_at, self._scales_size = _end_to_end(heights * widths)
-        first, end = np.stack([(each.code_bytes(starts), each.code_bytes(stops)) for each in self._formats], 1)
-        runs = Runs.of(packets + packing.data, self._data_at[:, None] + first, end - first)
-        self._copy_data = copier(runs, device)
+        first, end = format.code_range(starts, stops, stack.cols)
+        sources, targets = packets + packing.data, self._data_at[:, None] + first
+        # Where a cut splits a byte, each rank leaves the other's half zero. The high halves are added afterwards.
+        splits = (starts % stack.cols % 2 == 1) & format.has_four_bits
+        self._copy_data = copier(Runs.of(sources + splits, targets + splits, end - first - splits), device)
+        self._high_halves = None
+        if splits.any():
+            self._high_halves = [torch.from_numpy(each[0][splits]).to(device) for each in (sources, targets)]
         if isinstance(exchange, GridExchange):
             runs = _unpadding(exchange, heights, widths, self._scales_at)
         else:
@@ -56,15 +64,28 @@ class Assembly:
     def __call__(self, packets: Tensor) -> list[MXTensor]:
         data, scales = packets.new_empty(self._data_size), packets.new_empty(self._scales_size)
         self._copy_data(packets, data)
+        if self._high_halves is not None:
+            sources, targets = self._high_halves
+            data[targets] |= packets[sources]
         self._copy_scales(self._exchange.scales(packets), scales)
         data, scales = data.view(self._formats[0].element), scales.view(self._formats[0].scale)
+        global_scales: list[Tensor | None] = [None] * len(self._shapes)
+        if self._formats[0].has_global_scale:
+            every = global_scales_in(packets, self._slot_count).clone()
+            global_scales = [
+                view_at(every, slot, shape[:-2]) for slot, shape in zip(self._slots, self._shapes, strict=True)
+            ]
         weights: list[dict[str, Plane]] = [{} for _ in self._shapes]
         for format, data_at, scales_at in zip(self._formats, self._data_at, self._scales_at, strict=True):
-            for planes, shape, start, first in zip(
-                weights, self._shapes, data_at.tolist(), scales_at.tolist(), strict=True
+            for planes, shape, start, first, global_scale in zip(
+                weights, self._shapes, data_at.tolist(), scales_at.tolist(), global_scales, strict=True
             ):
-                grid = view_at(scales, first, format.scale_shape(shape))
-                planes[format.kind] = Plane(view_at(data, start, shape), grid, format.kind)
+                codes, grid = (
+                    view_at(data, start, format.code_shape(shape)),
+                    view_at(scales, first, format.scale_shape(shape)),
+                )
+                has_odd_cols = format.has_four_bits and shape[-1] % 2 == 1
+                planes[format.kind] = Plane(codes, grid, format.kind, global_scale, has_odd_cols)
         return [MXTensor(**planes) for planes in weights]
 
 

@@ -17,7 +17,7 @@ from mxshard.runtime.dispatch import never_traced
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.assembly import Assembly
 from mxshard.sharded.packet import pack_tightly
-from mxshard.sharded.pipeline import FirstPass, MasterLayout, Pipeline
+from mxshard.sharded.pipeline import CastPiece, FirstPass, MasterLayout, Pipeline
 from mxshard.sharded.shards import Shard, agree_on_cuts
 from mxshard.tensors.planes import MXTensor
 
@@ -27,15 +27,18 @@ class Fragment:
     """This rank's part of one plane.
 
     Attributes:
-        data: Flat FP8, one element for each of the master's.
-        scales: `float8_e8m0fnu`: the rows of the plane's compact scales that the shard touches, with all leading
+        data: Flat FP8, one element for each of the master's. With four bits, the plane's bytes that the shard
+            touches; the half of a byte that another rank holds is zero.
+        scales: The rows of the plane's compact scales that the shard touches, with all leading
             dimensions flattened into rows. Entries of blocks that the rank has no part in may be zero.
         first_row: The row of the compact scales that `scales` starts at.
+        global_scale: For NVFP4, that of each of the weight's matrices.
     """
 
     data: Tensor
     scales: Tensor
     first_row: int
+    global_scale: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +51,7 @@ class MXShard:
 
 
 class ShardCaster:
-    """Casts flat shards of many weights to exactly the MXFP8 bytes of the uncut weights.
+    """Casts flat shards of many weights to exactly the bytes of the uncut weights.
 
     Construction, `cast` and `gather` are collective: every rank of `group` makes the same calls, and lists the same
     weights in the same order.
@@ -58,6 +61,7 @@ class ShardCaster:
         recipe: What to cast to.
         group: The ranks that share the weights. By default all ranks, or this process if there is no process group.
         exchange: "seams" all-reduces only the scales of blocks that a cut crosses; "grids" the whole padded grids.
+            NVFP4 takes the first, and its global scales travel in the same all-reduce.
     """
 
     def __init__(
@@ -86,7 +90,7 @@ class ShardCaster:
     @property
     def exchange_bytes(self) -> int:
         """The size of the all-reduce in each `cast`. Zero means that there is none."""
-        return self.pipeline.exchange.buffer.numel() * (self.pipeline.comm.size > 1)
+        return self.pipeline.exchange.buffer.nbytes * (self.pipeline.comm.size > 1)
 
     @property
     def gather_bytes(self) -> int:
@@ -132,6 +136,10 @@ class ShardCaster:
         self._set_valid(True)
         return list(self._fragments)
 
+    def piece_of(self, weight: int) -> CastPiece:
+        """In the last cast."""
+        return self.pipeline.piece_of(weight, self._packet)
+
     def _set_valid(self, valid: bool) -> None:
         if valid != self._valid:
             self._packet[:1].fill_(valid)
@@ -144,8 +152,9 @@ class ShardCaster:
     def _views(self, weight: int) -> MXShard:
         pipeline, fragments = self.pipeline, {}
         scales = pipeline.exchange.scales(self._packet)
-        for format, codes, grid, first in pipeline.offsets.parts_of(pipeline.plan, weight, self._packet, scales):
-            fragments[format.kind] = Fragment(codes.view(format.element), grid.view(format.scale), first)
+        for format, codes, grid, first, flat in pipeline.offsets.parts_of(pipeline.plan, weight, self._packet, scales):
+            global_scale = None if flat is None else flat.view(self._cuts.shapes[weight][:-2])
+            fragments[format.kind] = Fragment(codes.view(format.element), grid.view(format.scale), first, global_scale)
         return MXShard(**fragments)
 
     @functools.cached_property

@@ -1,6 +1,6 @@
-"""The two ways in which ranks all-reduce the scales of the blocks they share.
+"""The ways in which ranks all-reduce the scales of the blocks they share.
 
-Both reduce amax as E8M0 bytes: these are monotone in amax, with NaN on top, so their MAX is the byte of the MAX.
+MX formats reduce amax as E8M0 bytes: these are monotone in amax, with NaN on top, so their MAX is the byte of the MAX.
 """
 
 from __future__ import annotations
@@ -39,9 +39,10 @@ class Exchange:
     buffer: Tensor
     origin: Ints  # [planes, weights] where grid row 0 would lie in `scales(packet)`
     pitch: Ints  # [planes, weights] bytes from one grid row to the next
+    amax_places: Ints = None  # for NVFP4, [weights, 7]: the slot of a weight's first matrix, and its runs of seams
 
     def scales(self, packet: Tensor) -> Tensor:
-        return self.buffer
+        return packet
 
     def send(self, packet: Tensor) -> None:
         pass
@@ -60,6 +61,24 @@ class GridExchange(Exchange):
         self.origin = offsets_of(sizes.ravel()).reshape(sizes.shape)
         self.buffer = torch.zeros(int(sizes.sum()), dtype=torch.uint8, device=device)
 
+    def scales(self, packet: Tensor) -> Tensor:
+        return self.buffer
+
+
+class AmaxExchange(Exchange):
+    """NVFP4's. No scale is known before a matrix's amax is, so the seams travel as amax too, after the matrices'.
+
+    The cast's stages read and write `buffer` themselves. Scales live in the packet, at `places`.
+    """
+
+    def __init__(self, plan: Plan, places: Ints, device: torch.device) -> None:
+        self.pitch = plan.stack.grid(plan.formats[0].block)[1][None]
+        self.origin = places - plan.first_row * self.pitch
+        ((entry, slot, length, total),) = plan.seams
+        runs = np.stack([entry, plan.slot_count + slot, length], 1).reshape(6, -1)
+        self.amax_places = np.vstack([plan.slots, runs]).T
+        self.buffer = torch.zeros(plan.slot_count + total, dtype=torch.int32, device=device)
+
 
 class SeamExchange(Exchange):
     """Reduces only the entries that a cut crosses. Scales live in the packet, at `places`, and travel with it."""
@@ -73,9 +92,6 @@ class SeamExchange(Exchange):
         self._runs = runs = Runs(*np.unique(np.stack(runs), axis=1))
         self._send, self._receive = copier(runs, device), copier(Runs(runs.target, runs.source, runs.length), device)
         self.buffer = torch.zeros(int(total.sum()), dtype=torch.uint8, device=device)
-
-    def scales(self, packet: Tensor) -> Tensor:
-        return packet
 
     def send(self, packet: Tensor) -> None:
         self._send(packet, self.buffer)

@@ -20,6 +20,7 @@ from mxshard.kernels import gradients as gradients_kernel
 from mxshard.kernels.gradients import Run
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.tensors import reference
+from mxshard.tensors.windows import WINDOW
 
 
 class Piece(NamedTuple):
@@ -52,11 +53,11 @@ class PartLayout:
         elements = sum(round_up(each.stop - each.start, ROW_BLOCK) for each in cast)
         self.packet_size = round_up(ROW_FORMAT.nbytes((1, elements)), 16)
         self.runs: list[Run] = []
-        codes_at, scales_at = 0, ROW_FORMAT.code_bytes(elements)
+        codes_at, scales_at = 0, elements
         for each in cast:
             self.runs.append(Run(each.start, each.stop - each.start, codes_at, scales_at))
             blocks = ceil_div(each.stop - each.start, ROW_BLOCK)
-            codes_at, scales_at = codes_at + ROW_FORMAT.code_bytes(blocks * ROW_BLOCK), scales_at + blocks
+            codes_at, scales_at = codes_at + blocks * ROW_BLOCK, scales_at + blocks
 
 
 def cast_parts(parts: Tensor, own: int, layout: PartLayout) -> Tensor:
@@ -102,12 +103,11 @@ def sum_parts(
 
 def _windows(layout: PartLayout) -> Iterator[tuple[slice, slice, slice]]:
     """The elements, codes and scales of the runs, in pieces that stay in the cache."""
-    code_bytes = ROW_FORMAT.code_bytes
     for start, length, codes_at, scales_at in layout.runs:
-        for low in range(0, length, reference.WINDOW):
-            high = min(low + reference.WINDOW, length)
+        for low in range(0, length, WINDOW):
+            high = min(low + WINDOW, length)
             yield (
                 slice(start + low, start + high),
-                slice(codes_at + code_bytes(low), codes_at + code_bytes(round_up(high, ROW_BLOCK))),
+                slice(codes_at + low, codes_at + round_up(high, ROW_BLOCK)),
                 slice(scales_at + low // ROW_BLOCK, scales_at + ceil_div(high, ROW_BLOCK)),
             )

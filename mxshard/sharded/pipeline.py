@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxshard.formats.format import NAN_BYTE
+from mxshard.formats.blocks import Stack
+from mxshard.formats.format import NAN_BYTE, PlanePart
 from mxshard.formats.recipe import Recipe
 from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.runtime.profiling import profiled
-from mxshard.sharded.exchange import Exchange, GridExchange, SeamExchange
-from mxshard.sharded.packet import Packing
+from mxshard.sharded.exchange import STALE_SEAMS, AmaxExchange, Exchange, GridExchange, SeamExchange
+from mxshard.sharded.packet import Packing, global_scales_in
 from mxshard.sharded.plan import Cuts, Plan
 from mxshard.sharded.stages import OutputOffsets, Stage, Stages, TorchStages, TritonStages
+from mxshard.tensors.ops import fill_global_scales
 
 # Runs once the masters are known to be valid. It may return stages to replace those that read each element
 # first, and these may update the masters as they go.
@@ -56,6 +58,14 @@ class MasterLayout(NamedTuple):
             raise ValueError(
                 f"{self.name} now has {master.numel()} elements, not {self.length}; restore it, or plan the cast again"
             )
+
+
+class CastPiece(NamedTuple):
+    """Where a shard lies in its weight, and what it was cast to."""
+
+    stack: Stack
+    start: int
+    part: PlanePart
 
 
 @functools.cache
@@ -108,10 +118,13 @@ class Pipeline:
         self.comm, self.recipe, self.device = comm, recipe, device
         self._layouts, self._offloaded = layouts, offloaded
         self.plan = plan = Plan(cuts, comm.rank, recipe.formats, exchange)
+        self._has_global_scales = recipe.format.has_global_scale
+        of_seams = AmaxExchange if self._has_global_scales else SeamExchange
         self.exchange: Exchange = (
-            SeamExchange(plan, packing.scales[:, 0], device) if exchange == "seams" else GridExchange(plan, device)
+            of_seams(plan, packing.scales[:, 0], device) if exchange == "seams" else GridExchange(plan, device)
         )
-        self.offsets = OutputOffsets(packing.data[:, 0], self.exchange.origin, self.exchange.pitch)
+        places = self.exchange.origin, self.exchange.pitch, self.exchange.amax_places
+        self.offsets = OutputOffsets(packing.data[:, 0], *places)
         self._stages: Stages = (
             TritonStages(plan, self.offsets, recipe, device)
             if uses_triton(device)
@@ -158,16 +171,18 @@ class Pipeline:
             masters = self.bind(masters)
         except (TypeError, ValueError):
             return False  # the second half raises the same error, and tells the other ranks
-        self._stages.run(Stage.MEASURE, scratch, scratch)
-        self.exchange.send(scratch)
+        if self._has_global_scales:
+            self._measure_amax(self._stages, scratch, self.exchange.buffer)
+        else:
+            self._stages.run(Stage.MEASURE, scratch, scratch)
+            self.exchange.send(scratch)
         return True
 
-    def cast_with_seams(self, masters: Sequence[Tensor], packet: Tensor, agreed: Tensor) -> None:
+    def cast_with_seams(self, masters: Sequence[Tensor], packet: Tensor, agreed: Tensor, *, may_be_stale: bool) -> None:
         """The second half, given the maximum of all ranks' scales. It may be repeated, and makes no collective.
 
         The packet's first byte is its status. If a master is invalid, the packet is all NaN and this raises.
         """
-        assert isinstance(self.exchange, SeamExchange)
         with profiled("cast"):
             try:
                 masters = self.bind(masters)
@@ -175,14 +190,43 @@ class Pipeline:
                 packet.fill_(NAN_BYTE)
                 raise
             packet[:1].zero_()
+            if self._has_global_scales:
+                if may_be_stale:
+                    self._measure_amax(self._stages, packet, now := torch.empty_like(agreed))
+                    packet[:1].masked_fill_((now != self.exchange.buffer).any(), STALE_SEAMS)
+                self._cast_under_amax(packet, agreed)
+                return
+            assert isinstance(self.exchange, SeamExchange)
             self._stages.run(Stage.FUSED, packet, packet)
             if len(agreed):
                 self._stages.run(Stage.MEASURE, packet, packet)
                 self.exchange.adopt(packet, agreed)
                 self._stages.run(Stage.APPLY, packet, packet)
 
+    def piece_of(self, weight: int, packet: Tensor) -> CastPiece:
+        """In the first plane of a packet that a cast has filled."""
+        part = next(self.offsets.parts_of(self.plan, weight, packet, self.exchange.scales(packet)))
+        return CastPiece(self.plan.stack.pick(weight), int(self.plan.start[weight]), part)
+
+    @staticmethod
+    def _measure_amax(stages: Stages, packet: Tensor, amax: Tensor) -> None:
+        amax.zero_()
+        stages.run(Stage.MEASURE, packet, packet, amax)
+        stages.run(Stage.SCAN, packet, packet, amax)
+
+    def _cast_under_amax(self, packet: Tensor, amax: Tensor) -> None:
+        fill_global_scales(amax, global_scales_in(packet, self.plan.slot_count))
+        self._stages.run(Stage.FUSED, packet, packet, amax)
+        self._stages.run(Stage.APPLY, packet, packet, amax)
+
     def _run(self, packet: Tensor, first_stages: Stages) -> None:
         exchange = self.exchange
+        if self._has_global_scales:  # nothing can be cast before the exchange, and so nothing hides it
+            self._measure_amax(first_stages, packet, exchange.buffer)
+            with profiled("exchange"):
+                self.comm.max(exchange.buffer)
+            self._cast_under_amax(packet, exchange.buffer)
+            return
         scales = exchange.scales(packet)
 
         def cast_interiors() -> None:
@@ -206,5 +250,5 @@ class Pipeline:
 
     def _join_exchange_without_casting(self) -> None:
         """Sends the scale of NaN, so the blocks that other ranks share with this one decode to NaN."""
-        if self.exchange.buffer.numel():
-            self.comm.max(self.exchange.buffer.fill_(NAN_BYTE))
+        if (buffer := self.exchange.buffer).numel():
+            self.comm.max(buffer.fill_(torch.iinfo(buffer.dtype).max))

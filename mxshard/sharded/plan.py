@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +20,25 @@ class Patterns(NamedTuple):
     points: Ints  # [ranks + 1, patterns] the starts in that order, and the end of the weight
 
 
-class Cuts:
-    """Who owns what, given that rank r holds elements [starts[r, w], stops[r, w]) of weight w."""
+def global_slots(matrices: Ints, scale_groups: Sequence[Hashable] | None) -> Ints:
+    """Where each weight's matrices start among NVFP4's global scales. Those of one named group share them."""
+    first: dict[Hashable, int] = {}
+    groups = enumerate(scale_groups or [None] * len(matrices))
+    leaders = np.array([index if group is None else first.setdefault(group, index) for index, group in groups])
+    return offsets_of(matrices * (leaders == np.arange(len(leaders))))[leaders]
 
-    def __init__(self, shapes: Sequence[Sequence[int]], starts: Ints, stops: Ints) -> None:
+
+class Cuts:
+    """Who owns what, given that rank r holds elements [starts[r, w], stops[r, w]) of weight w.
+
+    `slots` are as from `global_slots`. By default, no weights share a global scale.
+    """
+
+    def __init__(self, shapes: Sequence[Sequence[int]], starts: Ints, stops: Ints, slots: Ints = None) -> None:
         self.shapes = [tuple(shape) for shape in shapes]
         self.stack = Stack.of_many(shapes)
+        self.slots = offsets_of(self.stack.matrices) if slots is None else slots
+        self.slot_count = int((self.slots + self.stack.matrices).max())
         # Layers repeat, so work over all ranks is done once for each pattern: a shape, cut in one way.
         seen: dict[tuple[object, ...], int] = {}
         keys = zip(self.shapes, map(np.ndarray.tobytes, starts.T), map(np.ndarray.tobytes, stops.T), strict=True)
@@ -95,7 +108,7 @@ class Plan:
     """
 
     def __init__(self, cuts: Cuts, rank: int, formats: Sequence[Format], exchange: str) -> None:
-        self.stack, self.formats = cuts.stack, formats
+        self.stack, self.formats, self.slots, self.slot_count = cuts.stack, formats, cuts.slots, cuts.slot_count
         self.start, self.stop = cuts.patterns.starts[rank, cuts.pattern], cuts.patterns.stops[rank, cuts.pattern]
         self.owned: list[int] = np.flatnonzero(self.stop > self.start).tolist()
         touched = [self.stack.grid_rows(self.start, self.stop, format.block) for format in formats]

@@ -1,4 +1,4 @@
-"""The three passes of a sharded cast over all of a rank's shards, in torch and in Triton."""
+"""The passes of a sharded cast over all of a rank's shards, in torch and in Triton."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from mxshard.kernels import cast_many
 from mxshard.kernels.launcher import DTYPES, Prepared, format_of
 from mxshard.kernels.skew import OVERREAD
 from mxshard.kernels.tiling import Rows, Tiling, extent, is_odd_cut, tile_shape, tiling
+from mxshard.sharded.packet import global_scales_in
 from mxshard.sharded.plan import Plan
 from mxshard.tensors import reference
 
@@ -25,14 +26,15 @@ _FEW_TILES = 1024  # about one wave of a large GPU: a second launch would cost m
 
 
 class Stage(enum.Enum):
-    """Each is (measures its own scales, writes data)."""
+    """Each is (measures its own scales, writes data, is for heads and tails)."""
 
-    MEASURE = True, False  # heads and tails, before the exchange
-    FUSED = True, True  # interiors
-    APPLY = False, True  # heads and tails, after it
+    MEASURE = True, False, True  # before the exchange
+    SCAN = True, False, False  # the same for interiors, which only NVFP4's global scales need
+    FUSED = True, True, False
+    APPLY = False, True, True  # after the exchange
 
     def ranges(self, plan: Plan) -> list[tuple[Ints, Ints]]:
-        return plan.interior if self is Stage.FUSED else plan.edges
+        return plan.edges if self.value[2] else plan.interior
 
 
 class _Access(enum.IntEnum):
@@ -45,20 +47,24 @@ class _Access(enum.IntEnum):
 
 
 class OutputOffsets(NamedTuple):
-    """Where the outputs go, each [planes, weights]."""
+    """Where the outputs go. The first three are [planes, weights]."""
 
     data: Ints  # of the shard's first element, in the packet
     origin: Ints  # of grid row 0, in the scales
     pitch: Ints
+    amax_places: Ints = None  # as in `Exchange`
 
     def parts_of(self, plan: Plan, weight: int, packet: Tensor, scales: Tensor) -> Iterator[PlanePart]:
         """Views of one shard's part of each plane."""
-        stack, length = plan.stack.pick(weight), int(plan.stop[weight] - plan.start[weight])
-        places = zip(*(field[:, weight].tolist() for field in (*self, plan.first_row, plan.end_row)), strict=True)
+        stack, global_scale = plan.stack.pick(weight), None
+        low, high = plan.formats[0].code_range(int(plan.start[weight]), int(plan.stop[weight]), stack.cols)
+        if self.amax_places is not None:
+            global_scale = global_scales_in(packet, plan.slot_count)[int(plan.slots[weight]) :][: stack.matrices]
+        places = zip(*(field[:, weight].tolist() for field in (*self[:3], plan.first_row, plan.end_row)), strict=True)
         for format, (data, origin, pitch, first, end) in zip(plan.formats, places, strict=True):
             grid = scales[origin + first * pitch : origin + end * pitch].view(-1, pitch)
-            codes = packet[data : data + format.code_bytes(length)]
-            yield PlanePart(format, codes, grid[:, : stack.grid(format.block)[1]], first)
+            codes = packet[data : data + high - low]
+            yield PlanePart(format, codes, grid[:, : stack.grid(format.block)[1]], first, global_scale)
 
 
 class TorchStages:
@@ -69,21 +75,27 @@ class TorchStages:
         """Sets the checked, flat masters of `plan.owned`. The caller keeps them alive."""
         self._masters = masters
 
-    def run(self, stage: Stage, packet: Tensor, scales: Tensor) -> None:
-        plan, (measure, write) = self._plan, stage.value
+    def run(self, stage: Stage, packet: Tensor, scales: Tensor, amax: Tensor | None = None) -> None:
+        """`amax` is NVFP4's, laid out as the buffer of its exchange."""
+        plan, recipe, (measure, write, _) = self._plan, self._recipe, stage.value
         for starts, stops in stage.ranges(plan):
             for weight, master in zip(plan.owned, self._masters, strict=True):
-                start, stop = int(starts[weight]), int(stops[weight])
+                start, stop, origin = int(starts[weight]), int(stops[weight]), int(plan.start[weight])
                 if start == stop:
                     continue
-                low, high = start - plan.start[weight], stop - plan.start[weight]
+                part, stack, seams = master[start - origin : stop - origin], plan.stack.pick(weight), []
+                if amax is not None:
+                    slot, *runs = self._offsets.amax_places[weight].tolist()
+                    seams = [(entry, amax[at : at + length]) for entry, at, length in (runs[:3], runs[3:]) if length]
+                    if not write:
+                        reference.raise_amax(part, stack, start, recipe, amax[slot:], seams)
+                        continue
+                low, high = recipe.format.code_range(start, stop, stack.cols)
+                skipped = recipe.format.code_range(origin, origin, stack.cols)[0]
                 whole = self._offsets.parts_of(plan, weight, packet, scales)
-                targets = [
-                    PlanePart(format, codes[format.code_bytes(low) : format.code_bytes(high)], grid, first)
-                    for format, codes, grid, first in whole
-                ]
-                stack = plan.stack.pick(weight)
-                reference.cast(master[low:high], stack, start, targets, self._recipe, measure=measure, write=write)
+                targets = [each._replace(data=each.data[low - skipped : high - skipped]) for each in whole]
+                measures = measure or amax is not None
+                reference.cast(part, stack, start, targets, recipe, measure=measures, write=write, seams=seams)
 
 
 class TritonStages:
@@ -99,10 +111,17 @@ class TritonStages:
         self._start, self._stop = plan.start[plan.owned], plan.stop[plan.owned]
         jobs = np.zeros((len(plan.owned), cast_many.FIELDS.value), dtype=np.int64)
         jobs[:, :6] = np.stack(extent(self._stack, self._start, self._stop), 1)
-        for format, data, origin, pitch in zip(plan.formats, *offsets, strict=True):
+        self._four_bits = recipe.format.has_four_bits
+        self._tile = tile_shape(self.job, self._four_bits)
+        self._stages = [stage for stage in Stage if stage is not Stage.SCAN or recipe.format.has_global_scale]
+        for format, data, origin, pitch in zip(plan.formats, *offsets[:3], strict=True):
             field = cast_many.FIRST_PLANE.value + cast_many.PLANE_FIELDS.value * list(BLOCKS).index(format.kind)
-            jobs[:, field : field + 3] = np.stack([data - format.code_bytes(plan.start), origin, pitch], 1)[plan.owned]
-            assert not (jobs[:, field] % 16 * (self._stack.cols % 16 == 0)).any(), "regular tiles need aligned stores"
+            first = format.code_range(plan.start, plan.stop, plan.stack.cols)[0]
+            jobs[:, field : field + 3] = np.stack([data - first, origin, pitch], 1)[plan.owned]
+            skews = jobs[:, field] % format.row_bytes(16)
+            assert not skews[self._stack.cols % 16 == 0].any(), "regular tiles need aligned stores"
+        if offsets.amax_places is not None:
+            jobs[:, cast_many.FIRST_SLOT.value :][:, :7] = offsets.amax_places[plan.owned]
         self._jobs = torch.from_numpy(jobs).to(device)
         self._masters = torch.zeros(len(jobs), dtype=torch.int64, device=device)
         self._addresses: list[int] | None = None
@@ -114,9 +133,9 @@ class TritonStages:
         origins = self._point_at(masters)
         self._choose_schedule([master.dtype for master in masters], aligned=origins % 16 == 0)
 
-    def run(self, stage: Stage, packet: Tensor, scales: Tensor) -> None:
+    def run(self, stage: Stage, packet: Tensor, scales: Tensor, amax: Tensor | None = None) -> None:
         for launch in self._schedule[stage]:
-            launch(packet, scales)
+            launch(packet, scales, amax)
 
     def _origins(self, shards: Sequence[Tensor]) -> Ints:
         """The address that element 0 of each weight would have."""
@@ -141,17 +160,20 @@ class TritonStages:
         if key not in self._schedules:
             edges, interior = (self._work(stage, kinds, aligned) for stage in (Stage.MEASURE, Stage.FUSED))
             self._schedules[key] = {
-                stage: [self._prepare(stage, *part) for part in (interior if stage is Stage.FUSED else edges)]
-                for stage in Stage
+                stage: [self._prepare(stage, *part) for part in (edges if stage.value[2] else interior)]
+                for stage in self._stages
             }
         self._schedule = self._schedules[key]
 
     def _prepare(self, stage: Stage, work: Tensor, dtype: torch.dtype, tiles: Tiling) -> Prepared:
-        (measure, write), tables = stage.value, (work, self._jobs, self._masters, *self._extra)
+        if stage is Stage.SCAN:  # so that the cache holds what the cast reads first
+            work = work.flip(0)
+        (measure, write, seams), tables = stage.value, (work, self._jobs, self._masters, *self._extra)
         constants = {
             "DTYPE": DTYPES[dtype],
             "MEASURE": measure,
             "WRITE": write,
+            "SEAMS": seams,
             "FORMAT": self._format,
             "TILING": tiles,
         }
@@ -159,11 +181,11 @@ class TritonStages:
 
     def _work(self, stage: Stage, kinds: Ints, aligned: Ints) -> list[tuple[Tensor, torch.dtype, Tiling]]:
         """The stage's tiles, in one table for each kernel variant."""
-        stack, owned, block = self._stack, self._plan.owned, tile_shape(self.job)
+        stack, owned, block = self._stack, self._plan.owned, self._tile
         spans = [stack.span(start[owned], stop[owned], block) for start, stop in stage.ranges(self._plan)]
         weight, tile = np.hstack([expand_ranges(*span) for span in spans])
         access = self._access(weight, tile, aligned)
-        if stage is not Stage.FUSED:  # see `Rows.RAGGED`
+        if stage is not Stage.FUSED or self._four_bits:  # see `Rows.RAGGED`
             access[access == _Access.RAGGED] = _Access.IRREGULAR
         if 0 < len(access) < _FEW_TILES and access.min() != access.max():
             access[:] = _Access.UNALIGNED_INPUT if access.max() == _Access.UNALIGNED_INPUT else _Access.IRREGULAR
@@ -175,14 +197,13 @@ class TritonStages:
             kind, level = divmod(variant, len(_Access))
             table = torch.from_numpy(work[variants == variant]).to(self._device)
             rows = {_Access.RAGGED: Rows.RAGGED, _Access.IRREGULAR: Rows.ANY}.get(_Access(level), Rows.REGULAR)
-            parts.append(
-                (table, INPUTS[kind], tiling(self.job, rows, level == _Access.ALIGNED, True, self.skews_loads))
-            )
+            tiles = tiling(self.job, self._four_bits, rows, level == _Access.ALIGNED, True, self.skews_loads)
+            parts.append((table, INPUTS[kind], tiles))
         return parts
 
     def _access(self, weight: Ints, tile: Ints, aligned: Ints) -> Ints:
         """The `_Access` that each tile needs."""
-        stack, block = self._stack, tile_shape(self.job)
+        stack, block = self._stack, self._tile
 
         def holds(element: Ints) -> Ints:
             return tile == stack.span(element, element + 1, block)[0][weight]

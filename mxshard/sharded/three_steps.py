@@ -15,7 +15,7 @@ from mxshard.formats.format import FORMATS, Format, PlanePart
 from mxshard.formats.recipe import DEFAULT, Recipe
 from mxshard.kernels import amax as amax_kernel
 from mxshard.runtime.agreement import agree_through_store
-from mxshard.runtime.checks import check_dtype, check_int, check_offset, check_recipe, check_sides, check_tensor
+from mxshard.runtime.checks import check_dtype, check_fp8_recipe, check_int, check_offset, check_sides, check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.dispatch import never_traced, uses_triton
 from mxshard.tensors import ops, reference
@@ -81,7 +81,7 @@ def partial_amax(
     for plane, grid in grids.items():
         _check_grid(f"amax_{plane}", grid, (shard.dtype,), shard, stack, plane)
     for plane, grid in grids.items():
-        if shard.numel() < stack.numel or grid.shape != stack.grid(FORMATS[plane, DEFAULT.element].block):
+        if shard.numel() < stack.numel or grid.shape != stack.grid(FORMATS[plane, DEFAULT.element, False].block):
             grid.zero_()
     (amax_kernel if uses_triton(shard.device) else reference).partial_amax(shard.detach(), stack, start, grids)
 
@@ -122,7 +122,7 @@ def all_reduce_amax(
 def compute_scales(amax: Tensor, recipe: Recipe = DEFAULT) -> Tensor:
     """The E8M0 scale of each amax, as uint8 in the same shape."""
     check_tensor("amax", amax)
-    check_recipe(recipe)
+    check_fp8_recipe(recipe)
     return (amax_kernel if uses_triton(amax.device) else reference).scale_bytes(amax.detach(), recipe)
 
 
@@ -149,7 +149,7 @@ def partial_cast(
     if recipe is None:
         e5m2 = any(getattr(out, "dtype", None) == _E5M2.element for _, out, _ in given)
         recipe = _E5M2 if e5m2 else DEFAULT
-    check_recipe(recipe)
+    check_fp8_recipe(recipe)
     targets = []
     for plane, out, scale in given:
         if out is None:
@@ -157,7 +157,7 @@ def partial_cast(
         check_tensor(f"out_{plane}", out, (torch.uint8, recipe.element), shard.device)
         if out.shape != shard.shape:
             raise ValueError(f"out_{plane} has shape {tuple(out.shape)}; give it the shard's, {tuple(shard.shape)}")
-        format = FORMATS[plane, recipe.element]
+        format = FORMATS[plane, recipe.element, False]
         _check_grid(f"scale_{plane}", scale, (torch.uint8, format.scale), shard, stack, plane)
         assert scale is not None
         targets.append(PlanePart(format, out.view(torch.uint8), scale.view(torch.uint8)))

@@ -20,7 +20,7 @@ from mxshard.kernels.unpack import BOUND, LARGEST_FIELDS, PARTS, GatheredStack
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.assembly import view_at
-from mxshard.sharded.packet import ChunkPlace
+from mxshard.sharded.packet import ChunkPlace, global_scales_in
 from mxshard.tensors.operands import largest_scale, shift_weights
 from mxshard.tensors.planes import Plane
 
@@ -57,9 +57,7 @@ class Unpacker:
         self.size = 0
         for place in places:
             count = math.prod(place.chunks.shape)
-            scales_at = self.size + round_up(
-                SQUARE_FORMAT.code_bytes(count) if self._keeps_planes else count, _ALIGNMENT
-            )
+            scales_at = self.size + round_up(count, _ALIGNMENT)
             self.slots.append(Slot(self.size, scales_at))
             scales = math.prod(SQUARE_FORMAT.scale_shape(place.chunks.shape)) if self._keeps_planes else 0
             self.size = scales_at + round_up(scales, _ALIGNMENT)
@@ -138,12 +136,14 @@ class Unpacker:
         (format,), planes = recipe.formats, {}
         for index, (place, slot) in enumerate(zip(self._places, self.slots, strict=True)):
             data, scales = _assemble(packets, place, format)
-            elements = view_at(out, slot.elements, data.shape)
+            shape = place.chunks.shape
+            elements = view_at(out, slot.elements, shape)
             if self._keeps_planes:
                 elements.copy_(data)
                 view_at(out, slot.scales, scales.shape).copy_(scales)
             else:
-                Plane.of_bytes(data, scales, format).decode_into(elements)
+                global_scale = global_scales_of(place, packets[0], format)
+                Plane.of_bytes(data, scales, format, global_scale, shape[-1]).decode_into(elements)
             if self._largest is not None:
                 planes[index] = data, scales, largest_scale(scales)
                 self._largest[index, PARTS.value] = planes[index][2]
@@ -183,6 +183,7 @@ def _jobs(place: ChunkPlace, slot: Slot, packet_size: int) -> Iterator[GatheredS
         out=slot.elements,
         out_cols=cols,
         out_scales=slot.scales,
+        global_scales=place.global_scales,
     )
     if not chunks.by_columns:
         yield whole
@@ -198,22 +199,33 @@ def _jobs(place: ChunkPlace, slot: Slot, packet_size: int) -> Iterator[GatheredS
         )
 
 
+def global_scales_of(place: ChunkPlace, packet: Tensor, format: Format) -> Tensor | None:
+    stack = place.chunks.shape[:-2]
+    return (
+        global_scales_in(packet, math.prod(stack), place.global_scales).view(stack) if format.has_global_scale else None
+    )
+
+
 def _assemble(packets: Tensor, place: ChunkPlace, format: Format) -> tuple[Tensor, Tensor]:
     """One weight's data and compact scales, as bytes."""
     chunks, block = place.chunks, format.block
     holders = list(filter(chunks.length_on, range(chunks.ranks)))
     if chunks.by_columns:
-        data = [view_at(packets[rank], place.data, chunks.part_shape(rank)) for rank in holders]
+        data = [view_at(packets[rank], place.data, format.code_shape(chunks.part_shape(rank))) for rank in holders]
         grids = [view_at(packets[rank], place.scales, format.scale_shape(chunks.part_shape(rank))) for rank in holders]
         return torch.cat(data, -1), torch.cat(grids, -1)
     stack, bounds = Stack.of(chunks.part_shape(0)), chunks.bounds(0).tolist()
     height, width = stack.grid(block)
-    elements, scales = packets.new_empty(chunks.parts, stack.numel), packets.new_empty(chunks.parts, height * width)
+    elements = packets.new_empty(chunks.parts, math.prod(format.code_shape(stack)))
+    scales = packets.new_empty(chunks.parts, height * width)
     for rank in holders:
         start, stop = bounds[rank : rank + 2]
-        elements[:, start:stop] = view_at(packets[rank], place.data, (chunks.parts, chunks.elements))[:, : stop - start]
+        first, end = format.code_range(start, stop, stack.cols)
+        elements[:, first:end] = view_at(packets[rank], place.data, (chunks.parts, place.data_in_part))[
+            :, : end - first
+        ]
         low, high = (row * width for row in stack.grid_rows(start, stop, block))
         scales[:, low:high] = view_at(packets[rank], place.scales, (chunks.parts, place.scales_in_part))[
             :, : high - low
         ]
-    return elements.view(chunks.shape), scales.view(format.scale_shape(chunks.shape))
+    return elements.view(format.code_shape(chunks.shape)), scales.view(format.scale_shape(chunks.shape))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import warnings
 import zlib
@@ -12,11 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mxshard.formats.blocks import BAND
+from mxshard.formats.format import E2M1, E4M3
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.policy.selection import choose, weights_of
 from mxshard.runtime.checks import check_int, check_recipe
 from mxshard.sources.view import Source, view_of
+from mxshard.tensors import reference
 from mxshard.tensors.planes import Plane, quantize
+from mxshard.weights.amax import amax_of_each
 from mxshard.weights.masters import Master, MasterView
 from mxshard.weights.starting_points import sample_of, was_quantized
 
@@ -43,15 +45,24 @@ def spread_masters(
 
     def check_and_choose() -> dict[str, tuple[Master, Recipe]]:
         check_int("seed", seed, 0)
-        return _trained_and_cast(view, recipe)
+        return _cast_masters(view, recipe)
 
-    spread = []
-    chosen = view.together(check_and_choose, lambda chosen: {"seed": seed, "the trained weights": list(chosen)})
+    spread, trained = [], {name for name, param, _ in weights_of(view.model) if param.requires_grad}
+    chosen = view.together(
+        check_and_choose, lambda chosen: {"seed": seed, "the trained weights": [*filter(trained.__contains__, chosen)]}
+    )
     with torch.no_grad():
+        amax: dict[str, Tensor] = {}
+        for each in dict.fromkeys(its_recipe for _, its_recipe in chosen.values()):
+            amax |= amax_of_each(
+                {name: master for name, (master, its) in chosen.items() if its == each}, each, view.device
+            )
         for name, (master, its_recipe) in chosen.items():
+            if name not in trained:
+                continue
             whole = master.gather(view.device)
-            if _is_quantized(whole, its_recipe):
-                _spread(whole, its_recipe, zlib.crc32(f"{seed} {name}".encode()))
+            if _is_quantized(whole, its_recipe, amax.get(name)):
+                _spread(whole, its_recipe, amax.get(name), zlib.crc32(f"{seed} {name}".encode()))
                 master.store(whole)
                 spread.append(name)
     if not spread:
@@ -59,16 +70,17 @@ def spread_masters(
     return spread
 
 
-def _trained_and_cast(view: MasterView, given: Recipe | None) -> dict[str, tuple[Master, Recipe]]:
+def _cast_masters(view: MasterView, given: Recipe | None) -> dict[str, tuple[Master, Recipe]]:
+    """Frozen ones too, since a trained weight may share their global scale."""
     check_recipe(given or SQUARE)
     weights, chosen = weights_of(view.model), {}
     is_training = any(master.policy for master in view.masters.values())
     skipped = {} if is_training else choose(view.model, weights, None)
     for name, param, _ in weights:
         master = view.master_of(param)
-        if not param.requires_grad or name in skipped or (is_training and not master.policy):
+        if master.is_held_as_bytes or name in skipped or (is_training and not master.policy):
             continue
-        recipe = (master.policy and master.policy.recipe) or given or SQUARE
+        recipe = master.recipe or given or SQUARE
         if given not in (None, recipe):
             raise ValueError(f"recipe is {given}, but source trains with {recipe}; leave recipe out")
         if master.values.is_meta:
@@ -77,45 +89,74 @@ def _trained_and_cast(view: MasterView, given: Recipe | None) -> dict[str, tuple
     return chosen
 
 
-def _is_quantized(whole: Tensor, recipe: Recipe) -> bool:
+def _is_quantized(whole: Tensor, recipe: Recipe, amax: Tensor | None) -> bool:
     sample = sample_of(whole).float().cpu().view(torch.int32).numpy()
-    return was_quantized(sample) or torch.equal(quantize(whole, recipe).dequantize(whole.dtype), whole)
+    return was_quantized(sample) or torch.equal(quantize(whole, recipe, amax=amax).dequantize(whole.dtype), whole)
 
 
-def _spread(whole: Tensor, recipe: Recipe, key: int) -> None:
+def _spread(whole: Tensor, recipe: Recipe, amax: Tensor | None, key: int) -> None:
     """In place, some bands at a time."""
     rows, start = max(_SPREAD_AT_ONCE // whole.shape[-1] // BAND, 1) * BAND, 0
-    for x in itertools.chain.from_iterable(matrix.split(rows) for matrix in whole.view(-1, *whole.shape[-2:])):
-        planes = quantize(x, recipe).planes.values()
-        lows, highs = zip(*(_interval(x, plane, recipe) for plane in planes), strict=True)
-        # The ends are ties, and a value must not reach them when it is rounded to a narrower dtype.
-        margin = 0.51 * max(torch.finfo(x.dtype).eps, torch.finfo(recipe.round_through or x.dtype).eps, 2**-20)
-        low, high = torch.stack(lows).amax(0) * (1 + margin), torch.stack(highs).amin(0) * (1 - margin)
-        places = hashed_uniform(torch.arange(start, start + x.numel(), device=x.device).view_as(x), key)
-        moved = torch.where(low > 0, (low + places * (high - low)).copysign(x).to(x.dtype), x)
-        # Where a dtype's or a scale's range ends, the intervals are not as regular, and such elements stay.
-        for old, new in zip(planes, quantize(moved, recipe).planes.values(), strict=True):
-            keeps_bytes = (old.bytes()[0] == new.bytes()[0]) & (_scale_of_each(old) == _scale_of_each(new))
-            moved = torch.where(keeps_bytes, moved, x)
-        x.copy_(moved)
-        start += x.numel()
+    for number, matrix in enumerate(whole.view(-1, *whole.shape[-2:])):
+        for x in matrix.split(rows):
+            places = hashed_uniform(torch.arange(start, start + x.numel(), device=x.device).view_as(x), key)
+            x.copy_(_moved(x, places, recipe, None if amax is None else amax.view(-1)[number]))
+            start += x.numel()
+
+
+def _moved(x: Tensor, places: Tensor, recipe: Recipe, amax: Tensor | None) -> Tensor:
+    planes = quantize(x, recipe, amax=amax).planes.values()
+    lows, highs = zip(*(_interval(x, plane, recipe) for plane in planes), strict=True)
+    # The ends are ties, and a value must not reach them when it is rounded to a narrower dtype.
+    margin = 0.51 * max(torch.finfo(x.dtype).eps, torch.finfo(recipe.round_through or x.dtype).eps, 2**-20)
+    low, high = torch.stack(lows).amax(0) * (1 + margin), torch.stack(highs).amin(0) * (1 - margin)
+    # Zeros stay in FP8, where they were zeros before. Four bits round a tenth of all elements to zero.
+    moves = low > 0 if not recipe.format.has_four_bits else high > torch.finfo(torch.float32).tiny
+    if amax is not None:
+        moves &= reference.round_through(x, recipe).abs() < amax
+    moved = torch.where(moves, (low + places * (high - low)).copysign(x).to(x.dtype), x)
+    # Where a dtype's or a scale's range ends, the intervals are not as regular, and such elements stay.
+    for old, new in zip(planes, quantize(moved, recipe, amax=amax).planes.values(), strict=True):
+        keeps_bytes = (_code_of_each(old) == _code_of_each(new)) & (_byte_of_each(old) == _byte_of_each(new))
+        moved = torch.where(keeps_bytes, moved, x)
+    return moved
+
+
+def _edges_of(codes: Tensor, element: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The magnitudes between which values round to each code, up to the largest that there is."""
+    count = 8 if element == E2M1 else 128
+    values = reference.values_of(torch.arange(count, dtype=torch.uint8, device=codes.device), element)
+    values = values[values.isfinite()]
+    edges = torch.cat([values[:1], (values[1:] + values[:-1]) / 2, values[-1:]])
+    index = (codes.long() % count).clamp(max=len(values) - 1)
+    return edges[index], edges[index + 1]
 
 
 def _interval(x: Tensor, plane: Plane, recipe: Recipe) -> tuple[Tensor, Tensor]:
     """The magnitudes between which each element keeps its code, and its block keeps its scale."""
-    codes = torch.arange(128, dtype=torch.uint8).view(recipe.element).float().to(x.device)
-    values = codes[codes.isfinite()]
-    edges = torch.cat([values[:1], (values[1:] + values[:-1]) / 2, values[-1:]])
-    code, scale = (plane.bytes()[0] & 0x7F).long().clamp(max=len(values) - 1), _scale_of_each(plane)
-    largest = torch.finfo(recipe.element).max
+    byte, largest = _byte_of_each(plane), recipe.format.largest
+    (low, high), scale = (
+        _edges_of(_code_of_each(plane), recipe.element),
+        reference.scale_values(byte, plane.global_scale),
+    )
+    if plane.global_scale is not None:
+        least_amax, most_amax = (largest * edge / plane.global_scale for edge in _edges_of(byte, E4M3))
+        sets_the_scale = high == largest
+        return torch.maximum(low * scale, least_amax * sets_the_scale), most_amax.where(sets_the_scale, high * scale)
     least_amax = scale * (largest / 2 if recipe.rounding == "up" else 2 ** math.floor(math.log2(largest)))
     sets_the_scale = x.abs() > least_amax if recipe.rounding == "up" else x.abs() >= least_amax
-    return torch.maximum(edges[code] * scale, least_amax * sets_the_scale), edges[code + 1] * scale
+    return torch.maximum(low * scale, least_amax * sets_the_scale), high * scale
 
 
-def _scale_of_each(plane: Plane) -> Tensor:
+def _code_of_each(plane: Plane) -> Tensor:
+    codes = plane.bytes()[0]
+    return reference.unpack_pairs(codes, plane.shape[-1]) if plane.format.has_four_bits else codes
+
+
+def _byte_of_each(plane: Plane) -> Tensor:
+    """That of each element's scale."""
     (height, width), (rows, cols) = plane.format.block, plane.shape
-    return plane.scales.float().repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :cols]
+    return plane.bytes()[1].repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :cols]
 
 
 def hashed_uniform(indices: Tensor, key: int) -> Tensor:

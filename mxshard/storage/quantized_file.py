@@ -1,4 +1,4 @@
-"""MXFP8 tensors in a safetensors file.
+"""Quantized tensors in a safetensors file.
 
 Version 1 of the format: a plane of the tensor NAME is the two entries `NAME:PLANE.data` and `NAME:PLANE.scales`, and a
 plain tensor is the entry `NAME`. The metadata key "mxshard" holds JSON with
@@ -6,10 +6,16 @@ plain tensor is the entry `NAME`. The metadata key "mxshard" holds JSON with
     version     1
     quantized   the planes of each quantized tensor, by its name
     tied        for each name that has no entries of its own, the name whose tensor it shares
+
+A file with a tensor of four bits has version 2. There `data` is uint8, NVFP4 adds `NAME:PLANE.global_scale`, and
+the JSON has
+
+    four_bits   the length of a row of each such tensor, by its name
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import os
@@ -24,9 +30,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save, save_file
 from torch import Tensor
 
+from mxshard.formats.format import E2M1
 from mxshard.tensors.planes import MXTensor, Plane
 
-VERSION = 1
+VERSION, FOUR_BIT_VERSION = 1, 2
 KEY = "mxshard"
 
 
@@ -89,8 +96,8 @@ def scratch_beside(path: Path) -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent)
 
 
-def _keys(name: str, plane: str) -> tuple[str, str]:
-    return f"{name}:{plane}.data", f"{name}:{plane}.scales"
+def _keys(name: str, plane: str) -> tuple[str, str, str]:
+    return f"{name}:{plane}.data", f"{name}:{plane}.scales", f"{name}:{plane}.global_scale"
 
 
 def _entries(name: str, tensor: MXTensor | Tensor) -> dict[str, Tensor]:
@@ -105,8 +112,9 @@ def _entries(name: str, tensor: MXTensor | Tensor) -> dict[str, Tensor]:
         )
     entries: dict[str, Tensor] = {}
     for kind, plane in tensor.planes.items():
-        Plane(plane.data, plane.scales, kind)._check()
-        entries.update(zip(_keys(name, kind), (plane.data, plane.scales), strict=True))
+        dataclasses.replace(plane, kind=kind)._check()
+        data = plane.bytes()[0] if plane.data.dtype == E2M1 else plane.data
+        entries.update(zip(_keys(name, kind), (data, plane.scales, *plane.tensors()[2:]), strict=False))
     return entries
 
 
@@ -153,6 +161,7 @@ def save_quantized(
     ):
         raise TypeError(f"metadata must be a dict whose keys and values are strings; got {metadata!r}")
     path, quantized, tied = Path(path), {}, {}
+    four_bits: dict[str, int] = {}
     entries: dict[str, Tensor] = {}
     owners: dict[Any, str] = {}
     for name, tensor in tensors.items():
@@ -168,7 +177,11 @@ def save_quantized(
         entries.update({key: x.contiguous() for key, x in own.items()})
         if isinstance(tensor, MXTensor):
             quantized[name] = list(tensor.planes)
-    contents = json.dumps({"version": VERSION, "quantized": quantized, "tied": tied})
+            for plane in tensor.planes.values():
+                if plane.format.has_four_bits:
+                    four_bits[name] = plane.shape[-1]
+    version = {"version": FOUR_BIT_VERSION, "four_bits": four_bits} if four_bits else {"version": VERSION}
+    contents = json.dumps(version | {"quantized": quantized, "tied": tied})
     with scratch_beside(path) as folder:
         draft = Path(folder, path.name)
         draft.touch()
@@ -191,22 +204,25 @@ def load_quantized(path: str | os.PathLike[str], device: torch.device | str = "c
     entries = {key: read_tensor(file, Path(path), key).to(device) for key in file.offset_keys()}
     try:
         contents = json.loads(file.metadata()[KEY])
-        if (version := contents["version"]) == VERSION:
-            return _assemble(entries, contents["quantized"], contents["tied"])
+        if (version := contents["version"]) in (VERSION, FOUR_BIT_VERSION):
+            return _assemble(entries, contents["quantized"], contents["tied"], contents.get("four_bits", {}))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged ({type(error).__name__}: {error}); cast its source again") from error
-    raise ValueError(f"{path} has format version {version}, and this mxshard reads version {VERSION}; upgrade mxshard")
+    raise ValueError(f"{path} has format version {version}, and this mxshard reads 1 and 2; upgrade mxshard")
 
 
 def _assemble(
-    entries: dict[str, Tensor], quantized: dict[str, list[str]], tied: dict[str, str]
+    entries: dict[str, Tensor], quantized: dict[str, list[str]], tied: dict[str, str], four_bits: dict[str, int]
 ) -> dict[str, MXTensor | Tensor]:
     tensors: dict[str, MXTensor | Tensor] = {}
     for name, kinds in quantized.items():
         planes = {}
         for kind in kinds:
-            data, scales = map(entries.pop, _keys(name, kind))
-            planes[kind] = Plane(data, scales, kind)
+            *keys, global_key = _keys(name, kind)
+            data, scales = map(entries.pop, keys)
+            if name in four_bits and data.dtype == torch.uint8:
+                data = data.view(E2M1)
+            planes[kind] = Plane(data, scales, kind, entries.pop(global_key, None), four_bits.get(name, 0) % 2 == 1)
             planes[kind]._check()
         tensors[name] = MXTensor(**planes)
     tensors.update(entries)

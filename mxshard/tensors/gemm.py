@@ -17,7 +17,7 @@ def _check_operand(name: str, plane: Any, orientation: str) -> tuple[int, int]:
     """The plane's outer dimension, and the one that is summed over."""
     if not isinstance(plane, Plane):
         raise TypeError(f"{name} must be a Plane, such as mxshard.quantize(x).rowwise; got {type(plane).__name__}")
-    plane._check()
+    plane.check_fp8(name)
     if plane.data.dim() != 2:
         raise ValueError(f"{name} has shape {tuple(plane.data.shape)}; quantize a matrix, such as x.flatten(0, -2)")
     if plane.kind not in (orientation, "square"):

@@ -19,6 +19,7 @@ from mxshard.runtime.comm import Comm
 from mxshard.runtime.dispatch import operator, uses_triton
 from mxshard.tensors import reference
 from mxshard.tensors.ops import recipe_of
+from mxshard.tensors.windows import WINDOW
 
 _LARGEST_SCALE = 2.0**127
 
@@ -33,7 +34,7 @@ def _empty_cast(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 def _encode(x: Tensor, scale: Tensor, element: torch.dtype) -> tuple[Tensor, Tensor]:
     data, _ = _empty_cast(x)
-    for piece, codes in zip(x.view(-1).split(reference.WINDOW), data.view(-1).split(reference.WINDOW), strict=True):
+    for piece, codes in zip(x.view(-1).split(WINDOW), data.view(-1).split(WINDOW), strict=True):
         codes.copy_(reference.encode(piece.float() * scale, element))
     return data, scale.reciprocal()
 

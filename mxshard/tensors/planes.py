@@ -1,14 +1,15 @@
-"""Whole MXFP8 tensors."""
+"""Whole quantized tensors."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxshard.formats.format import FORMATS, ROW_BLOCK, Format
+from mxshard.formats.format import E2M1, FORMATS, ROW_BLOCK, Format
 from mxshard.formats.recipe import BLOCKS, DEFAULT, ELEMENTS, Recipe
 from mxshard.runtime.checks import check_dtype, check_recipe, check_sides, check_tensor
 from mxshard.tensors import ops
@@ -20,65 +21,91 @@ class Plane:
     """A tensor quantized with one block shape.
 
     Attributes:
-        data: FP8, in the tensor's own shape and order.
-        scales: `float8_e8m0fnu`, one for each block: (..., ceil(rows / h), ceil(cols / w)).
+        data: FP8, in the tensor's own shape and order; or `float4_e2m1fn_x2`, with ceil(cols / 2) pairs in a row.
+        scales: One for each block: (..., ceil(rows / h), ceil(cols / w)). `float8_e8m0fnu`, or E4M3 for NVFP4.
         kind: "rowwise", "colwise" or "square".
+        global_scale: For NVFP4, the float32 that divides the scales of each matrix: of shape (...).
+        has_odd_cols: For four bits, whether the last pair of each row holds only one element.
     """
 
     data: Tensor
     scales: Tensor
     kind: str
+    global_scale: Tensor | None = None
+    has_odd_cols: bool = False
 
     @classmethod
-    def of_bytes(cls, codes: Tensor, scale_bytes: Tensor, format: Format) -> Plane:
-        """A plane that views two uint8 tensors."""
-        return cls(codes.view(format.element), scale_bytes.view(format.scale), format.kind)
+    def of_bytes(
+        cls, codes: Tensor, scale_bytes: Tensor, format: Format, global_scale: Tensor | None = None, cols: int = 0
+    ) -> Plane:
+        """A plane that views two uint8 tensors. Four bits need `cols` if that is odd."""
+        has_odd_cols = format.has_four_bits and bool(cols % 2)
+        return cls(codes.view(format.element), scale_bytes.view(format.scale), format.kind, global_scale, has_odd_cols)
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.kind, self.data.dtype]
+        return FORMATS[self.kind, self.data.dtype, self.global_scale is not None]
 
     @property
     def shape(self) -> torch.Size:
         """Of the tensor that was quantized."""
-        return self.data.shape
+        if self.data.dtype != E2M1:
+            return self.data.shape
+        return torch.Size([*self.data.shape[:-1], 2 * self.data.shape[-1] - int(self.has_odd_cols)])
 
     def bytes(self) -> tuple[Tensor, Tensor]:
         """`data` and `scales`, viewed as uint8."""
         return self.data.view(torch.uint8), self.scales.view(torch.uint8)
 
-    # Plain pickle cannot restore FP8 tensors, so the state holds bytes.
-    def __getstate__(self) -> tuple[Tensor, torch.dtype, Tensor, str]:
-        codes, scale_bytes = self.bytes()
-        return codes, self.data.dtype, scale_bytes, self.kind
+    def tensors(self) -> tuple[Tensor, ...]:
+        """`bytes()`, and the global scale if there is one."""
+        return self.bytes() if self.global_scale is None else (*self.bytes(), self.global_scale)
 
-    def __setstate__(self, state: tuple[Tensor, torch.dtype, Tensor, str]) -> None:
-        data, element, scales, kind = state
-        vars(self).update(vars(self.of_bytes(data, scales, Format(kind, element))))
+    # Plain pickle cannot restore FP8 tensors, so the state holds bytes. Version 1 is four fields, and serves MXFP8.
+    # Version 2 adds its number and two more.
+    def __getstate__(self) -> tuple[Any, ...]:
+        codes, scale_bytes = self.bytes()
+        state = codes, self.data.dtype, scale_bytes, self.kind
+        return (*state, 2, self.global_scale, self.shape[-1]) if self.data.dtype == E2M1 else state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        data, element, scales, kind = state[:4]
+        global_scale, cols = state[5:] or (None, 0)
+        format = FORMATS[kind, element, global_scale is not None]
+        vars(self).update(vars(self.of_bytes(data, scales, format, global_scale, cols)))
 
     def _check(self) -> None:
         if self.kind not in BLOCKS:
             raise ValueError(f"kind must be one of {tuple(BLOCKS)}; got {self.kind!r}")
-        check_tensor("data", self.data, ELEMENTS, meta=True)
-        format, sides = self.format, tuple(self.data.shape)
-        check_sides("data", sides)
+        check_tensor("data", self.data, (*ELEMENTS, E2M1), meta=True)
+        check_sides("data", tuple(self.data.shape))
+        if (self.kind, self.data.dtype, self.global_scale is not None) not in FORMATS:
+            raise ValueError("four bits have no colwise plane, and FP8 has no global_scale; use mxshard.quantize")
+        format, sides = self.format, tuple(self.shape)
         check_tensor("scales", self.scales, (format.scale,), self.data.device, meta=True)
         if self.scales.shape != (shape := format.scale_shape(sides)):
             raise ValueError(f"scales has shape {tuple(self.scales.shape)}; pass the compact scales, of shape {shape}")
+        if self.global_scale is not None:
+            _check_one_for_each_matrix("global_scale", self.global_scale, self.data)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Each element times its scale, rounded once to `dtype`."""
+        """Each element times its scale, rounded to `dtype`."""
         self._check()
         check_dtype("the result", dtype)
-        return ops.dequantize(*self.bytes(), self.kind, self.data.dtype, dtype)
+        return ops.dequantize(*self.bytes(), self.kind, self.data.dtype, dtype, self.shape[-1], self.global_scale)
 
     def decode_into(self, out: Tensor) -> None:
         """As `dequantize`, into a contiguous tensor of the plane's shape. Nothing is checked."""
-        ops.decode_into(*self.bytes(), out, self.kind, self.data.dtype)
+        ops.decode_into(*self.bytes(), self.global_scale, out, self.format)
+
+    def check_fp8(self, name: str) -> None:
+        self._check()
+        if self.format.has_four_bits:
+            raise ValueError(f"{name} is {self.format.name}, and this call is for MXFP8; use its dequantize()")
 
     def _orient(self, orientation: str | None) -> tuple[str, int]:
         """The orientation that is meant, and the number of rows (if rowwise) or columns (if colwise)."""
-        self._check()
+        self.check_fp8("the plane")
         offered = ("rowwise", "colwise") if self.kind == "square" else (self.kind,)
         if orientation is None:
             orientation = offered[0]
@@ -165,13 +192,40 @@ class MXTensor:
 torch.serialization.add_safe_globals([Plane, MXTensor, Recipe])
 
 
-def quantize(x: Tensor, recipe: Recipe = DEFAULT) -> MXTensor:
-    """Casts a contiguous FP32, BF16 or FP16 matrix, or a stack of matrices, to MXFP8 in one pass."""
+def _check_one_for_each_matrix(name: str, values: Any, stack: Tensor) -> None:
+    check_tensor(name, values, (torch.float32,), stack.device, meta=True)
+    if values.shape != stack.shape[:-2]:
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}; pass one for each matrix, of shape {tuple(stack.shape[:-2])}"
+        )
+
+
+def quantize(x: Tensor, recipe: Recipe = DEFAULT, *, amax: Tensor | None = None) -> MXTensor:
+    """Casts a contiguous FP32, BF16 or FP16 matrix, or a stack of matrices.
+
+    For NVFP4, `amax` replaces each matrix's own in its global scale, so that several weights can share one.
+    """
     check_tensor("x", x, meta=True)
     check_sides("x", x.shape)
     check_recipe(recipe)
-    outputs = ops.quantize(x, ",".join(recipe.planes), recipe.element, recipe.rounding, recipe.round_through)
-    planes = {}
-    for index, kind in enumerate(recipe.planes):
-        planes[kind] = Plane.of_bytes(outputs[2 * index], outputs[2 * index + 1], FORMATS[kind, recipe.element])
+    formats, global_scale = recipe.formats, None
+    if amax is not None:
+        if not formats[0].has_global_scale:
+            raise ValueError(f"amax sets NVFP4's global scale, and recipe is {formats[0].name}; leave amax out")
+        _check_one_for_each_matrix("amax", amax, x)
+    if formats[0].has_global_scale:
+        global_scale = ops.global_scales(ops.matrix_amax(x, recipe.round_through) if amax is None else amax)
+    options = recipe.element, recipe.rounding, recipe.round_through, global_scale
+    outputs, planes = ops.quantize(x, ",".join(recipe.planes), *options), {}
+    for index, format in enumerate(formats):
+        planes[format.kind] = Plane.of_bytes(
+            outputs[2 * index], outputs[2 * index + 1], format, global_scale, x.shape[-1]
+        )
     return MXTensor(**planes)
+
+
+def shared_amax(tensors: Sequence[Tensor], recipe: Recipe) -> Tensor | None:
+    """The `amax` under which `quantize` gives contiguous tensors one global scale; None if the recipe has none."""
+    if not recipe.format.has_global_scale:
+        return None
+    return torch.stack([ops.matrix_amax(x, recipe.round_through) for x in tensors]).amax(0)

@@ -1,28 +1,29 @@
-"""The MXFP8 numerics in torch and einops: the path of CPU tensors, and the twin of the Triton kernels."""
+"""The numerics in torch and einops: the path of CPU tensors, and the twin of the Triton kernels."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
-from einops import rearrange, reduce
+from einops import reduce
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mxshard.formats.blocks import BAND, Block, Stack
-from mxshard.formats.format import PlanePart
-from mxshard.formats.ranges import ceil_div, round_up
+from mxshard.formats.blocks import Block, Stack
+from mxshard.formats.format import E2M1, E2M1_VALUES, E4M3, PlanePart
 from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.tensors.windows import Window, windows
 
-WINDOW = 1 << 18  # elements for one thread at a time: temporaries stay in cache, whatever the size of the shard
+SeamRuns = Sequence[tuple[int, Tensor]]  # where each starts in the flattened grid, and its amax as int32 bits
+
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
 def scale_bytes(amax: Tensor, recipe: Recipe) -> Tensor:
     """The E8M0 byte of each amax."""
     amax = round_through(amax, recipe).abs()
-    largest = torch.finfo(recipe.element).max
+    largest = recipe.format.largest
     if recipe.rounding == "up":
         bits = (amax * (1 / largest)).view(torch.int32)
         # Below 2^-126 the exponent field is 0, and byte 0 (2^-127) covers half of that range.
@@ -54,92 +55,52 @@ def encode_blocks(blocks: Tensor, byte: Tensor, element: torch.dtype) -> Tensor:
     return encode(blocks * powers_of_two(254 - byte), element)
 
 
+def global_scales(amax: Tensor) -> Tensor:
+    """NVFP4's, of each float32 amax."""
+    scale = torch.full_like(amax, 2688).div_(amax.abs()).clamp_(max=_LARGEST_FLOAT)
+    return scale.masked_fill_(amax == 0, 1).masked_fill_(~amax.isfinite(), math.nan)
+
+
+def block_scales(amax: Tensor, global_scale: Tensor | None, recipe: Recipe) -> Tensor:
+    """The scale byte of each amax, in any format."""
+    if global_scale is None:
+        return scale_bytes(amax, recipe)
+    return encode((amax * (global_scale * (1 / 6))).masked_fill_(amax == math.inf, math.nan), E4M3)
+
+
+def scale_values(byte: Tensor, global_scale: Tensor | None) -> Tensor:
+    """What decoding multiplies the elements by."""
+    return powers_of_two(byte) if global_scale is None else values_of(byte, E4M3) / global_scale
+
+
+def encode_e2m1(blocks: Tensor, byte: Tensor, global_scale: Tensor | None) -> Tensor:
+    """As `encode_blocks`, with a byte for each code of four bits. Under a scale that is NaN, they are 0."""
+    if global_scale is None:
+        inverse = powers_of_two(254 - byte)
+    else:
+        inverse = (values_of(byte, E4M3) * global_scale.reciprocal()).reciprocal_().clamp_(max=_LARGEST_FLOAT)
+    size = (blocks * inverse).abs_().nan_to_num_(0).clamp_(max=E2M1_VALUES[-1])
+    # The step from one value to the next is 0.5 up to 2, then 1 up to 4, and then 2.
+    code = (size * 2).round_().minimum(size.round().add_(2)).minimum((size / 2).round_().add_(4))
+    return code.to(torch.uint8).add_(blocks.signbit() & ~inverse.isnan(), alpha=8)
+
+
+def pack_pairs(codes: Tensor) -> Tensor:
+    codes = pad(codes, (0, codes.shape[-1] % 2))
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def unpack_pairs(pairs: Tensor, cols: int) -> Tensor:
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)[..., :cols]
+
+
 def values_of(codes: Tensor, element: torch.dtype) -> Tensor:
     """The float32 value of each code, unscaled."""
-    table = torch.arange(256, dtype=torch.uint8, device=codes.device).view(element).float()
+    if element == E2M1:
+        table = torch.tensor([*E2M1_VALUES, *(-each for each in E2M1_VALUES)], dtype=torch.float32, device=codes.device)
+    else:
+        table = torch.arange(256, dtype=torch.uint8, device=codes.device).view(element).float()
     return table.index_select(0, codes.flatten().int()).view(codes.shape)
-
-
-class Window(NamedTuple):
-    """A rectangle of whole blocks: some bands of one matrix, or some whole matrices."""
-
-    stack: Stack
-    rows: range
-    cols: range
-
-    def pieces(self, shard: Tensor, start: int) -> Iterator[tuple[tuple[slice, slice], Tensor]]:
-        """The parts of a flat shard inside the window, as 2D views, each with its place in the window."""
-        cols, stop = self.stack.cols, start + shard.numel()
-        body = min(round_up(start, cols), stop)
-        tail = max(stop // cols * cols, body)
-        for first, last in ((start, body), (body, tail), (tail, stop)):
-            if first == last:
-                continue
-            piece = shard[first - start : last - start].view(-1, min(last - first, cols))
-            row, col = divmod(first, cols)
-            top, bottom = max(row, self.rows.start), min(row + piece.shape[0], self.rows.stop)
-            left, right = max(col, self.cols.start), min(col + piece.shape[1], self.cols.stop)
-            if top < bottom and left < right:
-                place = _shifted(top, bottom, self.rows.start), _shifted(left, right, self.cols.start)
-                yield place, piece[_shifted(top, bottom, row), _shifted(left, right, col)]
-
-    def read(self, shard: Tensor, start: int) -> Tensor:
-        """The window's elements, with zeros for those outside the shard."""
-        pieces, shape = list(self.pieces(shard, start)), (len(self.rows), len(self.cols))
-        if len(pieces) == 1 and pieces[0][1].shape == shape:
-            return pieces[0][1]
-        values = shard.new_zeros(shape)
-        for place, piece in pieces:
-            values[place] = piece
-        return values
-
-    def write(self, shard: Tensor, start: int, values: Tensor) -> None:
-        for place, piece in self.pieces(shard, start):
-            piece.copy_(values[place])
-
-    def to_blocks(self, values: Tensor, block: Block) -> Tensor:
-        matrices = values.unflatten(0, (-1, min(len(self.rows), self.stack.rows)))
-        short = (0, -matrices.shape[2] % block[1], 0, -matrices.shape[1] % block[0])
-        padded = pad(matrices, short) if any(short) else matrices
-        return rearrange(padded, "m (r h) (c w) -> (m r) h c w", h=block[0], w=block[1])
-
-    def from_blocks(self, blocks: Tensor) -> Tensor:
-        matrices = rearrange(blocks, "(m r) h c w -> m (r h) (c w)", m=ceil_div(len(self.rows), self.stack.rows))
-        return matrices[:, : min(len(self.rows), self.stack.rows), : len(self.cols)].flatten(0, 1)
-
-    def entries(self, grid: Tensor, first: int, block: Block) -> tuple[slice, Tensor]:
-        """The window's entries in `grid`, which starts at grid row `first`, and the rows of its blocks they are."""
-        top, bottom = self.stack.grid_row(self.rows[0], block), self.stack.grid_row(self.rows[-1], block) + 1
-        low, high = max(top, first), min(bottom, first + len(grid))
-        cols = slice(self.cols.start // block[1], ceil_div(self.cols.stop, block[1]))
-        return _shifted(low, high, top), grid[_shifted(low, high, first), cols]
-
-    def scales(self, grid: Tensor, first: int, block: Block, blocks: Tensor) -> Tensor:
-        """The scale byte of each of `blocks`, shaped to broadcast against them."""
-        rows, entries = self.entries(grid, first, block)
-        byte = grid.new_zeros(blocks.shape[0], blocks.shape[2])
-        byte[rows] = entries
-        return rearrange(byte, "r c -> r 1 c 1")
-
-
-def _shifted(start: int, stop: int, origin: int) -> slice:
-    return slice(start - origin, stop - origin)
-
-
-def windows(stack: Stack, start: int, stop: int) -> Iterator[Window]:
-    """Windows that cover the bands of elements [start, stop)."""
-    if start == stop:
-        return
-    row, end = int(stack.band_around(start)[0]) // stack.cols, int(stack.band_around(stop - 1)[1]) // stack.cols
-    width = min(stack.cols, WINDOW // BAND)
-    height = WINDOW * min(torch.get_num_threads(), 16) // round_up(width, BAND) // BAND * BAND
-    while row < end:
-        left = stack.rows - row % stack.rows
-        matrices = min(height // round_up(stack.rows, BAND), (end - row) // stack.rows) if left == stack.rows else 0
-        rows = range(row, row + (matrices * stack.rows or min(height, left, end - row)))
-        for col in range(0, stack.cols, width):
-            yield Window(stack, rows, range(col, min(col + width, stack.cols)))
-        row = rows.stop
 
 
 def _amax(blocks: Tensor) -> Tensor:
@@ -147,33 +108,73 @@ def _amax(blocks: Tensor) -> Tensor:
 
 
 def partial_amax(shard: Tensor, stack: Stack, start: int, grids: dict[str, Tensor]) -> None:
-    for window in windows(stack, start, start + shard.numel()):
+    for window in windows(stack, start, start + shard.numel(), shard.device):
         x = window.read(shard, start).float()
         for plane, grid in grids.items():
             rows, entries = window.entries(grid, 0, BLOCKS[plane])
             entries.copy_(_amax(window.to_blocks(x, BLOCKS[plane]))[rows])
 
 
+def _seams_in(window: Window, block: Block, blocks: Tensor, seams: SeamRuns) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each run: its amax, the mask of the blocks that are in it, and their places there."""
+    for entry, amax in seams:
+        places = window.block_numbers(block, blocks) - entry
+        inside = (places >= 0) & (places < len(amax))
+        yield amax, inside, places[inside]
+
+
+def raise_amax(shard: Tensor, stack: Stack, start: int, recipe: Recipe, amax: Tensor, seams: SeamRuns = ()) -> None:
+    """Raises the int32 bits of each matrix's amax to the shard's, and sets the seams' to the shard's."""
+    block = recipe.format.block
+    for window in windows(stack, start, start + shard.numel(), shard.device):
+        x, own = round_through(window.read(shard, start), recipe), amax[window.matrices]
+        torch.maximum(own, x.reshape(len(own), -1).abs().view(torch.int32).amax(1), out=own)
+        if seams:
+            blocks = window.to_blocks(x, block)
+            for run, inside, places in _seams_in(window, block, blocks, seams):
+                run[places] = _amax(blocks)[inside].abs().view(torch.int32)
+
+
 def cast(
-    shard: Tensor, stack: Stack, start: int, targets: Sequence[PlanePart], recipe: Recipe, *, measure: bool, write: bool
+    shard: Tensor,
+    stack: Stack,
+    start: int,
+    targets: Sequence[PlanePart],
+    recipe: Recipe,
+    *,
+    measure: bool,
+    write: bool,
+    seams: SeamRuns = (),
 ) -> None:
-    """With `measure`, fills the grids with the shard's own scales. With `write`, encodes it under the grids' scales."""
-    for window in windows(stack, start, start + shard.numel()):
+    """With `measure`, fills the grids with the shard's own scales, or for `seams` with those of their amax. With
+    `write`, encodes it under the grids' scales.
+    """
+    for window in windows(stack, start, start + shard.numel(), shard.device):
         x = round_through(window.read(shard, start), recipe)
-        for format, data, grid, first in targets:
+        for format, data, grid, first, of_the_stack in targets:
             blocks = window.to_blocks(x, format.block)
+            global_scale = window.global_scales(of_the_stack, blocks)
             if measure:
-                rows, entries = window.entries(grid, first, format.block)
-                entries.copy_(scale_bytes(_amax(blocks)[rows], recipe))
+                amax, (rows, entries) = _amax(blocks), window.entries(grid, first, format.block)
+                for run, inside, places in _seams_in(window, format.block, blocks, seams):
+                    amax[inside] = run[places].view(torch.float32)
+                entries.copy_(block_scales(amax[:, None, :, None], global_scale, recipe)[rows, 0, :, 0])
             if write:
-                codes = encode_blocks(blocks, window.scales(grid, first, format.block, blocks), format.element)
-                window.write(data, start, window.from_blocks(codes))
+                byte = window.scales(grid, first, format.block, blocks)
+                if format.has_four_bits:
+                    codes = pack_pairs(window.from_blocks(encode_e2m1(blocks, byte, global_scale)))
+                else:
+                    codes = window.from_blocks(encode_blocks(blocks, byte, format.element))
+                window.of_codes(format).write(data, format.code_range(start, start, stack.cols)[0], codes)
 
 
 def decode(source: PlanePart, stack: Stack, out: Tensor) -> None:
     """Decodes a whole plane into the flat `out`."""
-    format, data, grid, first = source
-    for window in windows(stack, 0, data.numel()):
-        blocks = window.to_blocks(values_of(window.read(data, 0), format.element), format.block)
-        blocks.mul_(powers_of_two(window.scales(grid, first, format.block, blocks)))
+    format, data, grid, first, of_the_stack = source
+    for window in windows(stack, 0, out.numel(), out.device):
+        codes = window.of_codes(format).read(data, 0)
+        codes = unpack_pairs(codes, len(window.cols)) if format.has_four_bits else codes
+        blocks = window.to_blocks(values_of(codes, format.element), format.block)
+        byte = window.scales(grid, first, format.block, blocks)
+        blocks.mul_(scale_values(byte, window.global_scales(of_the_stack, blocks)))
         window.write(out, 0, window.from_blocks(blocks))

@@ -14,7 +14,7 @@ from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT
 from mxshard.formats.ranges import round_up
 from mxshard.formats.recipe import ELEMENTS, Recipe
 from mxshard.kernels import rows as rows_kernel
-from mxshard.runtime.checks import check_dtype, check_int, check_recipe, check_sides, check_tensor
+from mxshard.runtime.checks import check_dtype, check_fp8_recipe, check_int, check_sides, check_tensor
 from mxshard.runtime.dispatch import operator, uses_triton
 from mxshard.tensors import ops
 from mxshard.tensors.scale_layouts import swizzle, unswizzle
@@ -84,7 +84,7 @@ def quantize_rows(
     if alignment % ROW_BLOCK:
         raise ValueError(f"alignment must be a multiple of {ROW_BLOCK}; got {alignment}")
     check_sides("a row of x, padded to alignment,", (1, round_up(shape[-1], alignment)))
-    check_recipe(recipe)
+    check_fp8_recipe(recipe)
     if recipe.planes != ROWWISE.planes:
         raise ValueError(f"recipe has planes {recipe.planes}; use planes=('rowwise',), or call mxshard.quantize")
     swizzled = _is_swizzled(layout)

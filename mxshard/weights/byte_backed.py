@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mxshard.formats.format import Format
 from mxshard.runtime.checks import check_tensor
-from mxshard.runtime.dispatch import is_traced, operator
+from mxshard.runtime.dispatch import is_traced
 from mxshard.tensors import ops
 from mxshard.tensors.operands import largest_scale
 from mxshard.tensors.planes import Plane
@@ -25,7 +25,7 @@ THAW = (
     "ZeroOptimizer. Load other weights before either is built."
 )
 UNFROZEN = (
-    'cannot be unfrozen: frozen="mxfp8" kept only its MXFP8 bytes. Load the original weights into a new model; or, to '
+    "cannot be unfrozen: the option frozen kept only its bytes. Load the original weights into a new model; or, to "
     "train on from the decoded values, call remove() first."
 )
 _READ_NO_VALUES = {
@@ -39,6 +39,13 @@ class Encoding(NamedTuple):
     is_frozen: bool = False  # the bytes are all that is kept, and there is no master
     rows_above: int = 0  # rows of a shard's first blocks that earlier ranks hold
     is_shard: bool = False
+    has_odd_cols: bool = False  # as in a `Plane`
+
+    def shape_of(self, codes: Tensor) -> tuple[int, ...]:
+        """Of the values."""
+        if self.format.has_four_bits:
+            return (*codes.shape[:-1], 2 * codes.shape[-1] - self.has_odd_cols)
+        return tuple(codes.shape)
 
 
 class Geometry(NamedTuple):
@@ -69,6 +76,7 @@ class ByteBacked(Tensor):
 
     Attributes:
         codes, scales: The bytes of the plane.
+        global_scale: NVFP4's, for each matrix; otherwise None.
         largest: The largest of `scales`, as a float32 number. Only a matrix that is multiplied in FP8 has it.
         is_transposed: Whether it is the transpose of the whole matrix, or of each matrix of the whole stack. None for
             any other view. To a product, a stack of four dimensions is one of joined matrices, such as gates and ups.
@@ -76,6 +84,7 @@ class ByteBacked(Tensor):
 
     codes: Tensor
     scales: Tensor
+    global_scale: Any
     largest: Any
     encoding: Encoding
     geometry: Geometry
@@ -91,11 +100,13 @@ class ByteBacked(Tensor):
         dtype: torch.dtype,
         geometry: Geometry | None = None,
         largest: Tensor | None = None,
+        global_scale: Tensor | None = None,
     ) -> Any:
-        geometry = geometry or Geometry.contiguous(tuple(codes.shape))
+        sides = encoding.shape_of(codes)
+        geometry = geometry or Geometry.contiguous(sides)
         weight = Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=codes.device)
         vars(weight).update(codes=codes, scales=scales, largest=largest, encoding=encoding, geometry=geometry)
-        sides = tuple(codes.shape)
+        vars(weight)["global_scale"] = global_scale
         whole = Geometry.contiguous(sides if len(sides) < 4 else (sides[0], math.prod(sides[1:-1]), sides[-1]))
         weight.is_transposed = {whole.transposed(): True, whole: False}.get(geometry)
         return weight
@@ -108,25 +119,29 @@ class ByteBacked(Tensor):
         """It shares the plane's memory."""
         codes, scales = plane.bytes()
         largest = largest_scale(scales) if is_multiplied and codes.dim() == 2 else None
-        return cls(codes, scales, Encoding(plane.format, is_frozen), dtype, largest=largest)
+        encoding = Encoding(plane.format, is_frozen, has_odd_cols=plane.has_odd_cols)
+        return cls(codes, scales, encoding, dtype, largest=largest, global_scale=plane.global_scale)
 
     def decoded(self) -> Tensor:
         """A plain copy, with no gradient."""
         if not self.numel():
             return self.codes.new_empty(self.shape, dtype=self.dtype)
-        (format, _, rows_above, _), (shape, strides, offset) = self.encoding, self.geometry
-        codes, scales = self.codes, self.scales
+        (format, _, rows_above, *_), (shape, strides, offset) = self.encoding, self.geometry
+        codes, scales, global_scale = self.codes, self.scales, self.global_scale
+        *_, rows, cols = self.encoding.shape_of(codes)
         if type(codes) is Tensor:  # and not a tracer's
             check_tensor("the weight", codes, (torch.uint8,), contiguous=False, meta=True)
         if codes.dim() > 2:  # one expert of a stack needs no other decoded
-            size = math.prod(codes.shape[-2:])
+            size = rows * cols
             reached = slice(offset // size, (self.geometry.end - 1) // size + 1)
             codes, scales, offset = codes.flatten(0, -3)[reached], scales.flatten(0, -3)[reached], offset % size
+            global_scale = None if global_scale is None else global_scale.flatten()[reached]
         if rows_above:
             codes = F.pad(codes, (0, 0, rows_above, 0))
         is_for_backward = is_traced(codes) and torch._C._current_graph_task_id() != -1
-        decode = _dequantize_again if is_for_backward else ops.dequantize
-        values = decode(codes.contiguous(), scales.contiguous(), format.kind, format.element, self.dtype)
+        decode = ops.dequantize_again if is_for_backward else ops.dequantize
+        codes, scales = codes.contiguous(), scales.contiguous()
+        values = decode(codes, scales, format.kind, format.element, self.dtype, cols, global_scale)
         if rows_above:
             values = values[..., rows_above:, :].clone(memory_format=torch.contiguous_format)
         return values.as_strided(shape, strides, offset)
@@ -137,13 +152,13 @@ class ByteBacked(Tensor):
             return 0
         fix = 'frozen="masters"' if self.encoding.is_frozen else 'compute="decoded"'
         raise RuntimeError(
-            f"data_ptr(), as for a kernel, needs this weight's memory, which holds only MXFP8 bytes. Use {fix}, or "
-            "leave the layer out with exclude."
+            f"data_ptr(), as for a kernel, needs this weight's memory, which holds only quantized bytes. Use {fix}, "
+            "or leave the layer out with exclude."
         )
 
     def fill(self, plane: Plane) -> None:
         """The one way to change its values. It is for whoever holds the master."""
-        for ours, theirs in zip((self.codes, self.scales), plane.bytes(), strict=True):
+        for ours, theirs in zip((self.codes, self.scales, self.global_scale), plane.tensors(), strict=False):
             ours.copy_(theirs)
         if self.largest is not None:
             self.largest.copy_(largest_scale(self.scales))
@@ -164,8 +179,9 @@ class ByteBacked(Tensor):
             if func is aten._to_copy.default and first._is_only_narrowed(**kwargs):
                 return first._narrowed(kwargs["dtype"])
             if func is aten.new_empty.default and first._is_staged_by(args[1], **kwargs):
-                codes, scales = (torch.empty_like(each, device="cpu") for each in (first.codes, first.scales))
-                return ByteBacked(codes, scales, first.encoding, first.dtype, first.geometry)
+                inner = first.codes, first.scales, first.global_scale
+                codes, scales, global_scale = tree_map_only(Tensor, lambda x: torch.empty_like(x, device="cpu"), inner)
+                return ByteBacked(codes, scales, first.encoding, first.dtype, first.geometry, None, global_scale)
             if func.overloadpacket in _READ_NO_VALUES:  # these work on a resharded weight too
                 return func(first.codes.new_empty(first.shape, dtype=first.dtype), *args[1:], **kwargs)
             if func is aten.copy_.default and first.holds(args[1]):
@@ -188,12 +204,13 @@ class ByteBacked(Tensor):
             order = -1 if func is aten.t.default else 1
             return self._with(shape[::order], strides[::order], offset)
         with _disable_current_modes():
-            blank = torch.empty(self.codes.numel(), dtype=self.dtype, device="meta")
+            blank = torch.empty(math.prod(self.encoding.shape_of(self.codes)), dtype=self.dtype, device="meta")
             views = func(blank.as_strided(shape, strides, offset), *args, **kwargs)
         return tree_map_only(Tensor, lambda x: self._with(tuple(x.shape), x.stride(), x.storage_offset()), views)
 
     def _with(self, *geometry: Any) -> ByteBacked:
-        return type(self)(self.codes, self.scales, self.encoding, self.dtype, Geometry(*geometry), self.largest)
+        fields = self.codes, self.scales, self.encoding, self.dtype
+        return type(self)(*fields, Geometry(*geometry), self.largest, self.global_scale)
 
     def _is_only_narrowed(self, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any) -> bool:
         """Whether `_to_copy` only narrows: as autocast does, whose copy of a frozen weight would be saved, and as
@@ -208,7 +225,8 @@ class ByteBacked(Tensor):
     def _narrowed(self, dtype: torch.dtype) -> ByteBacked:
         """Bytes that will be refilled are copied."""
         codes, scales = (each if self.encoding.is_frozen else each.clone() for each in (self.codes, self.scales))
-        return (type(self) if codes.dim() > 2 else ByteBacked)(codes, scales, self.encoding, dtype, self.geometry)
+        kind = type(self) if codes.dim() > 2 else ByteBacked
+        return kind(codes, scales, self.encoding, dtype, self.geometry, None, self.global_scale)
 
     def _is_staged_by(self, shape: Any, dtype: Any = None, device: Any = None, **_: Any) -> bool:
         """Whether `new_empty` is called as by `async_save`, which then copies the attributes and no values."""
@@ -217,7 +235,10 @@ class ByteBacked(Tensor):
 
     def _refuse_write(self, what: str) -> NoReturn:
         if self.encoding.is_frozen:
-            raise RuntimeError(f'{what} would change a weight that frozen="mxfp8" holds as MXFP8 bytes. {THAW}')
+            name = self.encoding.format.name
+            raise RuntimeError(
+                f'{what} would change a weight that frozen="{name.lower()}" holds as {name} bytes. {THAW}'
+            )
         raise RuntimeError(
             f"{what} writes to a weight that is held as MXFP8 bytes for FP8 products. Change its master: the sharded "
             "parameter under FSDP2, or through load_full_state_dict of a ZeroOptimizer. To merge an adapter or to "
@@ -261,21 +282,17 @@ class ByteBacked(Tensor):
         return nn.Parameter(self.decoded(), self.requires_grad) if isinstance(self, nn.Parameter) else self.decoded()
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Encoding, torch.dtype, Geometry]]:
-        inner = ["codes", "scales"] if self.largest is None else ["codes", "scales", "largest"]
+        inner = [name for name in ("codes", "scales", "largest", "global_scale") if getattr(self, name) is not None]
         return inner, (self.encoding, self.dtype, self.geometry)
 
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], options: Any, *_: Any) -> ByteBacked:
-        return cls(inner["codes"], inner["scales"], *options, largest=inner.get("largest"))  # type: ignore[misc]
+        encoding, dtype, geometry = options
+        largest, global_scale = inner.get("largest"), inner.get("global_scale")
+        return cls(inner["codes"], inner["scales"], encoding, dtype, geometry, largest, global_scale)
 
 
 def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     parameters = func._schema.arguments
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
     return tree_leaves([given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write])
-
-
-@operator(lambda data, scales, plane, element, dtype: data.new_empty(data.shape, dtype=dtype))
-def _dequantize_again(data: Tensor, scales: Tensor, plane: str, element: torch.dtype, dtype: torch.dtype) -> Tensor:
-    """The compiler would merge two equal operators, and keep the forward pass's result for the backward pass."""
-    return ops.dequantize(data, scales, plane, element, dtype)

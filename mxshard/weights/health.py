@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,12 +11,14 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.blocks import BAND, Stack
+from mxshard.formats.format import PlanePart
 from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.selection import weights_of
-from mxshard.runtime.comm import Comm
-from mxshard.tensors.planes import quantize
-from mxshard.weights.masters import Master, MasterView, local_part
+from mxshard.sharded.pipeline import CastPiece
+from mxshard.tensors.planes import Plane, quantize
+from mxshard.weights.amax import amax_of_each
+from mxshard.weights.masters import Master, MasterView, local_part, max_over_ranks
 from mxshard.weights.starting_points import is_in_16_bits, move_off_ties
 
 _TILES = 4  # along each side of a weight's sample; a tile is a band high and as wide
@@ -92,26 +93,25 @@ class HealthCheck:
         samples = view.together(
             lambda: {name: self._own_part(name, each, view.device) for name, each in masters.items()}
         )
-        by_ranks: dict[tuple[object, ...], list[str]] = {}
-        for name, master in masters.items():
-            by_ranks.setdefault(tuple(comm.group for comm in master.comms()), []).append(name)
-        for groups, names in by_ranks.items():
-            stacked = torch.stack([samples[name] for name in names])
-            for group in groups:
-                Comm(group).max(stacked)  # type: ignore[arg-type]
-            samples.update(zip(names, stacked, strict=True))
+        samples, amax = max_over_ranks(samples, masters), amax_of_each(masters, recipe, view.device)
+        for name, of_matrices in amax.items():
+            stack = Stack.of(masters[name].shape)
+            matrices = _sampled_along(stack.rows, stack.matrices)[::BAND].clamp(min=0) // stack.rows
+            samples[name] = torch.cat([samples[name], of_matrices.view(-1)[matrices].view(torch.int32)])
         names, figures = list(samples), []
         for start in range(0, len(names), _JUDGED_AT_ONCE):
             figures += self._judge({name: samples[name] for name in names[start : start + _JUDGED_AT_ONCE]}, recipe)
         return Health(dict(zip(names, figures, strict=True)))
 
     def _judge(self, samples: dict[str, Tensor], recipe: Recipe) -> list[WeightHealth]:
-        now = torch.stack(list(samples.values())).view(torch.float32).view(-1, _SIDE, _SIDE)
-        on_host = dict(zip(samples, now.cpu(), strict=True))
+        """For NVFP4, a sample ends with the amax of each of its bands' matrices."""
+        rows = torch.stack(list(samples.values())).view(torch.float32)
+        on_host = dict(zip(samples, rows.cpu(), strict=True))
         earlier = torch.stack([self._earlier.get(name, sample) for name, sample in on_host.items()])
         self._earlier |= on_host
-        before = _as_first_updated(earlier, now, recipe)
-        return _figures(before, now, lambda x: quantize(x, recipe).planes[recipe.planes[0]].dequantize())
+        before = _as_first_updated(earlier, rows, recipe)
+        casts = (_cast(each, recipe).dequantize().flatten(1) for each in (before, rows))
+        return _figures(before[:, : _SIDE**2], rows[:, : _SIDE**2], *casts)
 
     def _own_part(self, name: str, master: Master, device: torch.device) -> Tensor:
         """The float32 bits of the sample's elements that this rank holds."""
@@ -127,36 +127,46 @@ class HealthCheck:
         return torch.full((_SIDE * _SIDE,), _NOT_HELD, dtype=torch.int32, device=device).index_copy_(0, in_sample, held)
 
 
+def _sampled_along(length: int, repeats: int) -> Tensor:
+    tiles, across = repeats * ceil_div(length, BAND), ceil_div(length, BAND)
+    chosen = torch.arange(_TILES, device="cpu")[:, None] * max(tiles - 1, _TILES - 1) // (_TILES - 1)
+    inner = chosen % across * BAND + torch.arange(BAND, device="cpu")
+    return (chosen // across * length + inner).masked_fill((inner >= length) | (chosen >= tiles), -1).view(-1)
+
+
 def _sampled_indices(stack: Stack) -> Tensor:
     """Flat indices of tiles that are spread evenly over the weight, and -1 beyond its edges."""
-
-    def along(length: int, repeats: int) -> Tensor:
-        tiles, across = repeats * ceil_div(length, BAND), ceil_div(length, BAND)
-        chosen = torch.arange(_TILES, device="cpu")[:, None] * max(tiles - 1, _TILES - 1) // (_TILES - 1)
-        inner = chosen % across * BAND + torch.arange(BAND, device="cpu")
-        return (chosen // across * length + inner).masked_fill((inner >= length) | (chosen >= tiles), -1).view(-1)
-
-    rows, cols = along(stack.rows, stack.matrices)[:, None], along(stack.cols, 1)
+    rows, cols = _sampled_along(stack.rows, stack.matrices)[:, None], _sampled_along(stack.cols, 1)
     return (rows * stack.cols + cols).masked_fill((rows < 0) | (cols < 0), -1).view(-1)
+
+
+def _cast(samples: Tensor, recipe: Recipe) -> Plane:
+    bands, amax = samples[:, : _SIDE**2].reshape(-1, _TILES, BAND, _SIDE), samples[:, _SIDE**2 :].contiguous()
+    return quantize(bands.contiguous(), recipe, amax=amax if amax.numel() else None).planes[recipe.planes[0]]
 
 
 def _as_first_updated(before: Tensor, now: Tensor, recipe: Recipe) -> Tensor:
     """Moving a checkpoint's ties is no update, so it must not count as the masters' movement."""
-    bits, moved = before.view(torch.int32).flatten(1).numpy(), before.clone()
-    for index in is_in_16_bits(bits).nonzero()[0]:
-        move_off_ties(moved[index], bits[index], recipe)
+    bits, moved = before[:, : _SIDE**2].view(torch.int32).numpy(), before.clone()
+    for index in is_in_16_bits(bits).nonzero()[0].tolist():
+        pieces = []
+        if recipe.format.has_four_bits:
+            codes, scales, *global_scale = _cast(before[index : index + 1], recipe).tensors()
+            part = PlanePart(recipe.format, codes, scales.flatten(0, -2), 0, *(each[0] for each in global_scale))
+            pieces.append(CastPiece(Stack(_TILES, BAND, _SIDE), 0, part))
+        move_off_ties(moved[index, : _SIDE**2], bits[index], recipe, pieces)
     before, moved = before.to(now.device), moved.to(now.device)
     return torch.where((now - moved).abs() < (now - before).abs(), moved, before)
 
 
-def _figures(before: Tensor, now: Tensor, cast: Callable[[Tensor], Tensor]) -> list[WeightHealth]:
-    cast_now, move = cast(now), (now - before).double()
+def _figures(before: Tensor, now: Tensor, cast_before: Tensor, cast_now: Tensor) -> list[WeightHealth]:
+    move = (now - before).double()
     terms = (
         *((cast_now - now).double().square(), now.double().square()),
         *((cast_now == 0) & (now != 0), now != 0),
-        *((cast_now - cast(before)) * move, move.square()),
+        *((cast_now - cast_before) * move, move.square()),
     )
-    sums = torch.stack([term.sum((1, 2), dtype=torch.float64) for term in terms], 1).tolist()
+    sums = torch.stack([term.sum(1, dtype=torch.float64) for term in terms], 1).tolist()
     return [
         WeightHealth(math.sqrt(error / (norm or 1)), flushed / (nonzero or 1), along / moved if moved else None)
         for error, norm, flushed, nonzero, along, moved in sums

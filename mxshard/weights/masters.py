@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from mxshard.formats.ranges import Ints
+from mxshard.formats.recipe import Recipe
 from mxshard.policy.options import Policy
 from mxshard.runtime.agreement import Facts, agree
 from mxshard.runtime.comm import Comm
 from mxshard.tensors.planes import Plane
+from mxshard.tensors.reference import pack_pairs, unpack_pairs
 from mxshard.weights.byte_backed import ByteBacked
 
 T = TypeVar("T")
@@ -56,6 +58,13 @@ class Master(NamedTuple):
     def is_held_as_bytes(self) -> bool:
         return isinstance(local_part(self.values), ByteBacked)
 
+    @property
+    def recipe(self) -> Recipe | None:
+        """That with which training casts it."""
+        if self.policy is None:
+            return None
+        return self.policy.frozen_recipe if self.is_held_as_bytes else self.policy.recipe
+
     def comms(self) -> list[Comm]:
         """The groups whose ranks together hold all of it."""
         if isinstance(self.values, DTensor):
@@ -65,7 +74,7 @@ class Master(NamedTuple):
     def local_indices(self, indices: Tensor) -> Tensor:
         """Where this rank's flattened part has these elements of the flattened tensor; -1 for those of other ranks."""
         if not isinstance(self.values, DTensor):
-            own = self._own_range()
+            own = self.own_range()
             return (indices - own.start).masked_fill((indices < own.start) | (indices >= own.stop), -1)
         local, is_held = torch.zeros_like(indices), torch.ones_like(indices, dtype=torch.bool)
         for dim, index in enumerate(torch.unravel_index(indices, self.shape)):
@@ -79,7 +88,7 @@ class Master(NamedTuple):
         if isinstance(self.values, DTensor):
             return assemble(local_part(self.values).detach().clone(), self.values)
         whole = torch.zeros(self.shape, dtype=self.values.dtype, device=device)
-        whole.view(-1)[self._own_range()] = self.values.detach().reshape(-1)
+        whole.view(-1)[self.own_range()] = self.values.detach().reshape(-1)
         for comm in self.comms():
             comm.sum(whole.view(torch.uint8))  # each byte comes from one rank, so its bits are kept
         return whole
@@ -90,10 +99,10 @@ class Master(NamedTuple):
             mesh, placements = self.values.device_mesh, self.values.placements
             part = distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
         else:
-            part = whole.view(-1)[self._own_range()].view_as(self.values)
+            part = whole.view(-1)[self.own_range()].view_as(self.values)
         local_part(self.values).detach().copy_(part)
 
-    def _own_range(self) -> slice:
+    def own_range(self) -> slice:
         return self.cut.of_rank(self.cut.comm.rank) if self.cut else slice(0, self.values.numel())
 
 
@@ -154,6 +163,14 @@ def assemble(local: Tensor, like: DTensor) -> Tensor:
     return DTensor.from_local(local, mesh, like.placements, shape=like.shape, stride=strides).full_tensor().contiguous()
 
 
+def among_all_matrices(local: Tensor, like: DTensor) -> Tensor:
+    """From a number for each matrix that this rank has a part of: one for each of the whole stack, or else zero."""
+    whole, stacked = local.new_zeros(like.shape[:-2]), range(like.dim() - 2)
+    indices = [own_indices(like, dim).to(local.device) for dim in stacked]
+    whole[torch.meshgrid(indices, indexing="ij") if indices else ()] = local
+    return whole
+
+
 def stored_plane(weight: Tensor) -> Plane:
     """A copy of the exact bytes of a byte-backed weight: casting its decoded values again may give others.
 
@@ -161,10 +178,32 @@ def stored_plane(weight: Tensor) -> Plane:
     """
     local = local_part(weight)
     assert isinstance(local, ByteBacked)
-    codes, scales, (format, _, top, _) = local.codes, local.scales, local.encoding
+    codes, scales, (format, _, top, *_) = local.codes, local.scales, local.encoding
+    global_scale = None if local.global_scale is None else local.global_scale.clone()
     if isinstance(weight, DTensor):
-        # With a scale for each element, the scales are cut as the weight is, whatever its placements.
+        # With a byte and a scale for each element, both are cut as the weight is, whatever its placements.
         (height, width), (rows, cols) = format.block, local.shape[-2:]
         spread = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., top : top + rows, :cols]
-        codes, scales = assemble(codes, weight), assemble(spread, weight)[..., ::height, ::width].contiguous()
-    return Plane.of_bytes(codes.clone(), scales.clone(), format)
+        scales = assemble(spread, weight)[..., ::height, ::width].contiguous()
+        codes = (
+            pack_pairs(assemble(unpack_pairs(codes, cols), weight)) if format.has_four_bits else assemble(codes, weight)
+        )
+        if global_scale is not None:
+            global_scale = among_all_matrices(global_scale.to(codes.device), weight)
+            for group in weight.device_mesh.get_all_groups():
+                Comm(group).max(global_scale.view(-1).view(torch.int32))
+    return Plane.of_bytes(codes.clone(), scales.clone(), format, global_scale, weight.shape[-1])
+
+
+def max_over_ranks(values: Mapping[str, Tensor], masters: Mapping[str, Master]) -> dict[str, Tensor]:
+    """Collective. Each master's flat integers, as their maximum over the ranks that hold it."""
+    by_ranks: dict[tuple[Any, ...], list[str]] = {}
+    for name in values:
+        by_ranks.setdefault(tuple(comm.group for comm in masters[name].comms()), []).append(name)
+    result = dict(values)
+    for groups, names in by_ranks.items():
+        joined = torch.cat([values[name] for name in names])
+        for group in groups:
+            Comm(group).max(joined)
+        result.update(zip(names, joined.split([len(values[name]) for name in names]), strict=True))
+    return result

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
 from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.policy.fused_layers import scale_groups
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.caster import ShardCaster
+from mxshard.sharded.pipeline import CastPiece
 from mxshard.sharded.shards import Shard
 from mxshard.tensors.planes import MXTensor, Plane
 from mxshard.weights.byte_backed import ByteBacked
@@ -23,7 +26,9 @@ class Publisher:
         self, params: Mapping[str, Tensor], shards: Mapping[str, Shard], recipe: Recipe | None, comm: Comm
     ) -> None:
         self.params, self.comm, self._cast = params, comm, list(shards)
-        self.caster = ShardCaster(list(shards.values()), recipe, comm) if shards and recipe else None
+        groups = scale_groups({name: shard.shape for name, shard in shards.items()}, recipe)
+        grouped = [dataclasses.replace(shard, scale_group=groups.get(name)) for name, shard in shards.items()]
+        self.caster = ShardCaster(grouped, recipe, comm) if shards and recipe else None
         self._masters = {name: shard.master for name, shard in shards.items() if shard.master is not None}
         self._starts = StartWatch(recipe or SQUARE)
 
@@ -32,7 +37,11 @@ class Publisher:
         """Readies them for an update. If the body waits for the device, this adds no wait of its own."""
         self._starts.start(self._masters)
         yield
-        self._starts.finish(self._masters, self._masters.__getitem__)
+        self._starts.finish(self._masters, self._masters.__getitem__, self._cast_pieces)
+
+    def _cast_pieces(self) -> dict[str, list[CastPiece]]:
+        assert self.caster is not None
+        return {name: [self.caster.piece_of(index)] for index, name in enumerate(self._cast)}
 
     def gather(self, *, cast: bool = False) -> dict[str, MXTensor]:
         """Collective. Without `cast`, the caster's last cast is used."""

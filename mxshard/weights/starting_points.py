@@ -2,13 +2,17 @@
 
 One BF16 value in 16 is a tie between two E4M3 values. The smallest update would flip half of those by a whole step, so
 they are first moved off the tie. A value that was already quantized is in the middle of its interval, and never flips.
+
+With four bits, the scale decides which values are ties, so they are found with the scales of the last cast. A block's
+amax can be a tie too, between two scales.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -16,30 +20,62 @@ from torch import Tensor
 
 from mxshard.formats.ranges import Ints
 from mxshard.formats.recipe import Recipe
+from mxshard.sharded.pipeline import CastPiece
+from mxshard.tensors import reference
+from mxshard.tensors.windows import windows
 
 SAMPLES = 256  # of each master
 _MANTISSA, _EXPONENT = 0x007FFFFF, 0x7F800000
 _BELOW_FP16, _BELOW_BF16 = 0x1FFF, 0xFFFF  # the bits of a float32 that those dtypes lack
 _LOADED_SHARE = 0.25  # of a sample, in 16 bits: it tells a master of which only a part was loaded
 _MOVED_AT_ONCE = 1 << 22
+_NEAR = 4  # float32 steps: NVFP4's roundings leave a tie no further from where its code changes
 
 
-def _step_of(recipe: Recipe) -> int:
-    """From one element to the next, in the bits of a float32. Scales are powers of two, and do not change it."""
+def step_of(recipe: Recipe) -> int:
+    """From one FP8 element to the next, in the bits of a float32. Scales are powers of two, and do not change it."""
     return int(torch.finfo(recipe.element).eps * (_MANTISSA + 1))
 
 
-def move_off_ties(master: Tensor, sample: Ints, recipe: Recipe) -> None:
+def move_off_ties(master: Tensor, sample: Ints, recipe: Recipe, pieces: Sequence[CastPiece] = ()) -> None:
     """Moves each tie by just under half a step of the dtype that `sample` came from, to the side that it rounds to.
 
     So neither the cast nor the 16-bit value changes, and a tie is as far from flipping as in 16-bit training.
+    Four bits need `pieces`: the cast of each of the equal parts of the master.
     """
     is_fp16 = (sample[sample & _BELOW_FP16 == 0] & _BELOW_BF16).any()
-    step, distance = _step_of(recipe), (_BELOW_FP16 if is_fp16 else _BELOW_BF16) // 2
+    distance = (_BELOW_FP16 if is_fp16 else _BELOW_BF16) // 2
     # Through `.data`, since a backward pass that is under way may have saved the master, as for a penalty on it.
-    for bits in master.data.view(-1).view(torch.int32).split(_MOVED_AT_ONCE):
+    flat = master.data.view(-1)
+    if recipe.format.has_four_bits:
+        for part, piece in zip(flat.view(len(pieces), -1), pieces, strict=True):
+            _move_off_ties_of_four_bits(part, piece, distance, dataclasses.replace(recipe, round_through=None))
+        return
+    step = step_of(recipe)
+    for bits in flat.view(torch.int32).split(_MOVED_AT_ONCE):
         is_tie = (bits & (step - 1) == step // 2) & (bits & _EXPONENT != 0)
         bits += is_tie * torch.where(bits & step != 0, distance, -distance).int()
+
+
+def _move_off_ties_of_four_bits(shard: Tensor, piece: CastPiece, distance: int, recipe: Recipe) -> None:
+    stack, start, (format, _, grid, first, of_the_stack) = piece
+    grid, of_the_stack = grid.to(shard.device), None if of_the_stack is None else of_the_stack.to(shard.device)
+    for window in windows(stack, start, start + len(shard), shard.device):
+        blocks = window.to_blocks(window.read(shard, start), format.block)
+        scales = window.scales(grid, first, format.block, blocks), window.global_scales(of_the_stack, blocks)
+        bits = blocks.abs().view(torch.int32)
+        lower, level, higher = (_level(bits + shift, *scales, recipe) for shift in (-_NEAR, 0, _NEAR))
+        moved = bits + distance * ((lower != level).int() - (higher != level).int())
+        may_move = (bits & _BELOW_FP16 == 0) & (bits & _EXPONENT != 0) & (bits < _EXPONENT)
+        moved = moved.where(may_move & (_level(moved, *scales, recipe) == level), bits)
+        window.write(shard, start, window.from_blocks(moved.view(torch.float32).copysign(blocks)))
+
+
+def _level(bits: Tensor, byte: Tensor, global_scale: Tensor | None, recipe: Recipe) -> Tensor:
+    """Rises with a magnitude wherever its code does, and where as an amax it would reach or pass its block's scale."""
+    size = bits.view(torch.float32)
+    own_scale = reference.block_scales(size, global_scale, recipe).int()
+    return reference.encode_e2m1(size, byte, global_scale) + (own_scale - byte).sign()
 
 
 def is_in_16_bits(samples: Ints) -> Ints:
@@ -92,22 +128,33 @@ class StartWatch:
             self._copy = samples.to("cpu", non_blocking=True)
             self._copied = torch.cuda.current_stream(samples.device).record_event() if samples.is_cuda else None
 
-    def finish(self, names: Collection[str], master_of: Callable[[str], Tensor]) -> None:
-        """Prepares the named masters for an update."""
+    def finish(
+        self,
+        names: Collection[str],
+        master_of: Callable[[str], Tensor],
+        cast_pieces: Callable[[], Mapping[str, Sequence[CastPiece]]],
+    ) -> None:
+        """Prepares the named masters for an update. `cast_pieces` is called only if four bits need them."""
         if self._copy is not None:
             if self._copied is not None:
                 self._copied.synchronize()
             self._examine(self._copy.view(torch.int32).view(-1, SAMPLES).numpy())
             self._copy, self._is_first = None, False
-        for name in self._due.keys() & names if self._due else ():
+        due = self._due.keys() & names if self._due else ()
+        pieces = cast_pieces() if due and self._recipe.format.has_four_bits else {}
+        for name in due:
             master, sample = master_of(name), self._due.pop(name)
             if master.dtype == torch.float32 and self._recipe.round_through != torch.bfloat16:
-                move_off_ties(master, sample, self._recipe)
+                move_off_ties(master, sample, self._recipe, pieces.get(name, ()))
 
     def _examine(self, samples: Ints) -> None:
-        step = _step_of(self._recipe)
         is_partly_loaded = is_in_16_bits(samples[..., None]).mean(1) >= _LOADED_SHARE
-        is_loaded = is_in_16_bits(samples) | (is_partly_loaded & (samples & (step - 1) == step // 2).any(1))
+        if self._recipe.format.has_four_bits:  # no sample shows that its few ties have been moved
+            is_partly_loaded &= self._is_first & samples.any(1)
+        else:
+            step = step_of(self._recipe)
+            is_partly_loaded &= (samples & (step - 1) == step // 2).any(1)
+        is_loaded = is_in_16_bits(samples) | is_partly_loaded
         for index in np.flatnonzero(is_loaded | self._is_first):
             name, sample = self._names[index], samples[index]
             if is_loaded[index]:

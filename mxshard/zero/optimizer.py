@@ -25,7 +25,7 @@ from mxshard.policy.selection import Select, check_model, weights_of
 from mxshard.runtime.agreement import Facts, agree, refuse_together
 from mxshard.runtime.checks import check_dtype, check_int
 from mxshard.runtime.comm import Comm
-from mxshard.tensors.planes import MXTensor
+from mxshard.tensors.planes import MXTensor, quantize
 from mxshard.weights.byte_backed import ByteBacked
 from mxshard.weights.health import Health, HealthCheck
 from mxshard.weights.masters import FlatCut, Master, MasterView, owners
@@ -62,7 +62,7 @@ class ZeroOptimizer(Optimizer):
         model: A plain module, whole on every rank.
         optimizer_class: `torch.optim.AdamW` takes the fused kernel, unless an option asks for torch's own
             (`foreach`, `fused=False`, `amsgrad`, `capturable`).
-        recipe: What to cast to. None sends every weight in its own dtype.
+        recipe: What to cast to, such as `SQUARE`, `NVFP4` or `MXFP4`. None sends every weight in its own dtype.
         select: `select(name, param)` says whether to cast a weight, as in `enable_fsdp`.
         group: The data-parallel ranks.
         params: Parameters or parameter groups, as for any optimizer. By default, all of the model's. Trainable
@@ -71,7 +71,8 @@ class ZeroOptimizer(Optimizer):
         compute: With "fp8", large linear layers hold only their MXFP8 bytes, and multiply them on FP8 tensor cores.
             With "auto" they hold decoded weights, and use FP8 where that pays.
         gradients: With "mxfp8", the cast weights' gradients travel as MXFP8, and are summed in FP32.
-        frozen: With "mxfp8", cast weights that need no gradient have no masters, and the model holds only their bytes.
+        frozen: With "mxfp8", "nvfp4" or "mxfp4", cast weights that need no gradient have no masters, and the model
+            holds only their bytes.
         ranks_per_node: For the two hops of MXFP8 gradients, as in `enable_fsdp`.
         param_dtype: Converts the model to this, after the masters have been taken from it.
         reduce_dtype: The dtype in which gradients are summed across ranks.
@@ -122,6 +123,7 @@ class ZeroOptimizer(Optimizer):
             skipped = arguments.uncast_weights(model, weights, roles, policy)
             arguments.check_weights(model, weights, skipped, comm)
             self._planned = Plan(policy, weights, skipped, self._device)
+            self._planned.check_scale_groups(roles.get, "freeze both or neither")
             Optimizer.__init__(self, groups, trial_step(groups).defaults)
             options = recipe, compute, frozen, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
             facts: dict[str, object] = {"the optimizer": optimizer_class.__name__, "the options": options}
@@ -145,7 +147,9 @@ class ZeroOptimizer(Optimizer):
         _convert(model, param_dtype)
         for weight in weights:
             if weight.name in self._planned.as_bytes and weight.name not in held:
-                back_by_plane(weight, self._planned, weight.param.dtype)
+                back_by_plane(
+                    weight, quantize(weight.param.detach(), recipe or SQUARE), self._planned, weight.param.dtype
+                )
         self._planned.attach()
         self._gradients = Gradients(self._buckets, reduce_dtype, shared, reducer)
         self._publishers = {role: BucketPublisher(self._buckets, role, recipe, keep_planes, comm) for role in Role}
@@ -225,7 +229,7 @@ class ZeroOptimizer(Optimizer):
         return torch.tensor(norm)
 
     def planes(self) -> dict[str, MXTensor]:
-        """The MXFP8 form of each cast weight, by name. Without `keep_planes` this gathers them again."""
+        """The quantized form of each cast weight, by name. Without `keep_planes` this gathers them again."""
         end_failed_passes()
         return self._trained.planes() | self._frozen.planes() | self._held.tensors
 

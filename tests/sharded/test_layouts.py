@@ -17,7 +17,7 @@ import mxshard as mx
 from mxshard.formats.blocks import Stack
 from mxshard.sharded import stages
 from mxshard.sharded.plan import Cuts, find_seams
-from mxshard.tensors import reference
+from mxshard.tensors import windows
 
 LAYOUTS = int(os.environ.get("MXSHARD_LAYOUTS", 64))
 BATCHES = 16
@@ -64,7 +64,7 @@ def check_layout(seed, device, recipes):
 def test_random_layouts(batch, device, monkeypatch, pytestconfig):
     if batch % 2:  # small weights then take the branches that large ones do
         monkeypatch.setattr(stages, "_FEW_TILES", 0)
-        monkeypatch.setattr(reference, "WINDOW", 2048)
+        monkeypatch.setattr(windows, "WINDOW", 2048)
     rng = random.Random(batch)
     # Each recipe compiles its own kernels.
     recipes = [samples.random_recipe(rng) for _ in range(1 if device.type == "cuda" else 50)]
@@ -92,5 +92,7 @@ def test_the_exchange_holds_exactly_the_blocks_with_several_owners(plane):
 @pytest.mark.parametrize("shape", [(1, 10**8), (10**7, 1), (10**6, 3, 3), (40_000, 40_000)])
 def test_the_torch_path_works_on_bounded_windows_that_cover_the_weight(shape):
     stack = Stack.of(shape)
-    sizes = [len(window.rows) * len(window.cols) for window in reference.windows(stack, 0, stack.numel)]
-    assert sum(sizes) == stack.numel and max(sizes) <= 16 * reference.WINDOW
+    sizes = [
+        len(window.rows) * len(window.cols) for window in windows.windows(stack, 0, stack.numel, torch.device("cpu"))
+    ]
+    assert sum(sizes) == stack.numel and max(sizes) <= 16 * windows.WINDOW

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import oracle_four_bits
 import torch
 
 BLOCKS = {"rowwise": (1, 32), "colwise": (32, 1), "square": (32, 32)}
@@ -60,6 +61,8 @@ def dequantize(data, scales, plane, element, dtype):
 
 
 def round_trip(tensor, plane, recipe, dtype):
+    if recipe.element == torch.float4_e2m1fn_x2:
+        return oracle_four_bits.round_trip(tensor, recipe, dtype)
     return dequantize(*quantize(tensor, plane, recipe), plane, recipe.element, dtype).to(tensor.device)
 
 
@@ -72,6 +75,8 @@ def assert_same_bits(actual, expected):
 
 def assert_exact(result, tensor, recipe):
     """`result`, an MXTensor, holds the recipe's planes of the uncut `tensor`, and no others."""
+    if recipe.element == torch.float4_e2m1fn_x2:
+        return oracle_four_bits.assert_exact(result, tensor, recipe)
     for name in BLOCKS:
         plane = getattr(result, name)
         assert (plane is not None) == (name in recipe.planes)

@@ -11,6 +11,12 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ELEMENTS = [torch.float8_e4m3fn, torch.float8_e5m2]
 PLANES = ("rowwise", "colwise", "square")
 ALL_PLANES = mx.Recipe(planes=PLANES)
+FOUR_BITS = {
+    "nvfp4": mx.NVFP4,
+    "mxfp4": mx.MXFP4,
+    "nvfp4-square": mx.NVFP4_SQUARE,
+    "mxfp4-square-floor": mx.Recipe(("square",), torch.float4_e2m1fn_x2, "floor", torch.bfloat16),
+}
 
 
 def weight(shape, dtype=torch.float32, seed=0, wild=False):
@@ -56,3 +62,8 @@ def even_interval(total, rank, world):
 
 def shard_of(whole, start, stop, device="cpu"):
     return mx.Shard(whole.reshape(-1)[start:stop].clone().to(device), whole.shape, start)
+
+
+def normal_weight(shape, dtype=torch.float32, seed=0):
+    """Like a trained one. Four bits would flush most of `weight`."""
+    return (0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))).to(dtype)

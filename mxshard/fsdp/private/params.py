@@ -15,8 +15,8 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import Replicate, Shard
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from mxshard.formats.blocks import Block
 from mxshard.formats.chunks import Chunks
+from mxshard.formats.format import Format
 from mxshard.formats.ranges import ceil_div
 
 _PARAM_FIELDS = (
@@ -109,9 +109,9 @@ class Param:
     def process_groups(self) -> list[dist.ProcessGroup]:
         return self._param.sharded_param.device_mesh.get_all_groups()
 
-    def obstacle(self, block: Block, ranks: int) -> str | None:
+    def obstacle(self, format: Format, ranks: int) -> str | None:
         """Why the gathered bytes could not equal those of the uncut weight, with the fix."""
-        param = self._param
+        param, block = self._param, format.block
         chunks = Chunks.of(self.shape, self.shard_dim, ranks)
         if chunks.by_columns and chunks.length % block[1]:
             return (
@@ -130,6 +130,8 @@ class Param:
             if type(placement) is not Shard:
                 return f"its tensor-parallel placement is {placement!r}; use Shard or Replicate"
             dim = placement.dim - len(sides)
+            if dim >= -2 and format.has_global_scale:
+                return "tensor parallelism cuts a matrix that has one global scale in NVFP4; use MXFP4"
             sides[dim] = ceil_div(sides[dim], pieces)
             if dim >= -2 and sides[dim] % block[dim]:
                 return (

@@ -200,20 +200,24 @@ class ModelState:
             self._model.load_state_dict(spelled, strict=False)
         slots = {key: entry for key, entry in entries.items() if isinstance(entry, Slot)}
         given = {slot.name: values[key] for key, slot in slots.items() if len(slot.master)}
+        waiting: dict[str, Tensor] = {}
         for bucket in self._buckets:
             pieces = ((slot, _piece_in(given[slot.name], slot)) for slot in bucket.slots if slot.name in given)
             if bucket.is_held_as_bytes:
-                self._load_bytes(bucket, pieces)
+                self._load_bytes(bucket, pieces, waiting)
             else:
                 for slot, piece in pieces:
                     bucket.store(slot, piece)
 
-    def _load_bytes(self, bucket: Bucket, pieces: Iterable[tuple[Slot, Tensor]]) -> None:
+    def _load_bytes(self, bucket: Bucket, pieces: Iterable[tuple[Slot, Tensor]], waiting: dict[str, Tensor]) -> None:
+        """`waiting` holds whole weights until the others that share their global scale have come."""
         share = torch.zeros_like(bucket.masters, dtype=torch.float32, device=bucket.slots[0].param.device)
         for slot, piece in pieces:
             share[slot.own] = piece
         for slot, whole in zip(bucket.slots, bucket.gather(share, self.comm), strict=True):
-            self._frozen.load(slot.name, whole)
+            waiting[slot.name] = whole
+            if all(name in waiting for name in self._frozen.groups[slot.name]):
+                self._frozen.load({name: waiting.pop(name) for name in self._frozen.groups[slot.name]})
 
 
 def _piece_in(value: Tensor, slot: Slot) -> Tensor:
