@@ -280,7 +280,7 @@ def test_a_hugging_face_model_that_lacks_a_weight_is_refused(gpt2, tmp_path):
     assert "such as transformer.h.1.mlp.c_fc.weight" in forked(1, TRAIN, *SMALL, "--model", folder).refusal()
 
 
-@pytest.mark.parametrize("page", ["launch/train.slurm", "docs/programs.md"])
+@pytest.mark.parametrize("page", ["launch/train.slurm", "docs/reference/programs.md"])
 def test_the_slurm_example_has_a_sequence_for_each_rank(page):
     example = re.search(r"sbatch --nodes (\d+) --gpus-per-node (\d+) .* --batch (\d+)", (ROOT / page).read_text())
     nodes, gpus, batch = map(int, example.groups())

@@ -91,7 +91,7 @@ def run_the_example(folder):
     transformers.AutoModelForCausalLM.from_config(tiny_model("qwen3", depth=2).config).save_pretrained("source")
     vllm, names = import_vllm(), {}
     vllm.LLM = functools.partial(vllm.LLM, **SMALL_ENGINE)
-    scripts = re.findall(r"<<'END'\n(.*?)^END", (ROOT / "docs/export.md").read_text(), re.DOTALL | re.MULTILINE)
+    scripts = re.findall(r"<<'END'\n(.*?)^END", (ROOT / "docs/serving.md").read_text(), re.DOTALL | re.MULTILINE)
     (script,) = (each for each in scripts if "vllm" in each)
     exec(script.replace("Qwen/Qwen3-0.6B", "source"), names)
     return names["engine"].generate("tea", vllm.SamplingParams(max_tokens=3, ignore_eos=True))[0].outputs[0].token_ids

@@ -4,25 +4,32 @@ import re
 
 import pytest
 import torch
-from programs import ROOT, examples_of, torchrun
+from programs import ROOT, blocks_of, torchrun
+from readme import run_job, save_stand_in
 
 import mxshard as mx
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# test_install.py also runs the README's example. tests/integrations/ runs those of frameworks.md, one at a time.
-EXAMPLES = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "README.md"))
-    for page in PAGES
-    if examples_of(page) and page.name != "frameworks.md"
-]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# The README has tests of its own below. tests/integrations/ runs the examples of frameworks.md, one at a time.
+EXAMPLES = [page for page in PAGES if blocks_of(page) and page.name not in ("README.md", "frameworks.md")]
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
+def test_the_readme_job_on_a_stand_in(tmp_path):
+    save_stand_in(tmp_path)
+    trained, loaded = run_job(tmp_path, PYTHONPATH=ROOT)
+    assert "Cast to MXFP8: 7" in trained and loaded.strip()
+
+
+@pytest.mark.slow
+def test_the_readme_job_on_the_hub_model(tmp_path):
+    trained, loaded = run_job(tmp_path, PYTHONPATH=ROOT, HF_HUB_OFFLINE=0)
+    assert "Cast to MXFP8: 210" in trained and "The ship's cat is called Mantissa." in loaded
+
+
+@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
-    script = examples_of(page)
+    script = "\n".join(blocks_of(page))
     monkeypatch.chdir(tmp_path)
-    if "torchao" in script:
-        pytest.importorskip("torchao")
     if name := re.search(r'load_quantized\("(.+?)"\).*?tensors\["(.+?)"\]', script, re.DOTALL):
         mx.save_quantized(name[1], {name[2]: mx.quantize(torch.ones(32, 32))})
     if "init_process_group" in script:
@@ -47,6 +54,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_links_to_every_page():
+    text = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT).as_posix()})" not in text] == []
 
 
 def test_every_public_name_is_documented():

@@ -7,7 +7,8 @@ import zipfile
 
 import pytest
 from oracle import assert_exact
-from programs import ROOT, command, examples_of, torchrun
+from programs import ROOT, command, torchrun
+from readme import run_job, save_stand_in
 from safetensors.torch import save_file
 from samples import weight
 
@@ -86,8 +87,9 @@ def test_an_install_runs_the_cast_and_the_readme_example(checkout, tmp_path, pac
     save_file({"x": x}, work / "in.safetensors")
     torchrun(2, "-m", "mxshard.cast_checkpoint", "in.safetensors", "--output", "out", cwd=work, PYTHONPATH=site).ok()
     assert_exact(load_quantized(work / "out")["x"], x, mx.Recipe())
-    (work / "example.py").write_text(examples_of(ROOT / "README.md"))
-    assert "Cast to MXFP8: 2" in torchrun(2, "example.py", cwd=work, PYTHONPATH=site).ok()
+    save_stand_in(work)
+    trained, loaded = run_job(work, PYTHONPATH=site)
+    assert "Cast to MXFP8: 7" in trained and loaded.strip()
     modules = set((work / "modules.txt").read_text().splitlines())
     assert f"{site}/mxshard/kernels/cast.py" in modules
     assert all(module.startswith(f"{site}/") for module in modules)

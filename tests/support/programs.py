@@ -95,9 +95,9 @@ def forked(world, program, *args, before=None):
     return Result(statuses.pop(), out, err)
 
 
-def examples_of(page):
-    """A page's Python examples, as one script."""
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+def blocks_of(page):
+    """A page's Python examples."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def truncate(path):
