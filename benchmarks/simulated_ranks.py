@@ -49,7 +49,7 @@ class SimulatedRanks:
             plan = choice.Plan(policy, self._weights, skipped, self._masters[0].device)
         plan.attach()
         for weight in itertools.compress(self._weights, self._is_cast) if casting.products else ():
-            back_by_plane(weight, plan, torch.bfloat16)
+            back_by_plane(weight, mx.quantize(weight.param, mx.SQUARE), plan, torch.bfloat16)
         self._lengths = [master.numel() // ranks for master in self._masters]
         self._layout = PartLayout(map(Piece, self._lengths, self._is_cast))
 

@@ -23,8 +23,8 @@ def write_codes(
     x: tl.tensor, inverse: tl.tensor, tile: Tile, data: tl.tensor, FORMAT: tl.constexpr, TILING: tl.constexpr
 ) -> None:
     if FORMAT.four_bits:
-        pairs = formats.encode_pairs(x, inverse, FORMAT)
-        tiles.store(data, tiles.of_pairs(tile, TILING), pairs, TILING.stores, TILING.of_pairs)
+        PAIRS: tl.constexpr = TILING.of_pairs
+        tiles.store(data, tiles.of_pairs(tile, TILING), formats.encode_pairs(x, inverse, FORMAT), TILING.stores, PAIRS)
     else:
         tiles.store(data, tile, formats.encode(x * inverse, FORMAT), TILING.stores, TILING)
 

@@ -37,7 +37,8 @@ def dequantize_kernel(
     zero = rows * 0
     tile = tiles.locate_nth(tl.program_id(0), Extent(rows, cols, zero, zero, all_rows, zero), TILING)
     if FORMAT.four_bits:
-        code = tiles.load(data, tiles.of_pairs(tile, TILING), TILING.loads, TILING.of_pairs)
+        PAIRS: tl.constexpr = TILING.of_pairs
+        code = tiles.load(data, tiles.of_pairs(tile, TILING), TILING.loads, PAIRS)
     else:
         code = tiles.load(data, tile, TILING.loads, TILING)
     byte = tiles.load_entries(grid, pitch, tile, PLANE, FORMAT, TILING)

@@ -132,10 +132,11 @@ def owned(tile: Tile, TILING: tl.constexpr) -> tl.tensor:
 def _address(weight: tl.tensor, tile: Tile, ALIGNED: tl.constexpr, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to the tile's elements, and the mask of those in the shard. `weight` points at element 0."""
     VECTOR: tl.constexpr = TILING.vector
+    ALIGNMENT: tl.constexpr = TILING.alignment
     r, c = _element_position(tl.arange(0, 32 * TILING.width), TILING)
     first = weight + tile.origin
     if ALIGNED:
-        first = tl.multiple_of(first, TILING.alignment)
+        first = tl.multiple_of(first, ALIGNMENT)
     return tl.max_contiguous(first + c + r.to(tl.int64) * tile.cols, VECTOR), _mask(tile, r, c, TILING)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 GROUPED_GEMMS = {"multiply_groups_kernel", "sum_over_groups_kernel"}
-FEW_SCATTERED_BYTES = "adopt_seams", "sample", "largest_gathered", "route", "tile_groups", "scale_groups"
+FEW_SCATTERED_BYTES = "adopt_seams sample largest_gathered route tile_groups scale_groups global_scales"
 
 
 def cross_compile(job, target):
@@ -35,7 +35,7 @@ def test_every_kernel_compiles_and_every_aligned_variant_moves_vectors(target):
     # A variant that lost its vector accesses would be exact, and half as fast.
     for kernel in compiled:
         tiling = kernel["tiling"]
-        if kernel["name"].removesuffix("_kernel") in FEW_SCATTERED_BYTES or kernel["copies_tiles"]:
+        if kernel["name"].removesuffix("_kernel") in FEW_SCATTERED_BYTES.split() or kernel["copies_tiles"]:
             continue
         if tiling is None or tiling["loads"] or tiling["skewed"]:
             assert kernel["vector_loads"], kernel

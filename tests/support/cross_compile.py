@@ -11,7 +11,9 @@ import sys
 import numpy as np
 import torch
 import triton
+from samples import shard_of
 from triton.backends.compiler import GPUTarget
+from turns import cast_in_turns
 
 import mxshard as mx
 from mxshard.formats.chunks import Chunks
@@ -78,8 +80,20 @@ def launch_experts():
     routing.sum_rows(hidden, rows_of_pairs, x.dtype)
 
 
+def launch_four_bits():
+    stages._FEW_TILES, x = 0, torch.ones(64, 256, dtype=torch.bfloat16)
+    for recipe in (mx.NVFP4, mx.MXFP4, mx.NVFP4_SQUARE):
+        mx.quantize(x, recipe).dequantize(torch.bfloat16)
+        packing = pack_evenly([Chunks((96, 256), 0, 2)], recipe.formats)
+        unpacker = Unpacker(packing.places, x.dtype, x.device)
+        unpacker(torch.zeros(2, packing.size, dtype=torch.uint8), recipe, x.new_empty(unpacker.size))
+    mx.quantize(torch.ones(33, 33), mx.NVFP4).dequantize()
+    cast_in_turns([[shard_of(x.float(), *cut)] for cut in ((0, 4104), (4104, x.numel()))], mx.NVFP4, "seams")
+
+
 def launch_everything():
     launch_experts()
+    launch_four_bits()
     x = torch.ones(64, 256, dtype=torch.bfloat16)
     unusual = mx.Recipe(("square",), torch.float8_e5m2, "floor", torch.bfloat16)
     mx.quantize(x).rowwise.dequantize(torch.bfloat16)
