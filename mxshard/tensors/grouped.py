@@ -21,10 +21,9 @@ from mxshard.kernels.products import routing, transposes
 from mxshard.kernels.products.tiles import SHAPES
 from mxshard.kernels.products.tokens import aligned
 from mxshard.kernels.products.weights import weight_shifter
-from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.dispatch import operator, uses_triton
 from mxshard.tensors import reference
-from mxshard.tensors.operands import E4M3, FP32, under_scale
+from mxshard.tensors.operands import E4M3, FP32, check_not_freed, under_scale
 
 TILE = routing.TILE.value
 
@@ -55,8 +54,7 @@ def shift_stack(codes: Tensor, grid: Tensor, groups: Tensor, summed_dim: int) ->
 
     The matrix of an empty group is not written. A stack of four dimensions is one of joined matrices.
     """
-    if not codes.untyped_storage().nbytes():
-        check_tensor("the weight", codes, (codes.dtype,))
+    check_not_freed(codes)
     if codes.dim() > 3:
         codes, grid = codes.flatten(1, -2), grid.flatten(1, -2)
     (count, *sides), largest = codes.shape, grid.amax((1, 2))

@@ -52,6 +52,12 @@ def unpadded(product: Tensor, rows: int, cols: int) -> Tensor:
     return product[:rows, :cols].clone(memory_format=torch.contiguous_format)
 
 
+def check_not_freed(weight: Tensor) -> None:
+    """FSDP2 frees a gathered weight between passes. `check_tensor` is slow on the host, so it only words the error."""
+    if not weight.untyped_storage().nbytes():
+        check_tensor("the weight", weight, (weight.dtype,))
+
+
 def _allocator_like(x: Tensor) -> Any:
     return lambda shape, strides, dtype: x.new_empty_strided(shape, strides, dtype=dtype)
 
@@ -144,8 +150,7 @@ def shift_weights(
     largest magnitude. Scales are powers of two, so an element keeps its value unless it falls below E4M3's normal
     range. `after` is not read: it stops a compiled forward pass from making the backward pass's copy, and keeping it.
     """
-    if not a.untyped_storage().nbytes():
-        check_tensor("the weight", a, (a.dtype,))
+    check_not_freed(a)
     codes, scales = _empty_shifted(a, a_grid, a_largest, b, b_grid, b_largest, summed_dim, after)
     parts = [(aligned(a), a_grid, a_largest)] + ([] if b is None else [(aligned(b), b_grid, b_largest)])
     if uses_triton(device := a.device):

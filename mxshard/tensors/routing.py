@@ -18,10 +18,9 @@ from mxshard.kernels.launcher import format_of, launch
 from mxshard.kernels.products import few_tokens
 from mxshard.kernels.products import routing as kernels
 from mxshard.kernels.products.tokens import aligned, cast_launch, gate_of
-from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.dispatch import operator, uses_triton
 from mxshard.tensors import ops
-from mxshard.tensors.operands import E4M3, FP32, cast_tokens, empty_cast, gated
+from mxshard.tensors.operands import E4M3, FP32, cast_tokens, check_not_freed, empty_cast, gated
 
 INT32 = torch.int32
 _COPIED_AT_ONCE, _SUMMED_AT_ONCE = 4096, 1024
@@ -135,8 +134,7 @@ def multiply_pairs(
     """
     (codes, grid), (tokens, top), device = plane, index.shape, x.device
     (experts, *sides), count = codes.shape, tokens if activation else tokens * top
-    if not codes.untyped_storage().nbytes():
-        check_tensor("the weight", codes, (codes.dtype,))
+    check_not_freed(codes)
     if uses_triton(device):
         out, tile = x.new_empty((count, sides[1 - summed_dim]), dtype=dtype), few_tokens.TILES[summed_dim]
         tensors = [each if each is None else each.contiguous() for each in (x, codes, grid, bias, index, weights)]
