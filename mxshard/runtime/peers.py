@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import zlib
@@ -25,16 +26,20 @@ def this_machine() -> tuple[str, str]:
         return socket.gethostname(), ""
 
 
+@functools.cache
+def _machine_checksum() -> str:
+    return str(zlib.crc32(repr(this_machine()).encode()))
+
+
 def this_process() -> str:
     """One line, for the other ranks' `remember_processes`."""
-    return f"{Comm(None).rank} {zlib.crc32(repr(this_machine()).encode())} {os.getpid()} {_start_time(os.getpid())}\n"
+    return f"{Comm(None).rank} {_machine_checksum()} {os.getpid()} {_start_time(os.getpid())}\n"
 
 
 def remember_processes(lines: Iterable[str]) -> None:
     """Keeps those that this process can see running, which leaves out other machines and other containers."""
-    our_machine = this_process().split()[1]
     for rank, machine, pid, started in map(str.split, lines):
-        if machine == our_machine and _start_time(int(pid)) == started:
+        if machine == _machine_checksum() and _start_time(int(pid)) == started:
             _processes()[int(rank)] = int(pid), started
 
 
