@@ -31,20 +31,20 @@ _SETTINGS = bool, int, float, str, type(None), types.FunctionType, types.Builtin
 
 
 class GatedForm(NamedTuple):
-    """What was recognized.
+    """What was recognized. By default that is nothing; experts have no layers.
 
     Attributes:
-        gate, up, down: The names of its linear layers. With no `up`, the gate's layer computes the gate and then up.
         called: The names of all the children that it calls.
         settings: The numbers, flags and functions that it reads. With other values, it may compute something else.
+        gate, up, down: The names of its linear layers. With no `up`, the gate's layer computes the gate and then up.
     """
 
-    gate: str
-    up: str | None
-    down: str
-    activation: str
-    called: tuple[str, ...]
-    settings: tuple[tuple[Path, Any], ...]
+    called: tuple[str, ...] = ()
+    settings: tuple[tuple[Path, Any], ...] = ()
+    activation: str = ""
+    gate: str = ""
+    up: str | None = None
+    down: str = ""
 
     @property
     def layers(self) -> list[str]:
@@ -139,7 +139,7 @@ def experts_form(module: nn.Module) -> GatedForm | None:
     return _recognized(module, "_apply_gate", _formula_of_experts)
 
 
-def _recognized(module: nn.Module, method: str, formula_of: Callable[..., Any]) -> GatedForm | None:
+def _recognized(module: nn.Module, method: str, formula_of: Callable[[Any], Any]) -> GatedForm | None:
     recorder, formulas = _Recorder(module), set()
     for recorder.training in (True, False):
         recorder.expressions.clear()
@@ -148,24 +148,29 @@ def _recognized(module: nn.Module, method: str, formula_of: Callable[..., Any]) 
                 result = recorder.expressions[id(getattr(_StandIn(module, (), recorder), method)(recorder.new("x")))]
         except Exception:  # whatever a forward raises on stand-ins, it is not the one that is looked for
             return None
-        formulas.add(formula_of(result, calls=len(recorder.expressions) - 1))
+        formulas.add(formula_of(result) if len(_parts(result)) == len(recorder.expressions) else None)
     if len(formulas) > 1 or (formula := formulas.pop()) is None or not module._modules.keys() >= set(recorder.called):
         return None
-    return GatedForm._make((*formula, tuple(dict.fromkeys(recorder.called)), tuple(recorder.settings.items())))
+    return GatedForm(tuple(dict.fromkeys(recorder.called)), tuple(recorder.settings.items()), *formula)
 
 
-def _formula(result: Any, calls: int) -> tuple[str, str | None, str, str] | None:
+def _parts(expression: Any) -> set[Any]:
+    """A call that is not among those of the result was made for some other purpose."""
+    return {expression}.union(*(_parts(each) for each in expression if isinstance(each, tuple)))
+
+
+def _formula(result: Any) -> tuple[str, str, str | None, str] | None:
     match result:
         case ("linear", down, ("mul", ("activation", kind, ("linear", gate, ("x",))), ("linear", up, ("x",)))):
-            return (gate, up, down, kind) if calls == 5 and len({gate, up, down}) == 3 else None
+            return (kind, gate, up, down) if len({gate, up, down}) == 3 else None
         case ("linear", down, ("mul", ("activation", kind, ("half", 0, ("linear", gate, ("x",)))), ("half", 1, both))):
-            return (gate, None, down, kind) if calls == 6 and both[1] == gate != down else None
+            return (kind, gate, None, down) if both == ("linear", gate, ("x",)) and gate != down else None
     return None
 
 
-def _formula_of_experts(result: Any, calls: int) -> tuple[str, None, str, str] | None:
+def _formula_of_experts(result: Any) -> tuple[str] | None:
     gates = [_gate_of(*factors) for factors in (result[1:], result[:0:-1])] if result[0] == "mul" else []
-    return next((("gate_up_proj", None, "down_proj", gate.name) for gate in gates if gate), None)
+    return next(((gate.name,) for gate in gates if gate), None)
 
 
 def _gate_of(activated: Any, up: Any) -> Gate | None:

@@ -121,7 +121,7 @@ class ExpertsBinding(GatedBinding):
     def __init__(self, module: Any, casts_both: bool, is_auto: bool) -> None:
         has_gate = getattr(module, "has_gate", True)
         form = experts_form(module) if has_gate and casts_both else None
-        super().__init__(module, 0, False, form or GatedForm("", None, "", "", (), ()))
+        super().__init__(module, 0, False, form or GatedForm())
         names = [*inspect.signature(type(module).forward).parameters][1:4], _INPUTS
         self.places = {name: place for each in names for place, name in enumerate(each)}
         self.is_decoded, self.decodes_few_tokens = False, is_auto

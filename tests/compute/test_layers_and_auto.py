@@ -74,9 +74,9 @@ def zero_model(*modules, compute="fp8", **options):
 
 
 def test_a_gated_mlp_is_recognised_by_what_it_computes():
-    assert gated_form(MLP())[:4] == ("a", "b", "c", "silu")
-    assert gated_form(MLP(lambda m, x: m.c(torch.mul(m.a(x), F.gelu(m.b(x))))))[:4] == ("b", "a", "c", "gelu")
-    assert gated_form(JoinedMLP())[:4] == ("both", None, "down", "gelu_tanh")
+    assert gated_form(MLP())[2:] == ("silu", "a", "b", "c")
+    assert gated_form(MLP(lambda m, x: m.c(torch.mul(m.a(x), F.gelu(m.b(x))))))[2:] == ("gelu", "b", "a", "c")
+    assert gated_form(JoinedMLP())[2:] == ("gelu_tanh", "both", None, "down")
     for formula in (
         lambda m, x: m.c(F.silu(m.a(x)) + m.b(x)),
         lambda m, x: m.c(F.silu(m.a(x).clamp(max=7)) * m.b(x)),
