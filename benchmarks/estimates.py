@@ -1,76 +1,159 @@
-"""The estimator against the stored measurements, and its table for larger jobs. It needs no GPU."""
+"""The estimator against the stored measurements, and its table for larger jobs. It needs no GPU.
+
+python -m benchmarks.estimates --output docs/results --page docs/estimator.md
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+import transformers
+
+from benchmarks import fp8_steps, host_bound, training, whole_models
+from benchmarks.simulated_ranks import next_token_loss
 from benchmarks.timing import Row
-from mxshard.cli.step_model import Options, Shape, Workload, estimate
+from benchmarks.whole_models import Case
+from launch.llama import Llama, LlamaConfig
+from mxshard.cli.layer_costs import layers_of
+from mxshard.cli.model_trace import Trace, build
+from mxshard.cli.step_model import Options, Step, Workload, estimate
 
 MEASURED = Path(__file__).parent.parent / "docs" / "results"
-ALONE = Workload(16384, 4096, 1, 8, 370e9, 360e9, 3e-6, 9e-3)
-LLAMA_3_8B = Shape(32, 4096, 14336, 4096, 1024, 128256)
-TINYLLAMA = Shape(22, 2048, 5632, 2048, 256, 32000)
-LLAMA_3_2_1B = Shape(16, 2048, 8192, 2048, 512, 128256, True)
+BF16 = Options(is_on=False)
 OPTIONS = {
-    **dict.fromkeys(("BF16 eager", "bf16", "BF16, FP32 reduction"), Options()),
-    **dict.fromkeys(("decoded", "weights"), Options(True)),
-    **dict.fromkeys(("mxshard eager", "fp8"), Options(True, fp8=True)),
-    "BF16, BF16 reduction": Options(reduce_bytes=2),
-    "weights and gradients": Options(True, True),
-    "weights, gradients and FP8": Options(True, True, True),
+    **{name: BF16 if keywords is None else Options(**keywords) for name, keywords in whole_models.SET_UPS.items()},
+    **dict.fromkeys(("BF16 eager", "bf16", "BF16, FP32 reduction", "full-bf16", "lora-bf16"), BF16),
+    **dict.fromkeys(("weights", "full-mxfp8", "lora-mxfp8"), Options()),
+    **dict.fromkeys(("weights and gradients", "full-gradients"), Options(gradients="mxfp8")),
+    "mxshard eager": Options("fp8"),
+    "BF16, BF16 reduction": BF16._replace(reduce_bytes=2),
+    "weights, gradients and FP8": Options("fp8", "mxfp8"),
+    "lora-frozen": Options(frozen="mxfp8"),
 }
-NETWORKS = {"NVLink": 8 * 370e9, "InfiniBand": 360e9, "Ethernet": 11e9}  # what a node of 8 GPUs sends
+# NVLink joins at most 256 H100s. Rates are what a node of 8 GPUs sends.
+LINKS = (8, "NVLink", 8 * 370e9), (256, "NVLink", 8 * 370e9), (1024, "InfiniBand", 360e9), (1024, "Ethernet", 11e9)
 
 
-def _cases() -> Iterator[tuple[str, str, Shape, Workload]]:
-    """(file, case, shape, job)"""
-    small = {"1B": (LLAMA_3_2_1B, 16), "8B": (LLAMA_3_8B, 4)}
-    for name, (shape, layers) in small.items():
-        yield "fp8-steps", name, shape._replace(layers=layers, vocab=256), ALONE
+class Steps(NamedTuple):
+    """One job, measured in several set-ups."""
+
+    group: str
+    name: str
+    trace: Trace
+    workload: Workload
+    rows: Row
+
+
+def _read(name: str) -> Row:
+    return json.loads((MEASURED / f"{name}.json").read_text())
+
+
+def whole_model_steps(file: str, cases: dict[str, Case], group: str) -> Iterator[Steps]:
+    for name, measured in _read(file).items():
+        if case := cases.get(name):
+            model, workload = build(case.config(), case.lora), Workload(1, checkpointing=case.checkpointing)
+            for tokens in case.tokens:
+                trace = Trace(model, tokens, whole_models.SEQUENCE)
+                yield Steps(group, f"{file}: {name}, {tokens}", trace, workload, measured[f"{tokens} tokens"])
+
+
+def _built_in(config: LlamaConfig, tokens: int, sequence: int) -> Trace:
+    with torch.device("meta"):
+        model = Llama(config).bfloat16()
+    return Trace(model, tokens, sequence, lambda ids: next_token_loss(model, torch.cat([ids, ids[:, :1]], 1)))
+
+
+def measured_steps() -> Iterator[Steps]:
+    qwen3 = {name: case for name, case in whole_models.MODELS.items() if name.startswith("Qwen3")}
+    others = {name: case for name, case in whole_models.MODELS.items() if name not in qwen3}
+    yield from whole_model_steps("whole-models", qwen3, "Qwen3, **fitted**")
+    yield from whole_model_steps("whole-models", others, "Llama, Phi-4")
+    for name in ("1B", "8B"):
+        trace = _built_in(fp8_steps.MODELS[name], 16384, 4096)
+        yield Steps("`launch/llama.py`", f"fp8-steps: {name}", trace, Workload(1), _read("fp8-steps")[name])
+    if (MEASURED / "whole-models-held-out.json").exists():
+        yield from whole_model_steps("whole-models-held-out", whole_models.HELD_OUT, "`whole_models --held-out`")
+    yield from whole_model_steps("whole-models-slower-host", whole_models.MODELS, "A slower host")
+    trace = Trace(build(transformers.Qwen3Config(**host_bound.QWEN3_1_7B)), 1024, 1024)
     for ranks in (8, 64):
-        job = ALONE._replace(tokens=1024, sequence=1024, ranks=ranks)
-        yield "host-bound", f"one rank of {ranks}", Shape(28, 2048, 6144, 2048, 1024, 151936, True), job
+        name = f"one rank of {ranks}"
+        yield Steps("One rank of many", f"host-bound: {name}", trace, Workload(ranks), _read("host-bound")[name])
     for ranks in (2, 3):
-        job = ALONE._replace(tokens=256, sequence=256, ranks=ranks)
-        yield f"training-{ranks}", "FSDP2, four TinyLlama layers", TINYLLAMA._replace(layers=4, vocab=256), job
+        rows, trace = (
+            _read(f"training-{ranks}")["FSDP2, four TinyLlama layers"],
+            _built_in(training.FOUR_LAYERS, 256, 256),
+        )
+        yield Steps("Over a socket", f"training-{ranks}", trace, Workload(ranks), rows)
+    for task, lora in ("full", None), ("lora", 16):
+        trace = Trace(build(Case("Llama", (2048, 8192, 4, 32, 256), ()).config(), lora), 512, 512)
+        rows = {name: row for name, row in _read("trainer").items() if name.startswith(task)}
+        yield Steps("Over a socket, Trainer and LoRA", "trainer", trace, Workload(2), rows)
 
 
-def _errors() -> Iterator[Row]:
-    for file, case, shape, job in _cases():
-        rows = json.loads((MEASURED / f"{file}.json").read_text())[case]
-        baseline = rows.get("BF16, FP32 reduction", {})
-        if "received_bytes" in baseline:  # the socket's speed is known only from this row, which is then left out
-            job = job._replace(node_link=baseline["received_bytes"] / baseline["step_ms"] * 1e3)
-            del rows["BF16, FP32 reduction"]
-        for name in filter(OPTIONS.get, rows):
-            measured, expected = rows[name]["step_ms"], 1e3 * estimate(shape, job, OPTIONS[name]).expected
-            times = {"measured_ms": measured, "estimated_ms": round(expected, 1)}
-            yield {"case": f"{file}: {case}: {name}", **times, "error": round(expected / measured - 1, 3)}
+def _step(trace: Trace, workload: Workload, options: Options) -> Step:
+    return estimate(layers_of(trace, options.compute), workload, options)
 
 
-def _table() -> Iterator[Row]:
-    for ranks in (8, 64, 256, 1024):
-        for link, network in list(NETWORKS.items())[: 1 if ranks == 8 else None]:  # 8 ranks are one node
-            job = ALONE._replace(tokens=8192, ranks=ranks, network=network)
-            set_ups = Options(), Options(True), Options(True, True), Options(True, True, True)
-            baseline, *others = (estimate(LLAMA_3_8B, job, options).expected for options in set_ups)
-            speed_ups = [round(baseline / other, 2) for other in others]
-            yield {"ranks": ranks, "link": link, "bf16_ms": round(1e3 * baseline), "speed_ups": speed_ups}
+def errors(steps: Steps) -> Iterator[Row]:
+    group, case, trace, workload, rows = steps
+    for name in filter(OPTIONS.get, rows):
+        measured, peak = rows[name].get("step_ms") or rows[name]["ms"], rows[name]["peak_bytes"]
+        # A socket's speed is known only from the BF16 step, which comes first and is then left out.
+        if gives_link := "socket" in group and OPTIONS[name] == BF16:
+            sent = _step(trace, workload._replace(node_link=1, latency=0), BF16).link
+            workload = workload._replace(node_link=1e3 * sent / measured)
+        step = _step(trace, workload, OPTIONS[name])
+        row: Row = {"group": group, "case": f"{case}: {name}", "bound": step.bound}
+        if not gives_link:
+            row |= {"measured_ms": measured, "time_error": round(1e3 * step.expected / measured - 1, 3)}
+        yield row | ({"peak_bytes": peak, "memory_error": round(step.memory / peak - 1, 3)} if peak else {})
+
+
+def _table_of_errors(rows: list[Row]) -> Iterator[list[str]]:
+    def span(values: list[float]) -> str:
+        return f"{min(values):+.0%} to {max(values):+.0%}".replace("-0%", "+0%").replace("-", "−") if values else ""
+
+    for group in dict.fromkeys(row["group"] for row in rows):
+        own = [row for row in rows if row["group"] == group]
+        spans = (span([row[key] for row in own if key in row]) for key in ("time_error", "memory_error"))
+        yield [group, str(len(own)), *spans]
+
+
+def _modelled() -> Iterator[list[str]]:
+    trace = Trace(build(Case("Llama", (4096, 14336, 32, 32, 128256), ()).config()), 4096, 4096)
+    for ranks, link, network in LINKS:
+        set_ups = BF16, Options(), Options(gradients="mxfp8"), Options("auto", "mxfp8")
+        baseline, *others = (_step(trace, Workload(ranks, network=network), each).expected for each in set_ups)
+        yield [f"{ranks:,}", link, f"{1e3 * baseline:,.0f} ms", *(f"{baseline / other:.2f}" for other in others)]
+
+
+def _with_rows(page: str, first_heading: str, rows: list[list[str]]) -> str:
+    body = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    page, count = re.subn(rf"(?m)^(\| {first_heading} \|.*\n.*\n)(\|.*\n)*", lambda match: match[1] + body, page)
+    if count != 1:
+        raise SystemExit(f"--page must have one table that starts with {first_heading}; pass docs/estimator.md")
+    return page
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.estimates", description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="FOLDER")
+    parser.add_argument("--page", type=Path, metavar="FILE", help="rewrite the tables of this page")
     args = parser.parse_args()
-    results: dict[str, Any] = {"version": 1, "errors": list(_errors()), "modelled": list(_table())}
-    print(*results["errors"], *results["modelled"], sep="\n")
+    rows, modelled = [row for steps in measured_steps() for row in errors(steps)], list(_modelled())
+    table = list(_table_of_errors(rows))
+    print(*rows, *table, *modelled, sep="\n")
+    results: dict[str, Any] = {"version": 2, "transformers": transformers.__version__, "errors": rows}
     args.output.mkdir(parents=True, exist_ok=True)
-    (args.output / "estimates.json").write_text(json.dumps(results, indent=1) + "\n")
+    (args.output / "estimates.json").write_text(json.dumps(results | {"modelled": modelled}, indent=1) + "\n")
+    if args.page:
+        args.page.write_text(_with_rows(_with_rows(args.page.read_text(), "Steps", table), "GPUs", modelled))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,28 @@
-"""Estimates an eager FSDP2 step of a dense Llama-like model on H100s: in BF16, and with each option of mxshard."""
+"""Estimates an eager FSDP2 step of a transformers model on H100s, in BF16 and with each option of mxshard."""
 
 from __future__ import annotations
 
 import argparse
-import json
+import contextlib
+import importlib.util
+import itertools
 import math
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any
 
-import huggingface_hub
-
-from mxshard.cli.step_model import SET_UPS, Shape, Workload, estimate
+from mxshard.cli.layer_costs import Layer, layers_of
+from mxshard.cli.model_trace import Trace, build, read_config
+from mxshard.cli.step_model import Options, Step, Workload, estimate
 from mxshard.cli.world import positive
-from mxshard.compute.choice import SHORTEST_SIDE
 
-_SIZES = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"
-_TIED_BY_DEFAULT = "gemma", "cohere"  # their configs leave the key out
+BF16, FOUR_BITS = Options(is_on=False), Options(frozen="nvfp4")
+_BF16_REDUCTION = BF16._replace(reduce_bytes=2)  # shown for comparison, and never chosen
+# Each changes the job more than those before it.
+_FULL = BF16, _BF16_REDUCTION, Options(), Options("auto"), Options(gradients="mxfp8"), Options("auto", "mxfp8")
+_LORA = BF16, Options(), Options(frozen="mxfp8"), Options("auto"), Options("auto", frozen="mxfp8"), FOUR_BITS
+_USABLE = 0.9  # of a GPU's memory; the rest is for CUDA, NCCL and fragmentation
+_NEARLY_ALL, _NOISE = 0.9, 0.02  # of the best gain, and of a step
+_GIB = 2**30
 
 
 def _above_zero(text: str) -> float:
@@ -39,31 +47,105 @@ def _parser() -> argparse.ArgumentParser:
     add("--node-link", type=_above_zero, default=370, metavar="GB/S", help="what one GPU sends within its node")
     add("--network", type=_above_zero, default=360, metavar="GB/S", help="what one node sends to the others")
     add("--latency", type=_above_zero, default=3, metavar="US", help="microseconds for each peer in a collective")
-    add("--host", type=_above_zero, default=9, metavar="MS", help="Python's milliseconds for a layer's two passes")
+    add(
+        "--host",
+        type=_above_zero,
+        metavar="MS",
+        help="Python's milliseconds for a layer's two passes; if None, from the layer's operators",
+    )
+    add("--lora", type=positive, metavar="RANK", help="train adapters on every linear layer of a frozen BF16 base")
+    add("--checkpointing", action="store_true", help="recompute each layer in the backward pass")
+    add("--memory", type=_above_zero, default=80, metavar="GIB", help="of one GPU")
     return parser
 
 
-def read_shape(model: str) -> Shape:
-    path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
-    if not path.exists() and path.suffix != ".json":
-        path = Path(huggingface_hub.hf_hub_download(model, "config.json"))
-    config = json.loads(path.read_bytes())
-    if not isinstance(config, dict):
-        raise ValueError("it holds no JSON object; pass a model's config.json")
-    config = config.get("text_config") or config
-    if any(value for key, value in config.items() if key.endswith("_experts")):
-        raise ValueError("it is a mixture of experts, and only dense models are estimated")
+class Estimator:
+    """One model with one batch, on any ranks and links."""
 
-    def size(key: str, default: int | None = None) -> int:
-        value = default if config.get(key) is None else config[key]
-        if type(value) is not int or value < 1:
-            raise ValueError(f"its {key} is {value!r}; pass a config with Llama's keys, each a whole number above zero")
-        return value
+    def __init__(self, config: Any, args: argparse.Namespace, **changes: int) -> None:
+        lora, tokens = changes.get("lora", args.lora), changes.get("tokens", args.tokens)
+        self.trace = Trace(build(config, lora), tokens, args.sequence)
+        self.layers: dict[str, list[Layer]] = {each: layers_of(self.trace, each) for each in ("decoded", "auto")}
+        self._set_ups = _LORA if lora else _FULL
+        self.usable = _USABLE * args.memory * _GIB
 
-    layers, dim, hidden, heads, vocab = map(size, _SIZES)
-    head = size("head_dim", dim // heads)
-    is_tied = bool(config.get("tie_word_embeddings", str(config.get("model_type")).startswith(_TIED_BY_DEFAULT)))
-    return Shape(layers, dim, hidden, heads * head, size("num_key_value_heads", heads) * head, vocab, is_tied)
+    def steps(self, workload: Workload) -> dict[Options, Step]:
+        return {each: estimate(self.layers[each.compute], workload, each) for each in self._set_ups}
+
+    def choice(self, workload: Workload) -> Options | None:
+        """The first set-up that fits and has nearly all of the gain. Four bits cost accuracy, so they come last."""
+        steps = self.steps(workload)
+        fitting = [each for each, step in steps.items() if step.memory <= self.usable and each != _BF16_REDUCTION]
+        times = {each: steps[each].expected for each in fitting if each != FOUR_BITS}
+        if not times:
+            return next(iter(fitting), None)
+        best = min(times.values())
+        margin = max((1 - _NEARLY_ALL) * (steps[BF16].expected - best), _NOISE * best)
+        return next(each for each, time in times.items() if time <= best + margin)
+
+
+def _keywords(options: Options) -> list[str]:
+    names = (name for name in ("compute", "gradients", "frozen") if getattr(options, name) != getattr(Options(), name))
+    return [f'{name}="{getattr(options, name)}"' for name in names]
+
+
+def _label(options: Options) -> str:
+    if not options.is_on:
+        return f"BF16, {'FP32' if options.reduce_bytes == 4 else 'BF16'} reduction"
+    return ", ".join(_keywords(options)) or "enable_fsdp(model)"
+
+
+def _table(estimator: Estimator, workload: Workload) -> Iterator[str]:
+    layers, steps = estimator.layers["decoded"], estimator.steps(workload)
+    weights, trained, cast = (sum(getattr(layer, name) for layer in layers) for name in ("elements", "trained", "cast"))
+    yield f"{weights:,} weights: {trained:,} trained, and {cast:,} cast."
+    times = f"{'step':>8}{'speed-up':>10}{'GPU':>8}{'link':>8}{'host':>8}"
+    yield f"{'Modelled, in ms':34}{times}{'GiB':>8}  fits  bound by"
+    for options, step in steps.items():
+        speed_up, fits = steps[BF16].expected / step.expected, step.memory <= estimator.usable
+        alone = "".join(f"{1e3 * time:8.0f}" for time in (step.gpu, step.link, step.host))
+        times = f"{1e3 * step.expected:8.0f}{speed_up:10.2f}{alone}" if fits else " " * 42
+        yield f"{_label(options):34}{times}{step.memory / _GIB:8.1f}  {'yes   ' + step.bound if fits else 'no'}"
+    if not any(layer.nodes for layer in estimator.layers["auto"]):
+        yield 'compute="auto" changes nothing here: FP8 pays for no layer, with these shapes and tokens.'
+    if not any(call.attention for call in estimator.trace.calls):
+        yield "This model does not use SDPA, so eager attention is counted. A fused kernel needs less time and memory."
+    if any(name.endswith("A_log") for name, _ in estimator.trace.model.named_parameters()):
+        yield "Recurrent layers are counted as plain torch. Their own kernels need far less time and memory."
+
+
+def _what_would_fit(config: Any, args: argparse.Namespace, estimator: Estimator, workload: Workload) -> str:
+    workload = workload._replace(checkpointing=True)
+    if estimator.choice(workload):
+        return "It would with --checkpointing."
+    doubled = (args.ranks_per_node * 2**power for power in range(12))
+    more = (each for each in doubled if each > args.ranks and estimator.choice(workload._replace(ranks=each)))
+    ways = [f"--ranks {ranks}" for ranks in itertools.islice(more, 1)]
+    fewer = (tokens for tokens in (4**power for power in range(4, 12)) if tokens < args.tokens)
+    fitting = itertools.takewhile(lambda tokens: Estimator(config, args, tokens=tokens).choice(workload), fewer)
+    ways += [f"--tokens {tokens}" for tokens in list(fitting)[-1:]]
+    with contextlib.suppress(ImportError, ValueError):  # PEFT is missing, or refuses this model
+        if not args.lora and Estimator(config, args, lora=16).choice(workload):
+            ways.append("--lora 16")
+    if not ways:
+        least = min(step.memory for each, step in estimator.steps(workload).items() if each != _BF16_REDUCTION)
+        ways.append(f"--memory {math.ceil(least / _USABLE / _GIB)}")
+    return f"It would with {'' if args.checkpointing else '--checkpointing and '}{' or '.join(ways)}."
+
+
+def _lines(args: argparse.Namespace) -> Iterator[str]:
+    links = args.node_link * 1e9, args.network * 1e9, args.latency * 1e-6
+    workload = Workload(args.ranks, args.ranks_per_node, *links, args.host and args.host * 1e-3, args.checkpointing)
+    config = read_config(args.model)
+    estimator = Estimator(config, args)
+    yield from _table(estimator, workload)
+    if (options := estimator.choice(workload)) is None:
+        room = f"{estimator.usable / _GIB:.3g} GiB, which is {_USABLE:.0%} of --memory"
+        yield f"Nothing fits in {room}. {_what_would_fit(config, args, estimator, workload)}"
+    elif options == BF16:
+        yield f"# Leave mxshard off: it gains under {_NOISE:.0%} here."
+    else:
+        yield f"handle = mx.enable_fsdp({', '.join(['model', *_keywords(options)])})"
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -71,19 +153,10 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.ranks > args.ranks_per_node and args.ranks % args.ranks_per_node:
         parser.error(f"--ranks is {args.ranks}; make it a multiple of --ranks-per-node, which is {args.ranks_per_node}")
+    for package in ["transformers", *["peft"] * bool(args.lora)]:
+        if importlib.util.find_spec(package) is None:
+            parser.exit(1, f"{parser.prog}: error: building the model needs {package}; run pip install {package}\n")
     try:
-        shape = read_shape(args.model)
-    except Exception as error:  # the hub's client raises its transport's errors too
+        print(*_lines(args), sep="\n")
+    except Exception as error:  # the hub's client and the model's own code raise errors of every kind
         parser.exit(1, f"{parser.prog}: error: cannot estimate {args.model}: {' '.join(str(error).split())}\n")
-    links = args.node_link * 1e9, args.network * 1e9, args.latency * 1e-6
-    workload = Workload(
-        args.tokens, min(args.sequence, args.tokens), args.ranks, args.ranks_per_node, *links, args.host * 1e-3
-    )
-    steps = {name: estimate(shape, workload, options) for name, options in SET_UPS.items()}
-    baseline = next(iter(steps.values())).expected
-    print(f"{'Modelled, in ms':22}{'step':>9}{'speed-up':>10}{'GPU':>9}{'link':>9}{'host':>9}  bound by")
-    for name, step in steps.items():
-        alone = "".join(f"{1e3 * time:9.0f}" for time in (step.gpu, step.link, step.host))
-        print(f"{name:22}{1e3 * step.expected:9.0f}{baseline / step.expected:10.2f}{alone}  {step.bound}")
-    if not any(shape.fp8_matrices()):
-        print(f'compute="fp8" changes nothing here: every weight of a layer has a side under {SHORTEST_SIDE}.')

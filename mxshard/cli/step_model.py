@@ -1,134 +1,136 @@
-"""A model of an eager FSDP2 step of a dense Llama-like model on H100s. Times are in seconds."""
+"""The time and the peak memory of an eager FSDP2 step with AdamW, from its layers' costs. Times are in seconds."""
 
 from __future__ import annotations
 
-import statistics
 from typing import NamedTuple
 
-from mxshard.compute.choice import SHORTEST_SIDE
+from mxshard.cli.layer_costs import MEMORY, Layer
 from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT, SQUARE_FORMAT
 
-# An H100's rates, in operations or bytes a second, fitted to the steps in docs/results.
-_BF16_GEMM, _FP8_GEMM, _ATTENTION, _MEMORY = 670e12, 1250e12, 380e12, 2.8e12
-# Bytes that eager elementwise kernels move in a step, for each element of these activations.
-_PER_RESIDUAL, _PER_HIDDEN, _PER_LOGIT = 120, 32, 30
-_PER_FP8_OPERAND, _PER_FUSED_HIDDEN = 5, 19  # cast and then transposed; and the same inside a fused MLP
-_OPTIMIZER_BYTES = 30  # of fused AdamW, for each master
-# The host's time for a layer, against BF16's.
-_HOST_WITH_FP8, _HOST_WITH_GRADIENTS = 0.17, 0.05
-_MXFP8_GRADIENT_BYTES = ROW_FORMAT.nbytes((1, ROW_BLOCK)) / ROW_BLOCK
-
-
-class Shape(NamedTuple):
-    layers: int
-    dim: int
-    hidden: int
-    query: int  # the width of all query heads
-    key: int  # the width of all key heads
-    vocab: int
-    is_tied: bool = False
-
-    def matrices(self) -> list[tuple[int, int]]:
-        """A layer's weights, as (inputs, outputs)."""
-        attention = [(self.dim, self.query), (self.dim, self.key), (self.dim, self.key), (self.query, self.dim)]
-        return [*attention, (self.dim, self.hidden), (self.dim, self.hidden), (self.hidden, self.dim)]
-
-    def fp8_matrices(self) -> list[bool]:
-        """Which of them `compute="fp8"` multiplies in FP8."""
-        return [min(sides) >= SHORTEST_SIDE for sides in self.matrices()]
-
-    @property
-    def in_layer(self) -> int:
-        return sum(inputs * outputs for inputs, outputs in self.matrices())
-
-    @property
-    def in_root(self) -> int:
-        return self.vocab * self.dim * (1 if self.is_tied else 2)
+_MXFP8_BYTES, _MXFP8_GRADIENT_BYTES = (
+    each.nbytes((ROW_BLOCK, ROW_BLOCK)) / ROW_BLOCK**2 for each in (SQUARE_FORMAT, ROW_FORMAT)
+)
+_FROZEN_BYTES = {"masters": 2, "mxfp8": _MXFP8_BYTES, "nvfp4": 0.5625}
+# Fitted to the Qwen3 rows of docs/results/whole-models.json: fused AdamW's time for a master, in bytes, and the
+# host's for both passes of an operator. mxshard shortens that, and each FP8 node adds the time of some operators.
+_OPTIMIZER_BYTES, _HOST_FOR_A_CALL, _HOST_WITH_MXSHARD, _CALLS_FOR_A_NODE = 41, 72e-6, 0.88, 3.1
+_HOST_WITH_GRADIENTS, _HOST_WITH_CHECKPOINTING = 1.05, 1.5  # assumed
+_WORKSPACES = 64 * 2**20  # cuBLAS's
 
 
 class Workload(NamedTuple):
-    tokens: int  # of one rank in a step
-    sequence: int
-    ranks: int
-    ranks_per_node: int
-    node_link: float  # bytes a second that one GPU sends within its node
-    network: float  # bytes a second that one node sends to the others
-    latency: float  # for each peer in a collective
-    host: float  # for both passes of one layer, in BF16
+    ranks: int = 8
+    ranks_per_node: int = 8
+    node_link: float = 370e9  # bytes a second that one GPU sends within its node
+    network: float = 360e9  # bytes a second that one node sends to the others
+    latency: float = 3e-6  # for each peer in a collective
+    host: float | None = None  # for both passes of one layer, in BF16; by default, from its operators
+    checkpointing: bool = False
 
 
 class Options(NamedTuple):
-    weights: bool = False
-    gradients: bool = False
-    fp8: bool = False
+    """`enable_fsdp`'s keywords, whether it is called, and the bytes of FSDP2's `reduce_dtype`."""
+
+    compute: str = "decoded"
+    gradients: str = "exact"
+    frozen: str = "masters"
+    is_on: bool = True
     reduce_bytes: int = 4
 
 
-SET_UPS = {
-    "BF16, FP32 reduction": Options(),
-    "BF16, BF16 reduction": Options(reduce_bytes=2),
-    "enable_fsdp(model)": Options(True),
-    'gradients="mxfp8"': Options(True, gradients=True),
-    'compute="fp8"': Options(True, fp8=True),
-    "both": Options(True, True, True),
-}
-
-
 class Step(NamedTuple):
-    """What the step would take if only one thing bound it, and what it is expected to take."""
+    """What the step would take if only one thing bound it, what it is expected to take, and a rank's peak in bytes."""
 
     gpu: float
     link: float
     host: float
     expected: float
+    memory: float
 
     @property
     def bound(self) -> str:
         return max((self.gpu, "GPU"), (self.link, "link"), (self.host, "host"))[1]
 
 
-def estimate(shape: Shape, workload: Workload, options: Options) -> Step:
-    """A layer's collectives overlap with its neighbour's kernels. The root's, and the first and last, do not."""
-    kernels = _layer_kernels(shape, workload, options)
-    forward, backward = kernels / 3, kernels * 2 / 3
-    gather = _ring(SQUARE_FORMAT.code_bytes(shape.in_layer) if options.weights else 2 * shape.in_layer, workload)
-    if options.gradients:
-        reduce = _hops(shape.in_layer * _MXFP8_GRADIENT_BYTES, workload)
-    else:
-        reduce = _ring(shape.in_layer * options.reduce_bytes, workload)
-    root_link = _ring(shape.in_root * 2, workload) + _ring(shape.in_root * options.reduce_bytes, workload)
-    logits = workload.tokens * shape.vocab
-    masters = (shape.layers * shape.in_layer + shape.in_root) / workload.ranks
-    rest = 6 * logits * shape.dim / _BF16_GEMM + (_PER_LOGIT * logits + _OPTIMIZER_BYTES * masters) / _MEMORY
-    overlapped = (shape.layers - 1) * (max(forward, gather) + max(backward, gather + reduce))
-    device = overlapped + kernels + 2 * gather + reduce + root_link + rest
-    fp8_share = statistics.fmean(shape.fp8_matrices()) if options.fp8 else 0
-    host = shape.layers * workload.host * (1 + _HOST_WITH_FP8 * fp8_share + _HOST_WITH_GRADIENTS * options.gradients)
-    link = shape.layers * (2 * gather + reduce) + root_link
-    return Step(shape.layers * kernels + rest, link, host, max(device, host))
+def estimate(layers: list[Layer], workload: Workload, options: Options) -> Step:
+    """A layer's collectives overlap with its neighbour's kernels. The root's, and the first and last, do not.
+
+    `layers` are those of `options.compute`, with the root first.
+    """
+    root, *blocks = (layer for layer in layers if layer.calls)
+    forward, backward, gather, reduce = _times(root, workload, options, is_root=True)
+    gpu, link = forward + backward, gather + reduce
+    device = gpu + link
+    for index, layer in enumerate(blocks):
+        forward, backward, gather, reduce = _times(layer, workload, options, is_root=False)
+        gpu, link = gpu + forward + backward, link + 2 * gather + reduce
+        overlapped = max(forward, gather) + max(backward, gather + reduce)
+        device += overlapped if index else forward + backward + 2 * gather + reduce
+    calls = sum(layer.calls for layer in (root, *blocks))
+    host = len(blocks) * workload.host if workload.host is not None else calls * _HOST_FOR_A_CALL
+    host *= (_HOST_WITH_MXSHARD if options.is_on else 1) + _CALLS_FOR_A_NODE * sum(x.nodes for x in layers) / calls
+    host *= _HOST_WITH_GRADIENTS if options.gradients == "mxfp8" else 1
+    host *= _HOST_WITH_CHECKPOINTING if workload.checkpointing else 1
+    # The host launches the optimizer last, and waits for it in the next forward pass.
+    optimizer = _OPTIMIZER_BYTES * sum(layer.trained for layer in layers) / workload.ranks / MEMORY
+    return Step(gpu + optimizer, link, host, max(device, host) + optimizer, _peak(layers, workload, options))
 
 
-def _layer_kernels(shape: Shape, workload: Workload, options: Options) -> float:
-    time = 7 * workload.tokens * workload.sequence * shape.query / _ATTENTION
-    is_fused = options.fp8 and shape.fp8_matrices()[-1]
-    per_hidden = _PER_FUSED_HIDDEN if is_fused else _PER_HIDDEN
-    moved: float = workload.tokens * (_PER_RESIDUAL * shape.dim + per_hidden * shape.hidden)
-    moved += shape.in_layer * ((4 if options.weights else 8) + 2 + options.reduce_bytes + 6 * options.gradients)
-    for index, ((inputs, outputs), fits) in enumerate(zip(shape.matrices(), shape.fp8_matrices(), strict=True)):
-        is_fp8 = options.fp8 and fits
-        time += 6 * workload.tokens * inputs * outputs / (_FP8_GEMM if is_fp8 else _BF16_GEMM)
-        if is_fp8:
-            # Attention's four layers cast both their sides. The MLP's three cast its input and its output.
-            moved += _PER_FP8_OPERAND * workload.tokens * (inputs + outputs if index < 4 else 2 * shape.dim / 3)
-            moved += 2 * inputs * outputs  # two shifts, less the decoding that they replace
-    return time + moved / _MEMORY
+def _shard_bytes(layer: Layer, options: Options) -> float:
+    """Of all ranks together. Masters are FP32, and a frozen base is BF16."""
+    return 4 * layer.trained + 2 * layer.frozen + (_FROZEN_BYTES[options.frozen] - 2) * layer.frozen_cast
+
+
+def _gathered_bytes(layer: Layer, options: Options) -> float:
+    frozen = min(_FROZEN_BYTES[options.frozen], _MXFP8_BYTES)
+    saved = (2 - _MXFP8_BYTES) * layer.trained_cast + (2 - frozen) * layer.frozen_cast
+    return 2 * layer.elements - saved * options.is_on
+
+
+def _times(layer: Layer, workload: Workload, options: Options, is_root: bool) -> tuple[float, float, float, float]:
+    """The kernels of the forward and of the backward pass, one gather, and the reduction."""
+    gathered, as_mxfp8 = _gathered_bytes(layer, options), layer.trained_cast * (options.gradients == "mxfp8")
+    copied_in = (_shard_bytes(layer, options) + gathered) / workload.ranks
+    unshard = (copied_in + gathered + 2 * layer.elements + layer.in_fp8) / MEMORY
+    packed = (2 + options.reduce_bytes) * layer.trained / (1 if options.is_on else 0.6)  # FSDP2's copy is slower
+    reduced = (options.reduce_bytes + 4 / workload.ranks) * layer.trained
+    backward = layer.backward + (packed + reduced + 6 * as_mxfp8) / MEMORY
+    if not is_root:
+        backward += unshard + layer.forward * workload.checkpointing
+    exact = (layer.trained - as_mxfp8) * options.reduce_bytes
+    reduce = _hops(as_mxfp8 * _MXFP8_GRADIENT_BYTES + exact, workload) if as_mxfp8 else _ring(exact, workload)
+    return layer.forward + unshard, backward, _ring(gathered, workload), reduce
+
+
+def _peak(layers: list[Layer], workload: Workload, options: Options) -> float:
+    """Follows the backward pass, in which the shards of gradients come as the activations go."""
+    (root, *blocks), ranks = layers, workload.ranks
+    blocks = [layer for layer in blocks if layer.calls]
+    kept = [layer.input if workload.checkpointing else layer.kept for layer in blocks]
+    # On one rank, FSDP2 unshards with no buffer between.
+    buffers = [_gathered_bytes(layer, options) * (ranks > 1 or options.is_on) for layer in blocks]
+    held = _WORKSPACES + sum(_shard_bytes(layer, options) + 8 * layer.trained for layer in layers) / ranks
+    held += 2 * root.elements + sum(kept)
+    peaks, reducing = [held + root.kept + 2 * root.largest + sum(buffers[-1:])], 0
+    held += root.trained  # of the root's BF16 gradients, about half come first
+    for index, layer in reversed(list(enumerate(blocks))):
+        prefetched = buffers[index - 1] if index else 0
+        unsharded = 2 * layer.elements + layer.in_fp8
+        in_backward = max(layer.kept + 2 * layer.largest + layer.trained, 2 * layer.trained, buffers[index])
+        held -= kept[index]
+        peaks.append(held + prefetched + reducing + unsharded + in_backward)
+        reducing = options.reduce_bytes * layer.trained
+        peaks.append(held + prefetched + reducing + max(2, 4 / ranks) * layer.trained)
+        held += 4 * layer.trained / ranks
+    held -= 2 * root.elements + root.trained
+    return max(*peaks, held + (options.reduce_bytes + max(2, 4 / ranks)) * root.trained)
 
 
 def _ring(size: float, workload: Workload) -> float:
     rate = (
         workload.node_link if workload.ranks <= workload.ranks_per_node else min(workload.node_link, workload.network)
     )
-    return (workload.ranks - 1) * (size / workload.ranks / rate + workload.latency)
+    return (workload.ranks - 1) * (size / workload.ranks / rate + workload.latency) if size else 0
 
 
 def _hops(size: float, workload: Workload) -> float:
