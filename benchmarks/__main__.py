@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import host, layers, matrix, models, plots, quantizers, step_kernels, timing
+from benchmarks import four_bits, host, layers, matrix, models, plots, quantizers, step_kernels, timing
 from benchmarks.peers import Peers
 
 ON_GPU = {
     "matrix": matrix.run,
+    "four_bits": four_bits.run,
     "quantizers": quantizers.run,
     "step_kernels": step_kernels.run,
     "layers": layers.run,

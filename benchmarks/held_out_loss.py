@@ -2,24 +2,26 @@
 
     python -m benchmarks.held_out_loss
     python -m benchmarks.held_out_loss --experts
-    python -m benchmarks.held_out_loss --fine-tune HuggingFaceTB/SmolLM2-135M
+    python -m benchmarks.held_out_loss --fine-tune HuggingFaceTB/SmolLM2-135M --rates 2e-4 2e-5
 
 A byte-level Llama of 26M parameters trains from scratch, or a Llama from the hub is fine-tuned, on the Python
-source of the installed torch. Four data ranks are simulated in one process.
+source of the installed torch. Four data ranks are simulated in one process. A loss is that of the weights
+as an export serves them, with BF16 products, unless its name says otherwise.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
+import itertools
 import re
-import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+import mxshard as mx
 from benchmarks.simulated_ranks import Casting, SimulatedRanks, next_token_loss
 from benchmarks.steps import save
 from launch.llama import Llama, LlamaConfig
@@ -29,11 +31,14 @@ RANKS, LENGTH, STRETCH = 4, 512, 8192
 PERTURBED, PERTURBATION = "BF16, perturbed start", 1e-3  # relative; a quarter of BF16's rounding
 SET_UPS = {
     "BF16": Casting(),
-    "weights and gradients": Casting(True, True),
-    "weights, gradients and FP8": Casting(True, True, True),
+    "weights and gradients": Casting(mx.SQUARE, True),
+    "weights, gradients and FP8": Casting(mx.SQUARE, True, True),
     PERTURBED: Casting(),
-    "weights": Casting(True),
+    "weights": Casting(mx.SQUARE),
+    "NVFP4": Casting(mx.NVFP4),
+    "MXFP4": Casting(mx.MXFP4),
 }
+CAST_AFTERWARDS = "weights", "NVFP4", "MXFP4"  # the set-ups whose casts of BF16's fine-tune are evaluated too
 
 
 class Schedule(NamedTuple):
@@ -41,11 +46,10 @@ class Schedule(NamedTuple):
     warm_up: int
     batch: int  # of one rank
     rate: float  # at its peak, from which it falls to zero
-    evaluations: tuple[int, ...]
 
 
-FROM_SCRATCH = Schedule(1500, 500, 8, 1e-3, (1500,))  # with a warm-up of 100 steps, BF16 ends 2% higher
-FINE_TUNING = Schedule(300, 20, 2, 2e-4, (0, 30, 100, 300))
+FROM_SCRATCH = Schedule(1500, 500, 8, 1e-3)  # with a warm-up of 100 steps, BF16 ends 2% higher
+FINE_TUNING = Schedule(300, 20, 2, 2e-4)
 _NAMES = {
     r"^model\.": "",
     "embed_tokens": "embed",
@@ -119,6 +123,7 @@ class Run:
         for master in self._masters.parameters() if name == PERTURBED else ():
             master.data *= 1 + PERTURBATION * torch.randn_like(master)
         self._ranks = SimulatedRanks(self._masters, SET_UPS[name], RANKS)
+        self._ranks.move_ties()
         for block in self._ranks.model.layers:
             block.compile(fullgraph=True, dynamic=False)
         self._optimizer = torch.optim.AdamW(
@@ -141,14 +146,16 @@ class Run:
 
     @torch.no_grad()
     @torch.compiler.set_stance("force_eager")
-    def held_out_loss(self, text: Tensor) -> float:
+    def held_out_loss(self, text: Tensor, casting: Casting) -> float:
         torch.cuda.synchronize()
-        self._ranks.publish()
+        (ranks := SimulatedRanks(self._masters, casting, RANKS)).publish()
         batches = torch.arange(0, len(text) - LENGTH, LENGTH, device="cuda").split(32)[:-1]
-        return statistics.mean(next_token_loss(self._ranks.model, _windows(text, each)).item() for each in batches)
+        return round(
+            torch.stack([next_token_loss(ranks.model, _windows(text, each)) for each in batches]).mean().item(), 5
+        )
 
     def _train(self) -> None:
-        steps, warm_up, _, rate, _ = self._schedule
+        steps, warm_up, _, rate = self._schedule
         self._ranks.backward(_windows(self._text, self._starts.index_select(0, self._step)[0]).unbind())
         nn.utils.clip_grad_norm_(self._masters.parameters(), 1.0)
         self._step += 1
@@ -156,20 +163,20 @@ class Run:
         self._optimizer.step()
 
 
-def _losses(runs: dict[str, Run], schedule: Schedule, held_out: Tensor) -> dict[str, list[float]]:
-    losses: dict[str, list[float]] = {name: [] for name in runs}
-    for step in range(schedule.steps + 1):
-        for name, run in runs.items():
-            if step in schedule.evaluations:
-                losses[name].append(round(run.held_out_loss(held_out), 5))
-            if step < schedule.steps:
-                run.step()
-    return losses
+def _evaluate(name: str, run: Run, held_out: Tensor, is_fine_tuned: bool) -> dict[str, float]:
+    casting = SET_UPS[name]
+    castings = {name: Casting(casting.recipe)}
+    if casting.products:
+        castings[f"{name}, with FP8 activations"] = casting
+    if name == "BF16" and is_fine_tuned:
+        castings |= {f"BF16, then {other}": SET_UPS[other] for other in CAST_AFTERWARDS}
+    return {key: run.held_out_loss(held_out, each) for key, each in castings.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.held_out_loss", description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rates", type=float, nargs="+", help="peak learning rates (default: the schedule's)")
     parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=list(SET_UPS), metavar="NAME")
     models = parser.add_mutually_exclusive_group()
     models.add_argument("--experts", action="store_true", help="train a mixture of experts from scratch")
@@ -187,14 +194,21 @@ def main() -> None:
     else:
         text, schedule = _bytes_of(_files()), FROM_SCRATCH
     training, held_out = _split(text.cuda())
-    results: dict[str, Any] = {"schedule": schedule._asdict(), "tokens": [len(training), len(held_out)], "seeds": []}
-    for seed in range(args.seeds):
+    results: dict[str, Any] = {"schedule": schedule._asdict(), "tokens": [len(training), len(held_out)], "runs": []}
+    file = "fine-tuning.json" if args.fine_tune else f"held-out-loss{'-experts' * args.experts}.json"
+    for seed, rate in itertools.product(range(args.seeds), args.rates or [schedule.rate]):
         torch.manual_seed(seed)
         start = pretrained if args.fine_tune else _with_experts(Llama(CONFIG)) if args.experts else Llama(CONFIG)
-        runs = {name: Run(name, start, seed, schedule, training) for name in args.set_ups}
-        results["seeds"].append(_losses(runs, schedule, held_out))
-        print(f"Seed {seed}: {results['seeds'][-1]}", flush=True)
-        file = "fine-tuning.json" if args.fine_tune else f"held-out-loss{'-experts' * args.experts}.json"
+        runs = {name: Run(name, start, seed, schedule._replace(rate=rate), training) for name in args.set_ups}
+        if args.fine_tune and "BF16" in runs and "before" not in results:
+            results["before"] = _evaluate("BF16", runs["BF16"], held_out, True)
+        for run in [*runs.values()] * schedule.steps:
+            run.step()
+        losses: dict[str, float] = {}
+        for name in args.set_ups:
+            losses |= _evaluate(name, runs.pop(name), held_out, bool(args.fine_tune))
+        results["runs"].append({"seed": seed, "rate": rate, "losses": losses})
+        print(results["runs"][-1], flush=True)
         save(args.output / file, results)
 
 

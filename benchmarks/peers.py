@@ -53,11 +53,14 @@ def check_fragments(shard: mx.Shard, result: mx.MXShard, recipe: mx.Recipe) -> N
     """Against the torch path, for a rank that exchanges with no other."""
     assert shard.master is not None and shard.offset is not None
     fragments = [getattr(result, plane) for plane in recipe.planes]
+    master, global_scale = shard.master.detach().view(-1), None
+    if recipe.format.has_global_scale:  # of a matrix
+        global_scale = reference.global_scales(reference.round_through(master.abs().max(), recipe).view(1))
+        check_bytes("the global scale against the torch path", fragments[0].global_scale, global_scale)
     targets = [
-        PlanePart(format, _zeros(fragment.data), _zeros(fragment.scales), fragment.first_row)
+        PlanePart(format, _zeros(fragment.data), _zeros(fragment.scales), fragment.first_row, global_scale)
         for format, fragment in zip(recipe.formats, fragments, strict=True)
     ]
-    master = shard.master.detach().view(-1)
     reference.cast(master, Stack.of(shard.shape), shard.offset, targets, recipe, measure=True, write=True)
     for fragment, target in zip(fragments, targets, strict=True):
         check_bytes(f"{target.format.kind} data against the torch path", fragment.data, target.data)
@@ -65,7 +68,10 @@ def check_fragments(shard: mx.Shard, result: mx.MXShard, recipe: mx.Recipe) -> N
 
 
 def check_whole(x: Tensor, result: mx.MXTensor, recipe: mx.Recipe) -> None:
-    fragments = {name: mx.Fragment(plane.data.view(-1), plane.scales, 0) for name, plane in result.planes.items()}
+    fragments = {
+        name: mx.Fragment(plane.data.view(-1), plane.scales, 0, plane.global_scale)
+        for name, plane in result.planes.items()
+    }
     check_fragments(mx.Shard(x, x.shape), mx.MXShard(**fragments), recipe)
 
 

@@ -19,13 +19,14 @@ from launch.llama import Llama
 from mxshard.compute import choice
 from mxshard.policy.options import Policy
 from mxshard.policy.selection import choose, weights_of
+from mxshard.runtime.comm import Comm
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
-from mxshard.weights.publisher import fill
+from mxshard.weights.publisher import Publisher
 from mxshard.zero.plane_parameters import back_by_plane
 
 
 class Casting(NamedTuple):
-    weights: bool = False
+    recipe: mx.Recipe | None = None
     gradients: bool = False
     products: bool = False
 
@@ -42,7 +43,7 @@ class SimulatedRanks:
         self._masters, self._weights = list(masters.parameters()), weights_of(self.model)
         assert not any(len(master) % ranks for master in self._masters)
         left_out = choose(self.model, self._weights, None, ())
-        self._is_cast = [casting.weights and each.name not in left_out for each in self._weights]
+        self._is_cast = [casting.recipe is not None and each.name not in left_out for each in self._weights]
         skipped = {each.name: "" for each, is_cast in zip(self._weights, self._is_cast, strict=True) if not is_cast}
         with mock.patch.object(choice, "SHORTEST_SIDE", 1):
             policy = Policy(compute="fp8" if casting.products else "decoded")
@@ -52,6 +53,16 @@ class SimulatedRanks:
             back_by_plane(weight, mx.quantize(weight.param, mx.SQUARE), plan, torch.bfloat16)
         self._lengths = [master.numel() // ranks for master in self._masters]
         self._layout = PartLayout(map(Piece, self._lengths, self._is_cast))
+        cast = list(itertools.compress(zip(self._weights, self._masters, strict=True), self._is_cast))
+        shards = {weight.name: mx.Shard(master.data.view(-1), master.shape) for weight, master in cast}
+        with mock.patch.object(torch.distributed, "is_initialized", lambda: False):  # this process holds them whole
+            self._publisher = Publisher({each.name: each.param for each, _ in cast}, shards, casting.recipe, Comm(None))
+
+    def move_ties(self) -> None:
+        """As training does before its first update."""
+        self.publish()
+        with self._publisher.preparing_masters():
+            pass
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -59,8 +70,7 @@ class SimulatedRanks:
         for weight, master, is_cast in zip(self._weights, self._masters, self._is_cast, strict=True):
             if not is_cast:
                 weight.param.copy_(master)
-            else:
-                fill(weight.param, mx.quantize(master, mx.SQUARE).planes["square"])  # type: ignore[arg-type]
+        self._publisher.fill(self._publisher.gather(cast=True))
 
     def backward(self, batches: Sequence[Tensor]) -> None:
         """Sets the masters' gradients to the average over the ranks, each of which has one of `batches`."""

@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 2 -m benchmarks.training
 
 One rank trains two models of about 1B parameters on 8,192 tokens a step. Several ranks train a few layers on 256
-tokens each, so that the link bounds the step.
+tokens each, so that the link bounds the step. In one case only their norms are trained, and the rest is frozen.
 """
 
 from __future__ import annotations
@@ -27,6 +27,9 @@ from benchmarks.steps import ROUNDS, StepTimes, save
 from benchmarks.timing import Row
 from launch.llama import Llama, LlamaConfig
 from mxshard.cli.world import Parser, Refusal, World, positive, run
+from mxshard.policy.fused_layers import fused_layer_of
+from mxshard.policy.options import Policy
+from mxshard.tensors.planes import shared_amax
 
 LLAMA_3_2_1B = LlamaConfig(128256, 2048, 16, 32, 8, 8192)
 TINYLLAMA = LlamaConfig(32000, 2048, 22, 32, 4, 5632)
@@ -46,6 +49,11 @@ SET_UPS = {
     "BF16, BF16 reduction": SetUp(torch.bfloat16, None),
     "weights and gradients": SetUp(torch.float32, {"gradients": "mxfp8"}),
     "weights, gradients and FP8": SetUp(torch.float32, {"gradients": "mxfp8", "compute": "fp8"}),
+}
+FROZEN_SET_UPS = {
+    BASELINE: SET_UPS[BASELINE],
+    **{f"frozen {name}": SetUp(torch.float32, {"frozen": name}) for name in ("mxfp8", "nvfp4", "mxfp4")},
+    "NVFP4 weights": SetUp(torch.float32, {"recipe": mx.NVFP4}),
 }
 
 
@@ -74,13 +82,19 @@ def _fsdp(model: Llama, set_up: SetUp, world: World) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
 
+def _fsdp_frozen(model: Llama, set_up: SetUp, world: World) -> torch.optim.Optimizer:
+    for param in model.layers.parameters():
+        param.requires_grad_(param.dim() == 1)
+    return _fsdp(model, set_up, world)
+
+
 def _zero(model: Llama, set_up: SetUp, world: World) -> torch.optim.Optimizer:
     options: dict[str, Any] = {"recipe": None} if set_up.options is None else set_up.options
     dtypes: dict[str, Any] = {"param_dtype": torch.bfloat16, "reduce_dtype": set_up.reduce_dtype}
     return mx.ZeroOptimizer(model, torch.optim.AdamW, **options, **dtypes, lr=1e-4, fused=True)
 
 
-def _check_weights(model: Llama, masters: dict[str, Tensor], step: Callable[[], None]) -> None:
+def _check_weights(model: Llama, masters: dict[str, Tensor], policy: Policy, step: Callable[[], None]) -> None:
     """One step, prefetch and all, in which every linear layer of the blocks must see the uncut cast."""
     seen: dict[str, Tensor] = {}
     handles = [
@@ -91,8 +105,14 @@ def _check_weights(model: Llama, masters: dict[str, Tensor], step: Callable[[], 
     step()
     for handle in handles:
         handle.remove()
+    recipe = policy.frozen_recipe
     for name, weight in seen.items():
-        check_bytes(name, weight, mx.quantize(masters[f"{name}.weight"], mx.SQUARE).dequantize(torch.bfloat16))
+        layer = fused_layer_of(key := f"{name}.weight")
+        fused = [
+            master for other, master in masters.items() if other == key or (layer and fused_layer_of(other) == layer)
+        ]
+        expected = mx.quantize(masters[key], recipe, amax=shared_amax(fused, recipe))
+        check_bytes(name, weight, expected.dequantize(torch.bfloat16))
 
 
 class Trainer:
@@ -108,7 +128,10 @@ class Trainer:
             self._model.lm_head.weight = self._model.embed.weight
         masters = {name: param.detach().clone() for name, param in self._model.named_parameters()}
         self._optimizer = shard(self._model, set_up, world)
-        _check_weights(self._model, masters, self.step) if set_up.options is not None else self.step()
+        if set_up.options is None:
+            self.step()
+        else:
+            _check_weights(self._model, masters, Policy(**set_up.options), self.step)
         del masters
         with ReceivedBytes(world.size) as count:
             self.step()
@@ -125,7 +148,8 @@ class Trainer:
 def _compare(config: LlamaConfig, shard: Callable[..., Any], names: list[str], world: World) -> Row:
     gc.collect()
     torch.cuda.empty_cache()
-    trainers = {name: Trainer(config, shard, SET_UPS[name], world) for name in names}
+    set_ups = FROZEN_SET_UPS if shard is _fsdp_frozen else {name: SET_UPS[name] for name in names}
+    trainers = {name: Trainer(config, shard, set_up, world) for name, set_up in set_ups.items()}
     for trainer in list(trainers.values()) * ROUNDS:
         trainer.times.time_round(trainer.step)
     baseline, rows = trainers[BASELINE], {}
@@ -146,6 +170,7 @@ def main(args: argparse.Namespace, world: World) -> None:
     names, cases = (
         list(dict.fromkeys([BASELINE, *args.set_ups])),
         {
+            "FSDP2, four frozen TinyLlama layers": (FOUR_LAYERS, _fsdp_frozen),
             "FSDP2, four TinyLlama layers": (FOUR_LAYERS, _fsdp),
             "ZeRO, four TinyLlama layers": (FOUR_LAYERS, _zero),
             "FSDP2, two Llama-3-8B layers": (TWO_8B_LAYERS, _fsdp),

@@ -34,6 +34,7 @@ SET_UPS: dict[str, Any] = {
     "fp8": {"compute": "fp8"},
     "auto": {"compute": "auto"},
     "frozen": {"frozen": "mxfp8"},
+    "frozen-nvfp4": {"frozen": "nvfp4"},
     "frozen-auto": {"frozen": "mxfp8", "compute": "auto"},
 }
 
@@ -71,7 +72,7 @@ MODELS = {
 }
 
 # These check the estimator, so fit nothing to them. Those that compile kernels of their own come last.
-_TWO, _WITH_FROZEN = ("BF16", "auto"), ("BF16", "frozen", "frozen-auto")
+_TWO, _WITH_FROZEN = ("BF16", "auto"), ("BF16", "frozen", "frozen-auto", "frozen-nvfp4")
 _LLAMA = Case("Llama", (4096, 14336, 4, 32, 16032), (16384,), set_ups=_TWO)
 HELD_OUT = {
     "Llama-3-8B/8, checkpointing": _LLAMA._replace(checkpointing=True),

@@ -19,17 +19,6 @@ from mxshard.kernels.tiling import is_aligned, shard_launches
 
 
 @triton.jit
-def write_codes(
-    x: tl.tensor, inverse: tl.tensor, tile: Tile, data: tl.tensor, FORMAT: tl.constexpr, TILING: tl.constexpr
-) -> None:
-    if FORMAT.four_bits:
-        PAIRS: tl.constexpr = TILING.of_pairs
-        tiles.store(data, tiles.of_pairs(tile, TILING), formats.encode_pairs(x, inverse, FORMAT), TILING.stores, PAIRS)
-    else:
-        tiles.store(data, tile, formats.encode(x * inverse, FORMAT), TILING.stores, TILING)
-
-
-@triton.jit
 def cast_plane(
     x: tl.tensor,
     tile: Tile,
@@ -53,13 +42,16 @@ def cast_plane(
         largest = tiles.block_amax(x, PLANE, FORMAT, TILING)
         if seam_amax is not None:
             largest = formats.as_float(tl.maximum(formats.magnitude(largest), seam_amax))
-        byte, inverse = formats.choose_e4m3_scale(largest, tl.load(global_scales + tile.matrix), FORMAT)
+        byte, inverse = formats.choose_e4m3_scale(largest, tl.load(global_scales + tile.matrix))
     elif MEASURE:
         byte, inverse = formats.choose_scale(tiles.block_amax(x, PLANE, FORMAT, TILING), FORMAT)
     else:
         inverse = formats.scale_inverse(tiles.load_entries(grid, pitch, tile, PLANE, FORMAT, TILING).to(tl.int32))
-    if WRITE:
-        write_codes(x, inverse, tile, data, FORMAT, TILING)
+    if WRITE and FORMAT.four_bits:
+        PAIRS: tl.constexpr = TILING.of_pairs
+        tiles.store(data, tiles.of_pairs(tile, TILING), formats.encode_pairs(x * inverse, FORMAT), TILING.stores, PAIRS)
+    elif WRITE:
+        tiles.store(data, tile, formats.encode(x * inverse, FORMAT), TILING.stores, TILING)
     if MEASURE or FORMAT.global_scale:  # stored last, because this store makes the warps wait for each other
         tiles.store_entries(grid, pitch, tile, byte, PLANE, FORMAT, TILING)
 

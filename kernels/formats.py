@@ -88,19 +88,9 @@ def choose_scale(largest: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, t
 
 
 @triton.jit
-def _at_most(x: tl.tensor, limit: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    """The smaller of |x| and the limit, which it is for NaN too."""
-    if NATIVE:
-        size = tl.minimum(tl.abs(x), limit)
-    else:
-        size = as_float(tl.minimum(magnitude(x), as_bits(limit)))
-    return size
-
-
-@triton.jit
-def choose_e4m3_scale(largest: tl.tensor, global_scale: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def choose_e4m3_scale(largest: tl.tensor, global_scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """For an amax: NVFP4's scale byte, and what the block's elements are multiplied by."""
-    wanted = _at_most(largest * (global_scale * (1 / 6)), tl.full((), 448.0, tl.float32), FORMAT.native)
+    wanted = tl.minimum(largest * (global_scale * (1 / 6)), 448.0)
     # A sum with 2^20 times its power of two keeps three bits of its mantissa, or fewer below E4M3's normal range.
     anchor = as_float(tl.maximum(as_bits(wanted) & 0x7F800000, 121 << 23) + (20 << 23))
     scale = (wanted + anchor) - anchor
@@ -155,17 +145,38 @@ def decode(code: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     return x
 
 
+def _pairs_in_ptx() -> str:
+    """From four even elements and their four odd ones to a word of codes, with little of the slower integer work.
+
+    A code is the sum of three saturating ramps of the size. Subnormal sums round to integers, which are their bits.
+    """
+    lines = [".reg .f32 size, ramp, code;", ".reg .b32 word, bits;", "mov.b32 word, 0;"]
+    for element in (f"${first + pair}" for pair in reversed(range(4)) for first in (5, 1)):
+        lines += [f"mov.b32 size, {element}; abs.f32 size, size; mov.f32 code, 0f00000000;"]
+        for start, steps in (("0f00000000", 4), ("0fBF800000", 2), ("0fC0000000", 1)):  # from 0, 2 and 4; each 2 long
+            lines += [f"fma.rn.sat.f32 ramp, size, 0f3F000000, {start}; fma.rn.f32 code, ramp, 0f0000000{steps}, code;"]
+        lines += [f"shf.l.wrap.b32 word, {element}, word, 1; mov.b32 bits, code; mad.lo.u32 word, word, 8, bits;"]
+    return "\n".join(["{", *lines, "mov.b32 $0, word;", "}"])
+
+
+_PAIRS_IN_PTX = tl.constexpr(_pairs_in_ptx())
+
+
 @triton.jit
-def encode_pairs(x: tl.tensor, inverse: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """`x * inverse` as bytes of two E2M1 codes: nearest-even, saturating, and 0 where `inverse` is NaN."""
-    is_number = inverse == inverse
-    size = _at_most(x * inverse, tl.where(is_number, 6.0, 0.0), FORMAT.native)
-    # As a function of the size, the code is the least of three lines. Adding 2^23 rounds each to an integer, once.
-    WHOLE: tl.constexpr = 8388608.0
-    code = tl.minimum(tl.minimum(size * 2.0 + WHOLE, size + (WHOLE + 2)), size * 0.5 + (WHOLE + 4))
-    code = as_bits(code) | ((as_bits(x) >> 28) & tl.where(is_number, 8, 0))
-    even, odd = tl.split(tl.reshape(code, (code.shape[0], code.shape[1], code.shape[2] // 2, 2)))
-    return (even + odd * 16).to(tl.uint8)
+def encode_pairs(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """A tile in FP32 to bytes of two E2M1 codes: nearest-even, saturating, and 0 for NaN."""
+    if not FORMAT.native:
+        size = as_float(tl.minimum(magnitude(x), 0x40C00000))
+        # As a function of the size, the code is the least of three lines. Adding 2^23 rounds each to an integer, once.
+        WHOLE: tl.constexpr = 8388608.0
+        code = as_bits(tl.minimum(tl.minimum(size * 2.0 + WHOLE, size + (WHOLE + 2)), size * 0.5 + (WHOLE + 4)))
+        x = tl.where(magnitude(x) > 0x7F800000, 0, code | ((as_bits(x) >> 28) & 8))
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2)))
+    if FORMAT.native:  # the NaN that a product gives there has no sign
+        pairs = tl.inline_asm_elementwise(_PAIRS_IN_PTX, "=r,r,r,r,r,r,r,r,r", [even, odd], tl.uint8, True, pack=4)
+    else:
+        pairs = (even + odd * 16).to(tl.uint8)
+    return pairs
 
 
 @triton.jit

@@ -114,6 +114,7 @@ def unpack_kernel(
     PLANE: tl.constexpr,
     FORMAT: tl.constexpr,
     REGULAR: tl.constexpr,
+    WHOLE_BANDS: tl.constexpr,
     TRANSPOSE: tl.constexpr,
     WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -121,6 +122,7 @@ def unpack_kernel(
     """A uint8 `out` keeps a square plane as it is. Any other gets the decoded values.
 
     The products whose bits are in `wanted` also go to `ready`, as `shift_weights_kernel` would write them.
+    WHOLE_BANDS says that no band has rows of two ranks.
     """
     job = _load_job(jobs + tl.load(work + tl.program_id(0)) * FIELDS)
     cols, out_cols = _aligned(job.cols, REGULAR), _aligned(job.out_cols, REGULAR)
@@ -133,7 +135,8 @@ def unpack_kernel(
     col = tl.max_contiguous(left + tl.arange(0, WIDTH), VECTOR)[None, :]
     row_exists = down < job.rows - band % bands * 32
     inside = row_exists & (col < cols)
-    rank = ((top_in_part + down).to(tl.uint32) // job.chunk_rows.to(tl.uint32)).to(tl.int32)
+    rank = top_in_part if WHOLE_BANDS else top_in_part + down
+    rank = (rank.to(tl.uint32) // job.chunk_rows.to(tl.uint32)).to(tl.int32)
     row_in_chunk = top_in_part + down - rank * job.chunk_rows
     packet_at = rank.to(tl.int64) * _aligned(packet_size, REGULAR)
     row_bytes, place = cols, col
@@ -264,6 +267,7 @@ def prepare(
             "PLANE": list(BLOCKS).index(recipe.planes[0]),
             "FORMAT": format_of(recipe, device),
             "REGULAR": regular,
+            "WHOLE_BANDS": all(job.rows % 32 == job.chunk_rows % 32 == 0 for job in chosen),
             "TRANSPOSE": transposes,
             "WIDTH": width,
             "VECTOR": 16 // dtype.itemsize,

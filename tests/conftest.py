@@ -1,4 +1,8 @@
+import fcntl
+import gc
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +26,18 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("slow") and not config.getoption("slow"):
             item.add_marker(pytest.mark.skip(reason="slow; pass --slow"))
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu(request):
+    """Workers share one GPU. So none keeps memory between its tests, and those that are marked large take turns."""
+    with Path(tempfile.gettempdir(), f"mxshard-large-test-{os.getuid()}").open("a") as turn:
+        if request.node.get_closest_marker("large"):
+            fcntl.flock(turn, fcntl.LOCK_EX)
+        yield
+        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 28:
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture

@@ -91,7 +91,11 @@ def _cast_masters(view: MasterView, given: Recipe | None) -> dict[str, tuple[Mas
 
 def _is_quantized(whole: Tensor, recipe: Recipe, amax: Tensor | None) -> bool:
     sample = sample_of(whole).float().cpu().view(torch.int32).numpy()
-    return was_quantized(sample) or torch.equal(quantize(whole, recipe, amax=amax).dequantize(whole.dtype), whole)
+    if was_quantized(sample):
+        return True
+    again = quantize(whole, recipe, amax=amax).dequantize(whole.dtype)
+    # NVFP4's values are seldom BF16's, so a checkpoint holds them rounded, and its amax too.
+    return torch.equal(again, whole) if amax is None else torch.allclose(again, whole, rtol=2**-6, atol=0)
 
 
 def _spread(whole: Tensor, recipe: Recipe, amax: Tensor | None, key: int) -> None:

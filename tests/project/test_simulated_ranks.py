@@ -22,7 +22,7 @@ def two_steps():
     for products in (False, True):
         torch.manual_seed(0)
         masters = Llama(LlamaConfig(32, 64, 1, 2, 2, 96)).to(rank_device())
-        simulated, real = SimulatedRanks(masters, Casting(True, True, products), 4), copy.deepcopy(masters)
+        simulated, real = SimulatedRanks(masters, Casting(mx.SQUARE, True, products), 4), copy.deepcopy(masters)
         for module in (*real.layers, real):
             fully_shard(module, mesh=mesh, mp_policy=BF16)
         cast = mx.enable_fsdp(real, gradients="mxfp8", compute="fp8" if products else "decoded").report().cast

@@ -3,6 +3,7 @@
 import gc
 
 import oracle
+import oracle_four_bits
 import pytest
 import samples
 import torch
@@ -23,8 +24,9 @@ def assert_repeats(actual, period):
     assert (actual.view(-1).view(torch.uint8).view(-1, len(period)) == period).all()
 
 
+@pytest.mark.large
 def test_more_than_2_to_the_31_elements():
-    if torch.cuda.mem_get_info()[0] < 40e9:
+    if torch.cuda.mem_get_info()[1] < 40e9:
         pytest.skip("needs 40 GB of GPU memory")
     base, recipe = samples.weight((96, 32784), torch.bfloat16), mx.Recipe()
     x = base.cuda().repeat(690, 1)
@@ -52,6 +54,18 @@ def test_more_than_2_to_the_31_elements():
     mx.partial_cast(tail, *outs, *map(mx.compute_scales, grids), *x.shape, cut)
     for out, plane in zip(outs, whole.planes.values(), strict=True):
         assert torch.equal(out, plane.data.view(-1).view(torch.uint8)[cut:])
+
+
+@pytest.mark.large
+def test_four_bits_past_2_to_the_31():
+    base = samples.normal_weight((96, 32784), torch.bfloat16)
+    flat, shape, cut = base.cuda().repeat(690, 1).view(-1), (96 * 690, 32784), 2**31 + 12345
+    codes, scales, _ = oracle_four_bits.quantize(base, mx.NVFP4)
+    casters, _ = cast_in_turns([[mx.Shard(flat[:cut], shape)], [mx.Shard(flat[cut:], shape, cut)]], mx.NVFP4, "seams")
+    for result in (mx.quantize(flat.view(shape), mx.NVFP4), casters[0].gather()[0]):
+        assert_repeats(result.rowwise.data, oracle_four_bits.packed(codes))
+        assert_repeats(result.rowwise.scales, scales)
+    assert_repeats(result.dequantize(torch.bfloat16), oracle_four_bits.round_trip(base, mx.NVFP4, torch.bfloat16))
 
 
 def steady_state():

@@ -62,6 +62,7 @@ def test_extreme_values(device, owner):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_parts_that_lie_beyond_two_to_the_31():
     length = 2**30 + 4096
     parts, layout = torch.zeros(3, 1, length, dtype=torch.bfloat16, device="cuda"), PartLayout([Piece(length, True)])

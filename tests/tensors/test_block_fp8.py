@@ -39,6 +39,7 @@ def test_few_values_of_a_weight_change(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_offsets_beyond_two_to_the_31():
     data, scales = oracle.quantize(weight((128, 4096)), "square", mx.SQUARE)
     stack = (torch.from_numpy(part).cuda().repeat(4097, 1, 1) for part in (data, scales))

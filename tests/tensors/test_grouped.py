@@ -168,6 +168,7 @@ def test_ends_that_are_out_of_order_or_range_stay_inside_the_rows(kernel_device)
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_offsets_past_2_to_the_31():
     """Rows, and a stack, of more than 2^31 elements: the last expert's results are those that it has alone."""
     tokens, top, width, experts = 33000, 8, 8192, 33

@@ -99,6 +99,7 @@ def test_empty_tensors(device, shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_more_than_2_to_the_31_elements():
     x = torch.zeros(2, 2**22, 3, 128, dtype=torch.bfloat16, device="cuda")
     x[1:, -9:] = samples.weight((1, 9, 3, 128), x.dtype)

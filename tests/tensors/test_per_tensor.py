@@ -109,6 +109,7 @@ def test_flat_shards_share_one_amax_and_raise_together(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_more_than_2_to_the_31_elements():
     end = samples.weight((1005,), torch.bfloat16)
     x = torch.zeros(2**31 + len(end), dtype=end.dtype, device="cuda")

@@ -63,6 +63,7 @@ def test_empty_tensors(device, shape, layout):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_more_than_2_to_the_31_elements():
     end = samples.weight((128, 4096), torch.bfloat16)
     x = torch.zeros(2**19 + 128, 4096, dtype=end.dtype, device="cuda")

@@ -1,6 +1,5 @@
 """Fine-tuning from a 16-bit checkpoint, and from one that was quantized, on real ranks."""
 
-import copy
 import warnings
 
 import oracle
@@ -9,11 +8,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import BACKENDS, rank_device, run_ranks
-from sharding import masters_of, shard
+from sharding import masters_of
+from starts import DIRECTIONS, Drifting, Run, assert_equal, cast, movement, weights
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Shard
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
@@ -21,7 +21,6 @@ import mxshard as mx
 from mxshard.sharded.pipeline import MasterWatch
 from mxshard.weights.starting_points import StartWatch, move_off_ties
 
-SHAPES = (200, 330), (3, 70, 96)
 RECIPES = [
     mx.SQUARE,
     mx.Recipe(),
@@ -29,71 +28,6 @@ RECIPES = [
     mx.Recipe(("square",), rounding="floor"),
     mx.Recipe(("colwise",), round_through=torch.bfloat16),
 ]
-
-
-def weights(seed=0, dtype=torch.bfloat16):
-    generator = torch.Generator().manual_seed(seed)
-    return {f"{i}.weight": (torch.randn(s, generator=generator) / 50).to(dtype).float() for i, s in enumerate(SHAPES)}
-
-
-DIRECTIONS = {name: each.sign() for name, each in weights(7, torch.float32).items()}
-
-
-def cast(weight, recipe=mx.SQUARE):
-    return oracle.round_trip(weight, recipe.planes[0], recipe, torch.float32)
-
-
-class Drifting(nn.Module):
-    """Under SGD, each element moves by the rate, in its own direction."""
-
-    def __init__(self, name, values):
-        super().__init__()
-        self.name, self.weight = name, nn.Parameter(values.clone())
-
-    def forward(self, loss):
-        self.seen = self.weight.detach().cpu().clone()
-        return loss - (self.weight * DIRECTIONS[self.name].to(self.weight.device)).sum()
-
-
-class Run:
-    def __init__(self, kind, start, lr=1e-8, **options):
-        self.kind = kind
-        self.model = nn.Sequential(*(Drifting(*pair) for pair in start.items())).to(rank_device())
-        if kind == "zero":
-            self.source = self.handle = self.optimizer = mx.ZeroOptimizer(self.model, torch.optim.SGD, lr=lr)
-        else:
-            self.source, self.handle = self.model, mx.enable_fsdp(shard(self.model, **options))
-            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=lr)
-
-    def step(self):
-        """Returns the weights that the pass saw."""
-        self.model(torch.zeros((), device=rank_device())).backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return {layer.name: layer.seen for layer in self.model}
-
-    def masters(self):
-        return self.optimizer.full_state_dict() if self.kind == "zero" else copy.deepcopy(masters_of(self.model))
-
-    def load(self, values):
-        """Under FSDP2, in a way that changes no version counter and calls no hook."""
-        if self.kind == "zero":
-            return self.optimizer.load_full_state_dict(values)
-        for name, param in self.model.named_parameters():
-            part = distribute_tensor(values[name], param.device_mesh, param.placements, src_data_rank=None)
-            param.data.to_local().data.copy_(part.to_local())
-
-    def state(self):
-        return {"optimizer": self.optimizer} if self.kind == "zero" else self.model.state_dict()
-
-
-def movement(before, after, drift):
-    return torch.cat([((after[name] - before[name]) * DIRECTIONS[name]).view(-1) for name in before]).mean() / drift
-
-
-def assert_equal(ours, theirs):
-    for name in theirs:
-        oracle.assert_same_bits(ours[name], theirs[name])
 
 
 def assert_starts_as_in_16_bits(run, start, dtype):

@@ -1,0 +1,92 @@
+"""Ties, spreading and health with four bits, on real ranks."""
+
+import warnings
+
+import oracle
+import pytest
+import samples
+import torch
+from ranks import BACKENDS, run_ranks
+from starts import DIRECTIONS, Drifting, Run, assert_equal, cast, movement, weights
+from torch import nn
+from torch.distributed.tensor import Shard
+
+import mxshard as mx
+
+RECIPES = mx.NVFP4, mx.MXFP4, mx.NVFP4_SQUARE
+LAYOUTS = ("zero", {}), ("fsdp", {}), ("fsdp", {"shard_placement_fn": lambda param: Shard(param.dim() - 2)})
+
+
+def tied_weights():
+    """NVFP4 has most ties where 21 divides the amax's mantissa."""
+    start = weights()
+    start["0.weight"][0, 0] = 21 / 128
+    return start
+
+
+def changed_codes(first, second):
+    """A new global scale moves every value, by far less than a step."""
+    return sum(int(((first[name] - second[name]).abs() > 1e-5).sum()) for name in first)
+
+
+def starts_from_16_bits():
+    start, results = tied_weights(), []
+    for recipe in RECIPES:
+        expected = {name: cast(each, recipe) for name, each in start.items()}
+        for kind, options in LAYOUTS:
+            run = Run(kind, start, 0, recipe, **options)
+            assert_equal(run.step(), expected)
+            assert_equal(run.step(), expected)
+            results.append(masters := run.masters())
+            assert all(torch.equal(masters[name].bfloat16().float(), start[name]) for name in start)
+
+            run = Run(kind, start, 1e-8, recipe, **options)
+            run.handle.health()
+            first, second = run.step(), run.step()
+            assert abs(run.handle.health().summary()["movement_mean"]) < 30
+            left_on_ties = {name: cast(start[name] + 1e-8 * DIRECTIONS[name], recipe) for name in start}
+            assert changed_codes(first, second) <= changed_codes(first, left_on_ties) // 25
+            assert changed_codes(first, left_on_ties) > 100
+    return results
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ties_are_moved_whatever_the_cut_and_keep_their_bytes(backend):
+    results = run_ranks(2, starts_from_16_bits, backend=backend)[0]
+    for index, result in enumerate(results):
+        assert_equal(result, results[index - index % len(LAYOUTS)])
+
+
+def starts_from_four_bits():
+    for recipe in RECIPES[:2]:
+        start = {name: cast(each, recipe) for name, each in weights().items()}
+        for kind, options in LAYOUTS:
+            with pytest.warns(UserWarning, match="was quantized before"):
+                first = (run := Run(kind, start, 1e-4, recipe, **options)).step()
+            assert run.handle.health().summary()["error_mean"] < 0.02
+            assert movement(first, run.step(), 1e-4) < 0.2
+
+            run = Run(kind, start, 1e-4, recipe, **options)
+            assert mx.spread_masters(run.source) == list(start)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*spread_masters")
+                assert_equal(run.step(), first)
+                assert 0.75 < movement(first, run.step(), 1e-4) < 1.25
+            assert 0.07 < run.handle.health().summary()["error_mean"] < 0.14
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_start_from_four_bits_warns_and_spreading_cures_it(backend):
+    run_ranks(2, starts_from_four_bits, backend=backend)
+
+
+@pytest.mark.parametrize("recipe", samples.FOUR_BITS.values(), ids=samples.FOUR_BITS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_spreading_keeps_the_bytes(recipe, dtype):
+    values = samples.weight((2, 50, 67))
+    values[0, :32, :32] = 0
+    start = cast(values, recipe).to(dtype)
+    model = nn.Sequential(Drifting("0.weight", start))
+    mx.spread_masters(model, recipe=recipe)
+    oracle.assert_exact(mx.quantize(model[0].weight.detach(), recipe), start, recipe)
+    assert (model[0].weight != start).float().mean() > 0.6 and not model[0].weight[0, :32, :32].any()
