@@ -53,7 +53,7 @@ SHAPES = {
     "decode": (256, 256, 4, 16),
     "adamw": (64, 64, 4, 4),
 }
-FOUR_BIT_SHAPES = SHAPES | {"cast": (256, 64, 4, 16), "cast_many": (256, 64, 4, 16), "decode": (256, 256, 4, 8)}
+FOUR_BIT_SHAPES = SHAPES | {"cast_many": (256, 64, 4, 16), "decode": (256, 256, 4, 8)}
 WORD_WARPS = {"cast": 8, "cast_many": 4}  # the jobs that write nothing but FP8, and their warps when they write words
 
 

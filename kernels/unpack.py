@@ -122,7 +122,7 @@ def unpack_kernel(
     """A uint8 `out` keeps a square plane as it is. Any other gets the decoded values.
 
     The products whose bits are in `wanted` also go to `ready`, as `shift_weights_kernel` would write them.
-    WHOLE_BANDS says that no band has rows of two ranks.
+    WHOLE_BANDS says that no band has rows of two ranks, which saves the instructions that four bits are short of.
     """
     job = _load_job(jobs + tl.load(work + tl.program_id(0)) * FIELDS)
     cols, out_cols = _aligned(job.cols, REGULAR), _aligned(job.out_cols, REGULAR)
@@ -267,7 +267,8 @@ def prepare(
             "PLANE": list(BLOCKS).index(recipe.planes[0]),
             "FORMAT": format_of(recipe, device),
             "REGULAR": regular,
-            "WHOLE_BANDS": all(job.rows % 32 == job.chunk_rows % 32 == 0 for job in chosen),
+            "WHOLE_BANDS": recipe.format.has_four_bits
+            and all(job.rows % 32 == job.chunk_rows % 32 == 0 for job in chosen),
             "TRANSPOSE": transposes,
             "WIDTH": width,
             "VECTOR": 16 // dtype.itemsize,

@@ -1,4 +1,4 @@
-"""Exact MXFP8 weights for PyTorch FSDP2 and ZeRO, however they are sharded."""
+"""Exact MXFP8, NVFP4 and MXFP4 weights for PyTorch FSDP2 and ZeRO, however they are sharded."""
 
 from mxshard import old_paths
 from mxshard.exporting.exports import export, export_weights
@@ -24,7 +24,7 @@ from mxshard.zero.optimizer import ZeroOptimizer
 
 old_paths.install()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MXFP4",

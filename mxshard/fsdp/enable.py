@@ -33,7 +33,7 @@ _Cast = dict[Group, dict[str, Param]]  # in FSDP2's order
 class FSDPHandle:
     """What `enable_fsdp` did to a model. `print(handle)` shows the report. `remove()` clears `is_attached`."""
 
-    def __init__(self, model: nn.Module, planned: Plan, cast: _Cast, comms: list[Comm]) -> None:
+    def __init__(self, model: nn.Module, planned: Plan, cast: _Cast, groups: list[Group], comms: list[Comm]) -> None:
         policy = planned.policy
         self._reductions = agree(comms, lambda: _reductions(cast, policy)) if policy.gradients == "mxfp8" else []
         self.policy, self._planned, self._passes, self.is_attached = policy, planned, Passes(), True
@@ -44,7 +44,7 @@ class FSDPHandle:
             gather.attach()
         for reduction in self._reductions:
             reduction.attach()
-        self._undo_copy_ins = [group.take_over_copy_in() for group in groups_of(model) if not group.is_taken_over]
+        self._undo_copy_ins = [group.take_over_copy_in() for group in groups if not group.is_taken_over]
         planned.attach()
         self._passes.attach(model, (cast for gather in self._gathers for cast in gather.casts.values()))
         held = {name: param for gather in self._gathers for name, param in gather.frozen_params.items()}
@@ -127,7 +127,7 @@ def enable_fsdp(
     comms = [Comm(process_group) for process_group in process_groups.values()]
     options = recipe, select, exclude, compute, gradients, frozen, ranks_per_node
     chosen = agree(comms, lambda: _choose(model, groups, Policy(*options)), _facts)
-    handle = FSDPHandle(model, *chosen, comms)
+    handle = FSDPHandle(model, *chosen, groups, comms)
     for note in handle.report().notes:
         warnings.warn(note, stacklevel=2)
     return handle

@@ -178,10 +178,13 @@ class Pipeline:
             self.exchange.send(scratch)
         return True
 
-    def cast_with_seams(self, masters: Sequence[Tensor], packet: Tensor, agreed: Tensor, *, may_be_stale: bool) -> None:
+    def cast_with_seams(
+        self, masters: Sequence[Tensor], packet: Tensor, agreed: Tensor, *, may_be_stale: bool = True
+    ) -> None:
         """The second half, given the maximum of all ranks' scales. It may be repeated, and makes no collective.
 
         The packet's first byte is its status. If a master is invalid, the packet is all NaN and this raises.
+        To check for stale scales NVFP4 reads the masters again, unless the caller knows that they have not changed.
         """
         with profiled("cast"):
             try:

@@ -37,7 +37,9 @@ def test_every_kernel_compiles_and_every_aligned_variant_moves_vectors(target):
         tiling = kernel["tiling"]
         if kernel["name"].removesuffix("_kernel") in FEW_SCATTERED_BYTES.split() or kernel["copies_tiles"]:
             continue
-        if tiling is None or tiling["loads"] or tiling["skewed"]:
+        if kernel["decodes_four_bits"]:  # the codes of a thread's vector are one word
+            assert kernel["vector_stores"] or not tiling["stores"], kernel
+        elif tiling is None or tiling["loads"] or tiling["skewed"]:
             assert kernel["vector_loads"], kernel
         if tiling and tiling["stores"] and kernel["writes_elements"]:
             assert kernel["vector_stores"], kernel

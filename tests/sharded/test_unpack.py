@@ -33,7 +33,7 @@ class Rank:
 
 def packets_of(ranks, packing):
     agreed = torch.stack([rank.pipeline.exchange.buffer for rank in ranks]).amax(0)
-    packets = agreed.new_full((len(ranks), packing.size + 128), 0xFF)
+    packets = agreed.new_full((len(ranks), packing.size + 128), 0xFF, dtype=torch.uint8)
     for rank, packet in zip(ranks, packets, strict=True):
         rank.pipeline.cast_with_seams(rank.masters, packet, agreed)
     return packets
@@ -45,6 +45,22 @@ def random_chunks(rng, world):
     if dim == len(shape) - 1:
         shape = (*shape[:-1], 32 * rng.randint(1, 2) * world - rng.choice([0, rng.randrange(world)]))
     return Chunks.of(shape, dim, world)
+
+
+@pytest.mark.parametrize("recipe", samples.FOUR_BITS.values(), ids=samples.FOUR_BITS)
+def test_chunks_of_four_bits(recipe, device):
+    """The last chunks hold whole bands, which have a variant of their own."""
+    rng = random.Random(len(str(recipe)))
+    for chunks in ([random_chunks(rng, 3) for _ in range(3)], [Chunks((2, 96, 272), 1, 3), Chunks((160, 48), 0, 3)]):
+        weights = [samples.weight(each.shape, seed=seed) for seed, each in enumerate(chunks)]
+        packing = pack_evenly(chunks, recipe.formats)
+        packets = packets_of([Rank(rank, weights, packing, recipe, device) for rank in range(3)], packing)
+        assert not packets[:, 0].any()
+        unpacker = Unpacker(packing.places, torch.bfloat16, device)
+        unpacker(packets, recipe, out := packets.new_empty(unpacker.size, dtype=torch.bfloat16))
+        for weight, slot in zip(weights, unpacker.slots, strict=True):
+            expected = oracle.round_trip(weight, *recipe.planes, recipe, torch.bfloat16)
+            oracle.assert_same_bits(out[slot.elements :][: weight.numel()].view(weight.shape), expected)
 
 
 @pytest.mark.parametrize("seed", range(12))

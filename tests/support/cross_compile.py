@@ -175,6 +175,7 @@ def describe(kernel, options):
         "shared": kernel.metadata.shared,
         "tiling": tiling and vars(tiling),
         "writes_elements": kernel.name not in ("amax_kernel", "measure_operand_kernel") and options.get("WRITE", True),
+        "decodes_four_bits": kernel.name in ("dequantize_kernel", "unpack_kernel") and options["FORMAT"].four_bits,
         "joins_and_splits_fp8_pairs": joins_and_splits_fp8_pairs(ptx),
         "vector_loads": bool(re.search(r"ld\.global\S*\.v[24]", ptx)),
         "vector_stores": bool(re.search(r"st\.global\S*\.v[24]", ptx)),
