@@ -37,7 +37,7 @@ def make_parser() -> Parser:
     add("--precision", choices=["mxfp8", "bf16"], default="mxfp8", help=f"of the gathered weights {default}")
     add("--compute", choices=["decoded", "fp8", "auto"], default="decoded", help=f"of large linear layers {default}")
     add("--gradients", choices=["exact", "mxfp8"], default="exact", help=f"of the cast weights, as sent {default}")
-    add("--ranks-per-node", type=positive, metavar="N", help="for --gradients mxfp8 (default: from the host names)")
+    add("--ranks-per-node", type=positive, metavar="N", help="for --gradients mxfp8 (default: found from the hosts)")
     add("--model", metavar="NAME", help="a Hugging Face name or folder (default: a small built-in Llama)")
     add("--text", type=Path, metavar="FILE", help="default: Python's language reference")
     add("--encoding", default="utf-8", help=f"of --text {default}")

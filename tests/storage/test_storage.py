@@ -59,7 +59,7 @@ def test_bad_tensors_are_refused(tmp_path, tensors, error, message):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("version", "has format version 2"),
+        ("version", "has format version 3"),
         ("foreign", "was not written by mxshard"),
         ("entry", "is damaged"),
         ("shape", "is damaged"),
@@ -71,7 +71,7 @@ def test_bad_files_are_named(tmp_path, fault, message):
     path, entries = tmp_path / "bad.safetensors", load_file(VERSION_1)
     contents = json.loads(safe_open(VERSION_1, "pt").metadata()["mxshard"])
     if fault == "version":
-        contents = {"version": 2}
+        contents = {"version": 3}
     elif fault == "entry":
         del entries["ramp:square.scales"]
     elif fault == "shape":
