@@ -35,11 +35,12 @@ def check(args: argparse.Namespace, model: LanguageModel) -> None:
         if path and path.resolve().is_relative_to(args.export.resolve()):
             raise ValueError(f"{option} {path} is inside --export, which is written whole; name another folder")
     if args.model is not None:
-        check_loadable(architecture_of(model.module, members_of(model.module)), layout_options(args).format)
+        format = layout_options(args).format
+        check_loadable(architecture_of(model.module, members_of(model.module), format), format)
 
 
 def write(args: argparse.Namespace, model: LanguageModel, parallel: FSDP | Zero, world: World) -> None:
-    def describe_built_in(_: nn.Module, members: Mapping[str, Member]) -> Architecture:
+    def describe_built_in(_: nn.Module, members: Mapping[str, Member], format: str) -> Architecture:
         return llama_architecture(model.name, {name: member.tensor for name, member in members.items()})
 
     describe = describe_built_in if args.model is None else architecture_of

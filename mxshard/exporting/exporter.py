@@ -22,11 +22,7 @@ from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, LayoutOptions
 from mxshard.exporting.live_model import read_source
 from mxshard.exporting.merging import merge, quantized_before
 from mxshard.exporting.models.architecture import Architecture, Member, plain_architecture
-from mxshard.exporting.models.transformers_models import (
-    is_pretrained,
-    pretrained_architecture,
-    with_experts_stored_apart,
-)
+from mxshard.exporting.models.transformers_models import is_pretrained, pretrained_architecture
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.selection import Select
 from mxshard.runtime.agreement import Facts
@@ -36,7 +32,7 @@ from mxshard.storage.quantized_file import local_path
 from mxshard.tensors.planes import Plane
 from mxshard.weights.masters import Master
 
-Describe = Callable[[nn.Module, Mapping[str, Member]], Architecture]
+Describe = Callable[[nn.Module, Mapping[str, Member], str], Architecture]  # as `architecture_of`
 
 BUCKET_SIZE = 1 << 27
 _QUIET_SECONDS = 2  # an export that ends sooner shows no progress bar
@@ -53,8 +49,10 @@ class Request(NamedTuple):
     group: dist.ProcessGroup | None = None
 
 
-def architecture_of(model: nn.Module, members: Mapping[str, Member]) -> Architecture:
-    return (pretrained_architecture if is_pretrained(model) else plain_architecture)(model, members)
+def architecture_of(model: nn.Module, members: Mapping[str, Member], format: str) -> Architecture:
+    if is_pretrained(model):
+        return pretrained_architecture(model, members, splits_experts=format != DEFAULT_FORMAT)
+    return plain_architecture(model, members)
 
 
 class Exporter:
@@ -109,8 +107,7 @@ class Exporter:
         self.model = model = read_source(self.view, request.select, request.exclude, request.recipe)
         dtypes = {name: tensor.dtype for name, tensor in model.masters.items()}
         buffers = {name for name, member in model.members.items() if not isinstance(member.tensor, nn.Parameter)}
-        root = model.root if request.options.format == DEFAULT_FORMAT else with_experts_stored_apart(model.root)
-        architecture, cast = describe(root, model.members), dict.fromkeys(model.cast)
+        architecture, cast = describe(model.root, model.members, request.options.format), dict.fromkeys(model.cast)
         self.contents = Contents(architecture, dtypes, cast, buffers, model.recipe, request.options)
         self.report, self.buckets = self.contents.report, split_into_buckets(model.masters, bucket_size)
         stored = {name: self.contents.dtypes.get(name, "cast") for name in model.masters}

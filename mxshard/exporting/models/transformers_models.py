@@ -76,12 +76,14 @@ def model_without_weights(folder: Path) -> nn.Module:
         ) from error
 
 
-def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Architecture:
+def pretrained_architecture(model: Any, members: Mapping[str, Member], splits_experts: bool = False) -> Architecture:
     check_exportable(model)
     from transformers.core_model_loading import revert_weight_conversion
 
+    on_load = _conversions_on_load(model)
+    model = _with_experts_stored_apart(model, on_load) if splits_experts else model
     convert, ties = functools.partial(revert_weight_conversion, model), _ties_of(model) or {}
-    if (key := _all_that_routes_depend_on(model, members, ties)) not in _last_plan:
+    if (key := _all_that_routes_depend_on(model, members, ties, on_load)) not in _last_plan:
         routes, renamed = _plan_routes(members, ties, convert)
         _last_plan.clear()
         _last_plan[key] = [(route._replace(convert=None), route.convert is not None) for route in routes], renamed
@@ -92,16 +94,18 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Archit
         set(filter(DefaultRule(members, modules_of(model)).keeps_in_fp32, members)),
         functools.partial(_write_configs, model),
         model.base_model_prefix,
-        _why_unloadable(model),
+        _why_unloadable(model, on_load),
         renamed,
     )
 
 
-def _all_that_routes_depend_on(model: Any, members: Mapping[str, Member], ties: dict[str, str]) -> tuple[Any, ...]:
+def _all_that_routes_depend_on(
+    model: Any, members: Mapping[str, Member], ties: dict[str, str], on_load: list[Any]
+) -> tuple[Any, ...]:
     used = getattr(model, "_weight_conversions", None)
     conversions = [
         (each.source_patterns, each.target_patterns, list(map(type, getattr(each, "operations", ()))))
-        for each in (_conversions_on_load(model) if used is None else used)
+        for each in (on_load if used is None else used)
     ]
     holders = (
         (name, type(holder), each.tensor.shape) for each in members.values() for name, holder in each.holders.items()
@@ -135,9 +139,9 @@ def _conversions_on_load(model: Any) -> list[Any]:
     return get_model_conversion_mapping(model)
 
 
-def _why_unloadable(model: Any) -> str | None:
+def _why_unloadable(model: Any, on_load: list[Any]) -> str | None:
     """For a quantized folder, transformers adds scales to each conversion of weights. One that splits then raises."""
-    for conversion in _conversions_on_load(model):
+    for conversion in on_load:
         sources, targets = conversion.source_patterns, conversion.target_patterns
         if hasattr(conversion, "operations") and len(targets) > 1 and all(each.endswith(".weight") for each in sources):
             return (
@@ -146,9 +150,9 @@ def _why_unloadable(model: Any) -> str | None:
     return None
 
 
-def with_experts_stored_apart(model: nn.Module) -> nn.Module:
+def _with_experts_stored_apart(model: nn.Module, on_load: list[Any]) -> nn.Module:
     """A model that was loaded from stacks would be stored so, and loaders read scales only beside each expert."""
-    if not is_pretrained(model) or (used := getattr(model, "_weight_conversions", None)) is None:
+    if (used := getattr(model, "_weight_conversions", None)) is None:
         return model
 
     def splits_experts(conversion: Any) -> bool:
@@ -156,8 +160,7 @@ def with_experts_stored_apart(model: nn.Module) -> nn.Module:
 
     if any(map(splits_experts, used)):
         return model
-    splitting = filter(splits_experts, _conversions_on_load(model))
-    return shallow_copy(model, _weight_conversions=[*used, *splitting])
+    return shallow_copy(model, _weight_conversions=[*used, *filter(splits_experts, on_load)])
 
 
 def renamer_of(model: Any) -> Callable[[str], str]:
