@@ -51,6 +51,11 @@ class Format(NamedTuple):
         """Of the elements."""
         return E2M1_VALUES[-1] if self.has_four_bits else torch.finfo(self.element).max
 
+    @property
+    def nan_scale(self) -> int:
+        """The largest byte that a scale can be."""
+        return 0x7F if self.has_global_scale else NAN_BYTE
+
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the compact scales of a tensor."""
         return scale_shape(shape, self.block)

@@ -90,9 +90,10 @@ def was_quantized(sample: Ints) -> bool:
     return len(values) >= max(SAMPLES // 4, 4 * mantissas) and len(np.unique(values)) >= 10
 
 
-def sample_of(master: Tensor) -> Tensor:
-    """A view of at most `SAMPLES` elements. The stride is odd, so that they come from many columns."""
-    return master.detach().view(-1)[:: max(master.numel() // SAMPLES - 1, 0) | 1][:SAMPLES]
+def sample_of(master: Tensor, *run: int) -> Tensor:
+    """A view of at most `SAMPLES` elements, or runs of them. The stride is odd, so that they come from many columns."""
+    parts = master.detach().view(-1, *run)
+    return parts[:: max(len(parts) // SAMPLES - 1, 0) | 1][:SAMPLES]
 
 
 class StartWatch:
