@@ -75,7 +75,9 @@ def tiny_model(model_type, depth):
         for param in model.parameters():
             if param.dim() > 1 and param.is_floating_point():
                 rows, cols = (torch.arange(side) // 32 for side in param.shape[-2:])
-                param.data.copy_(torch.randint(-7, 8, param.shape) * 2.0 ** ((rows[:, None] + cols) % 3 - 9))
+                codes = torch.randint(-4, 5, param.shape)
+                codes[..., ::16] = 6 * (2 * (codes[..., ::16] % 2) - 1)  # E2M1's largest, in each block
+                param.data.copy_(codes * 2.0 ** ((rows[:, None] + cols) % 3 - 9))
             elif param.is_floating_point():  # so that one which is not loaded shows
                 param.data.copy_((param + torch.randint(1, 4, param.shape) / 64).bfloat16())
         return model

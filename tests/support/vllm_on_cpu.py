@@ -1,4 +1,4 @@
-"""Stand-ins for the GPU kernels that vLLM would run on 8-bit weights. Its config, layers and loader stay its own."""
+"""Stand-ins for the GPU kernels that vLLM would run on quantized weights. Its config, layers and loader stay its own."""
 
 import types
 
@@ -7,11 +7,22 @@ import torch.nn.functional as F
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization import fp8, modelopt
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w4a4_mxfp4 as mxfp4_experts,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w4a4_nvfp4 as nvfp4_experts,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import compressed_tensors_w4a4_mxfp4 as mxfp4
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import compressed_tensors_w4a4_nvfp4 as nvfp4
 from vllm.platforms import PlatformEnum
 
 
-def decoded(weight, scales):
-    factors = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales
+def decoded(weight, scales, multiplier=1):
+    factors = (torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()) * multiplier
+    if weight.dtype == torch.uint8:
+        codes = torch.stack([weight % 16, weight // 16], -1).flatten(-2).long()
+        weight = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)[codes % 8] * (1 - codes // 8 * 2)
     for dim in (-2, -1):
         factors = factors.repeat_interleave(weight.shape[dim] // scales.shape[dim], dim)
     return (weight.float() * factors).bfloat16()
@@ -29,9 +40,30 @@ class BlockKernel(linear.CPUFp8BlockScaledMMKernel):
         return F.linear(x, decoded(layer.weight, layer.weight_scale_inv), bias)
 
 
+class FourBitKernel:
+    def __init__(self, **_):
+        pass
+
+    def input_quant_key(self):
+        return None
+
+    def process_weights_after_loading(self, layer):
+        pass
+
+    def apply_weights(self, layer, x, bias=None):
+        return F.linear(x, decoded(layer.weight, layer.weight_scale, getattr(layer, "weight_global_scale", 1)), bias)
+
+
+def decoded_experts(method, layer, part):
+    """vLLM's kernels take the first of an expert's global scales."""
+    weight = getattr(layer, f"{part}_weight_packed" if hasattr(layer, f"{part}_weight_packed") else f"{part}_weight")
+    scales = getattr(layer, f"{part}_{getattr(method, 'weight_scale_name', 'weight_scale')}")
+    divisors = getattr(layer, f"{part}_weight_global_scale", torch.ones(len(weight)))
+    return decoded(weight, scales, 1 / divisors.view(len(weight), 1, -1)[..., :1])
+
+
 def run_experts(method, layer, x, topk_weights, topk_ids, *_, **__):
-    scales = getattr(method, "weight_scale_name", "weight_scale")
-    gate_up, down = (decoded(getattr(layer, f"{w}_weight"), getattr(layer, f"{w}_{scales}")) for w in ("w13", "w2"))
+    gate_up, down = (decoded_experts(method, layer, part) for part in ("w13", "w2"))
     gate, up = torch.einsum("th,tkih->tki", x, gate_up[topk_ids]).chunk(2, -1)
     return (torch.einsum("tki,tkhi->tkh", F.silu(gate) * up, down[topk_ids]) * topk_weights[..., None]).sum(1).to(x)
 
@@ -48,6 +80,9 @@ def install():
     linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [BlockKernel]
     backend = None, types.SimpleNamespace(is_monolithic=lambda: False)
     fp8.select_fp8_moe_backend = modelopt.select_mxfp8_moe_backend = lambda **_: backend
-    for method in (fp8.Fp8MoEMethod, modelopt.ModelOptMxFp8FusedMoE):
+    nvfp4_experts.select_nvfp4_moe_backend = lambda **_: backend
+    nvfp4.init_nvfp4_linear_kernel = mxfp4.init_mxfp4_linear_kernel = FourBitKernel
+    in_four_bits = nvfp4_experts.CompressedTensorsW4A4Nvfp4MoEMethod, mxfp4_experts.CompressedTensorsW4A4Mxfp4MoEMethod
+    for method in (fp8.Fp8MoEMethod, modelopt.ModelOptMxFp8FusedMoE, *in_four_bits):
         method.apply, method.process_weights_after_loading = run_experts, lambda *_: None
         method.get_fused_moe_quant_config = lambda *_: None
