@@ -16,6 +16,7 @@ from mxshard.exporting.exporter import Exporter, Request, architecture_of
 from mxshard.exporting.folder_writer import FILE_SIZE, check_destination
 from mxshard.exporting.models.architecture import Architecture, Member, members_of
 from mxshard.exporting.models.built_in_llama import llama_architecture
+from mxshard.policy.checkpoint_selection import choose_tensors
 
 
 def check(args: argparse.Namespace, model: LanguageModel) -> None:
@@ -24,6 +25,7 @@ def check(args: argparse.Namespace, model: LanguageModel) -> None:
         if option := first_export_option(args):
             raise ValueError(f"{option} is for an export; pass --export FOLDER too, or leave it out")
         return
+    format = layout_options(args).format
     check_destination(args.export, args.overwrite, "--export", "--overwrite")
     others = {
         "--checkpoint": args.checkpoint,
@@ -35,8 +37,14 @@ def check(args: argparse.Namespace, model: LanguageModel) -> None:
         if path and path.resolve().is_relative_to(args.export.resolve()):
             raise ValueError(f"{option} {path} is inside --export, which is written whole; name another folder")
     if args.model is not None:
-        format = layout_options(args).format
-        check_loadable(architecture_of(model.module, members_of(model.module), format), format)
+        members = members_of(model.module)
+        tensors, modules = {name: each.tensor for name, each in members.items()}, dict(model.module.named_modules())
+        architecture, cast = (
+            architecture_of(model.module, members, format),
+            choose_tensors(tensors, None, (), modules).cast,
+        )
+        packed = {name for route in architecture.routes if not route.obstacle for name in route.inputs if name in cast}
+        check_loadable(architecture, format, packed, not args.dynamic_activations)
 
 
 def write(args: argparse.Namespace, model: LanguageModel, parallel: FSDP | Zero, world: World) -> None:

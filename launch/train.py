@@ -49,7 +49,7 @@ def make_parser() -> Parser:
     add("--log-file", "--log", type=Path, metavar="FILE", help="write each step's loss here, as JSON lines")
     add("--checkpoint", type=Path, metavar="FOLDER", help="save here, and resume from here")
     add("--save-every", type=positive, default=50, metavar="STEPS", help=f"the last step is saved too {default}")
-    add("--export", type=Path, metavar="FOLDER", help="write the trained model here in 8 bits, in --format")
+    add("--export", type=Path, metavar="FOLDER", help="write the trained model here, quantized in --format")
     add_export_options(parser)
     return parser
 

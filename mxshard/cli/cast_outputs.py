@@ -11,10 +11,10 @@ from pathlib import Path
 from torch import Tensor
 
 from mxshard.cli.export_options import layout_options
-from mxshard.cli.weight_batches import quantized_bytes
+from mxshard.cli.weight_batches import groups_in, quantized_bytes
 from mxshard.exporting.contents import Contents
+from mxshard.exporting.earlier_casts import check_that_no_update_rounds_back
 from mxshard.exporting.folder_writer import FILE_SIZE, FolderWriter, check_destination
-from mxshard.exporting.merging import check_that_no_update_rounds_back
 from mxshard.exporting.models.checkpoint_model import CheckpointModel
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.checkpoint_selection import Choice
@@ -75,7 +75,8 @@ class FolderOutput:
         inputs = {name: model.tensors[name] for route in model.architecture.routes for name in route.inputs}
         self._kept = {name: tensor for name, tensor in inputs.items() if name not in choice.cast}
         dtypes, options = {name: tensor.dtype for name, tensor in inputs.items()}, layout_options(args)
-        self._contents = Contents(model.architecture, dtypes, choice.cast, model.buffers, recipe, options)
+        groups = groups_in(choice.cast, recipe)
+        self._contents = Contents(model.architecture, dtypes, choice.cast, model.buffers, recipe, options, groups)
         if not (source.training or args.accept_rounding):
             check_that_no_update_rounds_back(choice.cast, recipe)
 

@@ -14,10 +14,11 @@ from mxshard.cli.world import World
 from mxshard.exporting.gathering import split_into_buckets
 from mxshard.formats.ranges import clip_range
 from mxshard.formats.recipe import Recipe
+from mxshard.policy.fused_layers import scale_groups
 from mxshard.runtime.checks import check_sides
 from mxshard.sharded.caster import ShardCaster
 from mxshard.sharded.shards import Shard
-from mxshard.tensors.planes import MXTensor, quantize
+from mxshard.tensors.planes import MXTensor, quantize, shared_amax
 
 Batch = dict[str, Tensor]
 
@@ -43,11 +44,16 @@ def quantized_bytes(batch: Batch, recipe: Recipe) -> int:
     return sum(format.nbytes(weight.shape) for weight in batch.values() for format in recipe.formats)
 
 
-def split(weights: Batch, limit: int) -> list[Batch]:
-    """Runs of weights with at most `limit` elements. A weight that has more is not split."""
+def groups_in(weights: Batch, recipe: Recipe | None) -> dict[str, str]:
+    """The weights that share a global scale, as they would in training."""
+    return scale_groups({name: weight.shape for name, weight in weights.items()}, recipe)
+
+
+def split(weights: Batch, limit: int, recipe: Recipe | None = None) -> list[Batch]:
+    """Runs of weights with at most `limit` elements. A weight that has more is not split, nor is a group."""
     for name, weight in weights.items():
         check_sides(name, weight.shape)
-    return split_into_buckets(weights, limit)
+    return split_into_buckets(weights, limit, groups_in(weights, recipe))
 
 
 def check_memory(batch: Batch, recipe: Recipe, world: World) -> None:
@@ -67,7 +73,7 @@ def check_memory(batch: Batch, recipe: Recipe, world: World) -> None:
 
 
 def cast(batch: Batch, recipe: Recipe, exchange: str, world: World) -> Outcome:
-    shards = _read_share(batch, world)
+    shards = _read_share(batch, groups_in(batch, recipe), world)
     caster = ShardCaster(shards, recipe, exchange=exchange)
     start = _clock(world)
     caster.cast()
@@ -83,27 +89,32 @@ def cast(batch: Batch, recipe: Recipe, exchange: str, world: World) -> Outcome:
 
 def verify(batch: Batch, tensors: Mapping[str, MXTensor], recipe: Recipe, device: torch.device) -> None:
     """Raises unless `tensors` hold the bytes of each weight cast uncut."""
+    groups = groups_in(batch, recipe)
     for name, weight in batch.items():
-        if difference := differs(tensors[name], quantize(weight.to(device), recipe)):
+        fused = [batch[other].to(device) for other in groups if groups[other] == groups.get(name)]
+        uncut = quantize(weight.to(device), recipe, amax=shared_amax(fused, recipe) if fused else None)
+        if difference := differs(tensors[name], uncut):
             raise ValueError(f"{name} is not exact: its {difference} differ from those of the uncut cast")
 
 
 def differs(actual: MXTensor, expected: MXTensor) -> str | None:
     """Names the first part whose bytes are not the same."""
     for kind, plane in expected.planes.items():
-        for part in ("scales", "data"):
-            ours, theirs = (getattr(p, part).view(torch.uint8) for p in (actual.planes[kind], plane))
-            if not torch.equal(ours, theirs.to(ours.device)):
+        parts = zip(("data", "scales", "global scales"), actual.planes[kind].tensors(), plane.tensors(), strict=False)
+        for part, ours, theirs in reversed(list(parts)):
+            if not torch.equal(*(each.to(ours.device).reshape(-1).view(torch.uint8) for each in (ours, theirs))):
                 return f"{kind} {part}"
     return None
 
 
-def _read_share(batch: Batch, world: World) -> list[Shard]:
+def _read_share(batch: Batch, groups: Mapping[str, str], world: World) -> list[Shard]:
     start, stop = (elements(batch) * rank // world.size for rank in (world.rank, world.rank + 1))
     shards, origin = [], 0
-    for weight in batch.values():
+    for name, weight in batch.items():
         own = clip_range(start, stop, origin, weight.numel())
-        shards.append(Shard(weight.view(-1)[own].to(world.device, copy=True), weight.shape, own.start))
+        shards.append(
+            Shard(weight.view(-1)[own].to(world.device, copy=True), weight.shape, own.start, groups.get(name))
+        )
         origin += weight.numel()
     return shards
 

@@ -1,4 +1,4 @@
-"""What an export holds: which of the cast weights its layout can store in 8 bits, and each tensor's entries."""
+"""What an export holds: which of the cast weights its layout can store quantized, and each tensor's entries."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import dataclasses
 import itertools
 import math
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,12 +17,16 @@ from mxshard.exporting.layouts import LAYOUTS
 from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, LayoutOptions, Unpacked, why_the_recipe_does_not_fit
 from mxshard.exporting.models.architecture import Architecture, Route, Tensors
 from mxshard.exporting.report import ExportReport
-from mxshard.formats.format import NAN_BYTE, ROW_FORMAT
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.fused_layers import fused_layer_of
 from mxshard.tensors.planes import Plane
 
-_FUSED_WITH_UNCAST = "engines fuse it with a weight that is not stored in 8 bits"
+_FUSED_WITH_UNCAST = "engines fuse it with a weight that is not stored in {} bits"
+_NOT_ALL_CONVERTED = (
+    "transformers loads experts in four bits only if all the weights that it converts have them; "
+    'experts="{}" stores them for engines'
+)
+_OTHER_GLOBAL_SCALE = "engines fuse it with a weight that has another global scale"
 _EXPERT = re.compile(r"(?<=\bexperts)\.\d+\.[^.]+\.weight$")  # engines make one layer of all the experts of a block
 _HEADS = "lm_head", "score", "classifier", "qa_outputs"
 
@@ -41,6 +45,7 @@ class Contents:
         dtypes: For each of the source's tensors, the dtype in which the model computes with it.
         cast: Those that come as planes.
         buffers: Those that are no parameters. They keep their dtypes.
+        scale_groups: Those with the same value here come with the same global scale.
 
     Attributes:
         dtypes: The stored dtype of each tensor that is not cast.
@@ -54,13 +59,19 @@ class Contents:
         buffers: Collection[str],
         recipe: Recipe,
         options: LayoutOptions,
+        scale_groups: Mapping[str, Hashable],
     ) -> None:
         self.architecture, self.layout, self._buffers = architecture, LAYOUTS[options.format](options, recipe), buffers
         self.dtypes = _stored_dtypes(dtypes, cast, buffers, architecture.kept_in_fp32)
         self._routes = {name: route for route in architecture.routes for name in route.inputs}
         self._decoded = {name: reason for name in cast if (reason := self._obstacle(self._routes[name]))}
         self._packed = dict.fromkeys(name for name in cast if name not in self._decoded)
+        if recipe.format.has_global_scale:
+            self._decode_what_is_fused_across(scale_groups)
         self._decode_what_is_fused_with_others()
+        self._converted = {name for route in architecture.routes if route.is_converted_on_load for name in route.inputs}
+        if recipe.format.has_four_bits and options.experts is None and not self._converted <= self._packed.keys():
+            self._decode(self._converted, _NOT_ALL_CONVERTED.format(options.format))
         self._waiting: Tensors = {}  # for the other inputs of their routes
         # These stay on the device until the end, so that the host never waits for it.
         self._changed: Tensor | None = None
@@ -79,7 +90,7 @@ class Contents:
         """What is stored for one tensor. It may have to wait for others, and come with theirs."""
         route = self._routes[name]
         if isinstance(whole, Plane):
-            self._is_finite[name] = whole.bytes()[1].max() != NAN_BYTE
+            self._is_finite[name] = whole.bytes()[1].max() < whole.format.nan_scale
         elif name not in self._buffers and whole.is_floating_point() and whole.numel():
             self._is_finite[name] = torch.stack(whole.aminmax()).isfinite().all()
         if name in self._packed:
@@ -91,6 +102,11 @@ class Contents:
             inputs = {each: self._waiting.pop(each) for each in route.inputs}
             outputs = route.convert(inputs) if route.convert else dict.fromkeys(route.outputs, inputs[name])
             yield from ((key, tensor.contiguous()) for key, tensor in outputs.items())
+
+    def scale_names(self) -> set[str]:
+        """The entries that follow the codes of a weight."""
+        keys = (key for name in self._packed for key in self._routes[name].outputs)
+        return {key + suffix for key in keys for suffix in self.layout.suffixes[1:]}
 
     def findings(self) -> Findings:
         tensors = list(self._is_finite.values())
@@ -104,24 +120,36 @@ class Contents:
     def _packed_entries(self, route: Route, plane: Plane) -> Iterator[tuple[str, Tensor]]:
         if self._changed is None:
             self._changed = torch.zeros((), dtype=torch.int64, device=plane.data.device)
-        codes, scales = self.layout.encode(plane, self._changed)
-        matrices, grids = [codes.view(ROW_FORMAT.element).contiguous()], [scales.contiguous()]
+        codes, scales, *global_scales = (each.contiguous() for each in self.layout.encode(plane, self._changed))
+        parts: list[Sequence[Tensor]] = [[codes], [scales]]
         if route.holds_experts:
             heights = [shape[0] for shape in route.outputs.values()]
-            matrices = list(matrices[0].flatten(0, -2).split(heights))
-            grids = list(grids[0].flatten(0, -2).split([height // self.layout.block[0] for height in heights]))
-        for key, matrix, grid in zip(route.outputs, matrices, grids, strict=True):
-            yield key, matrix
-            yield key + self.layout.scale_suffix, grid
+            grid_heights = [height // self.layout.block[0] for height in heights]
+            parts = [codes.flatten(0, -2).split(heights), scales.flatten(0, -2).split(grid_heights)]
+        # An expert's gate and up are halves of one matrix.
+        parts += [
+            each.view(-1).repeat_interleave(len(route.outputs) // each.numel()).split(1) for each in global_scales
+        ]
+        for key, *tensors in zip(route.outputs, *parts, strict=True):
+            yield from zip((key + suffix for suffix in self.layout.suffixes), tensors, strict=True)
 
     def _obstacle(self, route: Route) -> str | None:
         if reason := route.obstacle or why_the_recipe_does_not_fit(self.layout.recipe):
             return reason
         if reason := next(filter(None, map(self.layout.why_the_shape_does_not_fit, set(route.outputs.values()))), None):
             return reason
-        if not route.holds_experts or self.layout.options.experts == "mxfp8":
+        if not route.holds_experts or self.layout.options.experts not in (None, "decoded"):
             return None
         return 'experts is "decoded"' if self.layout.options.experts else self.layout.why_experts_are_decoded
+
+    def _decode_what_is_fused_across(self, scale_groups: Mapping[str, Hashable]) -> None:
+        layers: defaultdict[str, set[str]] = defaultdict(set)
+        for name in self._packed:
+            if layer := fused_layer_of(next(iter(self._routes[name].outputs))):
+                layers[layer].add(name)
+        for names in layers.values():
+            if len({scale_groups.get(name, name) for name in names}) > 1:
+                self._decode(names, _OTHER_GLOBAL_SCALE)
 
     def _decode_what_is_fused_with_others(self) -> None:
         layers: defaultdict[str, set[str]] = defaultdict(set)
@@ -131,15 +159,18 @@ class Contents:
                     layers[layer].update(route.inputs)
         for names in layers.values():
             if not names <= self._packed.keys():
-                for name in sorted(names & self._packed.keys()):
-                    del self._packed[name]
-                    self._decoded[name] = _FUSED_WITH_UNCAST
+                self._decode(names, _FUSED_WITH_UNCAST.format("four" if self.layout.recipe.format.has_four_bits else 8))
+
+    def _decode(self, names: set[str], reason: str) -> None:
+        for name in sorted(names & self._packed.keys()):
+            del self._packed[name]
+            self._decoded[name] = reason
 
     def _bytes_of(self, route: Route) -> int:
-        name, elements = route.inputs[0], sum(map(math.prod, route.outputs.values()))
+        name, shapes = route.inputs[0], Counter(route.outputs.values())
         if name in self._packed:
-            return elements + elements // math.prod(self.layout.block) * self.layout.scale_bytes
-        return elements * self.dtypes.get(name, torch.bfloat16).itemsize
+            return sum(self.layout.nbytes(shape) * count for shape, count in shapes.items())
+        return sum(map(math.prod, shapes.elements())) * self.dtypes.get(name, torch.bfloat16).itemsize
 
     def _unpacked(self) -> Unpacked:
         """transformers looks for its own names here. Engines look for the stored ones, and have more linear layers."""
@@ -163,13 +194,21 @@ class Contents:
             names += [name for name in others if name not in packed]
         heads = None if prefix is None else [head for head in _HEADS if head not in modules]
         in_buffers = any(name.endswith(".weight") for name in self._buffers)
-        return Unpacked(list(dict.fromkeys(names)), list(dict.fromkeys(stacks)), heads, in_buffers)
+        all_converted = bool(self._converted) and self._converted.isdisjoint(self._packed)
+        return Unpacked(list(dict.fromkeys(names)), list(dict.fromkeys(stacks)), heads, in_buffers, all_converted)
 
 
-def check_loadable(architecture: Architecture, format: str) -> None:
-    """Refuses a folder that the model's own library would not read, or would misread. A stream is for other readers."""
+def check_loadable(architecture: Architecture, format: str, packed: Collection[str], dequantizes: bool) -> None:
+    """Refuses a folder that the model's own library would not read, or would misread. A stream is for other readers.
+
+    `packed` names the source's tensors that are stored quantized.
+    """
     if architecture.why_unloadable:
         raise ValueError(f"{architecture.why_unloadable}; use its save_pretrained, or mxshard.export_weights")
+    if LAYOUTS[format].default_recipe.format.has_four_bits:
+        modules = {module for route in architecture.routes if route.inputs[0] in packed for module in route.modules}
+        if cause := architecture.why_unloadable_packed(modules, dequantizes):
+            raise ValueError(f"{cause}; upgrade it, use a format of 8 bits, or use mxshard.export_weights")
     if misread := next(
         (name for part in LAYOUTS[format].misread for name in architecture.renamed if part in name), None
     ):

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from mxshard.exporting.casting import Casting
 from mxshard.exporting.contents import Contents, Findings
 from mxshard.exporting.folder_writer import FolderWriter
-from mxshard.exporting.gathering import split_into_buckets, start_bucket
+from mxshard.exporting.gathering import split_into_buckets
 from mxshard.exporting.layouts import check_options
 from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, LayoutOptions
 from mxshard.exporting.live_model import read_source
-from mxshard.exporting.merging import merge, quantized_before
 from mxshard.exporting.models.architecture import Architecture, Member, plain_architecture
 from mxshard.exporting.models.transformers_models import is_pretrained, pretrained_architecture
 from mxshard.formats.recipe import Recipe
@@ -61,14 +61,11 @@ class Exporter:
     def __init__(self, source: Source, request: Request, describe: Describe = architecture_of) -> None:
         self.view = view_of(source, request.group)
         self.view.together(lambda: self._plan(request, describe), lambda facts: facts)
-        adapted = {name: self.model.masters[name] for name in self.model.cast if name in self.model.adapters}
-        self._rounded_at_random = quantized_before(adapted, self.model.recipe, self.view) if adapted else set()
+        self._casting = Casting(self.model, self.contents.dtypes, self.view)
 
     def start(self, bucket: Mapping[str, Master]) -> Callable[[], Iterator[tuple[str, Tensor]]]:
         """Starts to gather the bucket, and returns the call that finishes it. Iterating communicates nothing."""
-        recipe, device = self.model.recipe, self.view.device
-        merged = merge(bucket, self.model.adapters, self._rounded_at_random, recipe, device)
-        finish = start_bucket(merged, self.contents.dtypes, recipe, device)
+        finish = self._casting.start(bucket)
         return lambda: self._entries_of(finish())
 
     def conclude(self, findings: Findings) -> None:
@@ -104,12 +101,14 @@ class Exporter:
     def _plan(self, request: Request, describe: Describe) -> Facts:
         check_options(request.options)
         bucket_size = check_int("bucket_size", request.bucket_size, 1)
-        self.model = model = read_source(self.view, request.select, request.exclude, request.recipe)
+        format = request.options.format
+        self.model = model = read_source(self.view, request.select, request.exclude, request.recipe, format)
         dtypes = {name: tensor.dtype for name, tensor in model.masters.items()}
         buffers = {name for name, member in model.members.items() if not isinstance(member.tensor, nn.Parameter)}
-        architecture, cast = describe(model.root, model.members, request.options.format), dict.fromkeys(model.cast)
-        self.contents = Contents(architecture, dtypes, cast, buffers, model.recipe, request.options)
-        self.report, self.buckets = self.contents.report, split_into_buckets(model.masters, bucket_size)
+        architecture, cast = describe(model.root, model.members, format), dict.fromkeys(model.cast)
+        groups = model.scale_groups()
+        self.contents = Contents(architecture, dtypes, cast, buffers, model.recipe, request.options, groups)
+        self.report, self.buckets = self.contents.report, split_into_buckets(model.masters, bucket_size, groups)
         stored = {name: self.contents.dtypes.get(name, "cast") for name in model.masters}
         facts: dict[str, object] = {"the recipe": model.recipe, "the options": (request.options, bucket_size)}
         facts["the adapters"] = {name: [each.scaling for each in model.adapters[name]] for name in model.adapters}

@@ -36,7 +36,7 @@ def export(
     bucket_size: int = BUCKET_SIZE,
     group: dist.ProcessGroup | None = None,
 ) -> ExportReport:
-    """Writes a Hugging Face folder with the cast weights in 8 bits. Call it on every rank, between steps.
+    """Writes a Hugging Face folder with the cast weights quantized. Call it on every rank, between steps.
 
     Args:
         source: A model, sharded or not, or a `ZeroOptimizer`. PEFT's LoRA adapters are merged into what is written.
@@ -44,15 +44,18 @@ def export(
         select: `select(name, param)` says whether to cast a weight. By default, those that training casts are cast; if
             it casts none, those of the default rule.
         exclude: Globs of parameter or module names, taken out of that selection.
-        format: "fp8-block" for engines on Hopper or Ada, "mxfp8" for Blackwell, or "compressed-tensors".
-        recipe: For a source that trains without one. By default, `SQUARE`.
-        dynamic_activations: Under "compressed-tensors", declares that activations are cast too. The others always do.
-        experts: "decoded" stores stacked experts in BF16, and "mxfp8" in the format's 8 bits. The first is the default
-            only under "compressed-tensors", in which transformers cannot load them otherwise.
+        format: "fp8-block" for engines on Hopper or Ada, "mxfp8" for Blackwell, or "compressed-tensors"; in four bits,
+            "nvfp4" or "mxfp4". A source in four bits needs its own format, or one of 8 bits if it has adapters.
+        recipe: For a source that trains with none that the format holds. By default `SQUARE`, `NVFP4` or `MXFP4`.
+        dynamic_activations: Under "compressed-tensors" and "mxfp4", declares that activations are cast too. "nvfp4"
+            refuses it, and the others always do.
+        experts: "decoded" stores stacked experts in BF16; "mxfp8" in the format's 8 bits, and "nvfp4" or "mxfp4" in its
+            four. The first is the default under "compressed-tensors" and "nvfp4", where transformers needs it.
         tokenizer: It, or a processor, is saved into the folder.
         overwrite: Lets the folder replace an earlier export.
         file_size: Bytes in each safetensors file, roughly.
-        bucket_size: Elements that are gathered at a time. A larger weight is not split.
+        bucket_size: Elements that are gathered at a time. A larger weight is not split, nor are those that share a
+            global scale.
         group: The ranks that make the call. By default those that share the source, or all for a plain model.
     """
     options = LayoutOptions(dynamic_activations, experts, format)

@@ -72,17 +72,19 @@ class FolderWriter:
     def __init__(
         self, folder: Path, contents: Contents, overwrite: bool, file_size: int, cleanup: contextlib.ExitStack
     ) -> None:
-        check_loadable(contents.architecture, contents.report.format)
+        report = contents.report
+        dequantizes = report.quantization_config.get("dequantize", False)
+        check_loadable(contents.architecture, report.format, set(report.quantized), dequantizes)
         check_destination(folder, overwrite)
         self._folder, self._overwrite, self._file_size = folder.resolve(), overwrite, file_size
-        parent, report = self._folder.parent, contents.report
+        parent = self._folder.parent
         parent.mkdir(parents=True, exist_ok=True)
         if report.total_bytes > (free := shutil.disk_usage(parent).free):
             raise OSError(f"{folder} needs {report.total_bytes:,} bytes, and {free:,} are free there; make room")
         scratch = tempfile.TemporaryDirectory(".partial", f".{self._folder.name}.", parent)
         self.draft = Path(cleanup.enter_context(scratch), "new")
         self.draft.mkdir()
-        self._layout = contents.layout
+        self._layout, self._scale_names = contents.layout, contents.scale_names()
         contents.architecture.write_configs(self.draft)
         config = _in_bf16(json.loads((self.draft / CONFIG).read_bytes())) | {"dtype": "bfloat16"}
         config.pop("transformers_weights", None)
@@ -95,8 +97,7 @@ class FolderWriter:
     def add(self, entries: Iterable[tuple[str, Tensor]]) -> None:
         for name, tensor in entries:
             # A scale is written with its weight, so that each file can be decoded alone where they share one.
-            weight = self._waiting[_SHARED].get(name.removesuffix(self._layout.scale_suffix))
-            is_scale = weight is not None and weight.dtype == torch.float8_e4m3fn
+            is_scale = name in self._scale_names
             if self._waiting[_SHARED] and not is_scale and self._waiting_bytes + tensor.nbytes > self._file_size:
                 self._write_files()
             if is_scale and (other := self._layout.scales_for_transformers(name, tensor)):

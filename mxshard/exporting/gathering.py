@@ -1,13 +1,13 @@
 """Makes a model's tensors whole on every rank, a bucket at a time.
 
-The flat pieces of one group travel in one all-gather: MXFP8 for those that are cast, and then the others. Every rank
+The flat pieces of one group travel in one all-gather: planes for those that are cast, and then the others. Every rank
 knows every rank's bounds, so planning needs no collective.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -32,36 +32,46 @@ Finish = Callable[[], dict[str, Plane | Tensor]]  # waits for a gather, and retu
 Shaped = TypeVar("Shaped", Master, Tensor)
 
 
-def split_into_buckets(tensors: Mapping[str, Shaped], limit: int) -> list[dict[str, Shaped]]:
+def split_into_buckets(
+    tensors: Mapping[str, Shaped], limit: int, groups: Mapping[str, Hashable] = {}
+) -> list[dict[str, Shaped]]:
     """Runs of tensors with at most `limit` elements. A tensor that has more ends a bucket, which holds up to a quarter
-    of `limit` before it: so short a bucket would not hide the host's work on the next.
+    of `limit` before it: so short a bucket would not hide the host's work on the next. One of `groups` counts as one.
     """
+    units: dict[Hashable, dict[str, Shaped]] = {}
+    for name, tensor in tensors.items():
+        units.setdefault(groups.get(name, name), {})[name] = tensor
     buckets: list[dict[str, Shaped]] = []
     room = -1
-    for name, tensor in tensors.items():
-        size = math.prod(tensor.shape)
+    for unit in units.values():
+        size = sum(math.prod(tensor.shape) for tensor in unit.values())
         if size > room and not (size > limit and 4 * room >= 3 * limit):
             buckets.append({})
             room = limit
-        buckets[-1][name] = tensor
+        buckets[-1] |= unit
         room -= size
     return buckets
 
 
 @torch.no_grad()
 def start_bucket(
-    bucket: Mapping[str, Master], dtypes: Mapping[str, torch.dtype], recipe: Recipe, device: torch.device
+    bucket: Mapping[str, Master],
+    dtypes: Mapping[str, torch.dtype],
+    recipe: Recipe,
+    device: torch.device,
+    amax: Mapping[str, Tensor] = {},
 ) -> Finish:
     """Collective, as is its result. A tensor that `dtypes` lists is converted, and any other is cast.
 
-    Flat pieces leave at once, and any other tensor is gathered at the finish. All come in new memory.
+    Flat pieces leave at once, and any other tensor is gathered at the finish. All come in new memory. NVFP4 needs the
+    `amax` of each master that is cast, as `quantize` takes it.
     """
     by_group: dict[object, tuple[Comm, dict[str, Master]]] = {}
     for name, master in bucket.items():
         if master.cut is not None:
             _, pieces = by_group.setdefault(master.cut.comm.group, (master.cut.comm, {}))
             pieces[name] = master
-    started = [_start_pieces(pieces, dtypes, recipe, comm, device) for comm, pieces in by_group.values()]
+    started = [_start_pieces(pieces, dtypes, recipe, amax, comm, device) for comm, pieces in by_group.values()]
 
     @torch.no_grad()
     def finish() -> dict[str, Plane | Tensor]:
@@ -69,34 +79,41 @@ def start_bucket(
         while started:
             gathered |= started.pop(0)()
         return {
-            name: _whole(master, dtypes.get(name), recipe, device) if master.cut is None else gathered[name]
+            name: gathered[name] if master.cut else _whole(master, dtypes.get(name), recipe, amax.get(name), device)
             for name, master in bucket.items()
         }
 
     return finish
 
 
-def _whole(master: Master, dtype: torch.dtype | None, recipe: Recipe, device: torch.device) -> Plane | Tensor:
+def _whole(
+    master: Master, dtype: torch.dtype | None, recipe: Recipe, amax: Tensor | None, device: torch.device
+) -> Plane | Tensor:
     values = master.values.detach()
     if master.is_held_as_bytes:
         return stored_plane(values).dequantize(dtype) if dtype else stored_plane(values)
     if isinstance(values, DTensor):
         if dtype:
             return assemble(values.to_local().to(device, dtype), values)
-        return cast_scattered(values, recipe, device)
+        return cast_scattered(values, recipe, amax, device)
     if dtype:
         return values.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-    return quantize(values.to(device).contiguous(), recipe).planes[recipe.planes[0]]
+    return quantize(values.to(device).contiguous(), recipe, amax=amax).planes[recipe.planes[0]]
 
 
 def _start_pieces(
-    pieces: Mapping[str, Master], dtypes: Mapping[str, torch.dtype], recipe: Recipe, comm: Comm, device: torch.device
+    pieces: Mapping[str, Master],
+    dtypes: Mapping[str, torch.dtype],
+    recipe: Recipe,
+    amax: Mapping[str, Tensor],
+    comm: Comm,
+    device: torch.device,
 ) -> Finish:
     """Collective over `comm`, which all the pieces lie on. The recipe has one plane."""
     size = 0
     parts: list[_CastPart | _PlainPart] = []
     if cast := {name: each for name, each in pieces.items() if name not in dtypes}:
-        parts.append(cast_part := _CastPart(cast, recipe, comm, device))
+        parts.append(cast_part := _CastPart(cast, recipe, amax, comm, device))
         size = round_up(cast_part.size, LINE)
     if plain := {name: each._replace(dtype=dtypes[name]) for name, each in pieces.items() if name in dtypes}:
         parts.append(plain_part := _PlainPart(plain, size, comm))
@@ -118,8 +135,11 @@ def _start_pieces(
 class _CastPart:
     """The start of a packet."""
 
-    def __init__(self, pieces: Mapping[str, Master], recipe: Recipe, comm: Comm, device: torch.device) -> None:
+    def __init__(
+        self, pieces: Mapping[str, Master], recipe: Recipe, amax: Mapping[str, Tensor], comm: Comm, device: torch.device
+    ) -> None:
         self._names, self._recipe = list(pieces), recipe
+        self._amax = [amax[name].view(-1) for name in pieces if name in amax]
         bounds = np.stack([each.cut.bounds for each in pieces.values() if each.cut], 1)
         self._cuts = Cuts([each.shape for each in pieces.values()], bounds[:-1], bounds[1:])
         self._packing = data, scales, self.size = pack_tightly(self._cuts, recipe.formats, True, slice(None))
@@ -130,7 +150,14 @@ class _CastPart:
         self._pipeline = Pipeline(self._cuts, own, recipe, "seams", comm, device, layouts)
 
     def pack(self, packet: Tensor) -> None:
-        self._pipeline.cast(self._masters, packet)
+        pipeline = self._pipeline
+        if self._amax:  # a weight may share its global scale with one that lies elsewhere
+            pipeline.measure_seams(self._masters, packet)
+            pipeline.comm.max(agreed := pipeline.exchange.buffer)
+            agreed[: self._cuts.slot_count] = torch.cat(self._amax).view(torch.int32)
+            pipeline.cast_with_seams(self._masters, packet, agreed, may_be_stale=False)
+        else:
+            pipeline.cast(self._masters, packet)
         self._masters = []  # those of an offloaded model are copies
 
     def unpack(self, packets: Tensor, packet_size: int) -> dict[str, Plane]:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from mxshard.exporting.merging import check_that_no_update_rounds_back
+from mxshard.exporting.earlier_casts import check_that_no_update_rounds_back
+from mxshard.exporting.layouts import LAYOUTS
 from mxshard.exporting.models.architecture import Member, members_of
 from mxshard.exporting.models.peft_models import Adapter, without_adapters
 from mxshard.exporting.models.transformers_models import is_pretrained
 from mxshard.formats.ranges import ceil_div
-from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.formats.recipe import Recipe
+from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.selection import Select, choose, weights_of
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
@@ -33,9 +35,22 @@ class LiveModel(NamedTuple):
     recipe: Recipe  # with only the plane of the forward pass
     adapters: dict[str, list[Adapter]]
     stepped: set[int]  # the identities of the parameters, as an optimizer may list them
+    four_bits: Recipe | None  # that in which training sees any weights so
+
+    def scale_groups(self) -> dict[str, Hashable]:
+        """The weights with the same value share a global scale. Those that training casts so keep to themselves."""
+        groups = scale_groups({name: self.masters[name].shape for name in self.cast}, self.recipe)
+        return {name: (group, four_bit_recipe_of(self.masters[name])) for name, group in groups.items()}
 
 
-def read_source(view: MasterView, select: Select | None, exclude: Sequence[str], recipe: Recipe | None) -> LiveModel:
+def four_bit_recipe_of(master: Master) -> Recipe | None:
+    recipe = master.recipe
+    return recipe if recipe and recipe.format.has_four_bits else None
+
+
+def read_source(
+    view: MasterView, select: Select | None, exclude: Sequence[str], recipe: Recipe | None, format: str
+) -> LiveModel:
     """Checks the source on this rank alone, and changes nothing."""
     model = _unwrapped(view.model)
     bare, by_identity = without_adapters(model, lambda name, factor: _prepared(name, view.master_of(factor)))
@@ -48,7 +63,8 @@ def read_source(view: MasterView, select: Select | None, exclude: Sequence[str],
         )
     masters = {name: _prepared(name, view.master_of(each.tensor), name in adapters) for name, each in members.items()}
     trained = {master.policy.recipe for master in view.masters.values() if master.policy}
-    if len(trained) > 1:
+    in_four_bits = set(filter(None, map(four_bit_recipe_of, masters.values())))
+    if len(trained) > 1 or len(in_four_bits) > 1:
         raise ValueError("parts of source train with different recipes, and an export has one; give them the same")
     if not (weights := weights_of(model)):
         raise ValueError("source has no parameters; pass the model that holds the weights")
@@ -58,10 +74,20 @@ def read_source(view: MasterView, select: Select | None, exclude: Sequence[str],
     chosen = {id(weight.param) for weight in weights if weight.name not in skipped}
     cast = [name for name, member in members.items() if id(member.tensor) in chosen]
     stepped = {*(id(master.values) for master in view.masters.values()), *map(id, model.parameters())}
-    recipe = _forward_recipe(next(iter(trained), None), recipe)
-    unseen = {name: masters[name].values for name in cast if not masters[name].policy}  # training saw no cast of them
-    check_that_no_update_rounds_back(unseen, recipe)
-    return LiveModel(root, members, masters, cast, recipe, adapters, stepped)
+    if four_bits := next(iter(in_four_bits), None):
+        _check_format_of_four_bits(four_bits, format, bool(adapters))
+    recipe = _forward_recipe([*in_four_bits, *filter(None, trained)], recipe, format)
+    check_that_no_update_rounds_back(
+        {name: masters[name].values for name in cast if _is_new(masters[name], recipe)}, recipe
+    )
+    return LiveModel(root, members, masters, cast, recipe, adapters, stepped, four_bits)
+
+
+def _is_new(master: Master, recipe: Recipe) -> bool:
+    """Whether the export is the first to cast these values, or the first to cast them to so few bits."""
+    if master.recipe is None:
+        return True
+    return recipe.format.has_four_bits and not (master.is_held_as_bytes or master.recipe.format.has_four_bits)
 
 
 def _prepared(name: str, master: Master, is_merged: bool = False) -> Master:
@@ -72,7 +98,7 @@ def _prepared(name: str, master: Master, is_merged: bool = False) -> Master:
     is_packed = len(shape) > 1 and name.endswith("weight") and not dtype.is_floating_point
     if is_packed or (dtype.is_floating_point and dtype.itemsize == 1):
         raise ValueError(f"source is already quantized: {name} is {dtype}; export the model that it was made from")
-    if not isinstance(values, DTensor) or (master.is_held_as_bytes and not is_merged):
+    if not isinstance(values, DTensor) or (master.is_held_as_bytes and (four_bit_recipe_of(master) or not is_merged)):
         return master
     mesh, placements, local = values.device_mesh, values.placements, local_part(values).detach()
     if any(placement.is_partial() for placement in placements):
@@ -110,10 +136,28 @@ def _model_to_load(model: nn.Module) -> nn.Module:
     return model
 
 
-def _forward_recipe(trained: Recipe | None, given: Recipe | None) -> Recipe:
+def _check_format_of_four_bits(trained: Recipe, format: str, has_adapters: bool) -> None:
+    """A base with its adapters has no exact form in four bits either, and is nearer to what training saw in eight."""
+    name, stored = trained.format.name, LAYOUTS[format].default_recipe.format
+    if stored.name == name:
+        return
+    cause = f'source has weights in {name}, which format "{format}" quantizes a second time'
+    if stored.has_four_bits or not has_adapters:
+        raise ValueError(f'{cause}; use format="{name.lower()}"')
+    warnings.warn(f"The {cause}, with their adapters, to 8 bits", stacklevel=1)
+
+
+def _forward_recipe(trained: Sequence[Recipe], given: Recipe | None, format: str) -> Recipe:
+    """The one of training's recipes that the format can hold; or else that which is given, or the format's own."""
+    default = LAYOUTS[format].default_recipe
+    recipe = next((each for each in trained if each.format.name == default.format.name), None)
     if given is not None:
         check_recipe(given)
-        if trained not in (None, given):
-            raise ValueError(f"recipe is {given}, but source trains with {trained}; leave recipe out")
-    recipe = trained or given or SQUARE
+        if (name := given.format.name) != default.format.name:
+            raise ValueError(
+                f'recipe is {name}, which format "{format}" cannot hold; use format="{name.lower()}", or leave it out'
+            )
+        if recipe not in (None, given):
+            raise ValueError(f"recipe is {given}, but source trains with {recipe}; leave recipe out")
+    recipe = recipe or given or default
     return dataclasses.replace(recipe, planes=recipe.planes[:1])

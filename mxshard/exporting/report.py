@@ -6,13 +6,15 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+_KINDS = {"fp8-block": "block FP8", "nvfp4": "NVFP4", "mxfp4": "MXFP4"}
+
 
 @dataclass(frozen=True)
 class ExportReport:
     """Print it for a summary. Weights go by their names in the model.
 
     Attributes:
-        mxfp8: The weights that are stored in 8 bits.
+        mxfp8: The weights that are stored quantized, in any format. `quantized` is the same.
         decoded: The reason for each cast weight that is stored as its decoded values, in BF16.
         uncast: The other parameters, and the buffers.
         total_bytes: The size of all entries.
@@ -31,6 +33,10 @@ class ExportReport:
     changed_values: int | None = 0
     not_finite: tuple[str, ...] = ()
 
+    @property
+    def quantized(self) -> tuple[str, ...]:
+        return self.mxfp8
+
     def notes(self) -> list[str]:
         """One line for each reason to store weights decoded."""
         examples = {reason: name for name, reason in reversed(self.decoded.items())}
@@ -47,7 +53,7 @@ class ExportReport:
         return lines
 
     def __str__(self) -> str:
-        kind = "block FP8" if self.format == "fp8-block" else "MXFP8"
+        kind = _KINDS.get(self.format, "MXFP8")
         counts = f"{len(self.mxfp8)} weights as {kind}, {len(self.decoded)} decoded"
         counts += f", {len(self.uncast)} tensors not cast"
         return "\n  ".join([f"Export of {self.total_bytes:,} bytes: {counts}", *self.notes(), *self.findings()])

@@ -10,9 +10,11 @@ import torch
 from exported import (
     BLOCK_SIDES,
     FORMATS,
+    FOUR_BITS,
     assert_same_entries,
     block_matrices,
     expected_of_projections,
+    in_four_bits,
     load,
     small_model,
 )
@@ -107,6 +109,90 @@ def test_a_quantized_base_keeps_an_update_that_would_round_back(format, tmp_path
         mx.export(model.merge_and_unload(), tmp_path / "merged", format=format)
 
 
+def merge_into_four_bits():
+    warnings.simplefilter("ignore")
+    merging._MERGED_AT_ONCE = 5000
+    for source in sharded_sources(mixture(), 2, frozen="mxfp8"):
+        with pytest.raises(ValueError, match='train them with frozen="mxfp4"'):
+            mx.export_weights(source, format="mxfp4")
+    for name, recipe in FOUR_BITS.items():
+        sources = [*sharded_sources(mixture(), 2, frozen=name), *sharded_sources(mixture(), 2, recipe=recipe)]
+        for format in (name, "fp8-block"):
+            first, *others = (dict(mx.export_weights(source, format=format)) for source in sources)
+            for entries in others:
+                assert_same_entries(entries, first)
+        with pytest.warns(UserWarning, match="quantizes a second time"):
+            mx.export_weights(sources[0], format="mxfp8")
+        with pytest.raises(ValueError, match=f'use format="{name}"'):
+            mx.export_weights(sources[0], format=min(FOUR_BITS.keys() - {name}))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_merge_into_four_bits_does_not_depend_on_the_cut(backend):
+    run_ranks(2, merge_into_four_bits, backend=backend)
+
+
+def llama_in(base_format, size=2.0**-10):
+    """With adapters, on a plain base that was quantized before."""
+    base = small_model("llama", **BLOCK_SIDES, num_hidden_layers=1)
+    values, cast = base.state_dict(), block_matrices(base)
+    if base_format in FOUR_BITS:
+        base.load_state_dict(in_four_bits(values, cast, FOUR_BITS[base_format], torch.float32))
+    else:
+        base.load_state_dict(
+            values | {name: oracle.round_trip(values[name], "square", mx.SQUARE, torch.float32) for name in cast}
+        )
+    return adapted(base, size, target_modules=["q_proj", "up_proj", "down_proj"])
+
+
+@pytest.mark.parametrize("is_frozen", [False, True], ids=["plain", "frozen"])
+@pytest.mark.parametrize(
+    ("base_format", "format"),
+    [("nvfp4", "nvfp4"), ("nvfp4", "mxfp8"), ("mxfp4", "mxfp4"), ("mxfp4", "mxfp8")],
+)
+def test_a_small_update_is_kept_in_and_from_four_bits(base_format, format, is_frozen, tmp_path):
+    model = llama_in(base_format, 2.0**-8)
+    merged, base = merged_by_peft(model), copy.deepcopy(model).unload()
+    source = mx.ZeroOptimizer(model, torch.optim.SGD, frozen=base_format) if is_frozen else model
+    mx.export(source, tmp_path / "tuned", format=format)
+    mx.export(base, tmp_path / "base", format=format)
+    tuned, untuned = (load(tmp_path / name).state_dict() for name in ("tuned", "base"))
+    update, moved = (
+        torch.cat([(new[name].float() - old[name]).flatten() for name in sorted(block_matrices(base))])
+        for new, old in ((merged, base.state_dict()), (tuned, untuned))
+    )
+    assert 0.85 < (moved @ update) / (update @ update) < 1.15
+    name = "model.layers.0.self_attn.k_proj.weight"  # it shares a global scale with one that has an adapter
+    assert torch.equal(tuned[name], untuned[name])
+
+
+@pytest.mark.parametrize("format", FOUR_BITS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_merge_that_four_bits_would_round_back_is_refused(format, dtype):
+    for base_format, size in ((format, 2.0**-8), (format, 2.0**-7.5), ("mxfp8", 2.0**-9)):
+        model = llama_in(base_format, size).to(dtype)
+        for other in (*FORMATS, *FOUR_BITS):
+            mx.export_weights(copy.deepcopy(model).unload(), format=other)
+        with pytest.raises(ValueError, match=r"a cast would round away.* pass the PEFT model"):
+            mx.export_weights(model.merge_and_unload(), format=format)
+
+
+def test_adapters_of_another_base_are_refused_in_four_bits():
+    models = {name: llama_in(name) for name in ("mxfp8", *FOUR_BITS)}
+    models["plain"] = adapted(small_model("llama"), target_modules=["q_proj"])
+    for format in FOUR_BITS:
+        for name in models.keys() - {format}:
+            with pytest.raises(ValueError, match=f'train them with frozen="{format}", or export in 8 bits'):
+                mx.export_weights(models[name], format=format)
+
+
+def test_a_nan_in_an_adapter_of_four_bits_is_warned_of():
+    model = llama_in("nvfp4")
+    model.get_base_model().model.layers[0].mlp.up_proj.lora_A.default.weight.data[0, 0] = torch.nan
+    with pytest.warns(UserWarning, match="NaN or Inf in 1 of the weights"):
+        dict(mx.export_weights(model, format="nvfp4"))
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -169,7 +255,7 @@ def test_what_cannot_be_merged_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("frozen", ["mxfp8", "masters"])
+@pytest.mark.parametrize("frozen", ["mxfp8", "masters", *FOUR_BITS])
 def test_smollm2_keeps_its_fine_tune(frozen, tmp_path, record_property):
     import pydoc_data.topics
 
@@ -193,14 +279,15 @@ def test_smollm2_keeps_its_fine_tune(frozen, tmp_path, record_property):
         optimizer.zero_grad()
     after = loss_of(model).item()
     assert after < before - 0.5
-    for format in FORMATS:
+    own = [frozen] if frozen in FOUR_BITS else []
+    for format in (*FORMATS, *own):
         mx.export(optimizer, tmp_path / "out", format=format, overwrite=True)
         served = loss_of(load(tmp_path / "out").float()).item()
         record_property(format, f"{before:.3f} trains to {after:.3f}, and is served as {served:.3f}")
         assert before - served >= 0.85 * (before - after)
     optimizer.remove()
     with pytest.raises(ValueError, match="pass the PEFT model"):
-        mx.export(model.merge_and_unload(), tmp_path / "merged")
+        mx.export(model.merge_and_unload(), tmp_path / "merged", format=(*own, "compressed-tensors")[0])
 
 
 def test_a_lost_update_is_found_in_any_layer():

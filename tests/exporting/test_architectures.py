@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from exported import FORMATS
+from exported import FORMATS, FOUR_BITS
 from tiny_models import MODEL_TYPES, auto_class, tiny_model
 
 import mxshard as mx
@@ -51,14 +51,15 @@ def test_an_export_loads_and_generates_or_is_refused(model_type, tmp_path, recor
     model, plain, tokens = model_and_plain_checkpoint(model_type, tmp_path / "plain")
     ours, theirs = model.state_dict(), plain.state_dict()
     kept = [name for name, tensor in theirs.items() if name in ours and torch.equal(tensor, ours[name].to(tensor))]
-    for format in FORMATS:
+    for format in (*FORMATS, *FOUR_BITS):
         try:
             report = mx.export(model, tmp_path / format, format=format)
         except ValueError as error:
             assert any(
                 name in str(error) for name in (type(model).__name__, "for the scales of", "no weight is selected")
             )
-            assert not (tmp_path / format).exists() and model_type not in NEVER_REFUSED
+            assert not (tmp_path / format).exists()
+            assert model_type not in NEVER_REFUSED or "in four bits; upgrade it" in str(error)
             record_property(format, f"refused: {error}")
             continue
         assert report.mxfp8 or model_type not in NEVER_REFUSED, format

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
-from exported import FORMATS
+from exported import FORMATS, FOUR_BITS
 from programs import ROOT
 
 import mxshard as mx
@@ -38,12 +38,12 @@ def log_probabilities(model):
     return logits.log_softmax(-1)[range(len(logits)), TOKENS[1:]]
 
 
-def load_and_reload(model_type, format, exclude, folder):
+def load_and_reload(model_type, format, exclude, folder, experts=None):
     """Returns vLLM's distance from transformers, before and after an update, over the size of that update."""
     from tiny_models import tiny_model
 
     vllm, model = import_vllm(), tiny_model(model_type, depth=2)
-    report = mx.export(model, folder, exclude=exclude, format=format)
+    report = mx.export(model, folder, exclude=exclude, format=format, experts=experts)
     engine = vllm.LLM(str(folder), skip_tokenizer_init=True, **SMALL_ENGINE)
 
     def served():
@@ -52,16 +52,16 @@ def load_and_reload(model_type, format, exclude, folder):
 
     before = log_probabilities(model)
     errors = [served() - before]
-    # Where experts are in 8 bits only they change, since the other weights would hide them.
+    # Where experts are quantized only they change, since the other weights would hide them.
     for name in [name for name in report.mxfp8 if "experts" in name] or report.mxfp8:
         model.get_parameter(name).data *= -2
-    stream = mx.export_weights(model, exclude=exclude, format=format)
+    stream = mx.export_weights(model, exclude=exclude, format=format, experts=experts)
     engine.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
     after = log_probabilities(model)
     return [float(error.abs().median() / (after - before).abs().median()) for error in (*errors, served() - after)]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, *FOUR_BITS])
 @pytest.mark.parametrize(
     ("model_type", "exclude"),
     [
@@ -76,6 +76,11 @@ def test_vllm_loads_a_folder_and_then_a_stream(model_type, exclude, format, tmp_
     errors = in_a_new_process(load_and_reload, model_type, format, exclude, tmp_path / "out")
     record_property("errors", errors)
     assert max(errors) < (0.3 if torch.cuda.is_available() else 0.05)  # on a GPU, activations are cast too
+
+
+def test_vllm_loads_experts_in_nvfp4(tmp_path):
+    errors = in_a_new_process(load_and_reload, "qwen3_moe", "nvfp4", [], tmp_path / "out", "nvfp4")
+    assert max(errors) < (0.3 if torch.cuda.is_available() else 0.05)
 
 
 def run_the_example(folder):

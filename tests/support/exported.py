@@ -2,8 +2,10 @@
 
 import copy
 import json
+import re
 
 import oracle
+import oracle_four_bits
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,6 +16,7 @@ import mxshard as mx
 SLOW_ON_GLOO = [pytest.param("gloo", marks=pytest.mark.slow), pytest.param("nccl", marks=pytest.mark.gpu)]
 
 FORMATS = "compressed-tensors", "fp8-block", "mxfp8"
+FOUR_BITS = {"nvfp4": mx.NVFP4, "mxfp4": mx.MXFP4}
 SIDES = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SIDES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 BLOCK_SIDES = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128}  # for block FP8
@@ -34,6 +37,39 @@ def expected_entries(masters, mxfp8, decoded=(), recipe=mx.SQUARE, fp32=(), form
             entries[name] = oracle.round_trip(master, plane, recipe, torch.bfloat16)
         else:
             entries[name] = master.bfloat16() if master.is_floating_point() and name not in fp32 else master
+    return entries
+
+
+def fused_with(name, masters):
+    """The masters that an engine joins with this one."""
+    kinds = (kind for kind in (r"[qkv]_proj", r"(gate|up)_proj") if re.search(rf"\.{kind}\.weight", name))
+    kind = next(kinds, "$")
+    return [master for other, master in masters.items() if re.sub(kind, "*", other) == re.sub(kind, "*", name)]
+
+
+def in_four_bits(masters, cast, recipe, dtype=torch.bfloat16):
+    """The masters, with those that are cast as their decoded values."""
+    shared = {name: masters[name] for name in cast}
+    return masters | {
+        name: oracle_four_bits.round_trip(x, recipe, dtype, fused_with(name, shared)) for name, x in shared.items()
+    }
+
+
+def expected_in_four_bits(masters, recipe, decoded=None):
+    """Of Llama or Qwen3-MoE. `decoded` is a pattern for the projections that are stored so."""
+    masters, entries = with_experts_apart(masters), {}
+    values = in_four_bits(masters, [name for name in masters if "_proj" in name], recipe)
+    for name, master in masters.items():
+        if "_proj" not in name or (decoded and re.search(decoded, name)):
+            entries[name] = values[name].bfloat16()
+            continue
+        codes, scales, global_scale = oracle_four_bits.quantize(master, recipe, fused_with(name, masters))
+        scales = oracle_four_bits.spread(scales, recipe, codes.shape)[:, :: oracle_four_bits.block_of(recipe)[1]]
+        entries[f"{name}_packed"] = torch.from_numpy(oracle_four_bits.packed(codes))
+        entries[f"{name}_scale"] = torch.from_numpy(scales.copy())
+        if global_scale is not None:
+            entries[f"{name}_scale"] = entries[f"{name}_scale"].view(torch.float8_e4m3fn)
+            entries[f"{name}_global_scale"] = torch.from_numpy(global_scale.reshape(1))
     return entries
 
 
@@ -116,7 +152,10 @@ def assert_loads_as_decoded(folder, config, masters, cast, recipe=mx.SQUARE):
 
     loaded = load(folder)
     twin = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16).eval()
-    twin.load_state_dict(expected_entries(masters, (), cast, recipe))
+    has_four_bits = recipe.format.has_four_bits
+    twin.load_state_dict(
+        in_four_bits(masters, cast, recipe) if has_four_bits else expected_entries(masters, (), cast, recipe)
+    )
     assert type(loaded) is type(twin) and loaded.config.architectures == [type(twin).__name__]
     tokens = torch.arange(24).view(2, 12)
     oracle.assert_same_bits(loaded(tokens).logits, twin(tokens).logits)

@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from mxshard.exporting.layouts.layout import Layout, Unpacked
-from mxshard.formats.format import ROW_BLOCK
-
-_FORMAT = "mxfp8-quantized"
 
 
 class CompressedLayout(Layout):
+    """Those of four bits derive from it.
+
+    Attributes:
+        compression: compressed-tensors' name for the layout.
+        scheme: What the config says of a weight, beside its blocks.
+    """
+
     version = 1
+    compression: ClassVar[str] = "mxfp8-quantized"
+    scheme: ClassVar[dict[str, Any]] = {"num_bits": 8, "strategy": "group", "scale_dtype": "torch.uint8"}
     why_experts_are_decoded = 'transformers cannot load experts in this format; "fp8-block" and "mxfp8" hold them'
 
     def config(self, unpacked: Unpacked) -> dict[str, Any]:
-        blocks = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": ROW_BLOCK, "symmetric": True}
-        weights = blocks | {"dynamic": False, "scale_dtype": "torch.uint8"}
-        activations = weights | {"dynamic": True} if self.options.dynamic_activations else None
-        group = {"targets": ["Linear"], "format": _FORMAT, "weights": weights, "input_activations": activations}
+        groups = {"group_0": self._group("Linear", self.options.dynamic_activations)}
+        if self.recipe.format.has_four_bits and unpacked.has_all_converted_weights:
+            # transformers converts weights by the group whose pattern says "experts". If that has four bits it drops
+            # those that are not packed, and if eight it passes them on. This one matches no layer.
+            groups["group_1"] = CompressedLayout._group("re:^experts_are_in_bf16$", False)
         config: dict[str, Any] = {
             "quant_method": "compressed-tensors",
-            "format": _FORMAT,
+            "format": self.compression,
             "quantization_status": "compressed",
             "ignore": [*unpacked.linear_layers, *map(_each_expert_in, unpacked.stacks_of_experts)],
-            "config_groups": {"group_0": group},
+            "config_groups": groups,
         }
         if unpacked.absent_heads is not None:
             config["ignore"] += unpacked.absent_heads
@@ -33,6 +40,12 @@ class CompressedLayout(Layout):
             # leaves activations uncast, and raises for a buffer that is named "weight".
             config["dequantize"] = not (self.options.dynamic_activations or unpacked.has_weights_in_buffers)
         return config
+
+    @classmethod
+    def _group(cls, target: str, casts_activations: bool) -> dict[str, Any]:
+        weights = cls.scheme | {"type": "float", "group_size": cls.block[1], "symmetric": True, "dynamic": False}
+        activations = weights | {"dynamic": True} if casts_activations else None
+        return {"targets": [target], "format": cls.compression, "weights": weights, "input_activations": activations}
 
 
 def _each_expert_in(module: str) -> str:

@@ -16,11 +16,12 @@ class BlockLayout(Layout):
     misread = MISREAD_UNDER_FP8_CONFIG
     block = SIDE, SIDE
     scale_bytes = 4
-    scale_suffix = "_scale_inv"
+    suffixes = "", "_scale_inv"
     changes_values = True
 
     def encode(self, plane: Plane, changed: Tensor) -> tuple[Tensor, Tensor]:
-        return to_blocks(plane, changed)
+        codes, scales = to_blocks(plane, changed)
+        return codes.view(plane.data.dtype), scales
 
     def why_the_shape_does_not_fit(self, shape: tuple[int, ...]) -> str | None:
         """transformers infers the block from the shapes, and would misread a ragged one in silence."""

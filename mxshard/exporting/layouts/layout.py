@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import abc
+import math
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
-from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT
-from mxshard.formats.recipe import Recipe
+from mxshard.formats.format import ROW_BLOCK
+from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.tensors.planes import Plane
-from mxshard.tensors.scale_layouts import repeat_square
 
 DEFAULT_FORMAT = "compressed-tensors"
-EXPERTS = "decoded", "mxfp8"
+EXPERTS = "decoded", "mxfp8", "nvfp4", "mxfp4"
 MISREAD_UNDER_FP8_CONFIG = ".scale", ".qscale_weight"
 
 
@@ -24,30 +25,35 @@ class LayoutOptions(NamedTuple):
 
 
 class Unpacked(NamedTuple):
-    """What is not stored in 8 bits. A loader takes any other linear layer to be."""
+    """What is not stored quantized. A loader takes any other linear layer to be."""
 
     linear_layers: list[str]
     stacks_of_experts: list[str]  # the modules in which engines keep them
     absent_heads: list[str] | None  # which another Auto class may put on the same weights; None outside transformers
     has_weights_in_buffers: bool
+    has_all_converted_weights: bool  # there are some that transformers converts as it loads, and none is quantized
 
 
 class Layout(abc.ABC):
-    """How a linear weight [N, K] is stored in 8 bits: `NAME.weight` in E4M3, and scales. Here they are MXFP8's.
+    """How a linear weight [N, K] is stored quantized: as codes, and scales. Here they are MXFP8's.
 
     Attributes:
         version: That of a folder in this layout.
+        default_recipe: For a source that trains with none that fits. Any other must have its element and its scale.
         block: The rows and columns that share a stored scale.
-        scale_suffix: What follows `NAME.weight` in the name of the scales.
+        suffixes: What follows `NAME.weight` in the name of each tensor that `encode` gives.
+        why_activations_stay: If `dynamic_activations` is refused.
         why_experts_are_decoded: If they are by default.
         changes_values: Whether `encode` may.
         misread: Parts of a name that make transformers take a tensor for scales, unless the model has that very name.
     """
 
     version: ClassVar[int]
+    default_recipe: ClassVar[Recipe] = SQUARE
     block: ClassVar[tuple[int, int]] = (1, ROW_BLOCK)
     scale_bytes: ClassVar[int] = 1
-    scale_suffix: ClassVar[str] = "_scale"
+    suffixes: ClassVar[tuple[str, ...]] = "", "_scale"
+    why_activations_stay: ClassVar[str | None] = None
     why_experts_are_decoded: ClassVar[str | None] = None
     changes_values: ClassVar[bool] = False
     misread: ClassVar[tuple[str, ...]] = ()
@@ -55,13 +61,18 @@ class Layout(abc.ABC):
     def __init__(self, options: LayoutOptions, recipe: Recipe) -> None:
         self.options, self.recipe = options, recipe
 
-    def encode(self, plane: Plane, changed: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes, as bytes, and the scales. The count of values that change is added to `changed`."""
-        codes, scales = plane.bytes()
-        return codes, repeat_square(scales, "rowwise", plane.shape[-2]) if plane.kind == "square" else scales
+    def encode(self, plane: Plane, changed: Tensor) -> tuple[Tensor, ...]:
+        """The codes, the scales, and any global scales. The count of values that change is added to `changed`."""
+        return plane.data, scales_of_each_row(plane)
 
     def why_the_shape_does_not_fit(self, shape: tuple[int, ...]) -> str | None:
-        return f"its rows are not a multiple of {ROW_BLOCK} long" if shape[-1] % ROW_BLOCK else None
+        return f"its rows are not a multiple of {self.block[1]} long" if shape[-1] % self.block[1] else None
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        """Of the entries of one weight."""
+        format, (rows, cols) = self.recipe.format, shape
+        scales = rows * cols // math.prod(self.block) * self.scale_bytes
+        return rows * format.row_bytes(cols) + scales + 4 * format.has_global_scale
 
     def scales_for_transformers(self, name: str, scales: Tensor) -> tuple[str, Tensor] | None:
         """The entry that transformers needs in place of this one, if it cannot read what engines read."""
@@ -72,11 +83,17 @@ class Layout(abc.ABC):
         """The `quantization_config`."""
 
 
+def scales_of_each_row(plane: Plane) -> Tensor:
+    """As bytes. Those of square blocks are repeated."""
+    scales, height = plane.bytes()[1], plane.format.block[0]
+    return scales if height == 1 else scales.repeat_interleave(height, -2)[..., : plane.shape[-2], :]
+
+
 def why_the_recipe_does_not_fit(recipe: Recipe) -> str | None:
     """Of several planes, the first is that of the forward pass, and the one that is exported."""
     if recipe.planes[0] == "colwise":
         return "the layout has no colwise blocks"
-    return None if recipe.element == ROW_FORMAT.element else "the layout has no E5M2"
+    return "the layout has no E5M2" if recipe.element == torch.float8_e5m2 else None
 
 
 def fp8_config(method: str, block: tuple[int, int], unpacked: Unpacked) -> dict[str, Any]:

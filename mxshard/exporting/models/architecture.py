@@ -1,9 +1,9 @@
-"""What a loader expects of a checkpoint: which names, and which of them it can take in 8 bits."""
+"""What a loader expects of a checkpoint: which names, and which of them it can take quantized."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from mxshard.policy.selection import modules_of
 
 CONFIG = "config.json"
 NOT_LINEAR = "not the weight of a linear layer"
+REARRANGED = "transformers rearranges it as it loads"
 TIED = "tied to another weight"
 
 Tensors = dict[str, Tensor]
@@ -26,7 +27,7 @@ class Route(NamedTuple):
         inputs: Their names in the source.
         outputs: The stored names, with their shapes.
         modules: The loader's names for the modules that have the tensor as their weight.
-        obstacle: Why they cannot be stored in 8 bits, whatever their shapes.
+        obstacle: Why they cannot be stored quantized, whatever their shapes.
         convert: Makes the outputs from the inputs. Without it there is one input, stored under each name.
         holds_experts: There is one input, of experts, and the outputs are runs of its rows, in their order.
     """
@@ -37,6 +38,13 @@ class Route(NamedTuple):
     obstacle: str | None = None
     convert: Callable[[Tensors], Tensors] | None = None
     holds_experts: bool = False
+
+    @property
+    def is_converted_on_load(self) -> bool:
+        """Whether transformers makes its own tensors from these weights."""
+        return self.holds_experts or (
+            self.obstacle == REARRANGED and any(key.endswith(".weight") for key in self.outputs)
+        )
 
 
 class Architecture(NamedTuple):
@@ -50,6 +58,8 @@ class Architecture(NamedTuple):
         base_prefix: The name under which a class with a head holds the rest. None if transformers has no such model.
         why_unloadable: Why its own library would not load a folder, in any layout.
         renamed: The stored names that transformers has to change as it loads.
+        why_unloadable_packed: As `why_unloadable`, if these modules have `weight_packed` in place of their weights;
+            given whether the config says "dequantize".
     """
 
     routes: list[Route]
@@ -59,6 +69,7 @@ class Architecture(NamedTuple):
     base_prefix: str | None = None
     why_unloadable: str | None = None
     renamed: tuple[str, ...] = ()
+    why_unloadable_packed: Callable[[Collection[str], bool], str | None] = lambda *_: None
 
 
 class Member(NamedTuple):
@@ -75,9 +86,14 @@ def members_of(model: nn.Module) -> dict[str, Member]:
         params = module.named_parameters(prefix, recurse=False, remove_duplicate=False)
         buffers = module.named_buffers(prefix, recurse=False, remove_duplicate=False)
         for name, tensor in itertools.chain(params, buffers):
-            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set and not _is_stale_scale(name, module):
                 found.setdefault(id(tensor), Member(tensor, {})).holders[plain_name(name)] = module
     return {next(iter(member.holders)): member for member in found.values()}
+
+
+def _is_stale_scale(name: str, module: nn.Module) -> bool:
+    """compressed-tensors leaves a weight's scales in its module when it decodes it. Ours have the same names."""
+    return name.endswith(("weight_scale", "weight_global_scale")) and hasattr(module, "quantization_status")
 
 
 def shallow_copy(module: nn.Module, **changes: object) -> Any:

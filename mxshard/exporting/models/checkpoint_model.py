@@ -1,4 +1,4 @@
-"""The model that a checkpoint belongs to. Names alone do not say which weights a loader can take in 8 bits."""
+"""The model that a checkpoint belongs to. Names alone do not say which weights a loader can take quantized."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ import copy
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from mxshard.exporting.models.architecture import (
+    REARRANGED,
     Architecture,
     Member,
     Route,
@@ -32,7 +33,6 @@ from mxshard.policy.default_rule import DefaultRule
 from mxshard.policy.patterns import plain_name
 from mxshard.policy.selection import modules_of
 
-_REARRANGED = "transformers rearranges it as it loads"
 # Ever larger sets of tensors that may have to be converted together: each alone, a part of a layer, and all.
 _GROUPINGS = r".*", r".*?\.\d+\.[^.]+|", r""
 # Planning takes 10 ms for a layer of 128 experts, and a weight sync repeats it at every step. The routes are kept
@@ -96,6 +96,7 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member], splits_ex
         model.base_model_prefix,
         _why_unloadable(model, on_load),
         renamed,
+        functools.partial(_why_unloadable_packed, model),
     )
 
 
@@ -148,6 +149,31 @@ def _why_unloadable(model: Any, on_load: list[Any]) -> str | None:
                 f"transformers cannot load {type(model).__name__} quantized, since it splits {sources[0]} as it loads"
             )
     return None
+
+
+def _why_unloadable_packed(model: Any, packed: Collection[str], dequantizes: bool) -> str | None:
+    """transformers initializes a model after loading it, and some then read the weights that it has left packed."""
+    from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
+
+    # Newer releases decode each weight as they read it, if the config asks for that.
+    if dequantizes and hasattr(CompressedTensorsHfQuantizer, "get_load_operations"):
+        return None
+    with torch.device("meta"):
+        twin = _unsharded_class(model)(copy.deepcopy(model.config))
+    for name, module in twin.named_modules():
+        module._is_hf_initialized = False
+        if name in packed:
+            del module.weight
+    try:
+        twin.initialize_weights()
+    except AttributeError:
+        return f"transformers {_import_transformers().__version__} cannot load {type(twin).__name__} in four bits"
+    return None
+
+
+def _unsharded_class(model: Any) -> Any:
+    """`fully_shard` puts a class of its own, and FSDPModule, before the model's."""
+    return next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
 
 
 def _with_experts_stored_apart(model: nn.Module, on_load: list[Any]) -> nn.Module:
@@ -218,7 +244,7 @@ def _converting_routes(
 def _converting_route(samples: Tensors, convert: Callable[[Tensors], Tensors]) -> Route:
     if matrices := _runs_of_rows(samples, convert):
         return Route(tuple(samples), matrices, convert=convert, holds_experts=True)
-    return Route(tuple(samples), _shapes(convert(dict(samples))), obstacle=_REARRANGED, convert=convert)
+    return Route(tuple(samples), _shapes(convert(dict(samples))), obstacle=REARRANGED, convert=convert)
 
 
 def _runs_of_rows(samples: Tensors, convert: Callable[[Tensors], Tensors]) -> dict[str, tuple[int, ...]] | None:
@@ -238,9 +264,7 @@ def _runs_of_rows(samples: Tensors, convert: Callable[[Tensors], Tensors]) -> di
 def _write_configs(model: Any, folder: Path) -> None:
     from transformers.dynamic_module_utils import custom_object_save
 
-    # `fully_shard` puts a class of its own, and FSDPModule, before the model's.
-    kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
-    config = copy.deepcopy(model.config)
+    kind, config = _unsharded_class(model), copy.deepcopy(model.config)
     config.architectures = [kind.__name__]
     if _ties_of(model) is None:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

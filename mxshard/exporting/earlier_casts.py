@@ -1,0 +1,98 @@
+"""Tells from samples whether plain weights were quantized before, and whether a cast would round their update away."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.weights.masters import Master, MasterView, local_part
+from mxshard.weights.starting_points import SAMPLES, sample_of, step_of
+
+_RUN = 16  # neighbours, which in four bits share a scale
+_MOST_WEIGHTS = 1024  # of a model, that are examined for an update which would be lost
+_MOST_CROWDING = 0.075  # the mean cosine of the places; about half the share of an update that is lost
+
+
+def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Recipe) -> None:
+    """Refuses weights that crowd around quantized values without being on them. Those would round back.
+
+    In four bits, an update to FP8 values fares no better: it flips all those that are ties.
+    """
+    names = sorted(masters, key=lambda name: zlib.crc32(name.encode()))[:_MOST_WEIGHTS]
+    samples = _samples({name: masters[name] for name in names})
+    in_fp8 = {name: _places_in_fp8(runs, recipe) for name, runs in samples.items()}
+    # Few values may lie anywhere, as the 8 of FP8 do under a scale that is no power of two. BF16 has 16 places.
+    moved = {name: places for name, places in in_fp8.items() if len(places.unique()) >= 12}
+    if not (recipe.format.has_four_bits or _most_crowded(moved)):
+        return
+    moved = {name: places for name, places in moved.items() if not _is_in_four_bits(samples[name])}
+    in_four_bits = {name: _places_in_four_bits(samples[name]) for name in moved if recipe.format.has_four_bits}
+    if name := _most_crowded(moved) or _most_crowded(in_four_bits):
+        raise ValueError(
+            f"{name} and others are quantized weights with a small update, which a cast would round away. With LoRA, "
+            "pass the PEFT model to mxshard.export in place of merging it. For a full fine-tune, call "
+            "mxshard.spread_masters before it. Or serve this model in BF16. "
+            "If training saw the cast of these weights, export its source, or give the cast --accept-rounding."
+        )
+
+
+def quantized_before(masters: Mapping[str, Master], recipe: Recipe, view: MasterView) -> set[str]:
+    """Collective. Those that are quantized on every rank: for a recipe of four bits, as plain values in its format."""
+    samples = _samples({name: master.values for name, master in masters.items() if not master.is_held_as_bytes})
+    others = {name for name, runs in samples.items() if runs.any() and not _is_quantized(runs, recipe)}
+    if recipe.format.has_four_bits:
+        others |= {name for name, master in masters.items() if master.is_held_as_bytes}
+    for comm in view.comms:
+        others = others.union(*comm.share(others, view.device))
+    return masters.keys() - others
+
+
+def _samples(masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Runs of each master's magnitudes on this rank, in FP32 on the CPU, after one wait for the device."""
+    parts = [local_part(master).detach().reshape(-1) for master in masters.values()]
+    parts = [sample_of(part[: len(part) // _RUN * _RUN], _RUN).to(parts[0].device, torch.float32) for part in parts]
+    samples = torch.cat(parts).abs().cpu().split([len(part) for part in parts]) if parts else ()
+    return dict(zip(masters, samples, strict=True))
+
+
+def _places_in_fp8(runs: Tensor, recipe: Recipe) -> Tensor:
+    """Of the values that are not zero: from 0, on an FP8 value, up to 1."""
+    step = step_of(SQUARE if recipe.format.has_four_bits else recipe)
+    return (runs[runs > 0].view(torch.int32) & (step - 1)) / step
+
+
+def _places_in_four_bits(runs: Tensor) -> Tensor:
+    """Whole numbers on E2M1's values, if the largest of a run is 6. That one and the smallest tell nothing."""
+    sizes = 6 * runs / runs.amax(1, keepdim=True)
+    return e2m1_level(sizes[(sizes > 0.75) & (sizes < 5)])
+
+
+def _is_in_four_bits(runs: Tensor) -> bool:
+    """A block has two mantissas under any scale, and a run touches at most three."""
+    mantissas = runs.frexp().mantissa.sort().values
+    return bool((mantissas.diff().count_nonzero(1) <= 6).all())
+
+
+def _is_quantized(runs: Tensor, recipe: Recipe) -> bool:
+    is_in_fp8 = not _places_in_fp8(runs, recipe).any()  # as MXFP4's values are too
+    if recipe.format.has_four_bits:
+        return _is_in_four_bits(runs) and is_in_fp8 != recipe.format.has_global_scale
+    return is_in_fp8 or _is_in_four_bits(runs)
+
+
+def _most_crowded(places: Mapping[str, Tensor]) -> str | None:
+    """None unless they crowd, all taken together."""
+    cosines = {name: torch.cos(2 * math.pi * each) for name, each in places.items() if len(each)}
+    pooled = torch.cat([torch.zeros(0, device="cpu"), *cosines.values()])
+    is_crowded = len(pooled) >= SAMPLES * _RUN and pooled.mean() > _MOST_CROWDING
+    return max(cosines, key=lambda name: float(cosines[name].mean())) if is_crowded else None
+
+
+def e2m1_level(sizes: Tensor) -> Tensor:
+    """The code of each of E2M1's magnitudes, and a fraction for one in between. The steps are 0.5, then 1, then 2."""
+    return (2 * sizes).minimum(sizes + 2).minimum(sizes / 2 + 4)
