@@ -1,4 +1,4 @@
-"""Casts a checkpoint to MXFP8 in flat shards. Start it with torchrun, or with python for one rank."""
+"""Casts a checkpoint to MXFP8, NVFP4 or MXFP4 in flat shards. Start it with torchrun, or with python for one rank."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from mxshard.cli.world import Parser, World, positive, run
 from mxshard.exporting.layouts import LAYOUTS
 from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, why_the_recipe_does_not_fit
 from mxshard.exporting.models.checkpoint_model import model_of_checkpoint
-from mxshard.formats.recipe import BLOCKS, DEFAULT, SQUARE, Recipe
+from mxshard.formats.recipe import BLOCKS, DEFAULT, MXFP4, NVFP4, SQUARE, Recipe
 from mxshard.policy.checkpoint_selection import choose_tensors
 from mxshard.storage.checkpoint import Checkpoint, open_source
 from mxshard.storage.checkpoint_files import visible_files
 from mxshard.storage.quantized_file import is_cast, local_path
 
-_ELEMENTS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_ELEMENTS = {"e4m3": DEFAULT, "e5m2": Recipe(element=torch.float8_e5m2), "nvfp4": NVFP4, "mxfp4": MXFP4}
 _THROUGH = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -41,9 +41,11 @@ def _parser() -> Parser:
     add("--accept-rounding", action="store_true", help="export even if the cast rounds a small update away")
     add("--verify", action="store_true", help="on every rank, compare each weight's bytes with its uncut cast")
     add("--exchange", choices=["seams", "grids"], default="seams", help="which scales to all-reduce (default: seams)")
-    planes = f"rowwise,colwise; rowwise for {DEFAULT_FORMAT}; square for other exports, or a checkpoint of train.py"
+    planes = (
+        f"rowwise,colwise; rowwise for {DEFAULT_FORMAT} or four bits; square for other exports, or a run of train.py"
+    )
     add("--planes", help=f"any of {','.join(BLOCKS)} (default: {planes})")
-    add("--element", choices=_ELEMENTS, default="e4m3", help="default: %(default)s")
+    add("--element", choices=_ELEMENTS, help="of MXFP8, or a format of four bits (default: that of --format, or e4m3)")
     add("--rounding", choices=["up", "floor"], default="up", help="of the scales (default: %(default)s)")
     add("--round-through", choices=_THROUGH, help="round each weight to this dtype first")
     add("--exclude", action="append", metavar="GLOBS", help="weights or modules to leave uncast, beside the usual ones")
@@ -58,14 +60,22 @@ def _globs(text: str) -> list[str]:
 
 def _recipe(args: argparse.Namespace, source: Checkpoint) -> Recipe:
     """A training checkpoint is by default cast as `train.py` casts it."""
-    of_the_format = {"mxshard": DEFAULT.planes, DEFAULT_FORMAT: ("rowwise",)}.get(args.format, SQUARE.planes)
-    planes = SQUARE.planes if source.training else of_the_format
+    of_the_format = args.format if args.format in _ELEMENTS else "e4m3"
+    kind = _ELEMENTS[element := args.element or of_the_format]
+    planes = kind.planes
+    if not kind.format.has_four_bits and (source.training or args.format in LAYOUTS):
+        planes = ("rowwise",) if args.format == DEFAULT_FORMAT and not source.training else SQUARE.planes
     if args.planes is not None:
         planes = tuple(plane.strip() for plane in args.planes.split(","))
-    recipe = Recipe(planes, _ELEMENTS[args.element], args.rounding, _THROUGH.get(args.round_through))
-    if args.format in LAYOUTS and (len(planes) > 1 or why_the_recipe_does_not_fit(recipe)):
+    if kind.format.has_global_scale and (args.rounding, args.exchange) != ("up", "seams"):
         raise ValueError(
-            f"--format {args.format} holds one plane in e4m3; pass --planes rowwise or square, and no e5m2"
+            "NVFP4 has one way to round its scales, and to exchange them; leave --rounding and --exchange out"
+        )
+    recipe = Recipe(planes, kind.element, args.rounding, _THROUGH.get(args.round_through), kind.scale)
+    if args.format in LAYOUTS and (len(planes) > 1 or element != of_the_format or why_the_recipe_does_not_fit(recipe)):
+        raise ValueError(
+            f"--format {args.format} holds one plane in {of_the_format}; pass --planes rowwise or square, and leave "
+            "--element out"
         )
     return recipe
 
@@ -100,7 +110,7 @@ class Job:
             self.choice = choose_tensors(self.source.tensors, keep, exclude)
             self._output = args.output and FileOutput(args.output, self.source, self.choice, self.recipe)
         self.weights = self.choice.cast
-        self.batches = weight_batches.split(self.weights, args.batch_elements)
+        self.batches = weight_batches.split(self.weights, args.batch_elements, self.recipe)
         for batch in self.batches:
             weight_batches.check_memory(batch, self.recipe, world)
         self.kept = {name: self.source.tensors[name] for name in self.choice.kept}

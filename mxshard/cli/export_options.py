@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import argparse
 
-from mxshard.exporting.layouts import LAYOUTS
+from mxshard.exporting.layouts import LAYOUTS, check_options
 from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, EXPERTS, LayoutOptions
 
 
 def add_export_options(parser: argparse.ArgumentParser, own_format: str | None = None) -> None:
     """`own_format` is a further `--format` of the program's, which is no export, and is its default."""
     add, formats = parser.add_argument, [own_format, *LAYOUTS] if own_format else list(LAYOUTS)
-    uses = f"fp8-block is for engines on Hopper, and mxfp8 on Blackwell (default: {own_format or DEFAULT_FORMAT})"
-    add("--format", choices=formats, default=own_format, help=uses)
+    uses = "fp8-block is for engines on Hopper, and mxfp8 on Blackwell; nvfp4 and mxfp4 have four bits"
+    add("--format", choices=formats, default=own_format, help=f"{uses} (default: {own_format or DEFAULT_FORMAT})")
     add("--overwrite", action="store_true", help="let the exported folder replace an earlier export")
     add("--dynamic-activations", action="store_true", help="declare in the export that activations are cast too")
-    add("--experts", choices=EXPERTS, help=f"in BF16 or in 8 bits (default: decoded only for {DEFAULT_FORMAT})")
+    add(
+        "--experts",
+        choices=EXPERTS,
+        help=f"in BF16, or as --format has it (default: decoded for {DEFAULT_FORMAT} and nvfp4)",
+    )
 
 
 def first_export_option(args: argparse.Namespace) -> str | None:
@@ -25,4 +29,5 @@ def first_export_option(args: argparse.Namespace) -> str | None:
 
 
 def layout_options(args: argparse.Namespace) -> LayoutOptions:
-    return LayoutOptions(args.dynamic_activations, args.experts, args.format or DEFAULT_FORMAT)
+    check_options(options := LayoutOptions(args.dynamic_activations, args.experts, args.format or DEFAULT_FORMAT))
+    return options

@@ -5,6 +5,7 @@ import os
 import runpy
 import shutil
 
+import oracle_four_bits
 import pytest
 import torch
 from exported import (
@@ -13,7 +14,9 @@ from exported import (
     assert_same_entries,
     block_matrices,
     expected_entries,
+    expected_in_four_bits,
     expected_of_projections,
+    fused_with,
     load,
     read_folder,
     small_model,
@@ -121,6 +124,46 @@ def test_the_cast_stores_experts_in_8_bits(format, is_stacked, tmp_path):
     assert ("values differ from MXFP8's" in out) == (format == "fp8-block")
 
 
+@pytest.mark.parametrize(
+    ("recipe", "is_stacked", "args"),
+    [
+        (mx.NVFP4, False, "--format nvfp4 --experts nvfp4"),
+        (mx.NVFP4_SQUARE, True, "--format nvfp4 --experts nvfp4 --planes square"),
+        (mx.MXFP4, False, "--format mxfp4"),
+    ],
+    ids=["nvfp4", "square", "mxfp4"],
+)
+def test_the_cast_exports_four_bits_whatever_the_batches(recipe, is_stacked, args, tmp_path):
+    model = small_model("moe", num_hidden_layers=1, num_experts=2)
+    model.save_pretrained(tmp_path / "source", save_original_format=not is_stacked)
+    args = *args.split(), "--verify", "--batch-elements", 1
+    forked(3 if is_stacked else 2, CAST, tmp_path / "source", *args, "--output", tmp_path / "out").ok()
+    assert_same_entries(read_folder(tmp_path / "out"), expected_in_four_bits(model.state_dict(), recipe))
+    assert "already quantized" in forked(1, CAST, tmp_path / "out").refusal()
+
+
+def test_the_cast_writes_four_bits_into_its_own_file(tmp_path):
+    (model := small_model("llama")).save_pretrained(tmp_path / "source")
+    args = "--element", "nvfp4", "--verify", "--batch-elements", 5000, "--output", tmp_path / "file"
+    forked(2, CAST, tmp_path / "source", *args).ok()
+    tensors, masters = mx.load_quantized(tmp_path / "file"), model.state_dict()
+    for name in block_matrices(model):
+        oracle_four_bits.assert_exact(tensors[name], masters[name], mx.NVFP4, fused_with(name, masters))
+
+
+def test_a_run_and_its_checkpoint_export_the_same_four_bits(tmp_path):
+    forked(2, TRAIN, *SMALL, "--checkpoint", tmp_path / "run", "--export", tmp_path / "out", "--format", "nvfp4").ok()
+    forked(1, CAST, tmp_path / "run", "--format", "nvfp4", "--output", tmp_path / "cast", "--batch-elements", 1).ok()
+    entries, masters = read_folder(tmp_path / "out"), masters_in(tmp_path / "run/step-1", tmp_path)
+    assert_same_entries(read_folder(tmp_path / "cast"), entries)
+    attention = {
+        f"model.layers.1.self_attn.{part[0]}_proj.weight": masters[f"layers.1.attention.{part}.weight"]
+        for part in ("query", "key", "value", "out")
+    }
+    expected = expected_in_four_bits(attention, mx.NVFP4)
+    assert_same_entries({key: entries[key] for key in expected}, expected)
+
+
 def test_a_run_exports_in_another_format(tmp_path):
     forked(
         1, TRAIN, *SMALL, "--checkpoint", tmp_path / "run", "--export", tmp_path / "out", "--format", "fp8-block"
@@ -197,6 +240,9 @@ def test_a_finished_run_exports_without_training(tmp_path):
         (CAST, "{} --format compressed-tensors --output {}/out", "has no config.json"),
         (CAST, "--format compressed-tensors --output {}/out --element e5m2", "holds one plane in e4m3"),
         (CAST, "--experts mxfp8", "pass --format fp8-block, or another"),
+        (CAST, "--format nvfp4 --output {}/out --element mxfp4", "holds one plane in nvfp4"),
+        (CAST, "--element nvfp4 --exchange grids", "leave --rounding and --exchange out"),
+        (TRAIN, "--export {}/out --format nvfp4 --dynamic-activations", "from a calibration"),
         (TRAIN, "--export {}", "is not an earlier export"),
         (TRAIN, "--export {}/out --checkpoint {}/out/run", "is inside --export"),
         (CAST, "--format fp8-block --output s3://bucket/x", "is not a local path"),
