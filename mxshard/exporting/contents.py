@@ -130,8 +130,8 @@ class Contents:
         parts += [
             each.view(-1).repeat_interleave(len(route.outputs) // each.numel()).split(1) for each in global_scales
         ]
-        for key, *tensors in zip(route.outputs, *parts, strict=True):
-            yield from zip((key + suffix for suffix in self.layout.suffixes), tensors, strict=True)
+        names = [key + suffix for key in route.outputs for suffix in self.layout.suffixes]
+        return zip(names, itertools.chain.from_iterable(zip(*parts, strict=True)), strict=True)
 
     def _obstacle(self, route: Route) -> str | None:
         if reason := route.obstacle or why_the_recipe_does_not_fit(self.layout.recipe):

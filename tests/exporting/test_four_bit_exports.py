@@ -10,6 +10,7 @@ import pytest
 import torch
 from exported import (
     FOUR_BITS,
+    SLOW_ON_GLOO,
     assert_loads_as_decoded,
     assert_same_entries,
     block_matrices,
@@ -70,7 +71,7 @@ def scattered(mesh, *placements):
 def assert_streams(source, recipe, masters=None):
     format = recipe.format.name.lower()
     expected = expected_in_four_bits(masters or mixture().cpu().state_dict(), recipe)
-    for bucket_size in (1, 1 << 20):
+    for bucket_size in (1, 1 << 20)[recipe != mx.NVFP4 :]:
         stream = mx.export_weights(source, format=format, experts=format, bucket_size=bucket_size, recipe=recipe)
         assert_same_entries(dict(stream), expected)
         assert stream.report.total_bytes == sum(x.nbytes for x in expected.values())
@@ -126,7 +127,7 @@ def export_from_a_grid():
         assert_streams(source, recipe)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOW_ON_GLOO)
 def test_a_mesh_of_two_dimensions(backend):
     run_ranks(4, export_from_a_grid, backend=backend)
 

@@ -1,4 +1,4 @@
-"""Stand-ins for the GPU kernels that vLLM would run on quantized weights. Its config, layers and loader stay its own."""
+"""Stand-ins for the GPU kernels that vLLM would run on quantized weights. Its config, layers and loader stay."""
 
 import types
 

@@ -19,7 +19,9 @@ class CompressedLayout(Layout):
     version = 1
     compression: ClassVar[str] = "mxfp8-quantized"
     scheme: ClassVar[dict[str, Any]] = {"num_bits": 8, "strategy": "group", "scale_dtype": "torch.uint8"}
-    why_experts_are_decoded = 'transformers cannot load experts in this format; "fp8-block" and "mxfp8" hold them'
+    why_experts_are_decoded: ClassVar[str | None] = (
+        'transformers cannot load experts in this format; "fp8-block" and "mxfp8" hold them'
+    )
 
     def config(self, unpacked: Unpacked) -> dict[str, Any]:
         groups = {"group_0": self._group("Linear", self.options.dynamic_activations)}
