@@ -11,7 +11,7 @@ import copy
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from mxshard.exporting.models.architecture import (
+    REARRANGED,
     Architecture,
     Member,
     Route,
@@ -32,7 +33,6 @@ from mxshard.policy.default_rule import DefaultRule
 from mxshard.policy.patterns import plain_name
 from mxshard.policy.selection import modules_of
 
-_REARRANGED = "transformers rearranges it as it loads"
 # Ever larger sets of tensors that may have to be converted together: each alone, a part of a layer, and all.
 _GROUPINGS = r".*", r".*?\.\d+\.[^.]+|", r""
 # Planning takes 10 ms for a layer of 128 experts, and a weight sync repeats it at every step. The routes are kept
@@ -76,12 +76,14 @@ def model_without_weights(folder: Path) -> nn.Module:
         ) from error
 
 
-def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Architecture:
+def pretrained_architecture(model: Any, members: Mapping[str, Member], splits_experts: bool = False) -> Architecture:
     check_exportable(model)
     from transformers.core_model_loading import revert_weight_conversion
 
+    on_load = _conversions_on_load(model)
+    model = _with_experts_stored_apart(model, on_load) if splits_experts else model
     convert, ties = functools.partial(revert_weight_conversion, model), _ties_of(model) or {}
-    if (key := _all_that_routes_depend_on(model, members, ties)) not in _last_plan:
+    if (key := _all_that_routes_depend_on(model, members, ties, on_load)) not in _last_plan:
         routes, renamed = _plan_routes(members, ties, convert)
         _last_plan.clear()
         _last_plan[key] = [(route._replace(convert=None), route.convert is not None) for route in routes], renamed
@@ -92,16 +94,19 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Archit
         set(filter(DefaultRule(members, modules_of(model)).keeps_in_fp32, members)),
         functools.partial(_write_configs, model),
         model.base_model_prefix,
-        _why_unloadable(model),
+        _why_unloadable(model, on_load),
         renamed,
+        functools.partial(_why_unloadable_packed, model),
     )
 
 
-def _all_that_routes_depend_on(model: Any, members: Mapping[str, Member], ties: dict[str, str]) -> tuple[Any, ...]:
+def _all_that_routes_depend_on(
+    model: Any, members: Mapping[str, Member], ties: dict[str, str], on_load: list[Any]
+) -> tuple[Any, ...]:
     used = getattr(model, "_weight_conversions", None)
     conversions = [
         (each.source_patterns, each.target_patterns, list(map(type, getattr(each, "operations", ()))))
-        for each in (_conversions_on_load(model) if used is None else used)
+        for each in (on_load if used is None else used)
     ]
     holders = (
         (name, type(holder), each.tensor.shape) for each in members.values() for name, holder in each.holders.items()
@@ -135,9 +140,9 @@ def _conversions_on_load(model: Any) -> list[Any]:
     return get_model_conversion_mapping(model)
 
 
-def _why_unloadable(model: Any) -> str | None:
+def _why_unloadable(model: Any, on_load: list[Any]) -> str | None:
     """For a quantized folder, transformers adds scales to each conversion of weights. One that splits then raises."""
-    for conversion in _conversions_on_load(model):
+    for conversion in on_load:
         sources, targets = conversion.source_patterns, conversion.target_patterns
         if hasattr(conversion, "operations") and len(targets) > 1 and all(each.endswith(".weight") for each in sources):
             return (
@@ -146,9 +151,34 @@ def _why_unloadable(model: Any) -> str | None:
     return None
 
 
-def with_experts_stored_apart(model: nn.Module) -> nn.Module:
+def _why_unloadable_packed(model: Any, packed: Collection[str], dequantizes: bool) -> str | None:
+    """transformers initializes a model after loading it, and some then read the weights that it has left packed."""
+    from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
+
+    # Newer releases decode each weight as they read it, if the config asks for that.
+    if dequantizes and hasattr(CompressedTensorsHfQuantizer, "get_load_operations"):
+        return None
+    with torch.device("meta"):
+        twin = _unsharded_class(model)(copy.deepcopy(model.config))
+    for name, module in twin.named_modules():
+        module._is_hf_initialized = False
+        if name in packed:
+            del module.weight
+    try:
+        twin.initialize_weights()
+    except AttributeError:
+        return f"transformers {_import_transformers().__version__} cannot load {type(twin).__name__} in four bits"
+    return None
+
+
+def _unsharded_class(model: Any) -> Any:
+    """`fully_shard` puts a class of its own, and FSDPModule, before the model's."""
+    return next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+
+
+def _with_experts_stored_apart(model: nn.Module, on_load: list[Any]) -> nn.Module:
     """A model that was loaded from stacks would be stored so, and loaders read scales only beside each expert."""
-    if not is_pretrained(model) or (used := getattr(model, "_weight_conversions", None)) is None:
+    if (used := getattr(model, "_weight_conversions", None)) is None:
         return model
 
     def splits_experts(conversion: Any) -> bool:
@@ -156,8 +186,7 @@ def with_experts_stored_apart(model: nn.Module) -> nn.Module:
 
     if any(map(splits_experts, used)):
         return model
-    splitting = filter(splits_experts, _conversions_on_load(model))
-    return shallow_copy(model, _weight_conversions=[*used, *splitting])
+    return shallow_copy(model, _weight_conversions=[*used, *filter(splits_experts, on_load)])
 
 
 def renamer_of(model: Any) -> Callable[[str], str]:
@@ -215,7 +244,7 @@ def _converting_routes(
 def _converting_route(samples: Tensors, convert: Callable[[Tensors], Tensors]) -> Route:
     if matrices := _runs_of_rows(samples, convert):
         return Route(tuple(samples), matrices, convert=convert, holds_experts=True)
-    return Route(tuple(samples), _shapes(convert(dict(samples))), obstacle=_REARRANGED, convert=convert)
+    return Route(tuple(samples), _shapes(convert(dict(samples))), obstacle=REARRANGED, convert=convert)
 
 
 def _runs_of_rows(samples: Tensors, convert: Callable[[Tensors], Tensors]) -> dict[str, tuple[int, ...]] | None:
@@ -235,9 +264,7 @@ def _runs_of_rows(samples: Tensors, convert: Callable[[Tensors], Tensors]) -> di
 def _write_configs(model: Any, folder: Path) -> None:
     from transformers.dynamic_module_utils import custom_object_save
 
-    # `fully_shard` puts a class of its own, and FSDPModule, before the model's.
-    kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
-    config = copy.deepcopy(model.config)
+    kind, config = _unsharded_class(model), copy.deepcopy(model.config)
     config.architectures = [kind.__name__]
     if _ties_of(model) is None:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
