@@ -47,7 +47,7 @@ class SimulatedRanks:
         skipped = {each.name: "" for each, is_cast in zip(self._weights, self._is_cast, strict=True) if not is_cast}
         with mock.patch.object(choice, "SHORTEST_SIDE", 1):
             policy = Policy(compute="fp8" if casting.products else "decoded")
-            plan = choice.Plan(policy, self._weights, skipped, self._masters[0].device)
+            plan = choice.Plan(policy, self._weights, skipped, choice.fp8_gemms_of(self._masters[0].device))
         plan.attach()
         for weight in itertools.compress(self._weights, self._is_cast) if casting.products else ():
             back_by_plane(weight, mx.quantize(weight.param, mx.SQUARE), plan, torch.bfloat16)

@@ -14,14 +14,15 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from mxshard.formats.format import STATUS_BYTES
 from mxshard.kernels import formats, global_scales, tiles
 from mxshard.kernels.cast import cast_plane
 from mxshard.kernels.tiles import COLWISE, ROWWISE, SQUARE, Extent, Tile
 
-FIELDS = tl.constexpr(24)
+FIELDS = tl.constexpr(22)
 FIRST_PLANE, PLANE_FIELDS = tl.constexpr(6), tl.constexpr(3)  # where a job's planes start, and the fields of each
 FIRST_SLOT = tl.constexpr(15)
-GLOBAL_SCALES_AT = tl.constexpr(16)  # in a packet, after the vector that holds its status
+GLOBAL_SCALES_AT = tl.constexpr(STATUS_BYTES)
 
 
 @triton.jit

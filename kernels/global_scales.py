@@ -9,12 +9,13 @@ import torch
 import triton
 import triton.language as tl
 
+from mxshard.formats.format import GLOBAL_RANGE
 from mxshard.formats.ranges import ceil_div
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import launch
 from mxshard.kernels.tiles import Tile
 
-_CHUNK = 256
+_CHUNK, _GLOBAL_RANGE = 256, tl.constexpr(GLOBAL_RANGE)
 
 
 @triton.jit
@@ -51,7 +52,7 @@ def locate_seams(
 def global_scales_kernel(amax: tl.tensor, out: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr) -> None:
     index = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     bits = formats.magnitude(tl.load(amax + index, index < count, other=0))
-    scale = tl.minimum(formats.as_bits(tl.div_rn(2688.0, formats.as_float(bits))), 0x7F7FFFFF)
+    scale = tl.minimum(formats.as_bits(tl.div_rn(_GLOBAL_RANGE, formats.as_float(bits))), 0x7F7FFFFF)
     scale = tl.where(bits == 0, 127 << 23, tl.where(bits < 0x7F800000, scale, 0x7FC00000))
     tl.store(out + index, formats.as_float(scale), index < count)
 

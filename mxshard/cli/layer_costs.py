@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from unittest import mock
 
-import torch
 from torch import nn
 
 from mxshard.cli.model_trace import Call, Stack, Trace
-from mxshard.compute import choice
+from mxshard.compute.choice import Plan
 from mxshard.compute.layers import fused_binding
 from mxshard.policy.options import Policy
 from mxshard.policy.selection import choose, weights_of
@@ -104,8 +102,7 @@ def layers_of(trace: Trace, compute: str) -> list[Layer]:
 
 def _fp8_nodes(trace: Trace, compute: str, skipped: dict[str, str]) -> set[nn.Module]:
     """The linear layers, gated MLPs and blocks of experts that run in FP8 on Hopper, whatever this machine has."""
-    with mock.patch.multiple(choice, has_fp8_gemm=lambda _: True, has_mxfp8_gemm=lambda _: False):
-        plan = choice.Plan(Policy(compute=compute), weights_of(trace.model), skipped, torch.device("cuda"))
+    plan = Plan(Policy(compute=compute), weights_of(trace.model), skipped, "fp8")
     plan.attach()
     nodes = {
         module

@@ -17,7 +17,7 @@ from mxshard.formats.blocks import BAND
 from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.options import Policy, has_fp8_gemm
 from mxshard.policy.report import Report
-from mxshard.policy.selection import Weight
+from mxshard.policy.selection import Use, Weight
 from mxshard.tensors.gemm import has_mxfp8_gemm
 
 SHORTEST_SIDE = 1024  # below it, casting the activations costs far more than the faster product saves
@@ -33,14 +33,21 @@ _SLOWER_ON_BLACKWELL = 8  # there the host's time is longer, and the products ar
 _DOES_NOT_PAY = "FP8 does not pay for it on this device"
 
 
-def fewest_tokens(inputs: int, outputs: int, device: torch.device, *, is_gated: bool = False) -> int | None:
+def fp8_gemms_of(device: torch.device) -> str | None:
+    """Which FP8 products a device has: "mxfp8" from Blackwell on, "fp8" on Ada and Hopper, or none."""
+    if has_mxfp8_gemm(device):
+        return "mxfp8"
+    return "fp8" if device.type == "cuda" and has_fp8_gemm(device) else None
+
+
+def fewest_tokens(inputs: int, outputs: int, gemms: str | None, *, is_gated: bool = False) -> int | None:
     """From how many tokens FP8 pays for a linear layer, or for a gated MLP that is `outputs` wide inside."""
-    if device.type != "cuda" or not has_fp8_gemm(device):
+    if gemms is None:
         return None
     elements, host = inputs * outputs * (3 if is_gated else 1), _HOST_FOR_GATED if is_gated else _HOST_FOR_LINEAR
     cast = 2 * inputs if is_gated else inputs + outputs  # a gated MLP's inner casts replace its own elementwise work
     saved = elements * _SAVED - cast * _CAST_BYTES * _BYTE
-    host *= _SLOWER_ON_BLACKWELL if has_mxfp8_gemm(device) else 1
+    host *= _SLOWER_ON_BLACKWELL if gemms == "mxfp8" else 1
     return math.ceil((host + elements * _SHIFT_BYTES * _BYTE) / saved) if saved > 0 else None
 
 
@@ -48,6 +55,7 @@ class Plan:
     """What a policy does to each weight. Making one changes nothing.
 
     Args:
+        gemms: As `fp8_gemms_of` gives for the device.
         tensor_parallel: The shape of this rank's shard of each weight that tensor parallelism cuts.
 
     Attributes:
@@ -62,10 +70,10 @@ class Plan:
         policy: Policy,
         weights: Sequence[Weight],
         skipped: dict[str, str],
-        device: torch.device,
+        gemms: str | None,
         tensor_parallel: Mapping[str, tuple[int, ...]] = {},
     ) -> None:
-        self.policy, self.skipped, self._device, self._is_auto = policy, skipped, device, policy.compute == "auto"
+        self.policy, self.skipped, self._gemms, self._is_auto = policy, skipped, gemms, policy.compute == "auto"
         cast = [weight for weight in weights if weight.name not in skipped]
         self.cast = {name: tuple(param.shape) for name, param, _ in cast}
         self.frozen = tuple(name for name, param, _ in cast if policy.frozen != "masters" and not param.requires_grad)
@@ -73,6 +81,11 @@ class Plan:
         formats = {name: recipe.format for name, recipe in recipes.items() if recipe and recipe.format.has_four_bits}
         self._four_bit_formats = {name: format.name for name, format in formats.items()}
         self.scale_groups = scale_groups({name: self.cast[name] for name in formats}, policy.frozen_recipe)
+        self._across_the_sum = [
+            name
+            for name, _, uses in cast
+            if name in formats and formats[name].kind == "rowwise" and _is_inputs_first(uses)
+        ]
         self.decoded: dict[str, str] = {}
         self._bindings: dict[nn.Module, Binding] = {}
         self._tokens: dict[str, int | None] = {}  # the fewest, for a weight in its own layer
@@ -127,6 +140,12 @@ class Plan:
             notes.append(
                 f'frozen="{frozen}" changes nothing here, since no cast weight is frozen. Freeze the weights first.'
             )
+        if self._across_the_sum:
+            notes.append(
+                f"{self._across_the_sum[0]} and its like are stored as [inputs, outputs], so their blocks of four bits "
+                "lie along the outputs. An export stores them decoded, and a base that had four bits along the inputs "
+                'is rounded again. For such a base, as gpt-oss is, use frozen="mxfp8".'
+            )
         own: dict[str, Any] = {"cast": dict(self.cast), "skipped": dict(self.skipped), "decoded": dict(self.decoded)}
         own |= dict.fromkeys(["mxfp8_bytes", "bf16_bytes", "exchange_bytes"], 0)
         paths = {name: self._path_of(name) for name in self.fp8}
@@ -159,10 +178,10 @@ class Plan:
         return None
 
     def _plan_linear(self, weight: Weight, local_shape: Sequence[int]) -> None:
-        tokens = fewest_tokens(local_shape[1], local_shape[0], self._device) if self._is_auto else 1
+        tokens = fewest_tokens(local_shape[1], local_shape[0], self._gemms) if self._is_auto else 1
         self._tokens[weight.name] = tokens
         if tokens is not None:
-            elements, native = tokens * weight.param.shape[1], has_mxfp8_gemm(self._device)
+            elements, native = tokens * weight.param.shape[1], self._gemms == "mxfp8"
             layers = [use.module for use in weight.uses if _is_plain_linear(use.module)]
             self._bindings |= {layer: Binding(layer, elements, self._is_auto, native) for layer in layers}
 
@@ -178,7 +197,7 @@ class Plan:
             binding, sides = experts.get(uses[0].module), (math.prod(param.shape[1:-1]), param.shape[-1])
             if is_gated := binding is not None and not binding.reason_not_to_fuse:
                 sides = binding.sides  # type: ignore[union-attr]
-            if self._is_auto and fewest_tokens(*sides, self._device, is_gated=is_gated) is None:
+            if self._is_auto and fewest_tokens(*sides, self._gemms, is_gated=is_gated) is None:
                 self.decoded[name] = _DOES_NOT_PAY
             else:
                 self._stacks[name] = binding
@@ -190,7 +209,7 @@ class Plan:
             return
         reason = obstacle_inside(module.children()) or (None if has_own_forward(module) else PATCHED)
         reason = reason or (None if all(map(_is_plain_linear, layers)) else PATCHED)
-        if has_mxfp8_gemm(self._device):
+        if self._gemms == "mxfp8":
             reason = "Blackwell's products are not fused"
         elif any(layer.bias is not None for layer in layers):
             reason = "biases"
@@ -204,7 +223,7 @@ class Plan:
             return
         *first, down = (names[getattr(module, name)] for name in form.layers)
         width, inner = self.cast[down]
-        if tokens := fewest_tokens(width, inner, self._device, is_gated=True) if self._is_auto else 1:
+        if tokens := fewest_tokens(width, inner, self._gemms, is_gated=True) if self._is_auto else 1:
             self._bindings[module] = binding = GatedBinding(module, tokens * width, self._is_auto, form)
             self._gated |= {names[layer]: binding for layer in layers}
             if all((name,) in self.products for name in first):
@@ -224,6 +243,14 @@ class Plan:
         elif self._is_auto:
             path += f", from {tokens:,} tokens"
         return f"{path}; not fused: {gated}" if gated else path
+
+
+def _is_inputs_first(uses: Sequence[Use]) -> bool:
+    """Those of transformers' modules that multiply by the transpose of a linear layer's weight."""
+    kinds = "Conv1D", "Llama4TextExperts"
+    return any(
+        getattr(use.module, "is_transposed", False) is True or type(use.module).__name__.endswith(kinds) for use in uses
+    )
 
 
 def _is_plain_linear(module: nn.Module) -> bool:

@@ -26,14 +26,18 @@ class Casting:
 
     def __init__(self, model: LiveModel, dtypes: Mapping[str, torch.dtype], view: MasterView) -> None:
         self._model, self._dtypes, self._device = model, dtypes, view.device
-        self._seen = {
-            name for name in model.cast if four_bit_recipe_of(model.masters[name])
-        }  # by training, in four bits
+        self._trained_in_four_bits = {name for name in model.cast if four_bit_recipe_of(model.masters[name])}
         adapted = {
-            name: model.masters[name] for name in model.cast if name in model.adapters and name not in self._seen
+            name: model.masters[name]
+            for name in model.cast
+            if name in model.adapters and name not in self._trained_in_four_bits
         }
         self._at_random = quantized_before(adapted, model.recipe, view) if adapted else set()
-        self._merged_late = self._seen | self._at_random if model.recipe.format.has_four_bits else self._seen
+        self._merged_late = (
+            self._trained_in_four_bits | self._at_random
+            if model.recipe.format.has_four_bits
+            else self._trained_in_four_bits
+        )
         if model.recipe.format.has_four_bits and (others := adapted.keys() - self._at_random):
             name = model.recipe.format.name
             raise ValueError(
@@ -52,10 +56,14 @@ class Casting:
                 masters[name] = merging.merged(master, updates[name], recipe if name in self._at_random else None)
             elif recipe.format.has_four_bits and master.is_held_as_bytes and not four_bit_recipe_of(master):
                 masters[name] = merging.in_fp32(master, device)
-        afresh = {name: each for name, each in masters.items() if name not in self._dtypes and name not in self._seen}
+        afresh = {
+            name: each
+            for name, each in masters.items()
+            if name not in self._dtypes and name not in self._trained_in_four_bits
+        }
         amax = self._trained_amax | amax_of_each(afresh, recipe, device)
         # What training saw in four bits is gathered so, even for an export in eight.
-        recipes = {name: (name in self._seen and self._model.four_bits) or recipe for name in masters}
+        recipes = {name: (name in self._trained_in_four_bits and self._model.four_bits) or recipe for name in masters}
         started = [
             start_bucket({n: masters[n] for n in masters if recipes[n] == each}, self._dtypes, each, device, amax)
             for each in dict.fromkeys(recipes.values())

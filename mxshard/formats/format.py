@@ -90,6 +90,8 @@ FORMATS = {
 }
 ROW_FORMAT, SQUARE_FORMAT = Format("rowwise"), Format("square")
 ROW_BLOCK = ROW_FORMAT.block[1]  # elements in a rowwise block
+GLOBAL_RANGE = 448.0 * E2M1_VALUES[-1]  # NVFP4's global scale takes a matrix's amax to the largest scale and element
+STATUS_BYTES = 16  # at the start of a packet, before NVFP4's global scales
 NAN_BYTE = 0xFF  # NaN as a scale, where it is the largest byte, and as a code
 
 

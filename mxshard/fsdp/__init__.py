@@ -1,1 +1,1 @@
-"""MXFP8 all-gathers for FSDP2."""
+"""Quantized all-gathers for FSDP2."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from mxshard.compute.choice import Plan
+from mxshard.compute.choice import Plan, fp8_gemms_of
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.fsdp.frozen import guard_loading
 from mxshard.fsdp.gather import GroupGather
@@ -184,7 +184,7 @@ def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Plan
         skipped[name] = "not gathered by FSDP2"
     cast = {name: param for params in chosen.values() for name, param in params.items()}
     parallel = {name: param.shape for name, param in cast.items() if param.is_tensor_parallel}
-    planned = Plan(policy, weights, skipped, groups[0].device, parallel)
+    planned = Plan(policy, weights, skipped, fp8_gemms_of(groups[0].device), parallel)
     frozen = set(planned.frozen)
     for group, params in chosen.items():
         for name, param in params.items():
@@ -207,7 +207,7 @@ def _check_group(group: Group, params: dict[str, Param], recipe: Recipe, gradien
     if group.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{group.name} is sharded on device {group.device}; use a CPU or CUDA mesh")
     if group.reshards_to_fewer_ranks:
-        raise ValueError(f"{group.name} has an integer reshard_after_forward, which MXFP8 cannot follow; use a bool")
+        raise ValueError(f"{group.name} has an integer reshard_after_forward, which mxshard cannot follow; use a bool")
     if len(recipe.planes) > 1 and group.compiles_a_checkpoint():
         raise ValueError(COMPILED_CHECKPOINT)
     if gradients == "mxfp8" and not group.has_default_reduce_scatter:

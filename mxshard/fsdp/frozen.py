@@ -67,7 +67,7 @@ class FrozenShards:
             return ValueError(f"{trainable[0]} {UNFROZEN}")
         pairs = zip(self.params.items(), self._codes, strict=True)
         name = next(name for (name, param), codes in pairs if getattr(param.master(), "codes", None) is not codes)
-        return ValueError(f"{name} was moved, converted or replaced while the option frozen held it as bytes. {THAW}")
+        return ValueError(f"{name} was moved, converted or replaced while it was frozen as bytes. {THAW}")
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -96,7 +96,9 @@ def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, mast
                 chunks.dim, min(rank * chunks.length, chunks.shape[chunks.dim]), shape[chunks.dim]
             )
         global_scale = global_scale.clone(memory_format=torch.contiguous_format)
-    encoding = Encoding(format, True, rows_above, is_shard=True, has_odd_cols=shape[-1] % 2 == 1)
+    encoding = Encoding(
+        format, True, rows_above, is_shard=True, has_odd_cols=format.has_four_bits and shape[-1] % 2 == 1
+    )
     return ByteBacked(codes, scales, encoding, master.dtype, global_scale=global_scale)
 
 
@@ -111,7 +113,7 @@ def guard_loading(model: nn.Module, frozen: dict[str, Param], comms: Sequence[Co
         given = {key: frozen[name] for key, name in names.items() if name in frozen}
         if given:
             other = next((key for key, param in given.items() if not _is_held(state[key], param)), None)
-            fault = f"{other} in state_dict is not the sharded weight that the option frozen holds as bytes. {THAW}"
+            fault = f"{other} in state_dict is not the sharded weight that is frozen as bytes. {THAW}"
             refuse_together(comms, other and fault)
         # The dict is torch's own copy. With `assign=True`, the given tensors would take the place of the bytes.
         state.update({key: param.sharded for key, param in given.items()})

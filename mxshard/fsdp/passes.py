@@ -6,9 +6,10 @@ A change that no rule foresees is caught by the cast itself, which says so in th
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -97,13 +98,8 @@ class Passes:
         """An optimizer may step on a group as soon as its gradients are reduced."""
         for cast in casts:
             cast.has_current_seams = False
-            names: Collection[str] = cast.params
-            if (
-                cast.recipe.format.has_four_bits
-            ):  # a master that is never updated would be searched for ties in each pass
-                names = [name for name, param in cast.params.items() if param.holds_gradient()]
             for watch in self._starts.values():
-                watch.finish(names, cast.master, cast.cast_pieces)
+                watch.finish(cast.params, cast.master, cast.cast_pieces)
         if not self._backward_seen:
             self._backward_seen = True
             self._late.fetch()
@@ -141,6 +137,8 @@ class Passes:
                 self._starts[casts].start({name: each.master() for name, each in params if each.sharded.requires_grad})
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        for casts, watch in self._starts.items():
+            watch.forget(functools.partial(_has_gradient, casts))
         current = [cast for cast in self._casts if cast.has_current_seams]
         stepped = set(parameter_ids(optimizer)) if current else set()
         for cast in current:
@@ -166,3 +164,7 @@ class Passes:
                     f"ranks {failed} of the shard group {what}: {fault or 'see the error there'}"
                 ) from fault
         return any(status & STALE_SEAMS for status in statuses)
+
+
+def _has_gradient(casts: Iterable[GroupCast], name: str) -> bool:
+    return any(name in cast.params and cast.params[name].sharded.grad is not None for cast in casts)

@@ -57,6 +57,8 @@ class GroupCast:
 
     def cast_pieces(self) -> dict[str, list[CastPiece]]:
         """Of each part of each master, under the last exchange."""
+        if self.comm.size == 1:  # this replica may not have gathered them
+            exchange_seams([self])
         self.cast(packet := torch.zeros(self._packing.size, dtype=torch.uint8, device=self.group.device))
         pieces = (self._pipeline.piece_of(part, packet) for part in itertools.count())
         places = zip(self.params, self._packing.places, strict=True)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mxshard.compute.choice import Plan
+from mxshard.compute.choice import Plan, fp8_gemms_of
 from mxshard.formats.ranges import clip_range
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.policy.options import Policy
@@ -44,7 +44,7 @@ _FIXED_OPTIONS = {
     "ranks_per_node": "it routes MXFP8 gradients, and DeepSpeed reduces the gradients itself",
 }
 _UNEVEN = (
-    "Weights that are not cast fill much of some ranks' partitions, so the MXFP8 all-gather carries padding. Give the "
+    "Weights that are not cast fill much of some ranks' partitions, so the all-gather carries padding. Give the "
     "embeddings and the output head a parameter group of their own."
 )
 
@@ -181,7 +181,7 @@ class DeepSpeedHandle:
     def _unless_decoded(self, rebuild_masters: Callable[[], None]) -> None:
         if self._is_casting:
             raise RuntimeError(
-                "this would rebuild the FP32 masters from decoded MXFP8 weights; change the model and call "
+                "this would rebuild the FP32 masters from decoded weights; change the model and call "
                 "refresh_fp32_params() inside `with handle.uncast_weights():`"
             )
         rebuild_masters()
@@ -189,7 +189,7 @@ class DeepSpeedHandle:
     def _warn_if_decoded(self, model: nn.Module) -> None:
         if self._is_casting and model is self.model:  # one rank alone may ask, so the masters cannot be gathered here
             warnings.warn(
-                "state_dict() holds decoded MXFP8 weights, not the masters; save inside `with handle.uncast_weights():`"
+                "state_dict() holds decoded weights, not the masters; save inside `with handle.uncast_weights():`"
                 " on every rank, or under Trainer use MXShardCallback in place of enable",
                 stacklevel=1,
             )
@@ -204,7 +204,7 @@ class DeepSpeedHandle:
 def enable(
     engine: Any, recipe: Recipe = SQUARE, select: Select | None = None, exclude: Sequence[str] = (), **options: Any
 ) -> DeepSpeedHandle:
-    """Makes a ZeRO stage 1 or 2 engine gather its weights as MXFP8. Call it on every rank, between steps.
+    """Makes a ZeRO stage 1 or 2 engine gather its weights quantized. Call it on every rank, between steps.
 
     From then on the model holds the uncut cast of the FP32 masters, decoded to BF16.
 
@@ -226,7 +226,7 @@ def enable(
         skipped = choose(engine.module, [weight for weight in weights if weight.name in stepped], select, exclude)
         reason = "not in DeepSpeed's optimizer, so never gathered"
         skipped |= {weight.name: reason for weight in weights if weight.name not in stepped}
-        planned = Plan(policy, weights, skipped, engine.device)
+        planned = Plan(policy, weights, skipped, fp8_gemms_of(engine.device))
         planned.check_scale_groups({each.name: each.cut.comm.group for each in placed}.get, "give them the same ranks")
         return policy, placed, planned
 

@@ -47,7 +47,7 @@ class Report:
     formats: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"paths": {}, "formats": {}} | state)  # an earlier release's pickle has neither
+        vars(self).update({"decoded": {}, "paths": {}, "formats": {}} | state)  # earlier releases' pickles lack these
 
     def __str__(self) -> str:
         counts = Counter(self.formats.get(name, "MXFP8") for name in self.cast) or {"MXFP8": 0}

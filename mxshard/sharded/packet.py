@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.chunks import Chunks
-from mxshard.formats.format import Format
+from mxshard.formats.format import STATUS_BYTES, Format
 from mxshard.formats.ranges import Ints, offsets_of, round_up
 from mxshard.sharded.plan import Cuts, global_slots
 
@@ -31,12 +31,12 @@ class Packing(NamedTuple):
     size: int
 
 
-def global_scales_in(packet: Tensor, count: int, start: int = VECTOR) -> Tensor:
+def global_scales_in(packet: Tensor, count: int, start: int = STATUS_BYTES) -> Tensor:
     return packet[start : start + 4 * count].view(torch.float32)
 
 
 def _header_size(slot_count: int, format: Format) -> int:
-    return VECTOR + round_up(4 * slot_count, VECTOR) * format.has_global_scale
+    return STATUS_BYTES + round_up(4 * slot_count, VECTOR) * format.has_global_scale
 
 
 def pack_tightly(cuts: Cuts, formats: Sequence[Format], with_scales: bool, ranks: slice) -> Packing:
@@ -87,7 +87,7 @@ class EvenPacking(NamedTuple):
         """The same as flat shards, with each part of a weight counted as a weight."""
         shapes, bounds, data, scales, slots = [], [], [], [], []
         for chunks, data_at, scales_at, scales_in_part, data_in_part, global_scales in self.places:
-            slot, matrices = (global_scales - VECTOR) // 4, math.prod(chunks.part_shape(rank)[:-2])
+            slot, matrices = (global_scales - STATUS_BYTES) // 4, math.prod(chunks.part_shape(rank)[:-2])
             slots += [slot + part * matrices for part in range(chunks.parts)]
             shapes += [chunks.part_shape(rank)] * chunks.parts
             bounds += [chunks.bounds(rank)] * chunks.parts
@@ -110,6 +110,6 @@ def pack_evenly(
     scale_sizes, data_sizes = parts * in_part, round_up(parts * data_in_part, LINE)
     scales_end = round_up(header + int(scale_sizes.sum()), LINE)
     scales, data = header + offsets_of(scale_sizes), scales_end + offsets_of(data_sizes)
-    fields = data.tolist(), scales.tolist(), in_part, data_in_part, (VECTOR + 4 * slots).tolist()
+    fields = data.tolist(), scales.tolist(), in_part, data_in_part, (STATUS_BYTES + 4 * slots).tolist()
     places = tuple(map(ChunkPlace, weights, *fields))
     return EvenPacking(places, scales_end, scales_end + int(data_sizes.sum()))

@@ -26,15 +26,18 @@ _FEW_TILES = 1024  # about one wave of a large GPU: a second launch would cost m
 
 
 class Stage(enum.Enum):
-    """Each is (measures its own scales, writes data, is for heads and tails)."""
+    """Each says whether it measures its own scales, writes data, and is for heads and tails."""
 
     MEASURE = True, False, True  # before the exchange
     SCAN = True, False, False  # the same for interiors, which only NVFP4's global scales need
     FUSED = True, True, False
     APPLY = False, True, True  # after the exchange
 
+    def __init__(self, measures: bool, writes: bool, is_for_edges: bool) -> None:
+        self.measures, self.writes, self.is_for_edges = measures, writes, is_for_edges
+
     def ranges(self, plan: Plan) -> list[tuple[Ints, Ints]]:
-        return plan.edges if self.value[2] else plan.interior
+        return plan.edges if self.is_for_edges else plan.interior
 
 
 class _Access(enum.IntEnum):
@@ -60,7 +63,13 @@ class OutputOffsets(NamedTuple):
         low, high = plan.formats[0].code_range(int(plan.start[weight]), int(plan.stop[weight]), stack.cols)
         if self.amax_places is not None:
             global_scale = global_scales_in(packet, plan.slot_count)[int(plan.slots[weight]) :][: stack.matrices]
-        places = zip(*(field[:, weight].tolist() for field in (*self[:3], plan.first_row, plan.end_row)), strict=True)
+        places = zip(
+            *(
+                field[:, weight].tolist()
+                for field in (self.data, self.origin, self.pitch, plan.first_row, plan.end_row)
+            ),
+            strict=True,
+        )
         for format, (data, origin, pitch, first, end) in zip(plan.formats, places, strict=True):
             grid = scales[origin + first * pitch : origin + end * pitch].view(-1, pitch)
             codes = packet[data : data + high - low]
@@ -77,7 +86,7 @@ class TorchStages:
 
     def run(self, stage: Stage, packet: Tensor, scales: Tensor, amax: Tensor | None = None) -> None:
         """`amax` is NVFP4's, laid out as the buffer of its exchange."""
-        plan, recipe, (measure, write, _) = self._plan, self._recipe, stage.value
+        plan, recipe, write = self._plan, self._recipe, stage.writes
         for starts, stops in stage.ranges(plan):
             for weight, master in zip(plan.owned, self._masters, strict=True):
                 start, stop, origin = int(starts[weight]), int(stops[weight]), int(plan.start[weight])
@@ -94,7 +103,7 @@ class TorchStages:
                 skipped = recipe.format.code_range(origin, origin, stack.cols)[0]
                 whole = self._offsets.parts_of(plan, weight, packet, scales)
                 targets = [each._replace(data=each.data[low - skipped : high - skipped]) for each in whole]
-                measures = measure or amax is not None
+                measures = stage.measures or amax is not None
                 reference.cast(part, stack, start, targets, recipe, measure=measures, write=write, seams=seams)
 
 
@@ -114,14 +123,14 @@ class TritonStages:
         self._four_bits = recipe.format.has_four_bits
         self._tile = tile_shape(self.job, self._four_bits)
         self._stages = [stage for stage in Stage if stage is not Stage.SCAN or recipe.format.has_global_scale]
-        for format, data, origin, pitch in zip(plan.formats, *offsets[:3], strict=True):
+        for format, data, origin, pitch in zip(plan.formats, offsets.data, offsets.origin, offsets.pitch, strict=True):
             field = cast_many.FIRST_PLANE.value + cast_many.PLANE_FIELDS.value * list(BLOCKS).index(format.kind)
             first = format.code_range(plan.start, plan.stop, plan.stack.cols)[0]
             jobs[:, field : field + 3] = np.stack([data - first, origin, pitch], 1)[plan.owned]
             skews = jobs[:, field] % format.row_bytes(16)
             assert not skews[self._stack.cols % 16 == 0].any(), "regular tiles need aligned stores"
         if offsets.amax_places is not None:
-            jobs[:, cast_many.FIRST_SLOT.value :][:, :7] = offsets.amax_places[plan.owned]
+            jobs[:, cast_many.FIRST_SLOT.value :] = offsets.amax_places[plan.owned]
         self._jobs = torch.from_numpy(jobs).to(device)
         self._masters = torch.zeros(len(jobs), dtype=torch.int64, device=device)
         self._addresses: list[int] | None = None
@@ -160,7 +169,7 @@ class TritonStages:
         if key not in self._schedules:
             edges, interior = (self._work(stage, kinds, aligned) for stage in (Stage.MEASURE, Stage.FUSED))
             self._schedules[key] = {
-                stage: [self._prepare(stage, *part) for part in (edges if stage.value[2] else interior)]
+                stage: [self._prepare(stage, *part) for part in (edges if stage.is_for_edges else interior)]
                 for stage in self._stages
             }
         self._schedule = self._schedules[key]
@@ -168,12 +177,12 @@ class TritonStages:
     def _prepare(self, stage: Stage, work: Tensor, dtype: torch.dtype, tiles: Tiling) -> Prepared:
         if stage is Stage.SCAN:  # so that the cache holds what the cast reads first
             work = work.flip(0)
-        (measure, write, seams), tables = stage.value, (work, self._jobs, self._masters, *self._extra)
+        tables = work, self._jobs, self._masters, *self._extra
         constants = {
             "DTYPE": DTYPES[dtype],
-            "MEASURE": measure,
-            "WRITE": write,
-            "SEAMS": seams,
+            "MEASURE": stage.measures,
+            "WRITE": stage.writes,
+            "SEAMS": stage.is_for_edges,
             "FORMAT": self._format,
             "TILING": tiles,
         }

@@ -107,13 +107,13 @@ def quantize(
     return outputs
 
 
-def empty_values(
+def _empty_values(
     data: Tensor, scales: Tensor, plane: str, element: torch.dtype, dtype: torch.dtype, cols: int | None = None, *_: Any
 ) -> Tensor:
     return data.new_empty(data.shape if cols is None else (*data.shape[:-1], cols), dtype=dtype)
 
 
-def decode(
+def _decode(
     data: Tensor,
     scales: Tensor,
     plane: str,
@@ -123,11 +123,11 @@ def decode(
     global_scale: Tensor | None = None,
 ) -> Tensor:
     """Four bits need `cols`, the length of a row."""
-    out = empty_values(data, scales, plane, element, dtype, cols)
+    out = _empty_values(data, scales, plane, element, dtype, cols)
     decode_into(data, scales, global_scale, out, FORMATS[plane, element, global_scale is not None])
     return out
 
 
-dequantize = operator(empty_values, name="dequantize")(decode)
+dequantize = operator(_empty_values, name="dequantize")(_decode)
 # The compiler would merge two equal operators, and keep the forward pass's result for the backward pass.
-dequantize_again = operator(empty_values, name="dequantize_again")(decode)
+dequantize_again = operator(_empty_values, name="dequantize_again")(_decode)

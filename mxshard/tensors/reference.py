@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mxshard.formats.blocks import Block, Stack
-from mxshard.formats.format import E2M1, E2M1_VALUES, E4M3, PlanePart
+from mxshard.formats.format import E2M1, E2M1_VALUES, E4M3, GLOBAL_RANGE, PlanePart
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.tensors.windows import Window, windows
 
@@ -57,7 +57,7 @@ def encode_blocks(blocks: Tensor, byte: Tensor, element: torch.dtype) -> Tensor:
 
 def global_scales(amax: Tensor) -> Tensor:
     """NVFP4's, of each float32 amax."""
-    scale = torch.full_like(amax, 2688).div_(amax.abs()).clamp_(max=_LARGEST_FLOAT)
+    scale = torch.full_like(amax, GLOBAL_RANGE).div_(amax.abs()).clamp_(max=_LARGEST_FLOAT)
     return scale.masked_fill_(amax == 0, 1).masked_fill_(~amax.isfinite(), math.nan)
 
 

@@ -25,7 +25,7 @@ THAW = (
     "ZeroOptimizer. Load other weights before either is built."
 )
 UNFROZEN = (
-    "cannot be unfrozen: the option frozen kept only its bytes. Load the original weights into a new model; or, to "
+    "cannot be unfrozen: only its quantized bytes were kept. Load the original weights into a new model; or, to "
     "train on from the decoded values, call remove() first."
 )
 _READ_NO_VALUES = {

@@ -38,6 +38,7 @@ class Publisher:
         self._starts.start(self._masters)
         yield
         self._starts.finish(self._masters, self._masters.__getitem__, self._cast_pieces)
+        self._starts.forget(lambda _: True)
 
     def _cast_pieces(self) -> dict[str, list[CastPiece]]:
         assert self.caster is not None

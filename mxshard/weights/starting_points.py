@@ -110,6 +110,7 @@ class StartWatch:
         self._copy: Tensor | None = None
         self._copied: torch.cuda.Event | None = None
         self._due: dict[str, Ints] = {}
+        self._searched: dict[str, bytes] = {}  # four bits have so few ties that a sample may not show their move
 
     def start(self, masters: Mapping[str, Tensor]) -> None:
         """Starts to copy a sample of each master to the host. They lie on one device."""
@@ -141,12 +142,19 @@ class StartWatch:
                 self._copied.synchronize()
             self._examine(self._copy.view(torch.int32).view(-1, SAMPLES).numpy())
             self._copy, self._is_first = None, False
-        due = self._due.keys() & names if self._due else ()
-        pieces = cast_pieces() if due and self._recipe.format.has_four_bits else {}
-        for name in due:
-            master, sample = master_of(name), self._due.pop(name)
-            if master.dtype == torch.float32 and self._recipe.round_through != torch.bfloat16:
-                move_off_ties(master, sample, self._recipe, pieces.get(name, ()))
+        due = {name: self._due.pop(name) for name in self._due.keys() & names} if self._due else {}
+        due = {name: sample for name, sample in due.items() if master_of(name).dtype == torch.float32}
+        if not due or self._recipe.round_through == torch.bfloat16:
+            return
+        pieces = cast_pieces() if self._recipe.format.has_four_bits else {}
+        for name, sample in due.items():
+            move_off_ties(master_of(name), sample, self._recipe, pieces.get(name, ()))
+            if pieces:
+                self._searched[name] = sample.tobytes()
+
+    def forget(self, is_updated: Callable[[str], bool]) -> None:
+        """Before an update, after which the same values may be loaded again."""
+        self._searched = {name: sample for name, sample in self._searched.items() if not is_updated(name)}
 
     def _examine(self, samples: Ints) -> None:
         is_partly_loaded = is_in_16_bits(samples[..., None]).mean(1) >= _LOADED_SHARE
@@ -156,9 +164,11 @@ class StartWatch:
             step = step_of(self._recipe)
             is_partly_loaded &= (samples & (step - 1) == step // 2).any(1)
         is_loaded = is_in_16_bits(samples) | is_partly_loaded
+        if self._searched:  # of those that were updated by hand
+            self.forget({self._names[index] for index in np.flatnonzero(~is_loaded)}.__contains__)
         for index in np.flatnonzero(is_loaded | self._is_first):
             name, sample = self._names[index], samples[index]
-            if is_loaded[index]:
+            if is_loaded[index] and self._searched.get(name) != sample.tobytes():
                 self._due[name] = sample
             if not self._has_warned and was_quantized(sample):
                 self._has_warned = True

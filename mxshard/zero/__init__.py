@@ -1,1 +1,1 @@
-"""ZeRO with MXFP8 all-gathers."""
+"""ZeRO with quantized all-gathers."""

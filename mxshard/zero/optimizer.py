@@ -1,4 +1,4 @@
-"""`ZeroOptimizer`: data parallelism with flat FP32 master shards and an MXFP8 all-gather."""
+"""`ZeroOptimizer`: data parallelism with flat FP32 master shards and a quantized all-gather."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from mxshard.compute.choice import Plan
+from mxshard.compute.choice import Plan, fp8_gemms_of
 from mxshard.compute.layers import unbind
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.optim.adamw import FusedAdamW
@@ -52,7 +52,7 @@ _OVERWRITTEN = (
 
 
 class ZeroOptimizer(Optimizer):
-    """Shards an elementwise optimizer over the ranks, and sends the updated weights as MXFP8.
+    """Shards an elementwise optimizer over the ranks, and sends the updated weights quantized.
 
     It takes the place of DistributedDataParallel too: it starts from rank 0's weights and averages the gradients.
     Those are sharded, and `param.grad` holds a stand-in that torch can clip and clear. From construction on, the
@@ -122,7 +122,7 @@ class ZeroOptimizer(Optimizer):
             check_compute(compute, recipe, [self._device])
             skipped = arguments.uncast_weights(model, weights, roles, policy)
             arguments.check_weights(model, weights, skipped, comm)
-            self._planned = Plan(policy, weights, skipped, self._device)
+            self._planned = Plan(policy, weights, skipped, fp8_gemms_of(self._device))
             self._planned.check_scale_groups(roles.get, "freeze both or neither")
             Optimizer.__init__(self, groups, trial_step(groups).defaults)
             options = recipe, compute, frozen, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes

@@ -60,7 +60,7 @@ def small_layers_use_fp8(monkeypatch):
     monkeypatch.setattr(choice, "SHORTEST_SIDE", 32)
 
 
-def from_16_tokens(inputs, outputs, device, is_gated=False):
+def from_16_tokens(inputs, outputs, gemms, is_gated=False):
     return 8 if is_gated else 16
 
 
@@ -263,13 +263,13 @@ def test_copies_and_pickles_are_plain_and_removal_unbinds(compute, monkeypatch):
 
 
 def test_where_fp8_pays_on_a_hopper(monkeypatch):
-    gpu = torch.device("cuda", 0)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    gpu, cpu = choice.fp8_gemms_of(torch.device("cuda", 0)), choice.fp8_gemms_of(torch.device("cpu"))
     assert choice.fewest_tokens(4096, 4096, gpu) < 4096 < choice.fewest_tokens(2048, 2048, gpu) < 16384
     assert 64 < choice.fewest_tokens(4096, 12288, gpu, is_gated=True) < 2048
-    assert choice.fewest_tokens(512, 512, gpu) is None and choice.fewest_tokens(8192, 8192, torch.device("cpu")) is None
+    assert choice.fewest_tokens(512, 512, gpu) is None and choice.fewest_tokens(8192, 8192, cpu) is None
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
-    assert choice.fewest_tokens(8192, 8192, gpu) is None
+    assert choice.fp8_gemms_of(torch.device("cuda", 0)) is None
 
 
 def test_auto_decodes_on_a_device_without_fp8():

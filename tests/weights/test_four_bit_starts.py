@@ -1,17 +1,22 @@
 """Ties, spreading and health with four bits, on real ranks."""
 
 import warnings
+from unittest import mock
 
 import oracle
 import pytest
 import samples
 import torch
+import torch.distributed as dist
 from ranks import BACKENDS, run_ranks
 from starts import DIRECTIONS, Drifting, Run, assert_equal, cast, movement, weights
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import Shard
 
 import mxshard as mx
+from mxshard.weights import starting_points
 
 RECIPES = mx.NVFP4, mx.MXFP4, mx.NVFP4_SQUARE
 LAYOUTS = ("zero", {}), ("fsdp", {}), ("fsdp", {"shard_placement_fn": lambda param: Shard(param.dim() - 2)})
@@ -90,3 +95,39 @@ def test_spreading_keeps_the_bytes(recipe, dtype):
     mx.spread_masters(model, recipe=recipe)
     oracle.assert_exact(mx.quantize(model[0].weight.detach(), recipe), start, recipe)
     assert (model[0].weight != start).float().mean() > 0.6 and not model[0].weight[0, :32, :32].any()
+
+
+def searches_once(recipe):
+    """Not in each of a step's passes; but again if the same values are loaded after an update."""
+    run = Run("fsdp", start := tied_weights(), 0, recipe)
+    with mock.patch.object(starting_points, "move_off_ties", wraps=starting_points.move_off_ties) as move:
+        for _ in range(3):
+            run.model(torch.zeros(())).backward()
+    assert move.call_count == len(start)
+    run.optimizer.step()
+    moved = run.masters()
+    run.load(start)
+    run.step()
+    assert_equal(run.masters(), moved)
+
+
+def replicas_agree(recipe):
+    """The second replica does not use its second weight."""
+    model = nn.Sequential(*(Drifting(*pair) for pair in tied_weights().items()))
+    model.forward = lambda loss: model[0](loss if dist.get_rank() else model[1](loss))
+    fully_shard(model, mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard")))
+    model.set_reduce_scatter_unused_params(True)
+    mx.enable_fsdp(model, recipe)
+    model(torch.zeros(())).backward()
+    return model[1].weight.to_local().detach()
+
+
+@pytest.mark.parametrize("recipe", RECIPES[:2])
+def test_ties_are_searched_for_once_in_a_step(recipe):
+    run_ranks(1, searches_once, recipe)
+
+
+@pytest.mark.skipif(not hasattr(FSDPModule, "set_reduce_scatter_unused_params"), reason="needs a newer torch")
+def test_a_replica_that_does_not_use_a_weight_moves_its_ties_too():
+    first, second = run_ranks(2, replicas_agree, mx.MXFP4)
+    assert torch.equal(first, second) and not torch.equal(first, tied_weights()["1.weight"])

@@ -87,3 +87,10 @@ def test_frozen_experts_take_under_three_tenths_of_bf16(frozen, device):
     losses[0].backward()
     optimizer.step()
     assert torch.equal(*losses)
+
+
+def test_weights_that_are_stored_inputs_first_get_a_warning():
+    with pytest.warns(UserWarning, match=r"0.weight and its like are stored as \[inputs, outputs\]"):
+        mx.ZeroOptimizer(torch.nn.Sequential(transformers.Conv1D(64, 64)), torch.optim.AdamW, mx.MXFP4)
+    square = mx.ZeroOptimizer(torch.nn.Sequential(transformers.Conv1D(64, 64)), torch.optim.AdamW, mx.NVFP4_SQUARE)
+    assert not square.report().notes
