@@ -7,11 +7,12 @@ import contextlib
 import importlib.util
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from mxshard.cli.layer_costs import Layer, layers_of
-from mxshard.cli.model_trace import Trace, build, read_config
+from mxshard.cli.model_trace import Trace, build, longest_sequence, read_config
 from mxshard.cli.step_model import Options, Step, Workload, estimate
 from mxshard.cli.world import positive
 
@@ -23,6 +24,7 @@ _LORA = BF16, Options(), Options(frozen="mxfp8"), Options("auto"), Options("auto
 _USABLE = 0.9  # of a GPU's memory; the rest is for CUDA, NCCL and fragmentation
 _NEARLY_ALL, _NOISE = 0.9, 0.02  # of the best gain, and of a step
 _GIB = 2**30
+_KERNELS = "fla", "mamba_ssm", "causal_conv1d"
 
 
 def _above_zero(text: str) -> float:
@@ -41,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", help="a name on the Hugging Face hub, a config.json, or its folder")
     add("--tokens", type=positive, default=8192, help="of each rank in a step")
-    add("--sequence", type=positive, default=4096, help="tokens in a sequence")
+    add("--sequence", type=positive, default=4096, help="tokens in a sequence, if the model has as many positions")
     add("--ranks", type=positive, default=8, help="the world size")
     add("--ranks-per-node", type=positive, default=8, help="GPUs in a node")
     add("--node-link", type=_above_zero, default=370, metavar="GB/S", help="what one GPU sends within its node")
@@ -64,7 +66,7 @@ class Estimator:
 
     def __init__(self, config: Any, args: argparse.Namespace, **changes: int) -> None:
         lora, tokens = changes.get("lora", args.lora), changes.get("tokens", args.tokens)
-        self.trace = Trace(build(config, lora), tokens, args.sequence)
+        self.trace = Trace(build(config, lora), tokens, int(min(args.sequence, longest_sequence(config))))
         self.layers: dict[str, list[Layer]] = {each: layers_of(self.trace, each) for each in ("decoded", "auto")}
         self._set_ups = _LORA if lora else _FULL
         self.usable = _USABLE * args.memory * _GIB
@@ -156,6 +158,8 @@ def main(argv: list[str] | None = None) -> None:
     for package in ["transformers", *["peft"] * bool(args.lora)]:
         if importlib.util.find_spec(package) is None:
             parser.exit(1, f"{parser.prog}: error: building the model needs {package}; run pip install {package}\n")
+    for package in _KERNELS:  # transformers would hand them meta tensors
+        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     try:
         print(*_lines(args), sep="\n")
     except Exception as error:  # the hub's client and the model's own code raise errors of every kind

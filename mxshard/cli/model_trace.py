@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,12 +22,14 @@ from torch.utils._pytree import tree_leaves
 Stack = tuple[nn.Module, ...]  # the modules that are running, outermost first
 
 _LLAMA_KEYS = {"num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"}
+_OPTIONAL_LLAMA_KEYS = {"num_key_value_heads", "head_dim", "tie_word_embeddings"}
+_LEFT_OUT = "attn_implementation", "_attn_implementation", "output_router_logits"  # their code needs real tensors
 _TASKS = "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "CAUSAL_LM", "MASKED_LM"
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_grouped_mm": 0, "grouped_mm_fallback": 0}  # left operands
 
 
 def read_config(model: str) -> Any:
-    """A config that names no `model_type` is taken for Llama's."""
+    """A dense config with Llama's keys, but no `model_type` that transformers knows, is taken for Llama's."""
     import transformers
 
     path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
@@ -40,8 +43,19 @@ def read_config(model: str) -> Any:
     if (kind := fields.pop("model_type", None)) is None and not fields.keys() >= _LLAMA_KEYS:
         raise ValueError("it has no model_type; pass the config.json of a transformers model")
     if kind is not None and kind not in transformers.CONFIG_MAPPING:
-        raise ValueError(f"transformers {transformers.__version__} does not know its model_type, {kind!r}; upgrade it")
-    return transformers.AutoConfig.for_model(kind or "llama", **fields)
+        unknown = f"transformers {transformers.__version__} does not know its model_type, {kind!r}"
+        if not fields.keys() >= _LLAMA_KEYS or any(value for key, value in fields.items() if key.endswith("_experts")):
+            raise ValueError(f"{unknown}; upgrade it")
+        warnings.warn(f"{unknown}, so it is estimated as a Llama of the same sizes", stacklevel=1)
+        kind, fields = None, {key: fields[key] for key in fields.keys() & (_LLAMA_KEYS | _OPTIONAL_LLAMA_KEYS)}
+    return transformers.AutoConfig.for_model(kind or "llama", **{k: v for k, v in fields.items() if k not in _LEFT_OUT})
+
+
+def longest_sequence(config: Any) -> float:
+    """Rotary positions have no limit."""
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    return limit if limit and not getattr(text, "rope_parameters", None) else math.inf
 
 
 def build(config: Any, lora: int | None = None) -> nn.Module:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.tensors.reference import e2m1_level
 from mxshard.weights.masters import Master, MasterView, local_part
-from mxshard.weights.starting_points import SAMPLES, sample_of, step_of
+from mxshard.weights.starting_points import RUN, SAMPLES, is_in_four_bits, sample_of, step_of
 
-_RUN = 16  # neighbours, which in four bits share a scale
 _MOST_WEIGHTS = 1024  # of a model, that are examined for an update which would be lost
 _MOST_CROWDING = 0.075  # the mean cosine of the places; about half the share of an update that is lost
 
@@ -30,7 +30,7 @@ def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Reci
     moved = {name: places for name, places in in_fp8.items() if len(places.unique()) >= 12}
     if not (recipe.format.has_four_bits or _most_crowded(moved)):
         return
-    moved = {name: places for name, places in moved.items() if not _is_in_four_bits(samples[name])}
+    moved = {name: places for name, places in moved.items() if not is_in_four_bits(samples[name])}
     in_four_bits = {name: _places_in_four_bits(samples[name]) for name in moved if recipe.format.has_four_bits}
     if name := _most_crowded(moved) or _most_crowded(in_four_bits):
         raise ValueError(
@@ -55,7 +55,7 @@ def quantized_before(masters: Mapping[str, Master], recipe: Recipe, view: Master
 def _samples(masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Runs of each master's magnitudes on this rank, in FP32 on the CPU, after one wait for the device."""
     parts = [local_part(master).detach().reshape(-1) for master in masters.values()]
-    parts = [sample_of(part[: len(part) // _RUN * _RUN], _RUN).to(parts[0].device, torch.float32) for part in parts]
+    parts = [sample_of(part[: len(part) // RUN * RUN], RUN).to(parts[0].device, torch.float32) for part in parts]
     samples = torch.cat(parts).abs().cpu().split([len(part) for part in parts]) if parts else ()
     return dict(zip(masters, samples, strict=True))
 
@@ -72,27 +72,16 @@ def _places_in_four_bits(runs: Tensor) -> Tensor:
     return e2m1_level(sizes[(sizes > 0.75) & (sizes < 5)])
 
 
-def _is_in_four_bits(runs: Tensor) -> bool:
-    """A block has two mantissas under any scale, and a run touches at most three."""
-    mantissas = runs.frexp().mantissa.sort().values
-    return bool((mantissas.diff().count_nonzero(1) <= 6).all())
-
-
 def _is_quantized(runs: Tensor, recipe: Recipe) -> bool:
     is_in_fp8 = not _places_in_fp8(runs, recipe).any()  # as MXFP4's values are too
     if recipe.format.has_four_bits:
-        return _is_in_four_bits(runs) and is_in_fp8 != recipe.format.has_global_scale
-    return is_in_fp8 or _is_in_four_bits(runs)
+        return is_in_four_bits(runs) and is_in_fp8 != recipe.format.has_global_scale
+    return is_in_fp8 or is_in_four_bits(runs)
 
 
 def _most_crowded(places: Mapping[str, Tensor]) -> str | None:
     """None unless they crowd, all taken together."""
     cosines = {name: torch.cos(2 * math.pi * each) for name, each in places.items() if len(each)}
     pooled = torch.cat([torch.zeros(0, device="cpu"), *cosines.values()])
-    is_crowded = len(pooled) >= SAMPLES * _RUN and pooled.mean() > _MOST_CROWDING
+    is_crowded = len(pooled) >= SAMPLES * RUN and pooled.mean() > _MOST_CROWDING
     return max(cosines, key=lambda name: float(cosines[name].mean())) if is_crowded else None
-
-
-def e2m1_level(sizes: Tensor) -> Tensor:
-    """The code of each of E2M1's magnitudes, and a fraction for one in between. The steps are 0.5, then 1, then 2."""
-    return (2 * sizes).minimum(sizes + 2).minimum(sizes / 2 + 4)

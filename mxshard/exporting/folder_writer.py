@@ -13,6 +13,7 @@ import os
 import shutil
 import tempfile
 import uuid
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -76,6 +77,8 @@ class FolderWriter:
         dequantizes = report.quantization_config.get("dequantize", False)
         check_loadable(contents.architecture, report.format, set(report.quantized), dequantizes)
         check_destination(folder, overwrite)
+        if contents.layout.options.experts == "nvfp4":
+            warnings.warn("This folder is for engines: transformers loads NVFP4 experts wrongly", stacklevel=1)
         self._folder, self._overwrite, self._file_size = folder.resolve(), overwrite, file_size
         parent = self._folder.parent
         parent.mkdir(parents=True, exist_ok=True)

@@ -75,7 +75,9 @@ def read_source(
     cast = [name for name, member in members.items() if id(member.tensor) in chosen]
     stepped = {*(id(master.values) for master in view.masters.values()), *map(id, model.parameters())}
     if four_bits := next(iter(in_four_bits), None):
-        _check_format_of_four_bits(four_bits, format, bool(adapters))
+        _check_format_of_four_bits(
+            four_bits, format, bool(adapters), not all(four_bit_recipe_of(masters[name]) for name in cast)
+        )
     recipe = _forward_recipe([*in_four_bits, *filter(None, trained)], recipe, format)
     check_that_no_update_rounds_back(
         {name: masters[name].values for name in cast if _is_new(masters[name], recipe)}, recipe
@@ -136,15 +138,21 @@ def _model_to_load(model: nn.Module) -> nn.Module:
     return model
 
 
-def _check_format_of_four_bits(trained: Recipe, format: str, has_adapters: bool) -> None:
-    """A base with its adapters has no exact form in four bits either, and is nearer to what training saw in eight."""
+def _check_format_of_four_bits(trained: Recipe, format: str, has_adapters: bool, has_wider_weights: bool) -> None:
+    """With adapters, or with weights that train in more bits, no format is exact, and one of 8 bits is nearest."""
     name, stored = trained.format.name, LAYOUTS[format].default_recipe.format
     if stored.name == name:
+        if has_wider_weights:
+            warnings.warn(
+                f'Training saw only some weights in {name}, and format "{format}" casts the others to it too; '
+                'format="mxfp8" stays nearer to what was trained',
+                stacklevel=1,
+            )
         return
     cause = f'source has weights in {name}, which format "{format}" quantizes a second time'
-    if stored.has_four_bits or not has_adapters:
+    if stored.has_four_bits or not (has_adapters or has_wider_weights):
         raise ValueError(f'{cause}; use format="{name.lower()}"')
-    warnings.warn(f"The {cause}, with their adapters, to 8 bits", stacklevel=1)
+    warnings.warn(f"The {cause}, to 8 bits", stacklevel=1)
 
 
 def _forward_recipe(trained: Sequence[Recipe], given: Recipe | None, format: str) -> Recipe:

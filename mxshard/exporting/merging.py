@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from mxshard.exporting.earlier_casts import e2m1_level
 from mxshard.exporting.gathering import start_bucket
 from mxshard.exporting.models.peft_models import Adapter
 from mxshard.formats.format import E2M1
@@ -103,7 +102,7 @@ def added_to_four_bits(plane: Plane, update: Update) -> Plane:
         change = ((left[matrix, top : top + band] @ right[matrix]).float() / scales[:, :cols]).nan_to_num_(0, 0, 0)
         codes = reference.unpack_pairs(part, cols)
         values = reference.values_of(codes, E2M1) + change
-        level = e2m1_level(values.abs().clamp_(max=plane.format.largest))
+        level = reference.e2m1_level(values.abs().clamp_(max=plane.format.largest))
         draws = hashed_uniform((matrix * rows + numbers[:, None]) * cols + torch.arange(cols, device=left.device), key)
         rounded = level.to(torch.uint8).add_(draws < level.frac()).add_(values.signbit(), alpha=8)
         part.copy_(reference.pack_pairs(rounded.where(change != 0, codes)))

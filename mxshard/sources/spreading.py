@@ -20,7 +20,7 @@ from mxshard.tensors import reference
 from mxshard.tensors.planes import Plane, quantize
 from mxshard.weights.amax import amax_of_each
 from mxshard.weights.masters import Master, MasterView
-from mxshard.weights.starting_points import sample_of, was_quantized
+from mxshard.weights.starting_points import RUN, is_in_four_bits, sample_of, was_quantized
 
 _SPREAD_AT_ONCE = 1 << 22
 
@@ -47,7 +47,11 @@ def spread_masters(
         check_int("seed", seed, 0)
         return _cast_masters(view, recipe)
 
-    spread, trained = [], {name for name, param, _ in weights_of(view.model) if param.requires_grad}
+    spread, had_four_bits, trained = (
+        [],
+        False,
+        {name for name, param, _ in weights_of(view.model) if param.requires_grad},
+    )
     chosen = view.together(
         check_and_choose, lambda chosen: {"seed": seed, "the trained weights": [*filter(trained.__contains__, chosen)]}
     )
@@ -62,9 +66,18 @@ def spread_masters(
                 continue
             whole = master.gather(view.device)
             if _is_quantized(whole, its_recipe, amax.get(name)):
+                if recipe is None and master.policy is None:
+                    flat = whole.view(-1)[: whole.numel() // RUN * RUN]
+                    had_four_bits |= bool(flat.any()) and is_in_four_bits(sample_of(flat, RUN).float().abs())
                 _spread(whole, its_recipe, amax.get(name), zlib.crc32(f"{seed} {name}".encode()))
                 master.store(whole)
                 spread.append(name)
+    if had_four_bits:
+        warnings.warn(
+            "These weights had four bits, and were spread for training in MXFP8. To train in four bits, load them "
+            "again, and pass that recipe to spread_masters. Pass recipe=mxshard.SQUARE to silence this.",
+            stacklevel=2,
+        )
     if not spread:
         warnings.warn("spread_masters changed nothing, since no trained weight was quantized before", stacklevel=2)
     return spread

@@ -73,6 +73,11 @@ def scale_values(byte: Tensor, global_scale: Tensor | None) -> Tensor:
     return powers_of_two(byte) if global_scale is None else values_of(byte, E4M3) / global_scale
 
 
+def e2m1_level(sizes: Tensor) -> Tensor:
+    """The code of each of E2M1's magnitudes, and a fraction for one in between. The steps are 0.5, then 1, then 2."""
+    return (2 * sizes).minimum(sizes + 2).minimum(sizes / 2 + 4)
+
+
 def encode_e2m1(blocks: Tensor, byte: Tensor, global_scale: Tensor | None) -> Tensor:
     """As `encode_blocks`, with a byte for each code of four bits. Under a scale that is NaN, they are 0."""
     if global_scale is None:
@@ -80,7 +85,7 @@ def encode_e2m1(blocks: Tensor, byte: Tensor, global_scale: Tensor | None) -> Te
     else:
         inverse = (values_of(byte, E4M3) * global_scale.reciprocal()).reciprocal_().clamp_(max=_LARGEST_FLOAT)
     size = (blocks * inverse).abs_().nan_to_num_(0).clamp_(max=E2M1_VALUES[-1])
-    # The step from one value to the next is 0.5 up to 2, then 1 up to 4, and then 2.
+    # `e2m1_level`, rounded before each sum, which would round too.
     code = (size * 2).round_().minimum(size.round().add_(2)).minimum((size / 2).round_().add_(4))
     return code.to(torch.uint8).add_(blocks.signbit() & ~inverse.isnan(), alpha=8)
 

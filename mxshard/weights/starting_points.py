@@ -25,6 +25,7 @@ from mxshard.tensors import reference
 from mxshard.tensors.windows import windows
 
 SAMPLES = 256  # of each master
+RUN = 16  # neighbours, which in four bits share a scale
 _MANTISSA, _EXPONENT = 0x007FFFFF, 0x7F800000
 _BELOW_FP16, _BELOW_BF16 = 0x1FFF, 0xFFFF  # the bits of a float32 that those dtypes lack
 _LOADED_SHARE = 0.25  # of a sample, in 16 bits: it tells a master of which only a part was loaded
@@ -88,6 +89,12 @@ def was_quantized(sample: Ints) -> bool:
     values = sample[sample & _EXPONENT != 0]
     mantissas = len(np.unique(values & _MANTISSA))
     return len(values) >= max(SAMPLES // 4, 4 * mantissas) and len(np.unique(values)) >= 10
+
+
+def is_in_four_bits(runs: Tensor) -> bool:
+    """For the magnitudes of runs of `RUN` elements. A block has two mantissas, and a run touches at most three."""
+    mantissas = runs.frexp().mantissa.sort().values
+    return bool((mantissas.diff().count_nonzero(1) <= 6).all())
 
 
 def sample_of(master: Tensor, *run: int) -> Tensor:

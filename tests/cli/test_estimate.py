@@ -105,7 +105,7 @@ def test_gpt_oss_has_its_experts_in_fp8_and_its_attention_noted(layers, run):
 
 
 def test_fp8_starts_where_auto_starts_it(layers, run):
-    """docs/fp8.md gives about 800 tokens for a gated MLP, and 2,700 for a square layer of this width."""
+    """FP8 pays from about 800 tokens for a gated MLP, and 2,700 for a square layer of this width."""
     assert [total(layers(FOUR_LAYERS, tokens, "auto"), "nodes") for tokens in (512, 1024, 3072)] == [0, 4, 12]
     narrow = FOUR_LAYERS | {"hidden_size": 576, "num_attention_heads": 8}
     assert layers(narrow, compute="auto") == layers(narrow)
@@ -258,3 +258,21 @@ def test_the_held_out_benchmark_writes_what_the_check_reads(tmp_path, monkeypatc
     cases = {name: case.shrunk() for name, case in whole_models.HELD_OUT.items()}
     jobs = estimates.whole_model_steps("whole-models-held-out-shrunk", cases, "")
     assert [len(list(estimates.errors(job))) for job in jobs] == [len(case.set_ups) for case in cases.values()]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        SMALL | {"model_type": "mixtral", "output_router_logits": True},
+        SMALL | {"model_type": "llama", "attn_implementation": "flash_attention_2"},
+        SMALL | {"model_type": "bert"},
+    ],
+    ids=lambda fields: fields["model_type"],
+)
+def test_configs_as_the_hub_has_them(run, fields):
+    assert run(fields)[-1].startswith(("handle = mx.enable_fsdp(", "# Leave mxshard off"))
+
+
+def test_a_model_with_its_own_code_and_llamas_keys_is_taken_for_one(run):
+    with pytest.warns(UserWarning, match="estimated as a Llama"):
+        assert run(FOUR_LAYERS | {"model_type": "internlm2", "rope_scaling": {"type": "own"}}) == run(FOUR_LAYERS)

@@ -23,7 +23,7 @@ from exported import (
 from ranks import BACKENDS, rank_device, run_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import mxshard as mx
@@ -42,8 +42,9 @@ def mixture():
     return model.to(rank_device())
 
 
-def under_fsdp(model, ranks, place=None, **options):
-    fully_shard(model, mesh=init_device_mesh(rank_device().type, (ranks,)), shard_placement_fn=place)
+def under_fsdp(model, ranks, place=None, offloads=False, **options):
+    offload = {"offload_policy": CPUOffloadPolicy(pin_memory=rank_device().type == "cuda")} if offloads else {}
+    fully_shard(model, mesh=init_device_mesh(rank_device().type, (ranks,)), shard_placement_fn=place, **offload)
     mx.enable_fsdp(model, **options)
     return model
 
@@ -94,6 +95,9 @@ def export_every_source(folder):
         assert_streams(under_fsdp(with_frozen_base(mixture()), 3, frozen=frozen), recipe, masters)
         assert_streams(under_zero(with_frozen_base(mixture()), frozen=frozen), recipe, masters)
 
+    assert_streams(under_fsdp(mixture(), 3, offloads=True, recipe=mx.NVFP4), mx.NVFP4)
+    assert_streams(under_fsdp(with_frozen_base(mixture()), 3, offloads=True, frozen="nvfp4"), mx.NVFP4)
+
     source, masters = under_fsdp(mixture(), 3, recipe=mx.NVFP4), mixture().cpu().state_dict()
     for leaf in ("q_proj", "k_proj", "v_proj"):  # one of them sets the global scale that training gave the others
         report = mx.export(source, folder / leaf, exclude=f"*.{leaf}", format="nvfp4", file_size=1)
@@ -111,7 +115,12 @@ def export_every_source(folder):
 
     partly = mixture()
     partly.model.layers[0].self_attn.q_proj.requires_grad_(False)
-    decoded = mx.export_weights(under_zero(partly, frozen="nvfp4"), format="nvfp4", experts="nvfp4").report.decoded
+    source = under_zero(partly, frozen="nvfp4")
+    with pytest.warns(UserWarning, match="casts the others to it too"):
+        decoded = mx.export_weights(source, format="nvfp4", experts="nvfp4").report.decoded
+    with pytest.warns(UserWarning, match="a second time, to 8 bits"):
+        name, entries = "model.layers.0.self_attn.o_proj.weight", dict(mx.export_weights(source, format="mxfp8"))
+    assert (oracle.raw(entries[name]) == oracle.quantize(masters[name], "square", mx.SQUARE)[0]).all()
     assert len(decoded) == 3 and all("another global scale" in reason for reason in decoded.values())
 
 

@@ -131,3 +131,11 @@ def test_ties_are_searched_for_once_in_a_step(recipe):
 def test_a_replica_that_does_not_use_a_weight_moves_its_ties_too():
     first, second = run_ranks(2, replicas_agree, mx.MXFP4)
     assert torch.equal(first, second) and not torch.equal(first, tied_weights()["1.weight"])
+
+
+def test_spreading_four_bits_without_a_recipe_warns():
+    with pytest.warns(UserWarning, match="had four bits, and were spread for training in MXFP8"):
+        mx.spread_masters(nn.Sequential(Drifting("0.weight", cast(weights()["0.weight"], mx.NVFP4))))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        mx.spread_masters(nn.Sequential(Drifting("0.weight", cast(weights()["0.weight"]))))
