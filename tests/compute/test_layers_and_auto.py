@@ -243,7 +243,8 @@ def test_what_auto_leaves_to_torch_and_what_it_refuses(monkeypatch):
     with torch.autocast("cpu", torch.float16):
         assert torch.equal(model(x), plain(x))
     assert torch.equal(model(AsyncCollectiveTensor(x.detach())), model(x))
-    assert torch.equal(torch.fx.symbolic_trace(model)(x[:2]), torch.jit.script(plain)(x[:2]))
+    scripted = torch.jit.script(plain) if hasattr(torch.jit, "script") else plain  # torch 2.16 has none
+    assert torch.equal(torch.fx.symbolic_trace(model)(x[:2]), scripted(x[:2]))
     with pytest.raises(RuntimeError, match='is_grads_batched=True, use compute="decoded"'):
         torch.autograd.grad(model(x), x, randn(2, 20, 64), is_grads_batched=True)
     with pytest.raises(RuntimeError, match=r"only MXFP8 bytes.*frozen"):

@@ -65,9 +65,10 @@ def test_a_gate_and_its_derivatives_with_the_routers_weights(device, gate):
     hidden[0, :4], hidden[5], pairs = 1.5, torch.nan, torch.tensor([4, 0, 5, 2, 1, -1], dtype=torch.int32)
     exact, limit = hidden[:5].double().requires_grad_(), gate.limit or 1e9
     first, up = (exact[:, ::2], exact[:, 1::2]) if gate.is_interleaved else exact.chunk(2, 1)
-    first = first.clamp(max=limit)
+    # On the limit the gradient passes, as that of `clamp` does in torch 2.13 but not in 2.16.
+    first, up = first.where(first <= limit, limit), up.where(up.abs() <= limit, up.detach().clamp(-limit, limit))
     inner = gate.sharpness * first if gate.function == "silu" else (8 / np.pi) ** 0.5 * (first + 0.044715 * first**3)
-    product = first / (1 + (-inner).exp()) * (up.clamp(-limit, limit) + gate.offset)
+    product = first / (1 + (-inner).exp()) * (up + gate.offset)
     slopes = torch.autograd.grad(product, exact, grad[:5].double())[0]
     for given, expected in ((None, product), (grad.to(device), slopes)):
         arguments = hidden.to(device), given, gate.name, pairs.to(device), weights.to(device, torch.float32)

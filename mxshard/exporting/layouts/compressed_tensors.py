@@ -13,12 +13,12 @@ class CompressedLayout(Layout):
 
     Attributes:
         compression: compressed-tensors' name for the layout.
-        scheme: What the config says of a weight, beside its blocks.
+        scheme: The config's `num_bits`, `strategy` and `scale_dtype`.
     """
 
     version = 1
     compression: ClassVar[str] = "mxfp8-quantized"
-    scheme: ClassVar[dict[str, Any]] = {"num_bits": 8, "strategy": "group", "scale_dtype": "torch.uint8"}
+    scheme: ClassVar[tuple[int, str, str]] = 8, "group", "torch.uint8"
     why_experts_are_decoded: ClassVar[str | None] = (
         'transformers cannot load experts in this format; "fp8-block" and "mxfp8" hold them'
     )
@@ -45,7 +45,15 @@ class CompressedLayout(Layout):
 
     @classmethod
     def _group(cls, target: str, casts_activations: bool) -> dict[str, Any]:
-        weights = cls.scheme | {"type": "float", "group_size": cls.block[1], "symmetric": True, "dynamic": False}
+        bits, strategy, scale_dtype = cls.scheme
+        blocks = {
+            "num_bits": bits,
+            "type": "float",
+            "strategy": strategy,
+            "group_size": cls.block[1],
+            "symmetric": True,
+        }
+        weights = blocks | {"dynamic": False, "scale_dtype": scale_dtype}
         activations = weights | {"dynamic": True} if casts_activations else None
         return {"targets": [target], "format": cls.compression, "weights": weights, "input_activations": activations}
 

@@ -5,8 +5,6 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
-
 from torch import Tensor
 
 from mxshard.exporting.layouts.compressed_tensors import CompressedLayout
@@ -20,7 +18,7 @@ class MXFP4Layout(CompressedLayout):
     default_recipe = MXFP4
     suffixes = "_packed", "_scale"
     compression = "mxfp4-pack-quantized"
-    scheme: ClassVar[dict[str, Any]] = {"num_bits": 4, "strategy": "group", "scale_dtype": "torch.uint8"}
+    scheme = 4, "group", "torch.uint8"
     why_experts_are_decoded = None
 
     def encode(self, plane: Plane, changed: Tensor) -> tuple[Tensor, ...]:

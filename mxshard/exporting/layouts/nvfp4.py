@@ -6,8 +6,6 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
-
 from torch import Tensor
 
 from mxshard.exporting.layouts.compressed_tensors import CompressedLayout
@@ -22,7 +20,7 @@ class NVFP4Layout(CompressedLayout):
     block = NVFP4.format.block
     suffixes = "_packed", "_scale", "_global_scale"
     compression = "nvfp4-pack-quantized"
-    scheme: ClassVar[dict[str, Any]] = {"num_bits": 4, "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    scheme = 4, "tensor_group", "torch.float8_e4m3fn"
     why_activations_stay = "NVFP4 activations need global scales from a calibration"
     why_experts_are_decoded = (
         'transformers would load NVFP4 experts without their global scales; experts="nvfp4" stores them for engines, '
