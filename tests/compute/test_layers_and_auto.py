@@ -247,7 +247,7 @@ def test_what_auto_leaves_to_torch_and_what_it_refuses(monkeypatch):
     assert torch.equal(torch.fx.symbolic_trace(model)(x[:2]), scripted(x[:2]))
     with pytest.raises(RuntimeError, match='is_grads_batched=True, use compute="decoded"'):
         torch.autograd.grad(model(x), x, randn(2, 20, 64), is_grads_batched=True)
-    with pytest.raises(RuntimeError, match=r"only MXFP8 bytes.*frozen"):
+    with pytest.raises(RuntimeError, match=r"only quantized bytes.*frozen"):
         zero_model(plain[1].requires_grad_(False), plain[0], compute="auto", frozen="mxfp8")[0][0].weight.data_ptr()
 
 
