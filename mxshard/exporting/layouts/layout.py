@@ -70,7 +70,7 @@ class Layout(abc.ABC):
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
         """Of the entries of one weight."""
-        format, (rows, cols) = self.recipe.format, shape
+        format, rows, cols = self.recipe.format, math.prod(shape[:-1]), shape[-1]
         scales = rows * cols // math.prod(self.block) * self.scale_bytes
         return rows * format.row_bytes(cols) + scales + 4 * format.has_global_scale
 
