@@ -77,8 +77,7 @@ def measured_steps() -> Iterator[Steps]:
     for name in ("1B", "8B"):
         trace = _built_in(fp8_steps.MODELS[name], 16384, 4096)
         yield Steps("`launch/llama.py`", f"fp8-steps: {name}", trace, Workload(1), _read("fp8-steps")[name])
-    if (MEASURED / "whole-models-held-out.json").exists():
-        yield from whole_model_steps("whole-models-held-out", whole_models.HELD_OUT, "`whole_models --held-out`")
+    yield from whole_model_steps("whole-models-held-out", whole_models.HELD_OUT, "More kinds of job, on an H200")
     yield from whole_model_steps("whole-models-slower-host", whole_models.MODELS, "A slower host")
     trace = Trace(build(transformers.Qwen3Config(**host_bound.QWEN3_1_7B)), 1024, 1024)
     for ranks in (8, 64):
