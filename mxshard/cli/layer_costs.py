@@ -82,7 +82,8 @@ def layers_of(trace: Trace, compute: str) -> list[Layer]:
             layer.frozen += elements
             layer.frozen_cast += elements * (name not in skipped)
 
-    nodes = _fp8_nodes(trace, compute, skipped)
+    # As on Hopper, whatever this machine has.
+    nodes = _fp8_nodes(trace, Plan(Policy(compute=compute), weights, skipped, "fp8"))
     products: dict[Stack, list[Call]] = defaultdict(list)  # of each FP8 node
     for call in trace.calls:
         layer = layer_at(call.stack)
@@ -100,9 +101,8 @@ def layers_of(trace: Trace, compute: str) -> list[Layer]:
     return list(layers.values())
 
 
-def _fp8_nodes(trace: Trace, compute: str, skipped: dict[str, str]) -> set[nn.Module]:
-    """The linear layers, gated MLPs and blocks of experts that run in FP8 on Hopper, whatever this machine has."""
-    plan = Plan(Policy(compute=compute), weights_of(trace.model), skipped, "fp8")
+def _fp8_nodes(trace: Trace, plan: Plan) -> set[nn.Module]:
+    """The linear layers, gated MLPs and blocks of experts that the plan runs in FP8, with the traced tokens."""
     plan.attach()
     nodes = {
         module

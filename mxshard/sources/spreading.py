@@ -47,11 +47,8 @@ def spread_masters(
         check_int("seed", seed, 0)
         return _cast_masters(view, recipe)
 
-    spread, had_four_bits, trained = (
-        [],
-        False,
-        {name for name, param, _ in weights_of(view.model) if param.requires_grad},
-    )
+    spread, had_four_bits = [], False
+    trained = {name for name, param, _ in weights_of(view.model) if param.requires_grad}
     chosen = view.together(
         check_and_choose, lambda chosen: {"seed": seed, "the trained weights": [*filter(trained.__contains__, chosen)]}
     )
@@ -152,10 +149,8 @@ def _edges_of(codes: Tensor, element: torch.dtype) -> tuple[Tensor, Tensor]:
 def _interval(x: Tensor, plane: Plane, recipe: Recipe) -> tuple[Tensor, Tensor]:
     """The magnitudes between which each element keeps its code, and its block keeps its scale."""
     byte, largest = _byte_of_each(plane), recipe.format.largest
-    (low, high), scale = (
-        _edges_of(_code_of_each(plane), recipe.element),
-        reference.scale_values(byte, plane.global_scale),
-    )
+    low, high = _edges_of(_code_of_each(plane), recipe.element)
+    scale = reference.scale_values(byte, plane.global_scale)
     if plane.global_scale is not None:
         least_amax, most_amax = (largest * edge / plane.global_scale for edge in _edges_of(byte, E4M3))
         sets_the_scale = high == largest
