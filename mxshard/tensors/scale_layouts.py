@@ -14,10 +14,10 @@ from mxshard.formats.format import ROW_BLOCK
 from mxshard.runtime.dispatch import operator
 
 
-def repeat_square(grid: Tensor, orientation: str, length: int) -> Tensor:
-    """A grid of square blocks as that of the 1×32 blocks of `length` rows, or the 32×1 blocks of as many columns."""
+def repeat_square(grid: Tensor, orientation: str, length: int, side: int = ROW_BLOCK) -> Tensor:
+    """A grid of square blocks as that of the rowwise blocks of `length` rows, or the colwise of as many columns."""
     axis = -2 if orientation == "rowwise" else -1
-    return grid.repeat_interleave(ROW_BLOCK, axis).narrow(axis, 0, length)
+    return grid.repeat_interleave(side, axis).narrow(axis, 0, length)
 
 
 def _pad_grid(grid: Tensor, plane: str) -> Tensor:

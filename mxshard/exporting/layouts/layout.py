@@ -12,6 +12,7 @@ from torch import Tensor
 from mxshard.formats.format import ROW_BLOCK
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.tensors.planes import Plane
+from mxshard.tensors.scale_layouts import repeat_square
 
 DEFAULT_FORMAT = "compressed-tensors"
 EXPERTS = "decoded", "mxfp8", "nvfp4", "mxfp4"
@@ -86,7 +87,7 @@ class Layout(abc.ABC):
 def scales_of_each_row(plane: Plane) -> Tensor:
     """As bytes. Those of square blocks are repeated."""
     scales, height = plane.bytes()[1], plane.format.block[0]
-    return scales if height == 1 else scales.repeat_interleave(height, -2)[..., : plane.shape[-2], :]
+    return scales if height == 1 else repeat_square(scales, "rowwise", plane.shape[-2], height)
 
 
 def why_the_recipe_does_not_fit(recipe: Recipe) -> str | None:
