@@ -6,6 +6,7 @@ python -m benchmarks.estimates --output docs/results --page docs/estimator.md
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -54,12 +55,19 @@ def _read(name: str) -> Row:
     return json.loads((MEASURED / f"{name}.json").read_text())
 
 
+@functools.cache
+def _traces(name: str) -> dict[int, Trace]:
+    """Of one of the whole models, by the number of tokens."""
+    case = (whole_models.MODELS | whole_models.HELD_OUT)[name]
+    model = build(case.config(), case.lora)
+    return {tokens: Trace(model, tokens, whole_models.SEQUENCE) for tokens in case.tokens}
+
+
 def whole_model_steps(file: str, cases: dict[str, Case], group: str) -> Iterator[Steps]:
     for name, measured in _read(file).items():
         if case := cases.get(name):
-            model, workload = build(case.config(), case.lora), Workload(1, checkpointing=case.checkpointing)
-            for tokens in case.tokens:
-                trace = Trace(model, tokens, whole_models.SEQUENCE)
+            workload = Workload(1, checkpointing=case.checkpointing)
+            for tokens, trace in _traces(name).items():
                 yield Steps(group, f"{file}: {name}, {tokens}", trace, workload, measured[f"{tokens} tokens"])
 
 
@@ -83,11 +91,9 @@ def measured_steps() -> Iterator[Steps]:
     for ranks in (8, 64):
         name = f"one rank of {ranks}"
         yield Steps("One rank of many", f"host-bound: {name}", trace, Workload(ranks), _read("host-bound")[name])
+    trace = _built_in(training.FOUR_LAYERS, 256, 256)
     for ranks in (2, 3):
-        rows, trace = (
-            _read(f"training-{ranks}")["FSDP2, four TinyLlama layers"],
-            _built_in(training.FOUR_LAYERS, 256, 256),
-        )
+        rows = _read(f"training-{ranks}")["FSDP2, four TinyLlama layers"]
         yield Steps("Over a socket", f"training-{ranks}", trace, Workload(ranks), rows)
     for task, lora in ("full", None), ("lora", 16):
         trace = Trace(build(Case("Llama", (2048, 8192, 4, 32, 256), ()).config(), lora), 512, 512)

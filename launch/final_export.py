@@ -39,10 +39,8 @@ def check(args: argparse.Namespace, model: LanguageModel) -> None:
     if args.model is not None:
         members = members_of(model.module)
         tensors, modules = {name: each.tensor for name, each in members.items()}, dict(model.module.named_modules())
-        architecture, cast = (
-            architecture_of(model.module, members, format),
-            choose_tensors(tensors, None, (), modules).cast,
-        )
+        architecture = architecture_of(model.module, members, format)
+        cast = choose_tensors(tensors, None, (), modules).cast
         packed = {name for route in architecture.routes if not route.obstacle for name in route.inputs if name in cast}
         check_loadable(architecture, format, packed, not args.dynamic_activations)
 

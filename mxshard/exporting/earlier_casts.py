@@ -12,7 +12,7 @@ from torch import Tensor
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.tensors.reference import e2m1_level
 from mxshard.weights.masters import Master, MasterView, local_part
-from mxshard.weights.starting_points import RUN, SAMPLES, is_in_four_bits, sample_of, step_of
+from mxshard.weights.starting_points import RUN, SAMPLES, is_in_four_bits, sample_of_runs, step_of
 
 _MOST_WEIGHTS = 1024  # of a model, that are examined for an update which would be lost
 _MOST_CROWDING = 0.075  # the mean cosine of the places; about half the share of an update that is lost
@@ -55,7 +55,7 @@ def quantized_before(masters: Mapping[str, Master], recipe: Recipe, view: Master
 def _samples(masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Runs of each master's magnitudes on this rank, in FP32 on the CPU, after one wait for the device."""
     parts = [local_part(master).detach().reshape(-1) for master in masters.values()]
-    parts = [sample_of(part[: len(part) // RUN * RUN], RUN).to(parts[0].device, torch.float32) for part in parts]
+    parts = [sample_of_runs(part).to(parts[0].device, torch.float32) for part in parts]
     samples = torch.cat(parts).abs().cpu().split([len(part) for part in parts]) if parts else ()
     return dict(zip(masters, samples, strict=True))
 

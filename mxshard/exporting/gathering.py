@@ -139,7 +139,8 @@ class _CastPart:
         self, pieces: Mapping[str, Master], recipe: Recipe, amax: Mapping[str, Tensor], comm: Comm, device: torch.device
     ) -> None:
         self._names, self._recipe = list(pieces), recipe
-        self._amax = [amax[name].view(-1) for name in pieces if name in amax]
+        # A weight may share its global scale with one that lies elsewhere.
+        self._amax = torch.cat([amax[name].view(-1) for name in pieces]) if recipe.format.has_global_scale else None
         bounds = np.stack([each.cut.bounds for each in pieces.values() if each.cut], 1)
         self._cuts = Cuts([each.shape for each in pieces.values()], bounds[:-1], bounds[1:])
         self._packing = data, scales, self.size = pack_tightly(self._cuts, recipe.formats, True, slice(None))
@@ -150,14 +151,7 @@ class _CastPart:
         self._pipeline = Pipeline(self._cuts, own, recipe, "seams", comm, device, layouts)
 
     def pack(self, packet: Tensor) -> None:
-        pipeline = self._pipeline
-        if self._amax:  # a weight may share its global scale with one that lies elsewhere
-            pipeline.measure_seams(self._masters, packet)
-            pipeline.comm.max(agreed := pipeline.exchange.buffer)
-            agreed[: self._cuts.slot_count] = torch.cat(self._amax).view(torch.int32)
-            pipeline.cast_with_seams(self._masters, packet, agreed, may_be_stale=False)
-        else:
-            pipeline.cast(self._masters, packet)
+        self._pipeline.cast(self._masters, packet, amax=self._amax)
         self._masters = []  # those of an offloaded model are copies
 
     def unpack(self, packets: Tensor, packet_size: int) -> dict[str, Plane]:

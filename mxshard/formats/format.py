@@ -66,6 +66,14 @@ class Format(NamedTuple):
     def code_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return (*shape[:-1], self.row_bytes(shape[-1]))
 
+    def leaves_half_a_byte(self, cols: Ints) -> Ints:
+        """Whether that many elements of a row end in the middle of a byte."""
+        return self.has_four_bits & (cols % 2 == 1)
+
+    def value_shape(self, code_shape: Sequence[int], has_odd_cols: bool) -> tuple[int, ...]:
+        """The inverse of `code_shape`, given whether a row `leaves_half_a_byte`."""
+        return (*code_shape[:-1], 2 * code_shape[-1] - int(has_odd_cols)) if self.has_four_bits else tuple(code_shape)
+
     def code_range(self, start: Ints, stop: Ints, cols: Ints) -> tuple[Ints, Ints]:
         """The bytes that hold elements [start, stop) of a flattened tensor. Its neighbours may share the outer two."""
         if not self.has_four_bits:

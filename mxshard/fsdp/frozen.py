@@ -36,7 +36,8 @@ class FrozenShards:
         cast = GroupCast(group, params, packing, recipe, comm)
         if len(cast.agreed):
             exchange_seams([cast])
-        cast.cast(packet := torch.zeros(packing.size, dtype=torch.uint8, device=group.device))
+        packet = torch.zeros(packing.size, dtype=torch.uint8, device=group.device)
+        cast.cast(packet, may_be_stale=False)
         if any(param.offloaded for param in params.values()):
             packet = torch.empty_like(packet, device="cpu", pin_memory=packet.is_cuda).copy_(packet)
         self._packet = packet
@@ -96,9 +97,7 @@ def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, mast
                 chunks.dim, min(rank * chunks.length, chunks.shape[chunks.dim]), shape[chunks.dim]
             )
         global_scale = global_scale.clone(memory_format=torch.contiguous_format)
-    encoding = Encoding(
-        format, True, rows_above, is_shard=True, has_odd_cols=format.has_four_bits and shape[-1] % 2 == 1
-    )
+    encoding = Encoding(format, True, rows_above, is_shard=True, has_odd_cols=format.leaves_half_a_byte(shape[-1]))
     return ByteBacked(codes, scales, encoding, master.dtype, global_scale=global_scale)
 
 

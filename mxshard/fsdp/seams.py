@@ -44,7 +44,7 @@ class GroupCast:
         self._checksums: Tensor | None = None  # of the masters at the exchange
         self._exchanged: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None
 
-    def cast(self, packet: Tensor, *, may_be_stale: bool = False) -> None:
+    def cast(self, packet: Tensor, *, may_be_stale: bool) -> None:
         """`may_be_stale` if the masters may have changed since the exchange."""
         if self._exchanged is not None:
             stream, event = self._exchanged
@@ -59,7 +59,8 @@ class GroupCast:
         """Of each part of each master, under the last exchange."""
         if self.comm.size == 1:  # this replica may not have gathered them
             exchange_seams([self])
-        self.cast(packet := torch.zeros(self._packing.size, dtype=torch.uint8, device=self.group.device))
+        packet = torch.zeros(self._packing.size, dtype=torch.uint8, device=self.group.device)
+        self.cast(packet, may_be_stale=False)
         pieces = (self._pipeline.piece_of(part, packet) for part in itertools.count())
         places = zip(self.params, self._packing.places, strict=True)
         return {name: list(itertools.islice(pieces, place.chunks.parts)) for name, place in places}

@@ -48,7 +48,7 @@ class Assembly:
         first, end = format.code_range(starts, stops, stack.cols)
         sources, targets = packets + packing.data, self._data_at[:, None] + first
         # Where a cut splits a byte, each rank leaves the other's half zero. The high halves are added afterwards.
-        splits = (starts % stack.cols % 2 == 1) & format.has_four_bits
+        splits = format.leaves_half_a_byte(starts % stack.cols)
         self._copy_data = copier(Runs.of(sources + splits, targets + splits, end - first - splits), device)
         self._high_halves = None
         if splits.any():
@@ -80,11 +80,9 @@ class Assembly:
             for planes, shape, start, first, global_scale in zip(
                 weights, self._shapes, data_at.tolist(), scales_at.tolist(), global_scales, strict=True
             ):
-                codes, grid = (
-                    view_at(data, start, format.code_shape(shape)),
-                    view_at(scales, first, format.scale_shape(shape)),
-                )
-                has_odd_cols = format.has_four_bits and shape[-1] % 2 == 1
+                codes = view_at(data, start, format.code_shape(shape))
+                grid = view_at(scales, first, format.scale_shape(shape))
+                has_odd_cols = format.leaves_half_a_byte(shape[-1])
                 planes[format.kind] = Plane(codes, grid, format.kind, global_scale, has_odd_cols)
         return [MXTensor(**planes) for planes in weights]
 

@@ -150,8 +150,13 @@ class Pipeline:
         self._watch = MasterWatch(masters) if on_device else None
         return masters
 
-    def cast(self, masters: Sequence[Tensor], packet: Tensor, first_pass: FirstPass | None = None) -> None:
-        """Collective. If a master is invalid or `first_pass` raises, this rank raises and no other is left waiting."""
+    def cast(
+        self, masters: Sequence[Tensor], packet: Tensor, first_pass: FirstPass | None = None, amax: Tensor | None = None
+    ) -> None:
+        """Collective. If a master is invalid or `first_pass` raises, this rank raises and no other is left waiting.
+
+        For NVFP4, `amax` replaces each matrix's own in its global scale.
+        """
         with profiled("cast"):
             try:
                 masters = self.bind(masters)
@@ -159,7 +164,10 @@ class Pipeline:
             except Exception:
                 self._join_exchange_without_casting()
                 raise
-            self._run(packet, first_stages or self._stages)
+            if self._has_global_scales:
+                self._exchange_and_then_cast(packet, first_stages or self._stages, amax)
+            else:
+                self._exchange_while_casting(packet, first_stages or self._stages)
 
     def measure_seams(self, masters: Sequence[Tensor], scratch: Tensor) -> bool:
         """The first half of a cast whose exchange the caller makes: leaves this rank's scales in `exchange.buffer`.
@@ -178,9 +186,7 @@ class Pipeline:
             self.exchange.send(scratch)
         return True
 
-    def cast_with_seams(
-        self, masters: Sequence[Tensor], packet: Tensor, agreed: Tensor, *, may_be_stale: bool = True
-    ) -> None:
+    def cast_with_seams(self, masters: Sequence[Tensor], packet: Tensor, agreed: Tensor, *, may_be_stale: bool) -> None:
         """The second half, given the maximum of all ranks' scales. It may be repeated, and makes no collective.
 
         The packet's first byte is its status. If a master is invalid, the packet is all NaN and this raises.
@@ -222,14 +228,17 @@ class Pipeline:
         self._stages.run(Stage.FUSED, packet, packet, amax)
         self._stages.run(Stage.APPLY, packet, packet, amax)
 
-    def _run(self, packet: Tensor, first_stages: Stages) -> None:
+    def _exchange_and_then_cast(self, packet: Tensor, first_stages: Stages, given_amax: Tensor | None) -> None:
+        """No block has its scale before the global scales are known, so nothing hides the exchange."""
+        self._measure_amax(first_stages, packet, amax := self.exchange.buffer)
+        with profiled("exchange"):
+            self.comm.max(amax)
+        if given_amax is not None:
+            amax[: self.plan.slot_count] = given_amax.view(torch.int32)
+        self._cast_under_amax(packet, amax)
+
+    def _exchange_while_casting(self, packet: Tensor, first_stages: Stages) -> None:
         exchange = self.exchange
-        if self._has_global_scales:  # nothing can be cast before the exchange, and so nothing hides it
-            self._measure_amax(first_stages, packet, exchange.buffer)
-            with profiled("exchange"):
-                self.comm.max(exchange.buffer)
-            self._cast_under_amax(packet, exchange.buffer)
-            return
         scales = exchange.scales(packet)
 
         def cast_interiors() -> None:

@@ -20,7 +20,7 @@ from mxshard.tensors import reference
 from mxshard.tensors.planes import Plane, quantize
 from mxshard.weights.amax import amax_of_each
 from mxshard.weights.masters import Master, MasterView
-from mxshard.weights.starting_points import RUN, is_in_four_bits, sample_of, was_quantized
+from mxshard.weights.starting_points import is_in_four_bits, sample_of, sample_of_runs, was_quantized
 
 _SPREAD_AT_ONCE = 1 << 22
 
@@ -64,8 +64,8 @@ def spread_masters(
             whole = master.gather(view.device)
             if _is_quantized(whole, its_recipe, amax.get(name)):
                 if recipe is None and master.policy is None:
-                    flat = whole.view(-1)[: whole.numel() // RUN * RUN]
-                    had_four_bits |= bool(flat.any()) and is_in_four_bits(sample_of(flat, RUN).float().abs())
+                    runs = sample_of_runs(whole).float().abs()
+                    had_four_bits |= bool(runs.any()) and is_in_four_bits(runs)
                 _spread(whole, its_recipe, amax.get(name), zlib.crc32(f"{seed} {name}".encode()))
                 master.store(whole)
                 spread.append(name)

@@ -39,7 +39,7 @@ class Plane:
         cls, codes: Tensor, scale_bytes: Tensor, format: Format, global_scale: Tensor | None = None, cols: int = 0
     ) -> Plane:
         """A plane that views two uint8 tensors. Four bits need `cols` if that is odd."""
-        has_odd_cols = format.has_four_bits and bool(cols % 2)
+        has_odd_cols = bool(format.leaves_half_a_byte(cols))
         return cls(codes.view(format.element), scale_bytes.view(format.scale), format.kind, global_scale, has_odd_cols)
 
     @property
@@ -49,9 +49,7 @@ class Plane:
     @property
     def shape(self) -> torch.Size:
         """Of the tensor that was quantized."""
-        if self.data.dtype != E2M1:
-            return self.data.shape
-        return torch.Size([*self.data.shape[:-1], 2 * self.data.shape[-1] - int(self.has_odd_cols)])
+        return torch.Size(self.format.value_shape(self.data.shape, self.has_odd_cols))
 
     def bytes(self) -> tuple[Tensor, Tensor]:
         """`data` and `scales`, viewed as uint8."""

@@ -43,9 +43,7 @@ class Encoding(NamedTuple):
 
     def shape_of(self, codes: Tensor) -> tuple[int, ...]:
         """Of the values."""
-        if self.format.has_four_bits:
-            return (*codes.shape[:-1], 2 * codes.shape[-1] - self.has_odd_cols)
-        return tuple(codes.shape)
+        return self.format.value_shape(codes.shape, self.has_odd_cols)
 
 
 class Geometry(NamedTuple):

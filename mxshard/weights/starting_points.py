@@ -97,9 +97,18 @@ def is_in_four_bits(runs: Tensor) -> bool:
     return bool((mantissas.diff().count_nonzero(1) <= 6).all())
 
 
-def sample_of(master: Tensor, *run: int) -> Tensor:
-    """A view of at most `SAMPLES` elements, or runs of them. The stride is odd, so that they come from many columns."""
-    parts = master.detach().view(-1, *run)
+def sample_of(master: Tensor) -> Tensor:
+    """A view of at most `SAMPLES` elements."""
+    return _some_of(master.detach().view(-1))
+
+
+def sample_of_runs(master: Tensor) -> Tensor:
+    """A view of at most `SAMPLES` whole runs."""
+    return _some_of(master.detach().view(-1)[: master.numel() // RUN * RUN].view(-1, RUN))
+
+
+def _some_of(parts: Tensor) -> Tensor:
+    """The stride is odd, so that they come from many columns."""
     return parts[:: max(len(parts) // SAMPLES - 1, 0) | 1][:SAMPLES]
 
 

@@ -35,7 +35,7 @@ def packets_of(ranks, packing):
     agreed = torch.stack([rank.pipeline.exchange.buffer for rank in ranks]).amax(0)
     packets = agreed.new_full((len(ranks), packing.size + 128), 0xFF, dtype=torch.uint8)
     for rank, packet in zip(ranks, packets, strict=True):
-        rank.pipeline.cast_with_seams(rank.masters, packet, agreed)
+        rank.pipeline.cast_with_seams(rank.masters, packet, agreed, may_be_stale=True)
     return packets
 
 
