@@ -13,7 +13,6 @@ from torch import Tensor
 from mxshard.cli.export_options import layout_options
 from mxshard.cli.weight_batches import groups_in, quantized_bytes
 from mxshard.exporting.contents import Contents
-from mxshard.exporting.earlier_casts import check_that_no_update_rounds_back
 from mxshard.exporting.folder_writer import FILE_SIZE, FolderWriter, check_destination
 from mxshard.exporting.models.checkpoint_model import CheckpointModel
 from mxshard.formats.recipe import Recipe
@@ -22,6 +21,7 @@ from mxshard.storage.checkpoint import Checkpoint
 from mxshard.storage.checkpoint_files import WHOLE_FILE
 from mxshard.storage.quantized_file import is_cast, load_quantized, save_quantized, scratch_beside
 from mxshard.tensors.planes import MXTensor
+from mxshard.weights.earlier_casts import check_that_no_update_rounds_back
 
 
 class FileOutput:

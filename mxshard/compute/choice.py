@@ -19,6 +19,7 @@ from mxshard.policy.options import Policy, has_fp8_gemm
 from mxshard.policy.report import Report
 from mxshard.policy.selection import Use, Weight
 from mxshard.tensors.gemm import has_mxfp8_gemm
+from mxshard.weights.earlier_casts import note_on_rounding_again
 
 SHORTEST_SIDE = 1024  # below it, casting the activations costs far more than the faster product saves
 _SHORTER_IN_A_STACK = 8  # fusing a block of experts saves passes over its rows, whatever its sides
@@ -86,6 +87,8 @@ class Plan:
             for name, _, uses in cast
             if name in formats and formats[name].kind == "rowwise" and _is_inputs_first(uses)
         ]
+        in_four_bits = {name: param for name, param, _ in cast if name in formats}
+        self._rounded_again = note_on_rounding_again(in_four_bits, policy.frozen_recipe)
         self.decoded: dict[str, str] = {}
         self._bindings: dict[nn.Module, Binding] = {}
         self._tokens: dict[str, int | None] = {}  # the fewest, for a weight in its own layer
@@ -146,6 +149,8 @@ class Plan:
                 "lie along the outputs. An export stores them decoded, and a base that had four bits along the inputs "
                 'is rounded again. For such a base, as gpt-oss is, use frozen="mxfp8".'
             )
+        if self._rounded_again:
+            notes.append(self._rounded_again)
         own: dict[str, Any] = {"cast": dict(self.cast), "skipped": dict(self.skipped), "decoded": dict(self.decoded)}
         own |= dict.fromkeys(["mxfp8_bytes", "bf16_bytes", "exchange_bytes"], 0)
         paths = {name: self._path_of(name) for name in self.fp8}

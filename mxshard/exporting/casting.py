@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from mxshard.exporting import merging
-from mxshard.exporting.earlier_casts import quantized_before
 from mxshard.exporting.gathering import Finish, start_bucket
 from mxshard.exporting.live_model import LiveModel, four_bit_recipe_of
 from mxshard.policy.selection import weights_of
 from mxshard.tensors.planes import Plane, quantize
 from mxshard.weights.amax import amax_of_each
+from mxshard.weights.earlier_casts import quantized_before
 from mxshard.weights.masters import Master, MasterView
 
 

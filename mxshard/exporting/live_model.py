@@ -11,7 +11,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from mxshard.exporting.earlier_casts import check_that_no_update_rounds_back
 from mxshard.exporting.layouts import LAYOUTS
 from mxshard.exporting.models.architecture import Member, members_of
 from mxshard.exporting.models.peft_models import Adapter, without_adapters
@@ -22,6 +21,7 @@ from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.selection import Select, choose, weights_of
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
+from mxshard.weights.earlier_casts import check_that_no_update_rounds_back
 from mxshard.weights.masters import FlatCut, Master, MasterView, local_part
 
 

@@ -19,11 +19,13 @@ _FUSED = {
         "ab": r"\bin_proj_[ab]",
     }.items()
 }
+_ORIGINAL_BLOCK = re.compile(r"\.original_module\.(?!weight$)")
 
 
 def fused_layer_of(name: str) -> str | None:
     """A name that a weight has in common with those that it is fused with."""
-    name = ".".join(unwrapped_path(name))
+    # PEFT's `modules_to_save` keeps the original of a block beside the copy that trains. Each is fused within itself.
+    name = ".".join(unwrapped_path(_ORIGINAL_BLOCK.sub(".<original>.", name)))
     return next((part.sub(f"<{layer}>", name) for layer, part in _FUSED.items() if part.search(name)), None)
 
 

@@ -91,10 +91,10 @@ def was_quantized(sample: Ints) -> bool:
     return len(values) >= max(SAMPLES // 4, 4 * mantissas) and len(np.unique(values)) >= 10
 
 
-def is_in_four_bits(runs: Tensor) -> bool:
-    """For the magnitudes of runs of `RUN` elements. A block has two mantissas, and a run touches at most three."""
+def is_in_four_bits(runs: Tensor, blocks: int = 3) -> bool:
+    """For the magnitudes of runs of `RUN` elements, which touch at most `blocks`. Each has two mantissas, and zero."""
     mantissas = runs.frexp().mantissa.sort().values
-    return bool((mantissas.diff().count_nonzero(1) <= 6).all())
+    return bool((mantissas.diff().count_nonzero(1) <= 2 * blocks).all())
 
 
 def sample_of(master: Tensor) -> Tensor:

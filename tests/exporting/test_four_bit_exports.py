@@ -197,6 +197,45 @@ def test_a_reloaded_model_trains_again(tmp_path):
     assert_same_entries(read_folder(tmp_path / "again"), expected_in_four_bits(masters, mx.NVFP4))
 
 
+@pytest.mark.parametrize("earlier", ["NVFP4", "NVFP4_SQUARE", "MXFP4", "SQUARE"])
+def test_four_bits_that_another_recipe_would_round_again_are_warned_of(earlier):
+    def loaded():
+        model = small_model("llama")
+        for param in map(model.get_parameter, block_matrices(model)):
+            param.data = mx.quantize(param.data, getattr(mx, earlier)).dequantize(torch.bfloat16)
+        return with_frozen_base(model.bfloat16())
+
+    for name in ("NVFP4", "NVFP4_SQUARE", "MXFP4"):
+        recipe, format = getattr(mx, name), name[:5].lower()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            mx.export_weights(loaded(), format=format, recipe=recipe)
+            under_zero(loaded(), recipe=recipe, frozen=format)
+        fixes = [each for each in caught if f"pass recipe=mxshard.{earlier}, " in str(each.message)]
+        assert len(fixes) == len(caught) == (0 if earlier in (name, "SQUARE") else 2)
+
+
+def test_a_folder_with_experts_in_nvfp4_is_declared_to_be_for_engines(tmp_path):
+    with pytest.warns(UserWarning, match="transformers loads NVFP4 experts wrongly"):
+        assert not mx.export(small_model("moe"), tmp_path / "out", format="nvfp4", experts="nvfp4").decoded
+
+
+def test_a_saved_copy_of_a_block_does_not_share_global_scales_with_its_original():
+    peft = pytest.importorskip("peft")
+    model = small_model("llama")
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"]))
+    optimizer = under_zero(model, recipe=mx.NVFP4)
+    block = model.base_model.model.model.layers[0].mlp
+    for layer in ("gate_proj", "up_proj"):  # so the model without its adapter is an exact reference
+        copies = (each.get_submodule(layer).weight for each in (block.original_module, block.modules_to_save.default))
+        assert torch.equal(*copies)
+    masters = optimizer.full_state_dict()
+    saved = {name.replace(".modules_to_save.default", ""): x for name, x in masters.items() if "to_save" in name}
+    saved = {name.removeprefix("base_model.model."): x for name, x in saved.items()}
+    entries, expected = dict(mx.export_weights(optimizer, format="nvfp4")), expected_in_four_bits(saved, mx.NVFP4)
+    assert_same_entries({name: entries[name] for name in expected}, expected)
+
+
 @each_format
 def test_a_model_that_is_still_packed_is_refused(format, tmp_path):
     import transformers

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import warnings
 
+import four_bit_models
 import oracle
 import pytest
 import torch
@@ -193,11 +194,26 @@ def check_refusals():
             enable(engine)
 
 
+def check_four_bits():
+    from mxshard.integrations.deepspeed import enable
+
+    for recipe in (mx.NVFP4, mx.MXFP4):
+        handle = enable(engine := engine_of({}, four_bit_models.build()), recipe=recipe)
+        before = masters_of(engine)
+        engine.backward(engine(four_bit_models.inputs(dist.get_rank(), torch.bfloat16)).square().mean())
+        engine.step()
+        masters = {name: each for name, each in masters_of(engine).items() if name in handle.report().cast}
+        assert len(masters) == 14 and not any(torch.equal(before[name], masters[name]) for name in masters)
+        expected = four_bit_models.decoded(masters, recipe, torch.bfloat16)
+        assert_same_weights({name: engine.module.get_parameter(name) for name in masters}, expected)
+
+
 def train_in_every_way(folder):
     set_up(folder)
     for index, (settings, recipe) in enumerate(SET_UPS):
         check_training_and_resuming(settings, recipe, f"checkpoint-{index}")
     check_the_handle()
+    check_four_bits()
     check_refusals()
 
 

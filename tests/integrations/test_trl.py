@@ -151,6 +151,17 @@ def check_a_frozen_reference_beside_adapters():
     assert_starts_at_its_reference(trainer, "rewards/chosen")
 
 
+def check_four_bits():
+    for options, lora in ({"recipe": mx.NVFP4}, False), ({"frozen": "nvfp4"}, True):
+        trainer, callback = trainer_of("DPO", pretrained(), options, lora=lora)
+        trainer.train()
+        assert list(callback.handle.report().formats.values()) == ["NVFP4"] * 14
+        assert_starts_at_its_reference(trainer, "rewards/chosen")
+    trainer, _ = trainer_of("DPO", pretrained(), {"frozen": "nvfp4"}, lora=True, reference=pretrained())
+    with pytest.raises(ValueError, match="leave ref_model out"):
+        trainer.train()
+
+
 def check_a_synchronized_reference():
     settings = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 1.0}
     model = pretrained()
@@ -188,6 +199,7 @@ def train_in_every_way(folder, longer_checks):
     check_the_example()
     check_evaluation_and_a_second_train()
     check_a_frozen_reference_beside_adapters()
+    check_four_bits()
     check_a_synchronized_reference()
     check_refusals()
     if longer_checks:

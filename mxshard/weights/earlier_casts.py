@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+import warnings
 import zlib
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE, Recipe
 from mxshard.tensors.reference import e2m1_level
 from mxshard.weights.masters import Master, MasterView, local_part
 from mxshard.weights.starting_points import RUN, SAMPLES, is_in_four_bits, sample_of_runs, step_of
 
 _MOST_WEIGHTS = 1024  # of a model, that are examined for an update which would be lost
 _MOST_CROWDING = 0.075  # the mean cosine of the places; about half the share of an update that is lost
+_MOST_STRAYS = 0.01  # the share of a rowwise NVFP4 weight's values that a subnormal scale may put between E2M1's
+_FOUR_BIT_RECIPES = {"NVFP4": NVFP4, "NVFP4_SQUARE": NVFP4_SQUARE, "MXFP4": MXFP4}
 
 
 def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Recipe) -> None:
@@ -25,6 +28,8 @@ def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Reci
     """
     names = sorted(masters, key=lambda name: zlib.crc32(name.encode()))[:_MOST_WEIGHTS]
     samples = _samples({name: masters[name] for name in names})
+    if note := _note_on_another_recipe(samples, recipe):
+        warnings.warn(note, stacklevel=1)
     in_fp8 = {name: _places_in_fp8(runs, recipe) for name, runs in samples.items()}
     # Few values may lie anywhere, as the 8 of FP8 do under a scale that is no power of two. BF16 has 16 places.
     moved = {name: places for name, places in in_fp8.items() if len(places.unique()) >= 12}
@@ -39,6 +44,12 @@ def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Reci
             "mxshard.spread_masters before it. Or serve this model in BF16. "
             "If training saw the cast of these weights, export its source, or give the cast --accept-rounding."
         )
+
+
+def note_on_rounding_again(weights: Mapping[str, Tensor], recipe: Recipe) -> str | None:
+    """For weights that were loaded from four bits, if `recipe` is another of four bits. It communicates nothing."""
+    loaded = {name: each for name, each in weights.items() if not each.is_meta}
+    return _note_on_another_recipe(_samples(loaded), recipe)
 
 
 def quantized_before(masters: Mapping[str, Master], recipe: Recipe, view: MasterView) -> set[str]:
@@ -58,6 +69,27 @@ def _samples(masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     parts = [sample_of_runs(part).to(parts[0].device, torch.float32) for part in parts]
     samples = torch.cat(parts).abs().cpu().split([len(part) for part in parts]) if parts else ()
     return dict(zip(masters, samples, strict=True))
+
+
+def _note_on_another_recipe(samples: Mapping[str, Tensor], recipe: Recipe) -> str | None:
+    for name, runs in samples.items() if recipe.format.has_four_bits else ():
+        earlier = _four_bit_recipe_behind(runs)
+        if earlier and (format := _FOUR_BIT_RECIPES[earlier].format) != recipe.format:
+            return (
+                f"{name} holds the values of a cast with mxshard.{earlier}, which this cast to four bits rounds again. "
+                f'To keep them, pass recipe=mxshard.{earlier}, and "{format.name.lower()}" as any frozen or format.'
+            )
+    return None
+
+
+def _four_bit_recipe_behind(runs: Tensor) -> str | None:
+    """The name of that which gave these values. It is None too if the runs straddle blocks, or have too few values."""
+    if not is_in_four_bits(runs, blocks=1) or len(runs.unique()) < 8:
+        return None
+    if not _places_in_fp8(runs, SQUARE).any():
+        return "MXFP4"
+    places = _places_in_four_bits(runs)  # in a tile, most rows lack the largest value, and so miss the whole numbers
+    return "NVFP4_SQUARE" if ((places - places.round()).abs() > 0.1).float().mean() > _MOST_STRAYS else "NVFP4"
 
 
 def _places_in_fp8(runs: Tensor, recipe: Recipe) -> Tensor:
