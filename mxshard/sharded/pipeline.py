@@ -95,6 +95,11 @@ class _StreamOverlap:
                 self._joined.wait(main)
 
 
+def _one_after_the_other(long: Callable[[], None], chain: Callable[[], None]) -> None:
+    chain()
+    long()
+
+
 class Pipeline:
     """Casts this rank's masters into a packet, which the caller owns.
 
@@ -131,9 +136,12 @@ class Pipeline:
             else TorchStages(plan, self.offsets, recipe)
         )
         self._watch: MasterWatch | None = None
-        has_interior = any((stop > start).any() for start, stop in plan.interior)
-        overlaps = device.type == "cuda" and has_interior and self.exchange.buffer.numel()
-        self._overlap = _StreamOverlap(device) if overlaps else None
+        has_interior, has_edges = (
+            any((stop > start).any() for start, stop in ranges) for ranges in (plan.interior, plan.edges)
+        )
+        has_work_to_hide = has_edges if self._has_global_scales else self.exchange.buffer.numel()
+        overlaps = device.type == "cuda" and has_interior and has_work_to_hide
+        self._overlap = _StreamOverlap(device) if overlaps else _one_after_the_other
 
     def bind(self, masters: Sequence[Tensor]) -> Sequence[Tensor]:
         """Points the stages at the masters. The caller keeps the result alive until they have run."""
@@ -217,16 +225,15 @@ class Pipeline:
         part = next(self.offsets.parts_of(self.plan, weight, packet, self.exchange.scales(packet)))
         return CastPiece(self.plan.stack.pick(weight), int(self.plan.start[weight]), part)
 
-    @staticmethod
-    def _measure_amax(stages: Stages, packet: Tensor, amax: Tensor) -> None:
+    def _measure_amax(self, stages: Stages, packet: Tensor, amax: Tensor) -> None:
         amax.zero_()
-        stages.run(Stage.MEASURE, packet, packet, amax)
-        stages.run(Stage.SCAN, packet, packet, amax)
+        outputs = packet, packet, amax
+        self._overlap(lambda: stages.run(Stage.SCAN, *outputs), lambda: stages.run(Stage.MEASURE, *outputs))
 
     def _cast_under_amax(self, packet: Tensor, amax: Tensor) -> None:
         fill_global_scales(amax, global_scales_in(packet, self.plan.slot_count))
-        self._stages.run(Stage.FUSED, packet, packet, amax)
-        self._stages.run(Stage.APPLY, packet, packet, amax)
+        stages, outputs = self._stages, (packet, packet, amax)
+        self._overlap(lambda: stages.run(Stage.FUSED, *outputs), lambda: stages.run(Stage.APPLY, *outputs))
 
     def _exchange_and_then_cast(self, packet: Tensor, first_stages: Stages, given_amax: Tensor | None) -> None:
         """No block has its scale before the global scales are known, so nothing hides the exchange."""
@@ -253,12 +260,10 @@ class Pipeline:
                 exchange.receive(packet)
             self._stages.run(Stage.APPLY, packet, scales)
 
-        if self._overlap is not None:
-            self._overlap(cast_interiors, cast_edges)
-            return
         if exchange.buffer.numel():
-            cast_edges()
-        cast_interiors()
+            self._overlap(cast_interiors, cast_edges)
+        else:
+            cast_interiors()
 
     def _join_exchange_without_casting(self) -> None:
         """Sends the scale of NaN, so the blocks that other ranks share with this one decode to NaN."""

@@ -118,6 +118,8 @@ class Plan:
         if exchange == "seams":
             self.seams = [find_seams(cuts, rank, format.block) for format in formats]
             head, tail = np.any([seams.length for seams in self.seams], axis=0)
+            # The last tile of an unaligned shard needs a slower kernel, which the head has launched already.
+            tail |= head & (self.start % 16 != 0)
             first = np.where(head, np.minimum(self.stack.band_around(self.start)[1], self.stop), self.start)
             last = np.where(tail, np.maximum(self.stack.band_around(self.stop - 1)[0], first), self.stop)
         self.interior = [(first, last)]
