@@ -39,13 +39,16 @@ def step_of(recipe: Recipe) -> int:
 
 
 def move_off_ties(master: Tensor, sample: Ints, recipe: Recipe, pieces: Sequence[CastPiece] = ()) -> None:
-    """Moves each tie by just under half a step of the dtype that `sample` came from, to the side that it rounds to.
+    """Moves each tie to the side that it rounds to, by a part of a step of the dtype that `sample` came from.
 
-    So neither the cast nor the 16-bit value changes, and a tie is as far from flipping as in 16-bit training.
-    Four bits need `pieces`: the cast of each of the equal parts of the master.
+    So neither the cast nor the 16-bit value changes. In FP8 the part is a quarter: from a half, the cast would lose
+    more of a small update than 16-bit training does, and from an eighth it would move further than the masters.
+    Four bits take a half, since a tie between scales changes a whole block. They need `pieces`: the cast of each of the
+    equal parts of the master.
     """
     is_fp16 = (sample[sample & _BELOW_FP16 == 0] & _BELOW_BF16).any()
-    distance = (_BELOW_FP16 if is_fp16 else _BELOW_BF16) // 2
+    # The distance is odd, so that a moved tie no longer looks loaded.
+    distance = (_BELOW_FP16 if is_fp16 else _BELOW_BF16) // (2 if recipe.format.has_four_bits else 4)
     # Through `.data`, since a backward pass that is under way may have saved the master, as for a penalty on it.
     flat = master.data.view(-1)
     if recipe.format.has_four_bits:

@@ -273,7 +273,7 @@ def check_a_start_from_bf16():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "state_dict.. holds decoded")
         copy.deepcopy(engine.module).state_dict()  # as for a reference model; the handle stays behind
-    with pytest.warns(UserWarning, match=r"decoded MXFP8 weights, not the masters.*uncast_weights"):
+    with pytest.warns(UserWarning, match=r"decoded weights, not the masters.*uncast_weights"):
         return engine.module.state_dict()
 
 

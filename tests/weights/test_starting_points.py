@@ -146,6 +146,17 @@ def test_moving_ties_keeps_the_bytes_and_the_values_of_every_16_bit_number(recip
         oracle.assert_same_bits(moved.to(dtype), start.to(dtype))
 
 
+@pytest.mark.parametrize("drift", [1e-6, 1e-5, 3e-5, 1e-4])
+def test_the_cast_follows_a_drift_as_far_as_bf16_does_and_no_further_than_the_masters(drift):
+    generator = torch.Generator().manual_seed(0)
+    start, direction = (torch.randn(2048, 1024, generator=generator) for _ in range(2))
+    start = (0.02 * start).bfloat16().float()
+    move_off_ties(moved := start.clone(), start[0].view(torch.int32).numpy(), mx.SQUARE)
+    ours = ((cast(moved + drift * direction) - cast(start)) * direction).mean() / drift
+    in_bf16 = (((start + drift * direction).bfloat16() - start) * direction).mean() / drift
+    assert 0.98 * in_bf16 < ours < 1.02
+
+
 def test_the_documented_cure_for_a_shard_caster():
     master, recipe = weights()["0.weight"], mx.Recipe(("square",), round_through=torch.bfloat16)
     caster = mx.ShardCaster([mx.Shard(master.view(-1), master.shape)], recipe)
