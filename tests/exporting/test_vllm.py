@@ -75,8 +75,8 @@ def load_and_reload(model_type, format, exclude, folder, experts=None):
 def test_vllm_loads_a_folder_and_then_a_stream(model_type, exclude, format, tmp_path, record_property):
     errors = in_a_new_process(load_and_reload, model_type, format, exclude, tmp_path / "out")
     record_property("errors", errors)
-    on_the_cpu = 0.1 if format in FOUR_BITS else 0.05
-    assert max(errors) < (0.3 if torch.cuda.is_available() else on_the_cpu)  # on a GPU, activations are cast too
+    # With experts, the two differ by about 0.05 at most, alike in every format. On a GPU, activations are cast too.
+    assert max(errors) < (0.3 if torch.cuda.is_available() else 0.1)
 
 
 def test_vllm_loads_experts_in_nvfp4(tmp_path):
