@@ -6,7 +6,6 @@ python -m benchmarks.estimates --output docs/results --page docs/estimator.md
 from __future__ import annotations
 
 import argparse
-import functools
 import json
 import re
 from collections.abc import Iterator
@@ -55,20 +54,21 @@ def _read(name: str) -> Row:
     return json.loads((MEASURED / f"{name}.json").read_text())
 
 
-@functools.cache
-def _traces(name: str) -> dict[int, Trace]:
-    """Of one of the whole models, by the number of tokens."""
-    case = (whole_models.MODELS | whole_models.HELD_OUT)[name]
-    model = build(case.config(), case.lora)
-    return {tokens: Trace(model, tokens, whole_models.SEQUENCE) for tokens in case.tokens}
+Jobs = dict[tuple[str, int], tuple[Trace, Workload]]  # by the model's name and the tokens
 
 
-def whole_model_steps(file: str, cases: dict[str, Case], group: str) -> Iterator[Steps]:
-    for name, measured in _read(file).items():
-        if case := cases.get(name):
-            workload = Workload(1, checkpointing=case.checkpointing)
-            for tokens, trace in _traces(name).items():
-                yield Steps(group, f"{file}: {name}, {tokens}", trace, workload, measured[f"{tokens} tokens"])
+def jobs_of(cases: dict[str, Case]) -> Jobs:
+    jobs: Jobs = {}
+    for name, case in cases.items():
+        model, workload = build(case.config(), case.lora), Workload(1, checkpointing=case.checkpointing)
+        jobs |= {(name, tokens): (Trace(model, tokens, whole_models.SEQUENCE), workload) for tokens in case.tokens}
+    return jobs
+
+
+def whole_model_steps(file: str, jobs: Jobs, group: str) -> Iterator[Steps]:
+    measured = _read(file)
+    for (name, tokens), job in jobs.items():
+        yield Steps(group, f"{file}: {name}, {tokens}", *job, measured[name][f"{tokens} tokens"])
 
 
 def _built_in(config: LlamaConfig, tokens: int, sequence: int) -> Trace:
@@ -78,15 +78,17 @@ def _built_in(config: LlamaConfig, tokens: int, sequence: int) -> Trace:
 
 
 def measured_steps() -> Iterator[Steps]:
-    qwen3 = {name: case for name, case in whole_models.MODELS.items() if name.startswith("Qwen3")}
-    others = {name: case for name, case in whole_models.MODELS.items() if name not in qwen3}
+    qwen3 = jobs_of({name: case for name, case in whole_models.MODELS.items() if name.startswith("Qwen3")})
+    others = jobs_of({name: case for name, case in whole_models.MODELS.items() if not name.startswith("Qwen3")})
     yield from whole_model_steps("whole-models", qwen3, "Qwen3, **fitted**")
     yield from whole_model_steps("whole-models", others, "Llama, Phi-4")
     for name in ("1B", "8B"):
         trace = _built_in(fp8_steps.MODELS[name], 16384, 4096)
         yield Steps("`launch/llama.py`", f"fp8-steps: {name}", trace, Workload(1), _read("fp8-steps")[name])
-    yield from whole_model_steps("whole-models-held-out", whole_models.HELD_OUT, "More kinds of job, on an H200")
-    yield from whole_model_steps("whole-models-slower-host", whole_models.MODELS, "A slower host")
+    yield from whole_model_steps(
+        "whole-models-held-out", jobs_of(whole_models.HELD_OUT), "More kinds of job, on an H200"
+    )
+    yield from whole_model_steps("whole-models-slower-host", qwen3 | others, "A slower host")
     trace = Trace(build(transformers.Qwen3Config(**host_bound.QWEN3_1_7B)), 1024, 1024)
     for ranks in (8, 64):
         name = f"one rank of {ranks}"

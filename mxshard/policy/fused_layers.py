@@ -25,8 +25,8 @@ _ORIGINAL_BLOCK = re.compile(r"\.original_module\.(?!weight$)")
 def fused_layer_of(name: str) -> str | None:
     """A name that a weight has in common with those that it is fused with."""
     # PEFT's `modules_to_save` keeps the original of a block beside the copy that trains. Each is fused within itself.
-    name = ".".join(unwrapped_path(_ORIGINAL_BLOCK.sub(".<original>.", name)))
-    return next((part.sub(f"<{layer}>", name) for layer, part in _FUSED.items() if part.search(name)), None)
+    mark, name = "original " if _ORIGINAL_BLOCK.search(name) else "", ".".join(unwrapped_path(name))
+    return next((mark + part.sub(f"<{layer}>", name) for layer, part in _FUSED.items() if part.search(name)), None)
 
 
 def scale_groups(shapes: Mapping[str, Sequence[int]], recipe: Recipe | None) -> dict[str, str]:

@@ -103,7 +103,7 @@ def find_seams(cuts: Cuts, rank: int, block: Block) -> Seams:
 class Plan:
     """Splits each of a rank's shards in three: head, interior and tail.
 
-    The interior holds no seam and is cast in one pass. Head and tail are the bands that do: they are measured,
+    The interior holds no seam and is cast in one pass. Head and tail are the bands that may: they are measured,
     their scales exchanged, and then cast. With `exchange="grids"` the whole shard is head.
     """
 

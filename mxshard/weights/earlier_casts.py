@@ -74,10 +74,12 @@ def _samples(masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _note_on_another_recipe(samples: Mapping[str, Tensor], recipe: Recipe) -> str | None:
     for name, runs in samples.items() if recipe.format.has_four_bits else ():
         earlier = _four_bit_recipe_behind(runs)
-        if earlier and (format := _FOUR_BIT_RECIPES[earlier].format) != recipe.format:
+        if earlier is None or (format := _FOUR_BIT_RECIPES[earlier].format) == recipe.format:
+            continue
+        if format.has_global_scale or recipe.format.has_global_scale:  # a sample does not show the tiles of MXFP4
             return (
-                f"{name} holds the values of a cast with mxshard.{earlier}, which this cast to four bits rounds again. "
-                f'To keep them, pass recipe=mxshard.{earlier}, and "{format.name.lower()}" as any frozen or format.'
+                f"{name} holds the values of a cast with mxshard.{earlier}, which this cast to four bits rounds again; "
+                f'pass recipe=mxshard.{earlier}, and "{format.name.lower()}" as any frozen or format'
             )
     return None
 

@@ -70,10 +70,12 @@ def test_four_bits_past_2_to_the_31():
 
 def steady_state():
     rank, world = dist.get_rank(), dist.get_world_size()
-    for exchange in ("seams", "grids"):
-        weights = [samples.weight(shape) for shape in [(100, 256), (2, 33, 50)]]
+    both = mx.Recipe()
+    for recipe, exchange in (both, "seams"), (both, "grids"), (mx.NVFP4, "seams"), (mx.NVFP4_SQUARE, "seams"):
+        make = samples.weight if recipe == both else samples.normal_weight
+        weights = [make(shape, torch.float32, 0) for shape in [(400, 256), (2, 33, 50)]]
         shards = [samples.shard_of(w, *samples.even_interval(w.numel(), rank, world), "cuda") for w in weights]
-        caster = mx.ShardCaster(shards, exchange=exchange)
+        caster = mx.ShardCaster(shards, recipe, exchange=exchange)
         caster.cast()
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
         torch.cuda.set_sync_debug_mode("error")
@@ -89,11 +91,11 @@ def steady_state():
             with torch.cuda.stream(side):
                 torch.cuda._sleep(50_000_000)  # a kernel on any other stream would read the old masters
                 for shard, whole in zip(shards, weights, strict=True):
-                    shard.master.mul_(1.5)
-                    whole.mul_(1.5)
+                    shard.master.mul_(-1.5)
+                    whole.mul_(-1.5)
                 run()
                 for result, whole in zip(caster.gather(), weights, strict=True):
-                    oracle.assert_exact(result, whole, mx.Recipe())
+                    oracle.assert_exact(result, whole, recipe)
 
 
 @pytest.mark.parametrize("world", [1, 3])
