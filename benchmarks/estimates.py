@@ -80,14 +80,13 @@ def _built_in(config: LlamaConfig, tokens: int, sequence: int) -> Trace:
 def measured_steps() -> Iterator[Steps]:
     qwen3 = jobs_of({name: case for name, case in whole_models.MODELS.items() if name.startswith("Qwen3")})
     others = jobs_of({name: case for name, case in whole_models.MODELS.items() if not name.startswith("Qwen3")})
-    yield from whole_model_steps("whole-models", qwen3, "Qwen3, **fitted**")
-    yield from whole_model_steps("whole-models", others, "Llama, Phi-4")
+    yield from whole_model_steps("whole-models-fitted", qwen3, "Qwen3, **fitted**")
+    yield from whole_model_steps("whole-models-fitted", others, "Llama, Phi-4")
     for name in ("1B", "8B"):
         trace = _built_in(fp8_steps.MODELS[name], 16384, 4096)
         yield Steps("`launch/llama.py`", f"fp8-steps: {name}", trace, Workload(1), _read("fp8-steps")[name])
-    yield from whole_model_steps(
-        "whole-models-held-out", jobs_of(whole_models.HELD_OUT), "More kinds of job, on an H200"
-    )
+    yield from whole_model_steps("whole-models-held-out", jobs_of(whole_models.HELD_OUT), "More kinds of job")
+    yield from whole_model_steps("whole-models", qwen3 | others, "Another host")
     yield from whole_model_steps("whole-models-slower-host", qwen3 | others, "A slower host")
     trace = Trace(build(transformers.Qwen3Config(**host_bound.QWEN3_1_7B)), 1024, 1024)
     for ranks in (8, 64):

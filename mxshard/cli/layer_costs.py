@@ -16,7 +16,7 @@ from mxshard.policy.selection import choose, weights_of
 
 MEMORY = 2.8e12  # bytes a second
 # Operations a second, and the bytes a second of eager kernels, with a backward pass at twice the forward's bytes.
-# These are fitted to the Qwen3 rows of docs/results/whole-models.json, with BF16's rate held at 750e12.
+# These are fitted to the Qwen3 rows of docs/results/whole-models-fitted.json, with BF16's rate held at 750e12.
 _BF16_GEMM, _FP8_GEMM, _ATTENTION, _ELEMENTWISE = 750e12, 1410e12, 400e12, 2.2e12
 # Bytes for an element of an FP8 operand: its cast in either pass, and its transposition for the weight's gradient.
 _CAST, _TRANSPOSITION = 3, 2

@@ -13,7 +13,7 @@ _MXFP8_BYTES, _MXFP8_GRADIENT_BYTES = (
 )
 _NVFP4_BYTES = NVFP4.format.nbytes((1024, 1024)) / 1024**2
 _FROZEN_BYTES = {"masters": 2, "mxfp8": _MXFP8_BYTES, "nvfp4": _NVFP4_BYTES}
-# Fitted to the Qwen3 rows of docs/results/whole-models.json: fused AdamW's time for a master, in bytes, and the
+# Fitted to the Qwen3 rows of docs/results/whole-models-fitted.json: fused AdamW's time for a master, in bytes, and the
 # host's for both passes of an operator. mxshard shortens that, and each FP8 node adds the time of some operators.
 _OPTIMIZER_BYTES, _HOST_FOR_A_CALL, _HOST_WITH_MXSHARD, _CALLS_FOR_A_NODE = 41, 72e-6, 0.88, 3.1
 _HOST_WITH_GRADIENTS, _HOST_WITH_CHECKPOINTING = 1.05, 1.5  # assumed
