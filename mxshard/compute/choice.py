@@ -88,7 +88,8 @@ class Plan:
             if name in formats and formats[name].kind == "rowwise" and _is_inputs_first(uses)
         ]
         in_four_bits = {name: param for name, param, _ in cast if name in formats}
-        self._rounded_again = note_on_rounding_again(in_four_bits, policy.frozen_recipe)
+        others = [weight.name for weight in weights if weight.name not in formats]
+        self._rounded_again = note_on_rounding_again(in_four_bits, policy.frozen_recipe, others)
         self.decoded: dict[str, str] = {}
         self._bindings: dict[nn.Module, Binding] = {}
         self._tokens: dict[str, int | None] = {}  # the fewest, for a weight in its own layer

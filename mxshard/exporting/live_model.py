@@ -79,9 +79,8 @@ def read_source(
             four_bits, format, bool(adapters), not all(four_bit_recipe_of(masters[name]) for name in cast)
         )
     recipe = _forward_recipe([*in_four_bits, *filter(None, trained)], recipe, format)
-    check_that_no_update_rounds_back(
-        {name: masters[name].values for name in cast if _is_new(masters[name], recipe)}, recipe
-    )
+    new = {name: masters[name].values for name in cast if _is_new(masters[name], recipe)}
+    check_that_no_update_rounds_back(new, recipe, [name for name in masters if name not in new])
     return LiveModel(root, members, masters, cast, recipe, adapters, stepped, four_bits)
 
 

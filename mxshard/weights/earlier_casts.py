@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE, Recipe
+from mxshard.policy.fused_layers import fused_layer_of, scale_groups
 from mxshard.tensors.reference import e2m1_level
 from mxshard.weights.masters import Master, MasterView, local_part
 from mxshard.weights.starting_points import RUN, SAMPLES, is_in_four_bits, sample_of_runs, step_of
@@ -18,17 +19,20 @@ from mxshard.weights.starting_points import RUN, SAMPLES, is_in_four_bits, sampl
 _MOST_WEIGHTS = 1024  # of a model, that are examined for an update which would be lost
 _MOST_CROWDING = 0.075  # the mean cosine of the places; about half the share of an update that is lost
 _MOST_STRAYS = 0.01  # the share of a rowwise NVFP4 weight's values that a subnormal scale may put between E2M1's
+_MOST_MANTISSAS = 16  # of NVFP4 under one global scale: E4M3's eight, times E2M1's two
 _FOUR_BIT_RECIPES = {"NVFP4": NVFP4, "NVFP4_SQUARE": NVFP4_SQUARE, "MXFP4": MXFP4}
 
 
-def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Recipe) -> None:
+def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Recipe, others: Iterable[str]) -> None:
     """Refuses weights that crowd around quantized values without being on them. Those would round back.
 
-    In four bits, an update to FP8 values fares no better: it flips all those that are ties.
+    In four bits, an update to FP8 values fares no better: it flips all those that are ties. `others` names the
+    model's weights that this cast leaves out.
     """
     names = sorted(masters, key=lambda name: zlib.crc32(name.encode()))[:_MOST_WEIGHTS]
-    samples = _samples({name: masters[name] for name in names})
-    if note := _note_on_another_recipe(samples, recipe):
+    examined = {name: masters[name] for name in names}
+    samples = _samples(examined)
+    if note := _note_on_rounding_again(examined, samples, recipe, others):
         warnings.warn(note, stacklevel=1)
     in_fp8 = {name: _places_in_fp8(runs, recipe) for name, runs in samples.items()}
     # Few values may lie anywhere, as the 8 of FP8 do under a scale that is no power of two. BF16 has 16 places.
@@ -46,10 +50,10 @@ def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Reci
         )
 
 
-def note_on_rounding_again(weights: Mapping[str, Tensor], recipe: Recipe) -> str | None:
-    """For weights that were loaded from four bits, if `recipe` is another of four bits. It communicates nothing."""
+def note_on_rounding_again(weights: Mapping[str, Tensor], recipe: Recipe, others: Iterable[str]) -> str | None:
+    """For weights that were loaded from four bits, if this cast to four bits changes them. It communicates nothing."""
     loaded = {name: each for name, each in weights.items() if not each.is_meta}
-    return _note_on_another_recipe(_samples(loaded), recipe)
+    return _note_on_rounding_again(loaded, _samples(loaded), recipe, others)
 
 
 def quantized_before(masters: Mapping[str, Master], recipe: Recipe, view: MasterView) -> set[str]:
@@ -71,15 +75,41 @@ def _samples(masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return dict(zip(masters, samples, strict=True))
 
 
-def _note_on_another_recipe(samples: Mapping[str, Tensor], recipe: Recipe) -> str | None:
+def _note_on_rounding_again(
+    weights: Mapping[str, Tensor], samples: Mapping[str, Tensor], recipe: Recipe, others: Iterable[str]
+) -> str | None:
+    in_this_format = {}
     for name, runs in samples.items() if recipe.format.has_four_bits else ():
-        earlier = _four_bit_recipe_behind(runs)
-        if earlier is None or (format := _FOUR_BIT_RECIPES[earlier].format) == recipe.format:
+        if (earlier := _four_bit_recipe_behind(runs)) is None:
             continue
-        if format.has_global_scale or recipe.format.has_global_scale:  # a sample does not show the tiles of MXFP4
+        if (format := _FOUR_BIT_RECIPES[earlier].format) == recipe.format:
+            in_this_format[name] = local_part(weights[name])
+        elif format.has_global_scale or recipe.format.has_global_scale:  # a sample does not show the tiles of MXFP4
             return (
                 f"{name} holds the values of a cast with mxshard.{earlier}, which this cast to four bits rounds again; "
                 f'pass recipe=mxshard.{earlier}, and "{format.name.lower()}" as any frozen or format'
+            )
+    return _note_on_other_global_scales(in_this_format, recipe, others) if recipe.format.has_global_scale else None
+
+
+def _note_on_other_global_scales(parts: Mapping[str, Tensor], recipe: Recipe, others: Iterable[str]) -> str | None:
+    """For this rank's parts of weights with NVFP4's values. A stack's first matrix stands for the rest."""
+    groups = scale_groups({name: part.shape for name, part in parts.items()}, recipe)
+    left_out = {fused_layer_of(name): name for name in others}
+    matrices = {name: part[(0,) * (part.dim() - 2)] for name, part in parts.items() if part.dim() > 1}
+    mantissas: dict[str, set[float]] = {}
+    for name, runs in _samples(matrices).items():
+        if (group := groups.get(name, name)) in left_out:
+            return (
+                f"{name} holds NVFP4 values, and is cast without {left_out[group]}, with which it shares a global "
+                "scale, so it may be rounded again; cast both or neither"
+            )
+        whole = runs[runs >= torch.finfo(torch.float16).tiny]  # smaller ones may have lost bits in a checkpoint
+        mantissas.setdefault(group, set()).update(whole.frexp().mantissa.tolist())
+        if len(mantissas[group]) > _MOST_MANTISSAS:
+            return (
+                f"{name} is in a layer that holds NVFP4 values under several global scales. Engines fuse it, so this "
+                "cast gives it one, and rounds it again; to keep the values, exclude the weights of such layers"
             )
     return None
 

@@ -6,6 +6,7 @@ import math
 import warnings
 
 import oracle
+import oracle_four_bits
 import pytest
 import torch
 from exported import (
@@ -197,22 +198,55 @@ def test_a_reloaded_model_trains_again(tmp_path):
     assert_same_entries(read_folder(tmp_path / "again"), expected_in_four_bits(masters, mx.NVFP4))
 
 
+def loaded_from(recipe, kind="llama", dtype=torch.bfloat16, apart=None):
+    """A frozen base with the values of a cast. Those that end in `apart` were cast alone, a stack in two halves."""
+    model = small_model(kind)
+    masters, cast = model.state_dict(), block_matrices(model)
+    if recipe.format.has_four_bits:
+        values = in_four_bits(masters, cast, recipe, dtype)
+    else:
+        values = masters | {name: oracle.round_trip(masters[name], "square", recipe, dtype) for name in cast}
+    for name in cast if apart else ():
+        if name.endswith(apart):
+            parts = masters[name].chunk(masters[name].dim() - 1, dim=-2)
+            values[name] = torch.cat([oracle_four_bits.round_trip(part, recipe, dtype) for part in parts], dim=-2)
+    model.load_state_dict(values)
+    return with_frozen_base(model.to(dtype))
+
+
+def warnings_of_casting(model, recipe, **options):
+    """Those of an export, and of holding the model as a frozen base."""
+    format = recipe.format.name.lower()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "Of the cast weights")
+        mx.export_weights(model, format=format, recipe=recipe, **options)
+        under_zero(copy.deepcopy(model), recipe=recipe, frozen=format, **options)
+    return [str(each.message) for each in caught]
+
+
 @pytest.mark.parametrize("earlier", ["NVFP4", "NVFP4_SQUARE", "MXFP4", "SQUARE"])
 def test_four_bits_that_another_recipe_would_round_again_are_warned_of(earlier):
-    def loaded():
-        model = small_model("llama")
-        for param in map(model.get_parameter, block_matrices(model)):
-            param.data = mx.quantize(param.data, getattr(mx, earlier)).dequantize(torch.bfloat16)
-        return with_frozen_base(model.bfloat16())
-
     for name in ("NVFP4", "NVFP4_SQUARE", "MXFP4"):
-        recipe, format = getattr(mx, name), name[:5].lower()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            mx.export_weights(loaded(), format=format, recipe=recipe)
-            under_zero(loaded(), recipe=recipe, frozen=format)
-        fixes = [each for each in caught if f"pass recipe=mxshard.{earlier}, " in str(each.message)]
-        assert len(fixes) == len(caught) == (0 if earlier in (name, "SQUARE") else 2)
+        caught = warnings_of_casting(loaded_from(getattr(mx, earlier)), getattr(mx, name))
+        assert len(caught) == (0 if earlier in (name, "SQUARE") else 2)
+        assert all(f"pass recipe=mxshard.{earlier}, " in each for each in caught)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("kind, apart", [("llama", ("q_proj.weight", "k_proj.weight")), ("moe", "gate_up_proj")])
+def test_nvfp4_under_other_global_scales_is_warned_of(kind, apart, dtype):
+    assert not warnings_of_casting(loaded_from(mx.NVFP4, kind, dtype), mx.NVFP4)
+    model = loaded_from(mx.NVFP4, kind, dtype, apart)
+    caught = warnings_of_casting(model, mx.NVFP4)
+    assert len(caught) == 2 and all("under several global scales" in each for each in caught)
+    assert not warnings_of_casting(model, mx.NVFP4, exclude=["*.[qkv]_proj", "*.gate_up_proj"][kind == "moe"])
+
+
+def test_nvfp4_that_is_cast_without_the_rest_of_its_layer_is_warned_of():
+    caught = warnings_of_casting(loaded_from(mx.NVFP4), mx.NVFP4, exclude="*.q_proj")
+    assert len(caught) == 2 and all("q_proj.weight, with which it shares" in each for each in caught)
+    assert not warnings_of_casting(loaded_from(mx.MXFP4), mx.MXFP4, exclude="*.q_proj")
 
 
 def test_a_folder_with_experts_in_nvfp4_is_declared_to_be_for_engines(tmp_path):
