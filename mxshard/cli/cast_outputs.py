@@ -78,7 +78,8 @@ class FolderOutput:
         groups = groups_in(choice.cast, recipe)
         self._contents = Contents(model.architecture, dtypes, choice.cast, model.buffers, recipe, options, groups)
         if not (source.training or args.accept_rounding):
-            check_that_no_update_rounds_back(choice.cast, recipe, self._kept)
+            shapes = {name: weight.shape for name, weight in choice.cast.items()}
+            check_that_no_update_rounds_back({**self._kept, **choice.cast}, shapes, recipe)
 
     def prepare(self, cleanup: contextlib.ExitStack) -> None:
         if any(path.resolve().is_relative_to(self._folder.resolve()) for path in self._source.files):

@@ -81,15 +81,15 @@ class Plan:
         recipes = dict.fromkeys(self.cast, policy.recipe) | dict.fromkeys(self.frozen, policy.frozen_recipe)
         formats = {name: recipe.format for name, recipe in recipes.items() if recipe and recipe.format.has_four_bits}
         self._four_bit_formats = {name: format.name for name, format in formats.items()}
-        self.scale_groups = scale_groups({name: self.cast[name] for name in formats}, policy.frozen_recipe)
+        in_four_bits = {name: self.cast[name] for name in formats}
+        self.scale_groups = scale_groups(in_four_bits, policy.frozen_recipe)
         self._across_the_sum = [
             name
             for name, _, uses in cast
             if name in formats and formats[name].kind == "rowwise" and _is_inputs_first(uses)
         ]
-        in_four_bits = {name: param for name, param, _ in cast if name in formats}
-        others = [weight.name for weight in weights if weight.name not in formats]
-        self._rounded_again = note_on_rounding_again(in_four_bits, policy.frozen_recipe, others)
+        params = {weight.name: weight.param for weight in weights}
+        self._rounded_again = note_on_rounding_again(params, in_four_bits, policy.frozen_recipe)
         self.decoded: dict[str, str] = {}
         self._bindings: dict[nn.Module, Binding] = {}
         self._tokens: dict[str, int | None] = {}  # the fewest, for a weight in its own layer

@@ -79,8 +79,8 @@ def read_source(
             four_bits, format, bool(adapters), not all(four_bit_recipe_of(masters[name]) for name in cast)
         )
     recipe = _forward_recipe([*in_four_bits, *filter(None, trained)], recipe, format)
-    new = {name: masters[name].values for name in cast if _is_new(masters[name], recipe)}
-    check_that_no_update_rounds_back(new, recipe, [name for name in masters if name not in new])
+    new = {name: master.values for name, master in masters.items() if _is_new(master, recipe)}
+    check_that_no_update_rounds_back(new, {name: masters[name].shape for name in cast if name in new}, recipe)
     return LiveModel(root, members, masters, cast, recipe, adapters, stepped, four_bits)
 
 

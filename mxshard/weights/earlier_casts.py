@@ -5,35 +5,36 @@ from __future__ import annotations
 import math
 import warnings
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE, Recipe
+from mxshard.policy.default_rule import unwrapped_path
 from mxshard.policy.fused_layers import fused_layer_of, scale_groups
 from mxshard.tensors.reference import e2m1_level
 from mxshard.weights.masters import Master, MasterView, local_part
 from mxshard.weights.starting_points import RUN, SAMPLES, is_in_four_bits, sample_of_runs, step_of
 
-_MOST_WEIGHTS = 1024  # of a model, that are examined for an update which would be lost
+_MOST_WEIGHTS = 1024  # of a model, that are examined
 _MOST_CROWDING = 0.075  # the mean cosine of the places; about half the share of an update that is lost
 _MOST_STRAYS = 0.01  # the share of a rowwise NVFP4 weight's values that a subnormal scale may put between E2M1's
 _MOST_MANTISSAS = 16  # of NVFP4 under one global scale: E4M3's eight, times E2M1's two
 _FOUR_BIT_RECIPES = {"NVFP4": NVFP4, "NVFP4_SQUARE": NVFP4_SQUARE, "MXFP4": MXFP4}
 
 
-def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Recipe, others: Iterable[str]) -> None:
+def check_that_no_update_rounds_back(
+    weights: Mapping[str, Tensor], cast: Mapping[str, Sequence[int]], recipe: Recipe
+) -> None:
     """Refuses weights that crowd around quantized values without being on them. Those would round back.
 
-    In four bits, an update to FP8 values fares no better: it flips all those that are ties. `others` names the
-    model's weights that this cast leaves out.
+    In four bits, an update to FP8 values fares no better: it flips all those that are ties.
+    `weights` are all of the model's, or this rank's parts of them, and `cast` has the whole shapes of those to cast.
     """
-    names = sorted(masters, key=lambda name: zlib.crc32(name.encode()))[:_MOST_WEIGHTS]
-    examined = {name: masters[name] for name in names}
-    samples = _samples(examined)
-    if note := _note_on_rounding_again(examined, samples, recipe, others):
+    if note := note_on_rounding_again(weights, cast, recipe):
         warnings.warn(note, stacklevel=1)
+    samples = _samples({name: weights[name] for name in _some_of(cast)})
     in_fp8 = {name: _places_in_fp8(runs, recipe) for name, runs in samples.items()}
     # Few values may lie anywhere, as the 8 of FP8 do under a scale that is no power of two. BF16 has 16 places.
     moved = {name: places for name, places in in_fp8.items() if len(places.unique()) >= 12}
@@ -50,10 +51,28 @@ def check_that_no_update_rounds_back(masters: Mapping[str, Tensor], recipe: Reci
         )
 
 
-def note_on_rounding_again(weights: Mapping[str, Tensor], recipe: Recipe, others: Iterable[str]) -> str | None:
+def note_on_rounding_again(
+    weights: Mapping[str, Tensor], cast: Mapping[str, Sequence[int]], recipe: Recipe
+) -> str | None:
     """For weights that were loaded from four bits, if this cast to four bits changes them. It communicates nothing."""
-    loaded = {name: each for name, each in weights.items() if not each.is_meta}
-    return _note_on_rounding_again(loaded, _samples(loaded), recipe, others)
+    if not recipe.format.has_four_bits:
+        return None
+    loaded = {name: local_part(each) for name, each in weights.items() if not each.is_meta}
+    samples, in_nvfp4 = _samples({name: loaded[name] for name in _some_of(cast.keys() & loaded.keys())}), {}
+    for name, runs in samples.items():
+        if (earlier := _four_bit_recipe_behind(runs)) is None:
+            continue
+        format = _FOUR_BIT_RECIPES[earlier].format
+        if not (format.has_global_scale or recipe.format.has_global_scale):  # a sample does not show the tiles of MXFP4
+            continue
+        if format != recipe.format:
+            return (
+                f"{name} holds the values of a cast with mxshard.{earlier}, which this cast to four bits rounds again; "
+                f'pass recipe=mxshard.{earlier}, and "{format.name.lower()}" as any frozen or format'
+            )
+        in_nvfp4[name] = cast[name]
+    groups = scale_groups(in_nvfp4, recipe)
+    return _note_on_several_scales(loaded, in_nvfp4, groups) or _note_on_a_part_of_a_layer(loaded, cast, groups)
 
 
 def quantized_before(masters: Mapping[str, Master], recipe: Recipe, view: MasterView) -> set[str]:
@@ -67,6 +86,11 @@ def quantized_before(masters: Mapping[str, Master], recipe: Recipe, view: Master
     return masters.keys() - others
 
 
+def _some_of(names: Iterable[str]) -> list[str]:
+    """From all over the model, and with the weights of a fused layer together."""
+    return sorted(names, key=lambda name: (zlib.crc32((fused_layer_of(name) or name).encode()), name))[:_MOST_WEIGHTS]
+
+
 def _samples(masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Runs of each master's magnitudes on this rank, in FP32 on the CPU, after one wait for the device."""
     parts = [local_part(master).detach().reshape(-1) for master in masters.values()]
@@ -75,41 +99,43 @@ def _samples(masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return dict(zip(masters, samples, strict=True))
 
 
-def _note_on_rounding_again(
-    weights: Mapping[str, Tensor], samples: Mapping[str, Tensor], recipe: Recipe, others: Iterable[str]
+def _note_on_several_scales(
+    parts: Mapping[str, Tensor], in_nvfp4: Mapping[str, Sequence[int]], groups: Mapping[str, str]
 ) -> str | None:
-    in_this_format = {}
-    for name, runs in samples.items() if recipe.format.has_four_bits else ():
-        if (earlier := _four_bit_recipe_behind(runs)) is None:
-            continue
-        if (format := _FOUR_BIT_RECIPES[earlier].format) == recipe.format:
-            in_this_format[name] = local_part(weights[name])
-        elif format.has_global_scale or recipe.format.has_global_scale:  # a sample does not show the tiles of MXFP4
-            return (
-                f"{name} holds the values of a cast with mxshard.{earlier}, which this cast to four bits rounds again; "
-                f'pass recipe=mxshard.{earlier}, and "{format.name.lower()}" as any frozen or format'
-            )
-    return _note_on_other_global_scales(in_this_format, recipe, others) if recipe.format.has_global_scale else None
-
-
-def _note_on_other_global_scales(parts: Mapping[str, Tensor], recipe: Recipe, others: Iterable[str]) -> str | None:
-    """For this rank's parts of weights with NVFP4's values. A stack's first matrix stands for the rest."""
-    groups = scale_groups({name: part.shape for name, part in parts.items()}, recipe)
-    left_out = {fused_layer_of(name): name for name in others}
-    matrices = {name: part[(0,) * (part.dim() - 2)] for name, part in parts.items() if part.dim() > 1}
+    """A stack's first matrix stands for the rest. A flat piece of a stack does not show where a matrix ends."""
+    matrices = {
+        name: parts[name][(0,) * (len(shape) - 2)]
+        for name, shape in in_nvfp4.items()
+        if len(shape) in (2, parts[name].dim())
+    }
     mantissas: dict[str, set[float]] = {}
     for name, runs in _samples(matrices).items():
-        if (group := groups.get(name, name)) in left_out:
-            return (
-                f"{name} holds NVFP4 values, and is cast without {left_out[group]}, with which it shares a global "
-                "scale, so it may be rounded again; cast both or neither"
-            )
         whole = runs[runs >= torch.finfo(torch.float16).tiny]  # smaller ones may have lost bits in a checkpoint
-        mantissas.setdefault(group, set()).update(whole.frexp().mantissa.tolist())
-        if len(mantissas[group]) > _MOST_MANTISSAS:
+        of_the_layer = mantissas.setdefault(groups.get(name, name), set())
+        of_the_layer.update(whole.frexp().mantissa.tolist())
+        if len(of_the_layer) > _MOST_MANTISSAS:
             return (
-                f"{name} is in a layer that holds NVFP4 values under several global scales. Engines fuse it, so this "
-                "cast gives it one, and rounds it again; to keep the values, exclude the weights of such layers"
+                f"The fused layer of {name} holds NVFP4 values under several global scales. Engines need one, so this "
+                "cast rounds the values again; to keep them, exclude the weights of such layers"
+            )
+    return None
+
+
+def _note_on_a_part_of_a_layer(
+    parts: Mapping[str, Tensor], cast: Iterable[str], groups: Mapping[str, str]
+) -> str | None:
+    """A weight that is left out may be the one that set the global scale. PEFT's copy of a cast weight is not."""
+    members, paths = {group: name for name, group in groups.items()}, {tuple(unwrapped_path(name)) for name in cast}
+    partners = {
+        name: members[group]
+        for name in parts
+        if (group := fused_layer_of(name)) in members and tuple(unwrapped_path(name)) not in paths
+    }
+    for name, runs in _samples({name: parts[name] for name in partners}).items():
+        if _four_bit_recipe_behind(runs):
+            return (
+                f"{partners[name]} holds NVFP4 values under a global scale that it shares with {name}, so a cast "
+                "without that weight may round them again; select both or neither, and freeze both or neither"
             )
     return None
 

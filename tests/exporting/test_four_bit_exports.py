@@ -28,6 +28,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import mxshard as mx
+from mxshard.weights.earlier_casts import note_on_rounding_again
 
 pytestmark = pytest.mark.filterwarnings("ignore:Of the cast weights")
 
@@ -245,8 +246,39 @@ def test_nvfp4_under_other_global_scales_is_warned_of(kind, apart, dtype):
 
 def test_nvfp4_that_is_cast_without_the_rest_of_its_layer_is_warned_of():
     caught = warnings_of_casting(loaded_from(mx.NVFP4), mx.NVFP4, exclude="*.q_proj")
-    assert len(caught) == 2 and all("q_proj.weight, with which it shares" in each for each in caught)
+    assert len(caught) == 2 and all("q_proj.weight, so a cast without" in each for each in caught)
     assert not warnings_of_casting(loaded_from(mx.MXFP4), mx.MXFP4, exclude="*.q_proj")
+
+    model = small_model("llama")  # in which q never had four bits
+    model.load_state_dict(
+        in_four_bits(model.state_dict(), [x for x in block_matrices(model) if "q_proj" not in x], mx.NVFP4)
+    )
+    assert not warnings_of_casting(with_frozen_base(model), mx.NVFP4, exclude="*.q_proj")
+
+
+def test_a_saved_copy_of_a_layer_is_not_missed_from_its_nvfp4_base():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(
+        loaded_from(mx.NVFP4), peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["q_proj"])
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        under_zero(model, frozen="nvfp4")
+    assert not caught
+
+
+def test_several_global_scales_are_found_in_flat_masters():
+    optimizer = under_zero(loaded_from(mx.NVFP4, apart=("q_proj.weight", "k_proj.weight")))
+    with pytest.warns(UserWarning, match="under several global scales"):
+        mx.export_weights(optimizer, format="nvfp4")
+
+
+def test_several_global_scales_are_found_among_thousands_of_experts():
+    torch.manual_seed(0)
+    values = {leaf: oracle_four_bits.round_trip(torch.randn(16, 64), mx.NVFP4, torch.bfloat16) for leaf in ("w1", "w3")}
+    weights = {f"experts.{number}.{leaf}.weight": x for number in range(4200) for leaf, x in values.items()}
+    shapes = {name: x.shape for name, x in weights.items()}
+    assert "under several global scales" in note_on_rounding_again(weights, shapes, mx.NVFP4)
 
 
 def test_a_folder_with_experts_in_nvfp4_is_declared_to_be_for_engines(tmp_path):
