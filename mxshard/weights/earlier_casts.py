@@ -32,9 +32,9 @@ def check_that_no_update_rounds_back(
     In four bits, an update to FP8 values fares no better: it flips all those that are ties.
     `weights` are all of the model's, or this rank's parts of them, and `cast` has the whole shapes of those to cast.
     """
-    if note := note_on_rounding_again(weights, cast, recipe):
-        warnings.warn(note, stacklevel=1)
     samples = _samples({name: weights[name] for name in _some_of(cast)})
+    if note := _note_on_sampled_four_bits(samples, weights, cast, recipe):
+        warnings.warn(note, stacklevel=1)
     in_fp8 = {name: _places_in_fp8(runs, recipe) for name, runs in samples.items()}
     # Few values may lie anywhere, as the 8 of FP8 do under a scale that is no power of two. BF16 has 16 places.
     moved = {name: places for name, places in in_fp8.items() if len(places.unique()) >= 12}
@@ -55,24 +55,9 @@ def note_on_rounding_again(
     weights: Mapping[str, Tensor], cast: Mapping[str, Sequence[int]], recipe: Recipe
 ) -> str | None:
     """For weights that were loaded from four bits, if this cast to four bits changes them. It communicates nothing."""
-    if not recipe.format.has_four_bits:
-        return None
-    loaded = {name: local_part(each) for name, each in weights.items() if not each.is_meta}
-    samples, in_nvfp4 = _samples({name: loaded[name] for name in _some_of(cast.keys() & loaded.keys())}), {}
-    for name, runs in samples.items():
-        if (earlier := _four_bit_recipe_behind(runs)) is None:
-            continue
-        format = _FOUR_BIT_RECIPES[earlier].format
-        if not (format.has_global_scale or recipe.format.has_global_scale):  # a sample does not show the tiles of MXFP4
-            continue
-        if format != recipe.format:
-            return (
-                f"{name} holds the values of a cast with mxshard.{earlier}, which this cast to four bits rounds again; "
-                f'pass recipe=mxshard.{earlier}, and "{format.name.lower()}" as any frozen or format'
-            )
-        in_nvfp4[name] = cast[name]
-    groups = scale_groups(in_nvfp4, recipe)
-    return _note_on_several_scales(loaded, in_nvfp4, groups) or _note_on_a_part_of_a_layer(loaded, cast, groups)
+    loaded = {name: each for name, each in weights.items() if not each.is_meta}
+    samples = _samples({name: loaded[name] for name in _some_of(cast.keys() & loaded.keys())})
+    return _note_on_sampled_four_bits(samples, loaded, cast, recipe)
 
 
 def quantized_before(masters: Mapping[str, Master], recipe: Recipe, view: MasterView) -> set[str]:
@@ -99,17 +84,41 @@ def _samples(masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return dict(zip(masters, samples, strict=True))
 
 
-def _note_on_several_scales(
-    parts: Mapping[str, Tensor], in_nvfp4: Mapping[str, Sequence[int]], groups: Mapping[str, str]
+def _note_on_sampled_four_bits(
+    samples: Mapping[str, Tensor], weights: Mapping[str, Tensor], cast: Mapping[str, Sequence[int]], recipe: Recipe
 ) -> str | None:
+    in_nvfp4 = {}
+    for name, runs in samples.items() if recipe.format.has_four_bits else ():
+        if (earlier := _four_bit_recipe_behind(runs)) is None:
+            continue
+        format = _FOUR_BIT_RECIPES[earlier].format
+        if not (format.has_global_scale or recipe.format.has_global_scale):  # a sample does not show the tiles of MXFP4
+            continue
+        if format != recipe.format:
+            return (
+                f"{name} holds the values of a cast with mxshard.{earlier}, which this cast to four bits rounds again; "
+                f'pass recipe=mxshard.{earlier}, and "{format.name.lower()}" as any frozen or format'
+            )
+        in_nvfp4[name] = cast[name]
+    if not in_nvfp4:
+        return None
+    groups = scale_groups(in_nvfp4, recipe)
+    of_matrices = _samples_of_single_matrices(samples, weights, in_nvfp4)
+    return _note_on_several_scales(of_matrices, groups) or _note_on_a_part_of_a_layer(weights, cast, groups)
+
+
+def _samples_of_single_matrices(
+    samples: Mapping[str, Tensor], weights: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]
+) -> dict[str, Tensor]:
     """A stack's first matrix stands for the rest. A flat piece of a stack does not show where a matrix ends."""
-    matrices = {
-        name: parts[name][(0,) * (len(shape) - 2)]
-        for name, shape in in_nvfp4.items()
-        if len(shape) in (2, parts[name].dim())
-    }
+    stacks = {name: local_part(weights[name]) for name in shapes if weights[name].dim() > 2}
+    of_stacks = _samples({name: stack[(0,) * (stack.dim() - 2)] for name, stack in stacks.items()})
+    return {name: samples[name] for name, shape in shapes.items() if len(shape) == 2} | of_stacks
+
+
+def _note_on_several_scales(samples: Mapping[str, Tensor], groups: Mapping[str, str]) -> str | None:
     mantissas: dict[str, set[float]] = {}
-    for name, runs in _samples(matrices).items():
+    for name, runs in samples.items():
         whole = runs[runs >= torch.finfo(torch.float16).tiny]  # smaller ones may have lost bits in a checkpoint
         of_the_layer = mantissas.setdefault(groups.get(name, name), set())
         of_the_layer.update(whole.frexp().mantissa.tolist())
