@@ -1,4 +1,4 @@
-"""`export_weights` in each format, against `full_tensor()` in BF16 followed by a cast, on two FSDP2 models.
+"""`export_weights` in each format of 8 bits, against `full_tensor()` in BF16 followed by a cast, on two FSDP2 models.
 
     torchrun --nproc-per-node 2 -m benchmarks.export
 
@@ -29,7 +29,6 @@ from benchmarks.timing import Row, copy_bandwidth, row
 from launch.llama import Llama, LlamaConfig
 from mxshard.cli.world import Parser, World, positive, run
 from mxshard.exporting.exporter import BUCKET_SIZE
-from mxshard.exporting.layouts import LAYOUTS
 from mxshard.runtime.agreement import agree_through_store
 from mxshard.tensors.block_fp8 import to_blocks
 
@@ -37,6 +36,7 @@ FOUR_8B_LAYERS = LlamaConfig(256, 4096, 4, 32, 8, 14336)
 SMALL = LlamaConfig(256, 256, 2, 4, 4, 768)
 TWO_30B_A3B_LAYERS = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_attention_heads": 32}
 SMALL_MIXTURE = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 8, "num_attention_heads": 4}
+EIGHT_BIT_FORMATS = ("fp8-block", "mxfp8", "compressed-tensors")
 ROUNDS = 3
 TARGET = 1.7
 
@@ -98,7 +98,7 @@ def _compare(model: nn.Module, bucket_size: int, world: World) -> Row:
     """Experts are in 8 bits in every format. The baseline does least: it casts to MXFP8, and leaves them stacked."""
     cast = set(mx.export_weights(model, experts="mxfp8").report.mxfp8)
     ways: dict[str, Callable[[], Entries]] = {"full_tensor": lambda: gather_then_cast(model, cast, torch.bfloat16)}
-    for format in LAYOUTS:
+    for format in EIGHT_BIT_FORMATS:
         ways[format] = functools.partial(
             mx.export_weights, model, format=format, experts="mxfp8", bucket_size=bucket_size
         )
