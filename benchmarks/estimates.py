@@ -86,7 +86,7 @@ def measured_steps() -> Iterator[Steps]:
         trace = _built_in(fp8_steps.MODELS[name], 16384, 4096)
         yield Steps("`launch/llama.py`", f"fp8-steps: {name}", trace, Workload(1), _read("fp8-steps")[name])
     yield from whole_model_steps("whole-models-held-out", jobs_of(whole_models.HELD_OUT), "More kinds of job")
-    yield from whole_model_steps("whole-models", qwen3 | others, "Another host")
+    yield from whole_model_steps("whole-models", qwen3 | others, "Other hosts")
     yield from whole_model_steps("whole-models-slower-host", qwen3 | others, "A slower host")
     trace = Trace(build(transformers.Qwen3Config(**host_bound.QWEN3_1_7B)), 1024, 1024)
     for ranks in (8, 64):
