@@ -10,6 +10,10 @@ import torch
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    import quick_interpreter
+
+    quick_interpreter.skip_unread_overflow_checks()
+    quick_interpreter.patch_the_language_once_a_launch()
 
 from mxshard.runtime import dispatch
 
