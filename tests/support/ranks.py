@@ -15,7 +15,7 @@ import torch.distributed as dist
 # Ranks fork from a server that has done the slow imports once.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "mxshard", "pytest"]
+    ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "ml_dtypes", "mxshard", "pytest"]
 )
 
 BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
