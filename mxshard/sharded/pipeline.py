@@ -155,7 +155,8 @@ class Pipeline:
         for layout, master in zip(self._layouts, masters, strict=True):
             shards += master.detach().view(layout.parts, -1).unbind()
         self._stages.bind(shards)
-        self._watch = MasterWatch(masters) if on_device else None
+        # Torch's stages hold views, which would miss a new storage at an old address, so they are bound at every cast.
+        self._watch = MasterWatch(masters) if on_device and isinstance(self._stages, TritonStages) else None
         return masters
 
     def cast(

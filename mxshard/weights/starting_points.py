@@ -136,12 +136,13 @@ class StartWatch:
         self._copy, self._due = None, {}
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
-        if (addresses := list(map(Tensor.data_ptr, masters.values()))) != self._addresses or not self._views:
+        if not self._views or self._read_addresses(masters) != self._addresses:
             # The cast reports a master that is unsound, on all ranks.
             sound = {name: each for name, each in masters.items() if each.data_ptr() and each.is_contiguous()}
             parts = map(sample_of, sound.values())
             views = [each for part in parts for each in (part, part.new_zeros(SAMPLES - len(part))) if len(each)]
-            self._addresses, self._names, self._views = addresses, list(sound), views
+            self._names, self._views = list(sound), views
+            self._addresses = self._read_addresses(masters)
             # The views must not keep the memory of a model that has left the device.
             self._on_release = [weakref.ref(each, lambda _: views.clear()) for each in sound.values()]
         if self._views:
@@ -174,6 +175,10 @@ class StartWatch:
     def forget(self, is_updated: Callable[[str], bool]) -> None:
         """Before an update, after which the same values may be loaded again."""
         self._searched = {name: sample for name, sample in self._searched.items() if not is_updated(name)}
+
+    def _read_addresses(self, masters: Mapping[str, Tensor]) -> list[int]:
+        """Of the views too: a master's new storage may take the address of the freed one that they still read."""
+        return list(map(Tensor.data_ptr, (*masters.values(), *self._views)))
 
     def _examine(self, samples: Ints) -> None:
         is_partly_loaded = is_in_16_bits(samples[..., None]).mean(1) >= _LOADED_SHARE

@@ -29,8 +29,8 @@ class Sampler:
             addresses = np.array([tensor.data_ptr() for tensor in tensors])
             strides = np.array([view.stride(0) for view in views])
             self._collect = prepare_sampling(addresses, strides, np.array(self.counts), self._device)
-        else:
-            self._collect = lambda samples: torch.cat(views, out=samples)
+        else:  # views that were kept would miss a new storage at an old address
+            self._collect = lambda samples: torch.cat(list(map(_samples_of, tensors)), out=samples)
 
     def read(self) -> Tensor:
         samples = torch.empty(self._total, dtype=torch.int16, device=self._device)

@@ -210,6 +210,14 @@ def test_masters_are_followed_or_refused(device):
         caster.cast()
 
 
+def test_a_new_storage_at_a_masters_old_address_is_cast():
+    master = torch.from_numpy(memory := samples.weight((40, 48)).numpy())
+    (caster := mx.ShardCaster([mx.Shard(master, (40, 48))])).cast()
+    samples.reallocate(master, memory, values := samples.weight((40, 48), seed=1))
+    caster.cast()
+    oracle.assert_exact(caster.gather()[0], values, mx.Recipe())
+
+
 def test_a_model_takes_a_handful_of_launches(kernel_device, monkeypatch):
     launches = []
     monkeypatch.setattr(mx.kernels.launcher, "launch", lambda kernel, grid, *args, **constants: launches.append(grid))

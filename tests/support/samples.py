@@ -67,3 +67,9 @@ def shard_of(whole, start, stop, device="cpu"):
 def normal_weight(shape, dtype=torch.float32, seed=0):
     """Like a trained one. Four bits would flush most of `weight`."""
     return (0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))).to(dtype)
+
+
+def reallocate(tensor, memory, values):
+    """Gives `torch.from_numpy(memory)` a new storage at its old address, as an allocator may after it was freed."""
+    tensor.share_memory_()  # the old storage moves away, with all views of it
+    tensor.data = torch.from_numpy(memory).copy_(values)

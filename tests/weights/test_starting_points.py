@@ -4,6 +4,7 @@ import warnings
 
 import oracle
 import pytest
+import samples
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -104,6 +105,15 @@ def test_watches_do_not_keep_masters_that_have_left_the_device(device):
     watches[0].start(masters)
     masters.clear()
     assert all(storage.expired() for storage in storages)
+
+
+def test_ties_are_found_in_a_new_storage_at_a_masters_old_address():
+    master = torch.from_numpy(memory := weights(dtype=torch.float32)["0.weight"].numpy())
+    (watch := StartWatch(mx.SQUARE)).start({"weight": master})
+    samples.reallocate(master, memory, loaded := weights()["0.weight"])
+    watch.start({"weight": master})
+    watch.finish(["weight"], lambda _: master, dict)
+    assert not torch.equal(master, loaded) and torch.equal(master.bfloat16().float(), loaded)
 
 
 def checkpoints_blocks_that_are_roots():

@@ -5,6 +5,7 @@ import random
 import warnings
 
 import pytest
+import samples
 import torch
 import torch.distributed as dist
 from ranks import BACKENDS, run_ranks
@@ -51,6 +52,13 @@ def test_a_zeroed_row_of_decoded_fp32_is_noticed_although_its_low_words_stay_zer
         before = sampler.read()
         row.zero_()
         assert not torch.equal(sampler.read(), before)
+
+
+def test_a_new_storage_at_a_parameters_old_address_is_sampled():
+    weight = torch.from_numpy(memory := torch.ones(12, 64).numpy())
+    sampler = Sampler([weight])
+    samples.reallocate(weight, memory, torch.zeros(12, 64))
+    assert not sampler.read().any()
 
 
 def steps_in_another_layout():
