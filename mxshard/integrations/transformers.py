@@ -64,6 +64,12 @@ class MXShardCallback(FSDPCallback, TrainerCallback):
         if trainer and self._log not in (handler := trainer.callback_handler).callbacks:
             handler.callbacks = [self._log, *handler.callbacks]  # a new list, since this event is walking the old one
 
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        """TRL's sync comes next, and needs the reference's shards. No backward pass has put those back."""
+        reference = getattr(_calling_trainer(), "ref_model", None) if getattr(args, "sync_ref_model", False) else None
+        for module in () if reference is None else sharded_modules(reference):
+            module.reshard()
+
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         """Unlike `on_log`, this comes on every rank. They agree on `should_log`, since `Trainer` then gathers."""
         self._log.figures = self._health_figures() if control.should_log else {}

@@ -162,8 +162,9 @@ def check_four_bits():
         trainer.train()
 
 
-def check_a_synchronized_reference():
+def check_a_synchronized_reference(reshard_after_forward):
     settings = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 1.0}
+    settings["fsdp_config"] = {"version": 2, "reshard_after_forward": reshard_after_forward}
     model = pretrained()
     model.model.layers[0].requires_grad_(False)
     trainer, _ = trainer_of("DPO", model, {"frozen": "mxfp8"}, **settings)
@@ -200,7 +201,8 @@ def train_in_every_way(folder, longer_checks):
     check_evaluation_and_a_second_train()
     check_a_frozen_reference_beside_adapters()
     check_four_bits()
-    check_a_synchronized_reference()
+    check_a_synchronized_reference(reshard_after_forward=True)
+    check_a_synchronized_reference(reshard_after_forward=False)
     check_refusals()
     if longer_checks:
         check_each_trainer({"SFT": None, "GRPO": "kl"}, [LORA])
