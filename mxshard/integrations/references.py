@@ -11,7 +11,8 @@ from torch import nn
 from mxshard.compute.layers import fused_binding
 from mxshard.compute.stacks import ExpertsBinding
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
-from mxshard.integrations.fsdp_callback import attached_handle, record_handle, sharded_modules
+from mxshard.integrations.fsdp_callback import attached_handle, record_handle, reshard, sharded_modules
+from mxshard.policy.options import Policy
 from mxshard.policy.selection import weights_of
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
@@ -31,6 +32,20 @@ def check_sharded(reference: nn.Module | None) -> None:
             "ref_model is not under FSDP2, so it cannot be cast like its policy; pass it to the trainer's constructor, "
             'with fsdp=True and fsdp_config={"version": 2}'
         )
+
+
+def is_synchronized(args: Any) -> bool:
+    return getattr(args, "sync_ref_model", False)
+
+
+def check_sync_is_exact(model: nn.Module, reference: nn.Module, policy: Policy) -> None:
+    reshard(reference)  # after an evaluation, its parameters may not be its masters
+    for master, copy in zip(model.parameters(), reference.parameters(), strict=False):
+        if policy.recipe and copy.itemsize < master.itemsize and copy.dtype != policy.recipe.round_through:
+            raise ValueError(
+                f"sync_ref_model=True would round the policy's masters to ref_model's {copy.dtype}, and the two would "
+                f"then be cast to different values; load model, and any ref_model, with dtype={master.dtype}"
+            )
 
 
 def check_both_or_neither_cast(model: nn.Module, reference: nn.Module | None) -> None:

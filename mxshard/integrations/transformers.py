@@ -13,7 +13,8 @@ from transformers import Trainer, TrainerCallback
 
 from mxshard.fsdp.enable import FSDPHandle
 from mxshard.integrations import references
-from mxshard.integrations.fsdp_callback import FSDPCallback, attached_handle, sharded_modules
+from mxshard.integrations.fsdp_callback import FSDPCallback, attached_handle, reshard
+from mxshard.policy.options import Policy
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
 
@@ -52,6 +53,8 @@ class MXShardCallback(FSDPCallback, TrainerCallback):
         reference = getattr(trainer, "ref_model", None)
         references.check_settings(args)
         agree(Comm(None), lambda: references.check_sharded(reference))
+        if reference is not None and references.is_synchronized(args):
+            agree(Comm(None), lambda: references.check_sync_is_exact(model, reference, Policy(**self._options)))
         if trainer and trainer.is_deepspeed_enabled:
             from mxshard.integrations.deepspeed import enable
 
@@ -66,9 +69,8 @@ class MXShardCallback(FSDPCallback, TrainerCallback):
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         """TRL's sync comes next, and needs the reference's shards. No backward pass has put those back."""
-        reference = getattr(_calling_trainer(), "ref_model", None) if getattr(args, "sync_ref_model", False) else None
-        for module in () if reference is None else sharded_modules(reference):
-            module.reshard()
+        if references.is_synchronized(args) and (reference := getattr(_calling_trainer(), "ref_model", None)):
+            reshard(reference)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         """Unlike `on_log`, this comes on every rank. They agree on `should_log`, since `Trainer` then gathers."""
@@ -78,8 +80,7 @@ class MXShardCallback(FSDPCallback, TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, *, model: nn.Module, **others: Any) -> None:
         """Evaluation leaves some modules unsharded, on which another `train()` fails in transformers 5.17."""
-        for module in sharded_modules(model):
-            module.reshard()
+        reshard(model)
         references.check_both_or_neither_cast(model, getattr(_calling_trainer(), "ref_model", None))
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **others: Any) -> None:

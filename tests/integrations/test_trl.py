@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="nee
 
 WORDS = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(47))]
 FULL, LORA, LORA_ON_BYTES = (False, "masters"), (True, "masters"), (True, "mxfp8")
+FULL_SYNC = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 1.0}
 
 
 def are_ln_2(*losses, within=1e-6):
@@ -163,8 +164,7 @@ def check_four_bits():
 
 
 def check_a_synchronized_reference(reshard_after_forward):
-    settings = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 1.0}
-    settings["fsdp_config"] = {"version": 2, "reshard_after_forward": reshard_after_forward}
+    settings = FULL_SYNC | {"fsdp_config": {"version": 2, "reshard_after_forward": reshard_after_forward}}
     model = pretrained()
     model.model.layers[0].requires_grad_(False)
     trainer, _ = trainer_of("DPO", model, {"frozen": "mxfp8"}, **settings)
@@ -172,6 +172,13 @@ def check_a_synchronized_reference(reshard_after_forward):
     name = "model.layers.1.mlp.up_proj.weight"
     assert not torch.equal(trainer.ref_model.get_parameter(name).full_tensor().cpu(), pretrained().get_parameter(name))
     assert are_ln_2(*logged(trainer, "loss"))
+
+
+def check_a_synchronized_reference_in_bf16():
+    options = {"recipe": mx.Recipe(("square",), round_through=torch.bfloat16)}
+    trainer, _ = trainer_of("DPO", pretrained(torch.bfloat16), options, **FULL_SYNC)
+    trainer.train()
+    assert logged(trainer, "rewards/chosen") == [0, 0]
 
 
 def check_another_architecture():
@@ -183,6 +190,10 @@ def check_another_architecture():
 def check_refusals():
     with pytest.raises(ValueError, match="set precompute_ref_log_probs=False"):
         trainer_of("DPO", pretrained(), lora=True, precompute_ref_log_probs=True)
+    trainer, callback = trainer_of("DPO", pretrained(torch.bfloat16), sync_ref_model=True)
+    with pytest.raises(ValueError, match=r"sync_ref_model=True would round.*dtype=torch.float32"):
+        trainer.train()
+    assert callback.handle is None
     trainer, callback = trainer_of("DPO", pretrained())
     if dist.get_rank():
         trainer.ref_model = pretrained()
@@ -203,6 +214,7 @@ def train_in_every_way(folder, longer_checks):
     check_four_bits()
     check_a_synchronized_reference(reshard_after_forward=True)
     check_a_synchronized_reference(reshard_after_forward=False)
+    check_a_synchronized_reference_in_bf16()
     check_refusals()
     if longer_checks:
         check_each_trainer({"SFT": None, "GRPO": "kl"}, [LORA])
