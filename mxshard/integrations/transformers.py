@@ -52,9 +52,13 @@ class MXShardCallback(FSDPCallback, TrainerCallback):
         trainer = _calling_trainer()
         reference = getattr(trainer, "ref_model", None)
         references.check_settings(args)
-        agree(Comm(None), lambda: references.check_sharded(reference))
-        if reference is not None and references.is_synchronized(args):
-            agree(Comm(None), lambda: references.check_sync_is_exact(model, reference, Policy(**self._options)))
+
+        def check_reference() -> None:
+            references.check_sharded(reference)
+            if reference is not None and references.is_synchronized(args):
+                references.check_sync_is_exact(model, reference, Policy(**self._options))
+
+        agree(Comm(None), check_reference)
         if trainer and trainer.is_deepspeed_enabled:
             from mxshard.integrations.deepspeed import enable
 
