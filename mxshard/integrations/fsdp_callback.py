@@ -25,11 +25,6 @@ def sharded_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
-def reshard(model: nn.Module) -> None:
-    for module in sharded_modules(model):
-        module.reshard()
-
-
 def record_handle(model: nn.Module, handle: Any) -> None:
     setattr(next(iter(sharded_modules(model)), model), _RECORD, handle)
 

@@ -11,7 +11,8 @@ from torch import nn
 from mxshard.compute.layers import fused_binding
 from mxshard.compute.stacks import ExpertsBinding
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
-from mxshard.integrations.fsdp_callback import attached_handle, record_handle, reshard, sharded_modules
+from mxshard.fsdp.private.groups import reshard
+from mxshard.integrations.fsdp_callback import attached_handle, record_handle, sharded_modules
 from mxshard.policy.options import Policy
 from mxshard.policy.selection import weights_of
 

@@ -12,8 +12,9 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from mxshard.fsdp.enable import FSDPHandle
+from mxshard.fsdp.private.groups import reshard
 from mxshard.integrations import references
-from mxshard.integrations.fsdp_callback import FSDPCallback, attached_handle, reshard
+from mxshard.integrations.fsdp_callback import FSDPCallback, attached_handle
 from mxshard.policy.options import Policy
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm

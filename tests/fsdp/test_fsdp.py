@@ -292,6 +292,23 @@ def chunked_loss_model():
     return fully_shard(model, mesh=mesh)
 
 
+@torch.no_grad()
+def switching_after_a_pass_that_skips_a_module():
+    torch.manual_seed(0)
+    model, x = chunked_loss_model(), torch.randn(2, 64)
+    masters, plain = masters_of(model), model(x)
+    decoded = oracle.round_trip(masters["last.weight"], "square", mx.SQUARE, torch.float32)
+    handle = mx.enable_fsdp(model)
+    assert torch.equal(model.last(model(x)), nn.functional.linear(plain, decoded, masters["last.bias"]))
+    model(x)
+    handle.remove()
+    assert torch.equal(model(x), plain)
+
+
+def test_switching_after_a_pass_that_skips_a_module():
+    run_ranks(2, switching_after_a_pass_that_skips_a_module)
+
+
 def refusals():
     for make, options, error, message in [
         (lambda: mlp((64, 64)), {}, ValueError, "call fully_shard"),

@@ -24,7 +24,10 @@ _GROUP_FIELDS = (
     *("_to_sharded", "_to_unsharded", "_training_state", "_all_gather_comm", "_all_gather_result"),
     "_reduce_scatter_comm",
 )
-_STATE_FIELDS = "_auto_reshard_after_forward", "_root_pre_forward", "_state_ctx", "_modules"
+_STATE_FIELDS = (
+    *("_auto_reshard_after_forward", "_root_pre_forward", "_state_ctx", "_modules", "_modules_to_run_forward"),
+    "_training_state",
+)
 _RESULT_FIELDS = (
     *("all_gather_output", "all_gather_event", "all_gather_work"),
     *("param_all_gather_input_dtypes", "param_all_gather_input_numels", "all_gather_input_split_sizes"),
@@ -83,6 +86,7 @@ class Group:
 
     def _reshard_and_drop_buffers(self) -> None:
         self._group.wait_for_unshard()
+        _end_unfinished_forward(self._state)
         self._group._to_sharded()
         for param in self.params:
             param.forget_unsharded()
@@ -138,6 +142,22 @@ def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def _end_unfinished_forward(state: Any) -> None:
+    """A fused loss skips the head. torch 2.11 then neither reshards what is sharded with it, nor gathers that again."""
+    if state._modules_to_run_forward:
+        state._modules_to_run_forward.clear()
+        for each in (state, *_groups_in(state)):
+            each._training_state = TrainingState.IDLE
+
+
+def reshard(model: nn.Module) -> None:
+    """Between passes, puts every master back in its module."""
+    for _, state in _states_of(model):
+        _end_unfinished_forward(state)
+        for group in _groups_in(state):
+            group.reshard()
+
+
 def watch_passes(
     model: nn.Module, begin: Callable[[tuple[nn.Module, ...]], None], begun: Callable[[tuple[nn.Module, ...]], None]
 ) -> Callable[[], None]:
@@ -176,6 +196,11 @@ def _states_of(model: nn.Module) -> list[tuple[str, Any]]:
     ]
 
 
+def _groups_in(state: Any) -> list[Any]:
+    found = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return list(filter(None, found))
+
+
 def groups_of(model: nn.Module) -> list[Group]:
     expect(collectives.AllGatherResult._fields == _RESULT_FIELDS, "AllGatherResult has other fields")
     expect_fields(collectives, _COLLECTIVES)
@@ -185,7 +210,6 @@ def groups_of(model: nn.Module) -> list[Group]:
         expect_fields(state, _STATE_FIELDS)
         if outermost is None or (outermost and not name.startswith(f"{outermost}.")):
             outermost = name
-        found = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        for group in filter(None, found):
+        for group in _groups_in(state):
             groups.setdefault(id(group), Group(name, state, group, name == outermost))
     return list(groups.values())
