@@ -481,6 +481,10 @@ def transformers_expert_parallel(folder):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="transformers would put the ranks on GPUs")
 def test_transformers_own_expert_parallelism(tmp_path):
+    from transformers.distributed import DistributedConfig
+
+    if not hasattr(DistributedConfig, "ep_size"):
+        pytest.skip("needs a newer transformers")
     model_of("Qwen3Moe").save_pretrained(tmp_path)
     run_ranks(2, transformers_expert_parallel, tmp_path)
 
