@@ -300,8 +300,10 @@ def switching_after_a_pass_that_skips_a_module():
     decoded = oracle.round_trip(masters["last.weight"], "square", mx.SQUARE, torch.float32)
     handle = mx.enable_fsdp(model)
     assert torch.equal(model.last(model(x)), nn.functional.linear(plain, decoded, masters["last.bias"]))
-    model(x)
+    for chunk in model(x):
+        model.last(chunk)
     handle.remove()
+    assert model._get_fsdp_state()._state_ctx.iter_forward_root is None  # or the next pass waits for no optimizer
     assert torch.equal(model(x), plain)
 
 

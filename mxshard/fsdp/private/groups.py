@@ -148,6 +148,8 @@ def _end_unfinished_forward(state: Any) -> None:
         state._modules_to_run_forward.clear()
         for each in (state, *_groups_in(state)):
             each._training_state = TrainingState.IDLE
+        if state._state_ctx.iter_forward_root is state:  # a chunked loss calls the head alone
+            state._state_ctx.iter_forward_root = None
 
 
 def reshard(model: nn.Module) -> None:
