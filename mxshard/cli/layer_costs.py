@@ -10,16 +10,10 @@ from torch import nn
 
 from mxshard.cli.model_trace import Call, Stack, Trace
 from mxshard.compute.choice import Plan
+from mxshard.compute.costs import ATTENTION, BF16_GEMM, CAST, ELEMENTWISE, FP8_GEMM, MEMORY, TRANSPOSITION
 from mxshard.compute.layers import fused_binding
 from mxshard.policy.options import Policy
 from mxshard.policy.selection import choose, weights_of
-
-MEMORY = 2.8e12  # bytes a second
-# Operations a second, and the bytes a second of eager kernels, with a backward pass at twice the forward's bytes.
-# These are fitted to the Qwen3 rows of docs/results/whole-models-fitted.json, with BF16's rate held at 750e12.
-_BF16_GEMM, _FP8_GEMM, _ATTENTION, _ELEMENTWISE = 750e12, 1410e12, 400e12, 2.2e12
-# Bytes for an element of an FP8 operand: its cast in either pass, and its transposition for the weight's gradient.
-_CAST, _TRANSPOSITION = 3, 2
 
 
 @dataclass
@@ -89,7 +83,7 @@ def layers_of(trace: Trace, compute: str) -> list[Layer]:
         layer = layer_at(call.stack)
         layer.calls += 1
         if (depth := next((index + 1 for index, each in enumerate(call.stack) if each in nodes), None)) is None:
-            _add_call(layer, call, _BF16_GEMM, scale)
+            _add_call(layer, call, BF16_GEMM, scale)
         elif call.product:
             products[call.stack[:depth]].append(call)
     for stack, calls in products.items():
@@ -116,11 +110,11 @@ def _fp8_nodes(trace: Trace, plan: Plan) -> set[nn.Module]:
 
 def _add_call(layer: Layer, call: Call, gemm_rate: float, scale: float) -> None:
     if call.attention:
-        time, backward = 2 * call.attention / _ATTENTION, 2.5
+        time, backward = 2 * call.attention / ATTENTION, 2.5
     elif call.product:
         time, backward = max(2 * math.prod(call.product) / gemm_rate, call.moved / MEMORY), call.gradients
     else:
-        time, backward = call.moved / _ELEMENTWISE, 2 * bool(call.gradients)
+        time, backward = call.moved / ELEMENTWISE, 2 * bool(call.gradients)
     layer.forward += scale * time
     layer.backward += scale * time * backward
 
@@ -128,16 +122,16 @@ def _add_call(layer: Layer, call: Call, gemm_rate: float, scale: float) -> None:
 def _add_node(layer: Layer, module: nn.Module, calls: list[Call], trace: Trace) -> None:
     """The last product has the sides of a linear layer, or those of a gated MLP's way down."""
     for call in calls:
-        _add_call(layer, call._replace(moved=call.moved // 2), _FP8_GEMM, trace.scale)
+        _add_call(layer, call._replace(moved=call.moved // 2), FP8_GEMM, trace.scale)
     assert calls[-1].product is not None
     rows, inner, width = calls[-1].product
     is_trained = any(param.requires_grad for param in module.parameters())
-    per_gradient = _CAST + 2 * _TRANSPOSITION * is_trained
+    per_gradient = CAST + 2 * TRANSPOSITION * is_trained
     if isinstance(module, nn.Linear):
-        forward, backward = _CAST * inner, _CAST * width + _TRANSPOSITION * is_trained * (inner + width)
+        forward, backward = CAST * inner, CAST * width + TRANSPOSITION * is_trained * (inner + width)
         kept = 0
     else:  # the casts inside read gate and up, and in the backward pass a gradient too
-        forward, backward = _CAST * width + 5 * inner, per_gradient * width + (8 + 6 * is_trained) * inner
+        forward, backward = CAST * width + 5 * inner, per_gradient * width + (8 + 6 * is_trained) * inner
         kept = (4 + is_trained) * inner
     layer.forward += trace.scale * rows * forward / MEMORY
     layer.backward += trace.scale * rows * backward / MEMORY

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mxshard.cli.layer_costs import MEMORY, Layer
+from mxshard.cli.layer_costs import Layer
+from mxshard.compute.costs import MEMORY
 from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT, SQUARE_FORMAT
 from mxshard.formats.recipe import NVFP4
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from mxshard.compute import stacks
+from mxshard.compute.costs import fewest_tokens
 from mxshard.compute.layers import PATCHED, Binding, GatedBinding, has_own_forward, obstacle_inside
 from mxshard.compute.recognition import gated_form
 from mxshard.formats.blocks import BAND
@@ -24,13 +25,6 @@ from mxshard.weights.earlier_casts import note_on_rounding_again
 SHORTEST_SIDE = 1024  # below it, casting the activations costs far more than the faster product saves
 _SHORTER_IN_A_STACK = 8  # fusing a block of experts saves passes over its rows, whatever its sides
 
-# Seconds on an H100: what FP8 saves of a multiply-add in each of a layer's three products, and a byte of traffic.
-_SAVED, _BYTE = 6 * (1 / 670e12 - 1 / 1300e12), 1 / 2.8e12
-_CAST_BYTES, _SHIFT_BYTES = 5, 6  # in a step, for an element of an operand and of a weight
-# The host's extra time for a node. A step may be bound by the host, so the GPU must save at least as much.
-_HOST_FOR_LINEAR, _HOST_FOR_GATED = 120e-6, 200e-6
-_SLOWER_ON_BLACKWELL = 8  # there the host's time is longer, and the products are shorter
-
 _DOES_NOT_PAY = "FP8 does not pay for it on this device"
 
 
@@ -39,17 +33,6 @@ def fp8_gemms_of(device: torch.device) -> str | None:
     if has_mxfp8_gemm(device):
         return "mxfp8"
     return "fp8" if device.type == "cuda" and has_fp8_gemm(device) else None
-
-
-def fewest_tokens(inputs: int, outputs: int, gemms: str | None, *, is_gated: bool = False) -> int | None:
-    """From how many tokens FP8 pays for a linear layer, or for a gated MLP that is `outputs` wide inside."""
-    if gemms is None:
-        return None
-    elements, host = inputs * outputs * (3 if is_gated else 1), _HOST_FOR_GATED if is_gated else _HOST_FOR_LINEAR
-    cast = 2 * inputs if is_gated else inputs + outputs  # a gated MLP's inner casts replace its own elementwise work
-    saved = elements * _SAVED - cast * _CAST_BYTES * _BYTE
-    host *= _SLOWER_ON_BLACKWELL if gemms == "mxfp8" else 1
-    return math.ceil((host + elements * _SHIFT_BYTES * _BYTE) / saved) if saved > 0 else None
 
 
 class Plan:

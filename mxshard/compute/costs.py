@@ -1,0 +1,30 @@
+"""What work costs an H100 SXM, in seconds. `compute="auto"` and the estimator both read it, and neither has a clock."""
+
+from __future__ import annotations
+
+import math
+
+MEMORY = 2.8e12  # bytes a second
+# Operations a second, and the bytes a second of eager kernels, with a backward pass at twice the forward's bytes.
+# These are fitted to the Qwen3 rows of docs/results/whole-models-fitted.json, with BF16's rate held at 750e12.
+BF16_GEMM, FP8_GEMM, ATTENTION, ELEMENTWISE = 750e12, 1410e12, 400e12, 2.2e12
+# Bytes for an element of an FP8 operand: its cast in either pass, and its transposition for the weight's gradient.
+CAST, TRANSPOSITION = 3, 2
+_SHIFT = 6  # bytes in a step, for an element of a weight
+
+# What "auto" expects FP8 to save for one token and one element of a weight, in a layer's three products.
+_SAVED = 6 * (1 / 670e12 - 1 / 1300e12)
+# The host's extra time for a node. A step may be bound by the host, so the GPU must save at least as much.
+_HOST_FOR_LINEAR, _HOST_FOR_GATED = 120e-6, 200e-6
+_SLOWER_ON_BLACKWELL = 8  # there the host's time is longer, and the products are shorter
+
+
+def fewest_tokens(inputs: int, outputs: int, gemms: str | None, *, is_gated: bool = False) -> int | None:
+    """From how many tokens FP8 pays for a linear layer, or for a gated MLP that is `outputs` wide inside."""
+    elements = inputs * outputs * (3 if is_gated else 1)
+    cast = 2 * inputs if is_gated else inputs + outputs  # a gated MLP's inner casts replace its own elementwise work
+    saved = elements * _SAVED - cast * (CAST + TRANSPOSITION) / MEMORY
+    if gemms is None or saved <= 0:
+        return None
+    host = (_HOST_FOR_GATED if is_gated else _HOST_FOR_LINEAR) * (_SLOWER_ON_BLACKWELL if gemms == "mxfp8" else 1)
+    return math.ceil((host + elements * _SHIFT / MEMORY) / saved)
