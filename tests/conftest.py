@@ -24,8 +24,16 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
 
 
+def runs_kernels(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return "kernel_device" in item.fixturenames or parameters.get("device") == "triton"
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if runs_kernels(item):
+            item.add_marker(pytest.mark.kernels)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("slow") and not config.getoption("slow"):

@@ -29,6 +29,7 @@ SHAPES = {"Hopper": (256, 8, 4), "others": (128, 8, 2)}
 
 @triton.jit
 def _place(number: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """`down` must be a tensor: the interpreters of Triton 3.7 and 3.8 cannot subtract a tensor from a constant here."""
     first = number // (BAND * ACROSS) * BAND
     inside = number - first * ACROSS
     height = tl.minimum(down - first, BAND)
@@ -120,7 +121,7 @@ def sum_over_groups_kernel(
         if left < 0:
             number += programs
             group = number // (DOWN * ACROSS)
-            down, across = _place(number % (DOWN * ACROSS), DOWN, ACROSS)
+            down, across = _place(number % (DOWN * ACROSS), tl.cast(DOWN, tl.int32), ACROSS)
             tile, scale = tl.load(groups + 4 * group + 2), tl.load(scales + group)
             left = tl.maximum(tl.load(groups + 4 * group + 3) - tile - 1, 0)
         total = _dot(a.load([tile * ROWS + down * TILE, 0]), b.load([tile * COLS + across * WIDTH, 0]), total, FORMAT)
