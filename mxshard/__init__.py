@@ -1,6 +1,5 @@
 """Exact MXFP8, NVFP4 and MXFP4 weights for PyTorch FSDP2 and ZeRO, however they are sharded."""
 
-from mxshard import old_paths
 from mxshard.exporting.exports import export, export_weights
 from mxshard.exporting.report import ExportReport
 from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE, Recipe
@@ -13,16 +12,18 @@ from mxshard.sharded.reduction import reduce_scatter
 from mxshard.sharded.shards import Shard
 from mxshard.sharded.three_steps import all_reduce_amax, amax_grids, compute_scales, partial_amax, partial_cast
 from mxshard.sources.spreading import spread_masters
+from mxshard.storage.pickles import register_stored_names
 from mxshard.storage.quantized_file import load_quantized, save_quantized
 from mxshard.tensors.gemm import matmul, matmul_path
 from mxshard.tensors.per_head import dequantize_per_head, quantize_per_head
 from mxshard.tensors.per_tensor import dequantize_per_tensor, quantize_per_tensor
 from mxshard.tensors.planes import MXTensor, Plane, quantize
 from mxshard.tensors.rows import dequantize_rows, quantize_rows
-from mxshard.weights.health import Health
+from mxshard.weights.health import Health, WeightHealth
 from mxshard.zero.optimizer import ZeroOptimizer
+from mxshard.zero.state.flat_slice import FlatSlice
 
-old_paths.install()
+register_stored_names()
 
 __version__ = "0.2.0"
 
@@ -33,6 +34,7 @@ __all__ = [
     "SQUARE",
     "ExportReport",
     "FSDPHandle",
+    "FlatSlice",
     "Fragment",
     "FusedAdamW",
     "Health",
@@ -43,6 +45,7 @@ __all__ = [
     "Report",
     "Shard",
     "ShardCaster",
+    "WeightHealth",
     "ZeroOptimizer",
     "all_reduce_amax",
     "amax_grids",

@@ -1,8 +1,6 @@
-"""`python -m mxshard.cast_checkpoint`: casts a safetensors checkpoint to MXFP8."""
+"""`python -m mxshard.cast_checkpoint`: the same program as `mxshard cast`."""
 
-from mxshard.cli.cast_program import Job, main
-
-__all__ = ["Job", "main"]
+from mxshard.cli.cast_program import main
 
 if __name__ == "__main__":
     main()

@@ -88,12 +88,11 @@ def _check_format_options(args: argparse.Namespace) -> None:
         raise ValueError(f"{option} is for an export; pass --format fp8-block, or another, or leave it out")
 
 
-class Job:
+class _CheckpointCast:
     """One rank's part in casting a checkpoint. Construction checks the request, and is not collective."""
 
     def __init__(self, args: argparse.Namespace, world: World) -> None:
-        # A caller of release 0.1.0 passes only the options of that release.
-        self.args = args = argparse.Namespace(**vars(_parser().parse_args([])) | vars(args))
+        self.args = args
         self.world = world
         _check_format_options(args)
         args.output = args.output and local_path("--output", args.output)
@@ -192,7 +191,7 @@ def _program(args: argparse.Namespace, world: World) -> None:
     start = time.perf_counter()
     if world.rank:
         huggingface_hub.utils.disable_progress_bars()
-    world.together(lambda: Job(args, world)).run()
+    world.together(lambda: _CheckpointCast(args, world)).run()
     world.say(f"time      {time.perf_counter() - start:.1f} s in all")
 
 

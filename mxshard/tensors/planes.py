@@ -187,9 +187,6 @@ class MXTensor:
         return plane.dequantize(dtype)
 
 
-torch.serialization.add_safe_globals([Plane, MXTensor, Recipe])
-
-
 def _check_one_for_each_matrix(name: str, values: Any, stack: Tensor) -> None:
     check_tensor(name, values, (torch.float32,), stack.device, meta=True)
     if values.shape != stack.shape[:-2]:

@@ -1,6 +1,5 @@
 """Writes the fixtures of a release: `python write_release.py CHECKOUT`, in an empty folder."""
 
-import json
 import pickle
 import sys
 from pathlib import Path
@@ -31,6 +30,23 @@ def save_exports():
     (HERE / "reports.pickle").write_bytes(pickle.dumps(reports))
 
 
+def save_other_objects():
+    """Every other public class that can be pickled."""
+    shard = mx.Shard(WEIGHT[:2].clone(), (2, 40))
+    optimizer = mx.ZeroOptimizer(torch.nn.Linear(32, 33, bias=False), torch.optim.SGD)
+    objects = {"shard": shard, "cast": mx.ShardCaster([shard], mx.SQUARE).cast()[0], "report": optimizer.report()}
+    if hasattr(optimizer, "health"):
+        objects["health"] = optimizer.health()
+    torch.save(objects, HERE / "others.pt")
+
+
+def save_four_bits():
+    tensors = {name: mx.quantize(WEIGHT[:, :39].clone(), getattr(mx, name)) for name in ("NVFP4", "MXFP4")}
+    (HERE / "four-bits.pickle").write_bytes(pickle.dumps(tensors))
+    torch.save(tensors, HERE / "four-bits.pt")
+    mx.save_quantized(HERE / "four-bits.safetensors", tensors)
+
+
 def shrink_the_built_in_model():
     import llama
 
@@ -42,13 +58,14 @@ if __name__ == "__main__":
     from ranks import run_ranks
 
     assert Path(mx.__file__).is_relative_to(CHECKOUT)
-    names = {name: getattr(mx, name).__module__ for name in mx.__all__}
-    (HERE / "names.json").write_text(json.dumps(names, indent=1) + "\n")
     recipe = mx.Recipe(("rowwise", "square"), torch.float8_e5m2, "floor", torch.bfloat16)
     objects = {"recipe": recipe, "tensor": mx.quantize(WEIGHT, recipe), "plane": mx.quantize(WEIGHT, recipe).square}
     (HERE / "objects.pickle").write_bytes(pickle.dumps(objects))
     torch.save(objects, HERE / "objects.pt")
     run_ranks(2, save_zero)
+    save_other_objects()
+    if hasattr(mx, "NVFP4"):
+        save_four_bits()
     if hasattr(mx, "export"):
         save_exports()
     (HERE / "text.txt").write_text("The ferry leaves at dawn, and comes back at dusk.\n")

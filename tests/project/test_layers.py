@@ -48,13 +48,7 @@ def test_a_folder_imports_only_earlier_layers(folder):
 
 def test_every_folder_is_a_layer_and_few_modules_are_loose():
     entries = {path.name for path in (ROOT / "mxshard").iterdir()} - {"__pycache__", "py.typed"}
-    assert entries - LEVELS.keys() == {
-        "__init__.py",
-        "__main__.py",
-        "cast_checkpoint.py",
-        "estimate.py",
-        "old_paths.py",
-    }
+    assert entries - LEVELS.keys() == {"__init__.py", "__main__.py", "cast_checkpoint.py", "estimate.py"}
 
 
 def test_no_public_name_is_also_a_module():

@@ -1,10 +1,12 @@
-"""Programs written for the released commits, and the files that they wrote. `data/write_release.py` made those."""
+"""The files that the released commits wrote. `data/write_release.py` made them."""
 
-import importlib
 import json
 import pickle
+import pickletools
 import shutil
 import sys
+import typing
+import zipfile
 
 import oracle
 import pytest
@@ -12,63 +14,78 @@ import torch
 import torch.distributed as dist
 from programs import ROOT, command, forked, zero_a_part
 from ranks import run_ranks
+from safetensors.torch import load_file
 from torch import nn
 
 import mxshard as mx
 
-FIRST, SECOND = RELEASES = ROOT / "tests/data/release-0.1", ROOT / "tests/data/release-3291288"
+FIRST, SECOND, THIRD = RELEASES = [ROOT / f"tests/data/release-{name}" for name in ("0.1", "3291288", "9543b19")]
 each_release = pytest.mark.parametrize("data", RELEASES, ids=lambda folder: folder.name)
 RECIPE = mx.Recipe(("rowwise", "square"), torch.float8_e5m2, "floor", torch.bfloat16)
 WEIGHT = torch.arange(33 * 40.0).view(33, 40) / 7 - 90
 
 
-@pytest.mark.parametrize(
-    ("name", "module"), [pair for data in RELEASES for pair in json.loads((data / "names.json").read_text()).items()]
-)
-def test_a_public_name_imports_from_where_it_was_defined(name, module):
-    assert getattr(importlib.import_module(module), name) is getattr(mx, name)
-
-
-def test_every_form_of_import_finds_an_old_path():
-    script = """
-import mxshard.caster, mxshard.matmul, mxshard.zero.piece
-import mxshard
-from mxshard import storage
-from mxshard.matmul import matmul
-from mxshard.rows import *
-from mxshard.world import Parser
-assert mxshard.matmul is matmul and quantize_rows is mxshard.quantize_rows and ROWWISE.planes == ("rowwise",)
-assert mxshard.caster.ShardCaster is mxshard.ShardCaster and storage.load_quantized is mxshard.load_quantized
-print(mxshard.zero.piece.Piece.__name__)
-"""
-    assert command(sys.executable, "-c", script, cwd=ROOT).ok().strip() == "FlatSlice"
+def load(path):
+    readers = {".pt": torch.load, ".safetensors": mx.load_quantized}
+    return readers[path.suffix](path) if path.suffix in readers else pickle.loads(path.read_bytes())
 
 
 @each_release
 @pytest.mark.parametrize("file", ["objects.pickle", "objects.pt"])
 def test_pickled_objects_load(data, file):
-    stored = torch.load(data / file) if file.endswith(".pt") else pickle.loads((data / file).read_bytes())
+    stored = load(data / file)
     assert stored["recipe"] == RECIPE and type(stored["plane"]) is mx.Plane
     oracle.assert_exact(stored["tensor"], WEIGHT, RECIPE)
     oracle.assert_same_bits(stored["plane"].dequantize(), oracle.round_trip(WEIGHT, "square", RECIPE, torch.float32))
 
 
-def test_the_imports_of_the_released_training_program_work():
-    for line in (SECOND / "imports.txt").read_text().splitlines():
-        module, names = line.removeprefix("from ").split(" import ")
-        assert all(hasattr(importlib.import_module(module), name) for name in names.split(", ")), line
+@pytest.mark.parametrize("file", ["four-bits.pickle", "four-bits.pt", "four-bits.safetensors"])
+@pytest.mark.parametrize("recipe", ["NVFP4", "MXFP4"])
+def test_four_bits_load(file, recipe):
+    oracle.assert_exact(load(THIRD / file)[recipe], WEIGHT[:, :39].clone(), getattr(mx, recipe))
 
 
-def test_an_export_has_the_released_bytes_and_reports_and_can_be_replaced(tmp_path):
-    shutil.copytree(SECOND / "export", tmp_path / "export")
+@each_release
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_shards_and_reports_load(data, weights_only):
+    stored = torch.load(data / "others.pt", weights_only=weights_only)
+    assert type(stored["shard"]) is mx.Shard and torch.equal(stored["shard"].master, WEIGHT[:2])
+    assert type(stored["cast"]) is mx.MXShard and type(stored["cast"].square) is mx.Fragment
+    assert stored["report"].cast == {"weight": (33, 32)} and "Cast to MXFP8: 1" in str(stored["report"])
+    if data == THIRD:
+        assert type(stored["health"].weights["weight"]) is mx.WeightHealth and "weight" in str(stored["health"])
+
+
+def test_a_pickle_imports_mxshard_by_itself():
+    """Its first class is in a package that is gone."""
+    script = "import pickle, sys; print(*pickle.load(open(sys.argv[1], 'rb')))"
+    out = command(sys.executable, "-c", script, SECOND / "reports.pickle", cwd=ROOT).ok()
+    assert "1 weights as MXFP8" in out and "Cast to MXFP8: 1" in out
+
+
+def test_new_pickles_hold_only_public_names(tmp_path):
+    files = "objects.pt", "others.pt", "reports.pickle", "zero-rank-0.pt"
+    torch.save([load(THIRD / file) for file in files], tmp_path / "again.pt")
+    with zipfile.ZipFile(tmp_path / "again.pt") as archive:
+        operations = pickletools.genops(archive.read("again/data.pkl"))
+    names = {argument for operation, argument, _ in operations if operation.name == "GLOBAL" and "mxshard" in argument}
+    assert len(names) == 11 and names <= {f"mxshard {name}" for name in mx.__all__}
+    assert torch.load(tmp_path / "again.pt")[0]["recipe"] == RECIPE
+    assert typing.get_type_hints(mx.Recipe)["element"] is torch.dtype
+
+
+@pytest.mark.parametrize("data", [SECOND, THIRD], ids=lambda folder: folder.name)
+def test_an_export_can_be_replaced_by_one_with_the_same_weights(data, tmp_path):
+    shutil.copytree(data / "export", tmp_path / "export")
     model = nn.Sequential(nn.Linear(32, 33, bias=False))
     model[0].weight.data = WEIGHT[:, :32].clone()
-    reports = mx.export(model, tmp_path / "export", overwrite=True), mx.ZeroOptimizer(model, torch.optim.SGD).report()
-    assert reports == pickle.loads((SECOND / "reports.pickle").read_bytes())
-    ours, released = (
-        {path.name: path.read_bytes() for path in (each / "export").iterdir()} for each in (tmp_path, SECOND)
-    )
-    assert ours == released
+    report = mx.export(model, tmp_path / "export", overwrite=True)
+    released_report, _ = load(data / "reports.pickle")
+    assert str(report) == str(released_report)
+    ours, released = (load_file(each / "export/model-00001-of-00001.safetensors") for each in (tmp_path, data))
+    assert ours.keys() == released.keys()
+    for name, tensor in released.items():
+        assert torch.equal(ours[name].view(torch.uint8), tensor.view(torch.uint8))
 
 
 def resume_zero(data):

@@ -82,6 +82,3 @@ class FlatSlice(Tensor):
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
         return self._chunks()[tuple(index.offset or ())]
-
-
-torch.serialization.add_safe_globals([FlatSlice])
