@@ -13,6 +13,7 @@ from torch import Tensor
 from mxshard.cli.export_options import layout_options
 from mxshard.cli.weight_batches import groups_in, quantized_bytes
 from mxshard.exporting.contents import Contents
+from mxshard.exporting.finite import check_finite
 from mxshard.exporting.folder_writer import FILE_SIZE, FolderWriter, check_destination
 from mxshard.exporting.models.checkpoint_model import CheckpointModel
 from mxshard.formats.recipe import Recipe
@@ -20,7 +21,7 @@ from mxshard.policy.checkpoint_selection import Choice
 from mxshard.storage.checkpoint import Checkpoint
 from mxshard.storage.checkpoint_files import WHOLE_FILE
 from mxshard.storage.quantized_file import is_cast, load_quantized, save_quantized, scratch_beside
-from mxshard.tensors.planes import MXTensor
+from mxshard.tensors.planes import MXTensor, Plane
 from mxshard.weights.earlier_casts import check_that_no_update_rounds_back
 
 
@@ -42,13 +43,17 @@ class FileOutput:
             )
 
     def add(self, tensors: Mapping[str, MXTensor]) -> None:
+        for kind in self._recipe.planes:
+            check_finite({name: tensor.planes[kind] for name, tensor in tensors.items()})
         self._parts.append(self._scratch / f"batch {len(self._parts)}")
         save_quantized(self._parts[-1], tensors)
 
     def finish(self) -> str:
         """Returns what to print."""
         source = self._source
-        done: dict[int, MXTensor | Tensor] = {id(self._kept[name]): x for name, x in source.load(self._kept).items()}
+        kept = source.load(self._kept)
+        check_finite(kept, {name for name, x in kept.items() if _is_mask_or_bound(name, x)})
+        done: dict[int, MXTensor | Tensor] = {id(self._kept[name]): x for name, x in kept.items()}
         for part in self._parts:
             done.update({id(source.tensors[name]): x for name, x in load_quantized(part).items()})
         save_quantized(self._path, {name: done[id(x)] for name, x in source.tensors.items()}, source.metadata)
@@ -65,6 +70,13 @@ class FileOutput:
             raise ValueError(f"--output {output} would be loaded in place of the source beside it; name another")
 
 
+def _is_mask_or_bound(name: str, tensor: Tensor) -> bool:
+    """A file does not say which tensors are buffers. These hold nothing but zeros and infinities."""
+    if name.endswith(("weight", "bias")) or tensor.itemsize == 1:
+        return False
+    return bool((tensor.isinf() | (tensor == 0)).all())
+
+
 class FolderOutput:
     """An export."""
 
@@ -76,6 +88,7 @@ class FolderOutput:
         self._kept = {name: tensor for name, tensor in inputs.items() if name not in choice.cast}
         dtypes, options = {name: tensor.dtype for name, tensor in inputs.items()}, layout_options(args)
         groups = groups_in(choice.cast, recipe)
+        self._buffers = model.buffers
         self._contents = Contents(model.architecture, dtypes, choice.cast, model.buffers, recipe, options, groups)
         if not (source.training or args.accept_rounding):
             shapes = {name: weight.shape for name, weight in choice.cast.items()}
@@ -89,14 +102,18 @@ class FolderOutput:
 
     def add(self, tensors: Mapping[str, MXTensor]) -> None:
         for name, tensor in tensors.items():
-            self._writer.add(self._contents.entries(name, tensor.planes[self._plane]))
+            self._add(name, tensor.planes[self._plane])
 
     def finish(self) -> str:
         """Returns what to print."""
         for name, tensor in self._kept.items():
             values = self._source.load({name: tensor})[name]
-            self._writer.add(self._contents.entries(name, values.to(self._contents.dtypes[name])))
+            self._add(name, values.to(self._contents.dtypes[name]))
         self._writer.finish()
-        report = self._contents.final_report(self._contents.findings())
+        report = self._contents.final_report()
         notes = [f"note      {note}" for note in (*report.notes(), *report.findings())]
         return "\n".join([*notes, f"wrote     {self._folder}, {report.total_bytes:,} bytes of weights"])
+
+    def _add(self, name: str, whole: Plane | Tensor) -> None:
+        check_finite({name: whole}, self._buffers)
+        self._writer.add(self._contents.entries(name, whole))

@@ -8,7 +8,6 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,13 +28,6 @@ _NOT_ALL_CONVERTED = (
 _OTHER_GLOBAL_SCALE = "engines fuse it with a weight that has another global scale"
 _EXPERT = re.compile(r"(?<=\bexperts)\.\d+\.[^.]+\.weight$")  # engines make one layer of all the experts of a block
 _HEADS = "lm_head", "score", "classifier", "qa_outputs"
-
-
-class Findings(NamedTuple):
-    """What is known only once all the entries have been made."""
-
-    changed_values: int
-    not_finite: tuple[str, ...]
 
 
 class Contents:
@@ -73,9 +65,8 @@ class Contents:
         if recipe.format.has_four_bits and options.experts is None and not self._converted <= self._packed.keys():
             self._decode(self._converted, _NOT_ALL_CONVERTED.format(options.format))
         self._waiting: Tensors = {}  # for the other inputs of their routes
-        # These stay on the device until the end, so that the host never waits for it.
+        # It stays on the device until the end, so that the host never waits for it.
         self._changed: Tensor | None = None
-        self._is_finite: Tensors = {}
         self.report = ExportReport(
             tuple(self._packed),
             self._decoded,
@@ -89,10 +80,6 @@ class Contents:
     def entries(self, name: str, whole: Plane | Tensor) -> Iterator[tuple[str, Tensor]]:
         """What is stored for one tensor. It may have to wait for others, and come with theirs."""
         route = self._routes[name]
-        if isinstance(whole, Plane):
-            self._is_finite[name] = whole.bytes()[1].max() < whole.format.nan_scale
-        elif name not in self._buffers and whole.is_floating_point() and whole.numel():
-            self._is_finite[name] = torch.stack(whole.aminmax()).isfinite().all()
         if name in self._packed:
             assert isinstance(whole, Plane)
             yield from self._packed_entries(route, whole)
@@ -108,14 +95,9 @@ class Contents:
         keys = (key for name in self._packed for key in self._routes[name].outputs)
         return {key + suffix for key in keys for suffix in self.layout.suffixes[1:]}
 
-    def findings(self) -> Findings:
-        tensors = list(self._is_finite.values())
-        flags = torch.stack([each.to(tensors[0].device) for each in tensors]).tolist() if tensors else []
-        not_finite = tuple(name for name, is_finite in zip(self._is_finite, flags, strict=True) if not is_finite)
-        return Findings(0 if self._changed is None else int(self._changed), not_finite)
-
-    def final_report(self, findings: Findings) -> ExportReport:
-        return dataclasses.replace(self.report, **findings._asdict())
+    def final_report(self) -> ExportReport:
+        """Once all the entries have been made."""
+        return dataclasses.replace(self.report, changed_values=0 if self._changed is None else int(self._changed))
 
     def _packed_entries(self, route: Route, plane: Plane) -> Iterator[tuple[str, Tensor]]:
         if self._changed is None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from mxshard.exporting.casting import Casting
-from mxshard.exporting.contents import Contents, Findings
+from mxshard.exporting.contents import Contents
+from mxshard.exporting.finite import check_finite
 from mxshard.exporting.folder_writer import FolderWriter
 from mxshard.exporting.gathering import split_into_buckets
 from mxshard.exporting.layouts import check_options
@@ -30,7 +31,7 @@ from mxshard.runtime.checks import check_int
 from mxshard.sources.view import Source, view_of
 from mxshard.storage.quantized_file import local_path
 from mxshard.tensors.planes import Plane
-from mxshard.weights.masters import Master
+from mxshard.weights.masters import Master, local_part
 
 Describe = Callable[[nn.Module, Mapping[str, Member], str], Architecture]  # as `architecture_of`
 
@@ -68,12 +69,6 @@ class Exporter:
         finish = self._casting.start(bucket)
         return lambda: self._entries_of(finish())
 
-    def conclude(self, findings: Findings) -> None:
-        """Completes the report, on this rank."""
-        self.report = self.contents.final_report(findings)
-        if findings.not_finite:
-            warnings.warn(f"The export has {self.report.findings()[-1]}", stacklevel=4)
-
     def write(self, folder: str | os.PathLike[str], overwrite: bool, file_size: int, tokenizer: Any) -> None:
         """The first rank writes. The ranks agree after each bucket, so all raise if its disk fails."""
         with contextlib.ExitStack() as cleanup:
@@ -93,10 +88,10 @@ class Exporter:
             ):
                 self.view.together(functools.partial(_add, writer, self.start(bucket)()))
             self.view.together(lambda: writer.finish() if writer else None)
-        findings = self.contents.findings()  # only the writer has seen the entries
-        for comm in self.view.comms:
-            findings = comm.share(findings, self.view.device)[0]
-        self.conclude(findings)
+        changed_values = self.contents.final_report().changed_values
+        for comm in self.view.comms:  # only the writer has seen the entries
+            changed_values = comm.share(changed_values, self.view.device)[0]
+        self.report = dataclasses.replace(self.report, changed_values=changed_values)
 
     def _plan(self, request: Request, describe: Describe) -> Facts:
         check_options(request.options)
@@ -104,7 +99,8 @@ class Exporter:
         format = request.options.format
         self.model = model = read_source(self.view, request.select, request.exclude, request.recipe, format)
         dtypes = {name: tensor.dtype for name, tensor in model.masters.items()}
-        buffers = {name for name, member in model.members.items() if not isinstance(member.tensor, nn.Parameter)}
+        self._buffers = buffers = model.buffers()
+        self._check_masters()
         architecture, cast = describe(model.root, model.members, format), dict.fromkeys(model.cast)
         groups = model.scale_groups()
         self.contents = Contents(architecture, dtypes, cast, buffers, model.recipe, request.options, groups)
@@ -114,7 +110,17 @@ class Exporter:
         facts["the adapters"] = {name: [each.scaling for each in model.adapters[name]] for name in model.adapters}
         return facts | {name: f"{tensor.shape} {stored[name]}" for name, tensor in model.masters.items()}
 
+    def _check_masters(self) -> None:
+        """Before the first entry, since an engine that has taken a part of a stream holds parts of two models."""
+        masters = dict(self.model.masters)
+        for name, adapters in self.model.adapters.items():
+            for number, adapter in enumerate(adapters):
+                masters[f"lora_A of adapter {number} of {name}"] = adapter.a
+                masters[f"lora_B of adapter {number} of {name}"] = adapter.b
+        check_finite({name: local_part(master.values) for name, master in masters.items()}, self._buffers)
+
     def _entries_of(self, gathered: dict[str, Plane | Tensor]) -> Iterator[tuple[str, Tensor]]:
+        check_finite(gathered, self._buffers)  # a merge, or a narrower dtype, can overflow
         for name in list(gathered):
             yield from self.contents.entries(name, gathered.pop(name))
 

@@ -40,7 +40,7 @@ def export(
 
     Args:
         source: A model, sharded or not, or a `ZeroOptimizer`. PEFT's LoRA adapters are merged into what is written.
-        folder: The first rank writes it. It appears whole or not at all.
+        folder: The first rank writes it. It appears whole or not at all. A NaN or Inf in a weight is refused.
         select: `select(name, param)` says whether to cast a weight. By default, those that training casts are cast; if
             it casts none, those of the default rule.
         exclude: Globs of parameter or module names, taken out of that selection.

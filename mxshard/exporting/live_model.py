@@ -37,6 +37,9 @@ class LiveModel(NamedTuple):
     stepped: set[int]  # the identities of the parameters, as an optimizer may list them
     four_bits: Recipe | None  # that in which training sees any weights so
 
+    def buffers(self) -> set[str]:
+        return {name for name, member in self.members.items() if not isinstance(member.tensor, nn.Parameter)}
+
     def scale_groups(self) -> dict[str, Hashable]:
         """The weights with the same value share a global scale. Those that training casts so keep to themselves."""
         groups = scale_groups({name: self.masters[name].shape for name in self.cast}, self.recipe)

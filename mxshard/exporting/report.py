@@ -21,7 +21,6 @@ class ExportReport:
         quantization_config: What `config.json` holds under that key.
         changed_values: How many elements of those weights differ from their MXFP8 values. Only "fp8-block" changes
             any, and its count is None until a stream has been read to its end.
-        not_finite: The parameters that hold a NaN or an Inf. A stream knows them at its end.
     """
 
     mxfp8: tuple[str, ...]
@@ -31,7 +30,6 @@ class ExportReport:
     quantization_config: dict[str, Any]
     format: str = "compressed-tensors"
     changed_values: int | None = 0
-    not_finite: tuple[str, ...] = ()
 
     @property
     def quantized(self) -> tuple[str, ...]:
@@ -47,10 +45,7 @@ class ExportReport:
 
     def findings(self) -> list[str]:
         """One line for each thing that was found in the values."""
-        lines = [f"{self.changed_values:,} values differ from MXFP8's"] if self.changed_values else []
-        if self.not_finite:
-            lines.append(f"NaN or Inf in {len(self.not_finite)} of the weights: {', '.join(self.not_finite[:8])}")
-        return lines
+        return [f"{self.changed_values:,} values differ from MXFP8's"] if self.changed_values else []
 
     def __str__(self) -> str:
         kind = _KINDS.get(self.format, "MXFP8")

@@ -120,8 +120,7 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
     def _next_bucket(self) -> Iterator[tuple[str, Tensor]]:
         if not (self._buckets or self._started):
             if not self._has_ended:
-                self._exporter.conclude(self._exporter.contents.findings())
-                self.report = self._exporter.report
+                self.report = self._exporter.contents.final_report()
             raise StopIteration
         if self._has_stepped:
             raise RuntimeError(

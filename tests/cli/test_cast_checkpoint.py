@@ -20,7 +20,7 @@ WEIGHTS = {
     "a.weight": weight((70, 100)),
     "b.weight": weight((64, 64), torch.bfloat16, 1),
     "experts": weight((3, 40, 33), torch.float16, 2),
-    "diverged": weight((33, 65), seed=3, wild=True),
+    "ragged": weight((33, 65), seed=3),
     "block": weight((32, 32), seed=4),
 }
 KEPT = {
@@ -64,7 +64,7 @@ def test_the_wrapper_casts_under_torchrun(folder):
     check_output(folder.parent / "out put.safetensors", mx.Recipe())
     assert sorted(os.listdir(folder.parent)) == ["my model", "out put.safetensors"]
     assert "3 ranks" in out and "verified" in out and re.search(r"batches: [2-9]", out)
-    assert re.search(r"exchange +[1-9]", out) and re.search(r"diverged +33x65 +not finite", out)
+    assert re.search(r"exchange +[1-9]", out)
     x = WEIGHTS["a.weight"]
     errors = [(round_trip(x, plane, mx.Recipe(), x.dtype) - x).norm() / x.norm() for plane in ("rowwise", "colwise")]
     assert re.search(rf"a.weight +70x100 +{errors[0]:.2%} +{errors[1]:.2%}", out)
@@ -105,7 +105,7 @@ def test_exclude_adds_to_the_default_choice_and_an_earlier_cast_is_replaced(fold
     output = folder / "mxfp8.safetensors"
     storage.save_quantized(output, KEPT)
     out = forked(1, CAST, folder, "--exclude", "b_again,block", "--exclude", "a", "--output", output).ok()
-    assert cast_names(output) == {"experts", "diverged"} and "warning   --" not in out and "not read" not in out
+    assert cast_names(output) == {"experts", "ragged"} and "warning   --" not in out and "not read" not in out
     assert "gather    none" in out and "of BF16" not in out
 
 

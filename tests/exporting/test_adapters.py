@@ -186,13 +186,6 @@ def test_adapters_of_another_base_are_refused_in_four_bits():
                 mx.export_weights(models[name], format=format)
 
 
-def test_a_nan_in_an_adapter_of_four_bits_is_warned_of():
-    model = llama_in("nvfp4")
-    model.get_base_model().model.layers[0].mlp.up_proj.lora_A.default.weight.data[0, 0] = torch.nan
-    with pytest.warns(UserWarning, match="NaN or Inf in 1 of the weights"):
-        dict(mx.export_weights(model, format="nvfp4"))
-
-
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

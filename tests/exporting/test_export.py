@@ -177,7 +177,7 @@ def random_layouts(seed, cases):
                 rng.randint(1, 100),
                 rng.choice([32, 96, rng.randint(1, 99)]),
             )
-            master = masters[f"{name}.weight"] = weight(shape, seed=case, wild=name == "b")
+            master = masters[f"{name}.weight"] = weight(shape, seed=case)
             placements = [rng.choice([Replicate(), *map(Shard, range(len(shape)))]) for _ in range(mesh.ndim)]
             model[name] = nn.Linear(1, 1, bias=False)
             model[name].weight = nn.Parameter(
@@ -372,14 +372,6 @@ def test_a_kill_during_an_overwrite_leaves_the_earlier_export_outside_the_draft(
     shutil.rmtree(draft)
     (earlier,) = tmp_path.iterdir()
     assert_same_entries(read_folder(earlier), expected_entries(Model().state_dict(), UPS | DOWNS))
-
-
-def test_weights_that_are_not_finite_are_named(tmp_path):
-    model = Model()
-    model.blocks[1].up.weight.data[5, 7], model.embed.weight.data[0, 0] = torch.nan, -torch.inf
-    for export in (lambda: mx.export(model, tmp_path / "out"), lambda: list(mx.export_weights(model))):
-        with pytest.warns(UserWarning, match="NaN or Inf in 2 of the weights: embed.weight, blocks.1.up.weight"):
-            export()
 
 
 def swap_values(model):

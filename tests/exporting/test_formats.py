@@ -3,7 +3,6 @@
 import copy
 import gc
 import json
-import math
 import re
 import weakref
 
@@ -121,14 +120,6 @@ def test_the_config_names_what_is_left_out(format, method, block, tmp_path):
         "modules_to_not_convert": left_out,
         "ignored_layers": left_out,
     }
-
-
-def test_a_nan_makes_its_block_nan():
-    model = torch.nn.Linear(256, 128, bias=False)
-    model.weight.data[3, 200] = math.nan
-    with pytest.warns(UserWarning, match="NaN or Inf in 1 of the weights: weight"):
-        entries = dict(mx.export_weights(model, format="fp8-block"))
-    assert entries["weight_scale_inv"].isnan().tolist() == [[False, True]]
 
 
 def test_a_repeated_export_follows_a_change_of_the_model_and_does_not_keep_it():

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import math
 import warnings
 
 import oracle
@@ -313,15 +312,6 @@ def test_a_model_that_is_still_packed_is_refused(format, tmp_path):
         mx.export_weights(
             transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", config=config), format=format
         )
-
-
-@each_format
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_value_that_is_not_finite_is_warned_of(format, value):
-    model = nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 64))
-    model[1].weight.data[3, 20] = value
-    with pytest.warns(UserWarning, match="NaN or Inf in 1 of the weights: 1.weight"):
-        dict(mx.export_weights(model, format=format))
 
 
 def test_each_format_needs_whole_blocks():
