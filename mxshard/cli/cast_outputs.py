@@ -92,7 +92,10 @@ class FolderOutput:
         self._contents = Contents(model.architecture, dtypes, choice.cast, model.buffers, recipe, options, groups)
         if not (source.training or args.accept_rounding):
             shapes = {name: weight.shape for name, weight in choice.cast.items()}
-            check_that_no_update_rounds_back({**self._kept, **choice.cast}, shapes, recipe)
+            try:
+                check_that_no_update_rounds_back({**self._kept, **choice.cast}, shapes, recipe)
+            except ValueError as error:
+                raise ValueError(f"{str(error).rstrip('.')}. To cast it anyway, pass --accept-rounding.") from error
 
     def prepare(self, cleanup: contextlib.ExitStack) -> None:
         if any(path.resolve().is_relative_to(self._folder.resolve()) for path in self._source.files):

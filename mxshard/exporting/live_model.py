@@ -82,16 +82,21 @@ def read_source(
             four_bits, format, bool(adapters), not all(four_bit_recipe_of(masters[name]) for name in cast)
         )
     recipe = _forward_recipe([*in_four_bits, *filter(None, trained)], recipe, format)
-    new = {name: master.values for name, master in masters.items() if _is_new(master, recipe)}
-    check_that_no_update_rounds_back(new, {name: masters[name].shape for name in cast if name in new}, recipe)
+    # Training may have cast a frozen weight, and an adapter may have been merged into it since.
+    frozen = {name for name, member in members.items() if not (member.tensor.requires_grad or adapters)}
+    unseen = {
+        name: master.values
+        for name, master in masters.items()
+        if not master.is_held_as_bytes and (name in frozen or _is_new(master, recipe))
+    }
+    shapes = {name: masters[name].shape for name in cast if name in unseen}
+    check_that_no_update_rounds_back(unseen, shapes, recipe, frozen)
     return LiveModel(root, members, masters, cast, recipe, adapters, stepped, four_bits)
 
 
 def _is_new(master: Master, recipe: Recipe) -> bool:
     """Whether the export is the first to cast these values, or the first to cast them to so few bits."""
-    if master.recipe is None:
-        return True
-    return recipe.format.has_four_bits and not (master.is_held_as_bytes or master.recipe.format.has_four_bits)
+    return master.recipe is None or (recipe.format.has_four_bits and not master.recipe.format.has_four_bits)
 
 
 def _prepared(name: str, master: Master, is_merged: bool = False) -> Master:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import warnings
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -19,22 +18,27 @@ from mxshard.weights.starting_points import RUN, SAMPLES, is_in_four_bits, sampl
 
 _MOST_WEIGHTS = 1024  # of a model, that are examined
 _MOST_CROWDING = 0.075  # the mean cosine of the places; about half the share of an update that is lost
+_MOST_CROWDING_AT_TIES = 0.25  # the same, within a BF16 step; about half the share that an update gains
 _MOST_STRAYS = 0.01  # the share of a rowwise NVFP4 weight's values that a subnormal scale may put between E2M1's
 _MOST_MANTISSAS = 16  # of NVFP4 under one global scale: E4M3's eight, times E2M1's two
 _FOUR_BIT_RECIPES = {"NVFP4": NVFP4, "NVFP4_SQUARE": NVFP4_SQUARE, "MXFP4": MXFP4}
 
 
 def check_that_no_update_rounds_back(
-    weights: Mapping[str, Tensor], cast: Mapping[str, Sequence[int]], recipe: Recipe
+    weights: Mapping[str, Tensor], cast: Mapping[str, Sequence[int]], recipe: Recipe, frozen: Collection[str] = ()
 ) -> None:
     """Refuses weights that crowd around quantized values without being on them. Those would round back.
 
     In four bits, an update to FP8 values fares no better: it flips all those that are ties.
+    Weights in four bits that this cast would round again are refused too, as is a merge into `frozen` ones that flips
+    their ties.
     `weights` are all of the model's, or this rank's parts of them, and `cast` has the whole shapes of those to cast.
     """
     samples = _samples({name: weights[name] for name in _some_of(cast)})
     if note := _note_on_sampled_four_bits(samples, weights, cast, recipe):
-        warnings.warn(note, stacklevel=1)
+        raise ValueError(note)
+    if not recipe.format.has_four_bits:
+        _check_that_no_merge_flips_ties({name: runs for name, runs in samples.items() if name in frozen}, recipe)
     in_fp8 = {name: _places_in_fp8(runs, recipe) for name, runs in samples.items()}
     # Few values may lie anywhere, as the 8 of FP8 do under a scale that is no power of two. BF16 has 16 places.
     moved = {name: places for name, places in in_fp8.items() if len(places.unique()) >= 12}
@@ -43,11 +47,24 @@ def check_that_no_update_rounds_back(
     moved = {name: places for name, places in moved.items() if not is_in_four_bits(samples[name])}
     in_four_bits = {name: _places_in_four_bits(samples[name]) for name in moved if recipe.format.has_four_bits}
     if name := _most_crowded(moved) or _most_crowded(in_four_bits):
+        to_train_with = recipe.format.name if recipe.format.has_four_bits else "SQUARE"
         raise ValueError(
             f"{name} and others are quantized weights with a small update, which a cast would round away. With LoRA, "
-            "pass the PEFT model to mxshard.export in place of merging it. For a full fine-tune, call "
-            "mxshard.spread_masters before it. Or serve this model in BF16. "
-            "If training saw the cast of these weights, export its source, or give the cast --accept-rounding."
+            "pass the PEFT model to mxshard.export in place of merging it. For a full fine-tune, train under mxshard "
+            f"with recipe=mxshard.{to_train_with}, and export the source that trains. Or serve this model in more bits."
+        )
+
+
+def _check_that_no_merge_flips_ties(samples: Mapping[str, Tensor], recipe: Recipe) -> None:
+    """In FP32, a small update leaves a BF16 base next to its ties, and each then rounds to the side of its update."""
+    bf16_steps = step_of(recipe) >> 16  # between two FP8 values
+    from_a_tie = {name: (_places_in_fp8(runs, recipe) - 0.5) * bf16_steps for name, runs in samples.items()}
+    near = {name: each[(each != 0) & (each.abs() < 0.5)] for name, each in from_a_tie.items()}
+    varied = {name: each for name, each in near.items() if len(each.unique()) > _MOST_MANTISSAS}
+    if name := _most_crowded(varied, fewest=128, most=_MOST_CROWDING_AT_TIES):
+        raise ValueError(
+            f"{name} and others are BF16 weights with a small update, which a cast would amplify. With LoRA, pass the "
+            "PEFT model to mxshard.export in place of merging it. Or convert the merged model to BF16."
         )
 
 
@@ -178,9 +195,11 @@ def _is_quantized(runs: Tensor, recipe: Recipe) -> bool:
     return is_in_fp8 or is_in_four_bits(runs)
 
 
-def _most_crowded(places: Mapping[str, Tensor]) -> str | None:
+def _most_crowded(
+    places: Mapping[str, Tensor], fewest: int = SAMPLES * RUN, most: float = _MOST_CROWDING
+) -> str | None:
     """None unless they crowd, all taken together."""
     cosines = {name: torch.cos(2 * math.pi * each) for name, each in places.items() if len(each)}
     pooled = torch.cat([torch.zeros(0, device="cpu"), *cosines.values()])
-    is_crowded = len(pooled) >= SAMPLES * RUN and pooled.mean() > _MOST_CROWDING
+    is_crowded = len(pooled) >= fewest and pooled.mean() > most
     return max(cosines, key=lambda name: float(cosines[name].mean())) if is_crowded else None

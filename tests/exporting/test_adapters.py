@@ -171,10 +171,61 @@ def test_a_small_update_is_kept_in_and_from_four_bits(base_format, format, is_fr
 def test_a_merge_that_four_bits_would_round_back_is_refused(format, dtype):
     for base_format, size in ((format, 2.0**-8), (format, 2.0**-7.5), ("mxfp8", 2.0**-9)):
         model = llama_in(base_format, size).to(dtype)
-        for other in (*FORMATS, *FOUR_BITS):
+        for other in (*FORMATS, format):
             mx.export_weights(copy.deepcopy(model).unload(), format=other)
         with pytest.raises(ValueError, match=r"a cast would round away.* pass the PEFT model"):
             mx.export_weights(model.merge_and_unload(), format=format)
+
+
+def test_a_four_bit_export_of_a_run_in_eight_bits_names_the_recipe():
+    model = llama_in("nvfp4").unload().requires_grad_()
+    optimizer = mx.ZeroOptimizer(model, torch.optim.AdamW, lr=1e-5)
+    model(torch.arange(8)[None]).logits.sum().backward()
+    optimizer.step()
+    with pytest.raises(ValueError, match=r"recipe=mxshard\.NVFP4,") as refusal:
+        mx.export_weights(optimizer, format="nvfp4")
+    assert "spread_masters" not in str(refusal.value) and "--" not in str(refusal.value)
+
+
+def llama_from_bf16(size, dtype=torch.float32):
+    base = small_model("llama", **BLOCK_SIDES, num_hidden_layers=1).bfloat16().to(dtype)
+    return adapted(base, size, target_modules=["q_proj", "up_proj", "down_proj"])
+
+
+def export_after_a_merge():
+    mesh = init_device_mesh(rank_device().type, (2,))
+    cases = [
+        (lambda: llama_in("mxfp8", 2.0**-9), mx.SQUARE, "mxfp8", "round away"),
+        (lambda: llama_in("nvfp4", 2.0**-8), mx.NVFP4, "nvfp4", "round away"),
+        (lambda: llama_from_bf16(2.0**-11), mx.SQUARE, "fp8-block", "amplify"),
+    ]
+    for make, recipe, format, outcome in cases:
+        for merge in ("merge_and_unload", "merge_adapter"):
+            model = fully_shard(make().to(rank_device()), mesh=mesh)
+            handle = mx.enable_fsdp(model, recipe)
+            mx.export_weights(model, format=format).close()
+            merged = getattr(model, merge)() or model
+            for _ in range(2):  # while mxshard is on, and afterwards
+                with pytest.raises(ValueError, match=f"a cast would {outcome}.* pass the PEFT model"):
+                    mx.export_weights(merged, format=format)
+                handle.remove()
+            model = make().to(rank_device())
+            optimizer = mx.ZeroOptimizer(model, torch.optim.SGD, recipe)
+            getattr(model, merge)()
+            with pytest.raises(ValueError, match="ZeroOptimizer"):
+                mx.export_weights(optimizer, format=format)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_merge_that_the_cast_would_lose_or_amplify_is_refused_while_mxshard_is_on(backend):
+    run_ranks(2, export_after_a_merge, backend=backend)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(2.0**-7, torch.float32), (2.0**-11, torch.bfloat16), (0, torch.float32)])
+def test_a_merge_that_flips_no_more_ties_than_it_should_is_exported(size, dtype):
+    merged = llama_from_bf16(size, dtype).merge_and_unload()
+    expected = expected_of_projections(merged.state_dict(), "mxfp8")
+    assert_same_entries(dict(mx.export_weights(merged, format="mxfp8")), expected)
 
 
 def test_adapters_of_another_base_are_refused_in_four_bits():
@@ -182,7 +233,8 @@ def test_adapters_of_another_base_are_refused_in_four_bits():
     models["plain"] = adapted(small_model("llama"), target_modules=["q_proj"])
     for format in FOUR_BITS:
         for name in models.keys() - {format}:
-            with pytest.raises(ValueError, match=f'train them with frozen="{format}", or export in 8 bits'):
+            fix = f'"{name}" as any' if name in FOUR_BITS else f'train them with frozen="{format}", or export in 8 bits'
+            with pytest.raises(ValueError, match=fix):
                 mx.export_weights(models[name], format=format)
 
 

@@ -215,14 +215,18 @@ def loaded_from(recipe, kind="llama", dtype=torch.bfloat16, apart=None):
 
 
 def warnings_of_casting(model, recipe, **options):
-    """Those of an export, and of holding the model as a frozen base."""
-    format = recipe.format.name.lower()
+    """The refusal of an export, and the warnings of holding the model as a frozen base."""
+    format, refusals = recipe.format.name.lower(), []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "Of the cast weights")
-        mx.export_weights(model, format=format, recipe=recipe, **options)
+        try:
+            mx.export_weights(model, format=format, recipe=recipe, **options)
+        except ValueError as error:
+            refusals.append(str(error))
+        assert not caught
         under_zero(copy.deepcopy(model), recipe=recipe, frozen=format, **options)
-    return [str(each.message) for each in caught]
+    return refusals + [str(each.message) for each in caught]
 
 
 @pytest.mark.parametrize("earlier", ["NVFP4", "NVFP4_SQUARE", "MXFP4", "SQUARE"])
@@ -268,7 +272,7 @@ def test_a_saved_copy_of_a_layer_is_not_missed_from_its_nvfp4_base():
 
 def test_several_global_scales_are_found_in_flat_masters():
     optimizer = under_zero(loaded_from(mx.NVFP4, apart=("q_proj.weight", "k_proj.weight")))
-    with pytest.warns(UserWarning, match="under several global scales"):
+    with pytest.raises(ValueError, match="under several global scales"):
         mx.export_weights(optimizer, format="nvfp4")
 
 
