@@ -32,6 +32,7 @@ from mxshard.exporting.models.architecture import (
 from mxshard.policy.default_rule import DefaultRule
 from mxshard.policy.patterns import plain_name
 from mxshard.policy.selection import modules_of
+from mxshard.storage.model_config import read_fields, why_it_does_not_build
 
 # Ever larger sets of tensors that may have to be converted together: each alone, a part of a layer, and all.
 _GROUPINGS = r".*", r".*?\.\d+\.[^.]+|", r""
@@ -62,17 +63,18 @@ def unsharded_name(class_name: str) -> str:
 def model_without_weights(folder: Path) -> nn.Module:
     """The model that a folder's config describes, on the meta device."""
     transformers = _import_transformers()
+    fields = read_fields(folder / "config.json")
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             if config.architectures:
                 return getattr(transformers, unsharded_name(config.architectures[0]))(config)
             return transformers.AutoModelForCausalLM.from_config(config)
-    except (AttributeError, OSError, TypeError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
+    except Exception as error:  # a model's own code raises errors of every kind
+        cause = why_it_does_not_build(error, fields)
         raise ValueError(
-            f"transformers cannot build the model of {folder / 'config.json'} ({cause}); upgrade transformers, or load "
-            "the model yourself and pass it to mxshard.export"
+            f"transformers cannot build the model of {folder / 'config.json'} ({cause}); fix that, upgrade "
+            "transformers, or load the model yourself and pass it to mxshard.export"
         ) from error
 
 
