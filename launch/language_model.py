@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mxshard.storage.checkpoint import open_source
 from mxshard.storage.checkpoint_files import fetch
+from mxshard.storage.model_config import read_fields, why_it_does_not_build
 
 _HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
 
@@ -46,14 +47,15 @@ def pretrained(name: str, seq_len: int, quiet: bool) -> LanguageModel:
     folder = fetch(name, _HUB_FILES)
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"--model {name} has no config.json; pass a folder written by save_pretrained")
+    fields = read_fields(folder / "config.json")
     open_source(str(folder))  # unlike transformers, it names a file that is truncated, and refuses quantized weights
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         module, loading = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True
         )
-    except (OSError, RuntimeError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
+    except Exception as error:  # a model's own code raises errors of every kind
+        cause = why_it_does_not_build(error, fields)
         raise ValueError(f"--model {name} does not load as a causal language model and tokenizer: {cause}") from error
     if missing := sorted(loading["missing_keys"]):
         raise ValueError(

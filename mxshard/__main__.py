@@ -1,6 +1,6 @@
-"""`python -m mxshard`: describes the installation, and checks it."""
+"""`python -m mxshard`: the same as the `mxshard` command."""
 
-from mxshard.cli.check_program import main
+from mxshard.cli.commands import main
 
 if __name__ == "__main__":
     main()

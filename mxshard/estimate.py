@@ -1,4 +1,4 @@
-"""`python -m mxshard.estimate`: the expected step of a job, with and without mxshard."""
+"""`python -m mxshard.estimate`: the same program as `mxshard estimate`."""
 
 from mxshard.cli.estimate_program import main
 

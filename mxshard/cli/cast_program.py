@@ -32,7 +32,7 @@ _THROUGH = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _parser() -> Parser:
-    parser = Parser("mxshard.cast_checkpoint", __doc__)
+    parser = Parser("mxshard cast", __doc__)
     add = parser.add_argument
     add("source", nargs="?", help="a file, index, folder, hub name or checkpoint of train.py (default: a small model)")
     add("--output", type=Path, metavar="PATH", help="write the result here: a file in format mxshard, or else a folder")
@@ -195,5 +195,5 @@ def _program(args: argparse.Namespace, world: World) -> None:
     world.say(f"time      {time.perf_counter() - start:.1f} s in all")
 
 
-def main() -> None:
-    run(_parser(), _program)
+def main(argv: list[str] | None = None) -> None:
+    run(_parser(), _program, argv)

@@ -93,5 +93,5 @@ def _program(_: argparse.Namespace, world: World) -> None:
         raise Refusal(f"{passed.count(False)} of {len(passed)} checks failed; do not train with this installation")
 
 
-def main() -> None:
-    run(Parser("mxshard", __doc__), _program)
+def main(argv: list[str] | None = None) -> None:
+    run(Parser("mxshard check", __doc__), _program, argv)

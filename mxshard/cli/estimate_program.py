@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import bisect
 import contextlib
 import importlib.util
-import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mxshard.cli.layer_costs import Layer, layers_of
-from mxshard.cli.model_trace import Trace, build, longest_sequence, read_config
+from mxshard.cli.model_trace import Trace, build, config_fields, config_of, longest_sequence
 from mxshard.cli.step_model import Options, Step, Workload, estimate
 from mxshard.cli.world import positive
+from mxshard.storage.model_config import why_it_does_not_build
 
 BF16, FOUR_BITS = Options(is_on=False), Options(frozen="nvfp4")
 _BF16_REDUCTION = BF16._replace(reduce_bytes=2)  # shown for comparison, and never chosen
@@ -24,6 +25,7 @@ _LORA = BF16, Options(), Options(frozen="mxfp8"), Options("auto"), Options("auto
 _USABLE = 0.9  # of a GPU's memory; the rest is for CUDA, NCCL and fragmentation
 _NEARLY_ALL, _NOISE = 0.9, 0.02  # of the best gain, and of a step
 _GIB = 2**30
+_MOST_NODES, _FEWEST_TOKENS = 2048, 256  # of a suggestion
 _KERNELS = "fla", "mamba_ssm", "causal_conv1d"
 
 
@@ -38,7 +40,7 @@ def _above_zero(text: str) -> float:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "python -m mxshard.estimate", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+        "mxshard estimate", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
     add("model", help="a name on the Hugging Face hub, a config.json, or its folder")
@@ -77,7 +79,7 @@ class Estimator:
     def choice(self, workload: Workload) -> Options | None:
         """The first set-up that fits and has nearly all of the gain. Four bits cost accuracy, so they come last."""
         steps = self.steps(workload)
-        fitting = [each for each, step in steps.items() if step.memory <= self.usable and each != _BF16_REDUCTION]
+        fitting = [each for each, step in steps.items() if step.peak <= self.usable and each != _BF16_REDUCTION]
         times = {each: steps[each].expected for each in fitting if each != FOUR_BITS}
         if not times:
             return next(iter(fitting), None)
@@ -104,10 +106,12 @@ def _table(estimator: Estimator, workload: Workload) -> Iterator[str]:
     times = f"{'step':>8}{'speed-up':>10}{'GPU':>8}{'link':>8}{'host':>8}"
     yield f"{'Modelled, in ms':34}{times}{'GiB':>8}  fits  bound by"
     for options, step in steps.items():
-        speed_up, fits = steps[BF16].expected / step.expected, step.memory <= estimator.usable
+        speed_up, fits = steps[BF16].expected / step.expected, step.peak <= estimator.usable
         alone = "".join(f"{1e3 * time:8.0f}" for time in (step.gpu, step.link, step.host))
         times = f"{1e3 * step.expected:8.0f}{speed_up:10.2f}{alone}" if fits else " " * 42
-        yield f"{_label(options):34}{times}{step.memory / _GIB:8.1f}  {'yes   ' + step.bound if fits else 'no'}"
+        yield f"{_label(options):34}{times}{step.peak / _GIB:8.1f}  {'yes   ' + step.bound if fits else 'no'}"
+    if any(step.loading > step.memory for options, step in steps.items() if options.frozen != "masters"):
+        yield f"Loading takes {steps[BF16].loading / _GIB:.1f} GiB, since the base is in BF16 until it is cast."
     if not any(layer.nodes for layer in estimator.layers["auto"]):
         yield 'compute="auto" changes nothing here: FP8 pays for no layer, with these shapes and tokens.'
     if not any(call.attention for call in estimator.trace.calls):
@@ -116,29 +120,37 @@ def _table(estimator: Estimator, workload: Workload) -> Iterator[str]:
         yield "Recurrent layers are counted as plain torch. Their own kernels need far less time and memory."
 
 
+def _first(candidates: list[int], choice: Callable[[int], Options | None]) -> int | None:
+    """The first with which a set-up fits. Each needs less memory than the one before."""
+    if not candidates or choice(candidates[-1]) is None:
+        return None
+    return candidates[bisect.bisect_left(candidates, True, key=lambda candidate: choice(candidate) is not None)]
+
+
 def _what_would_fit(config: Any, args: argparse.Namespace, estimator: Estimator, workload: Workload) -> str:
     workload = workload._replace(checkpointing=True)
     if estimator.choice(workload):
         return "It would with --checkpointing."
-    doubled = (args.ranks_per_node * 2**power for power in range(12))
-    more = (each for each in doubled if each > args.ranks and estimator.choice(workload._replace(ranks=each)))
-    ways = [f"--ranks {ranks}" for ranks in itertools.islice(more, 1)]
-    fewer = (tokens for tokens in (4**power for power in range(4, 12)) if tokens < args.tokens)
-    fitting = itertools.takewhile(lambda tokens: Estimator(config, args, tokens=tokens).choice(workload), fewer)
-    ways += [f"--tokens {tokens}" for tokens in list(fitting)[-1:]]
+    ways = []
+    in_whole_nodes = (nodes * args.ranks_per_node for nodes in range(1, _MOST_NODES + 1))
+    more = [ranks for ranks in (*range(2, args.ranks_per_node), *in_whole_nodes) if ranks > args.ranks]
+    if ranks := _first(more, lambda ranks: estimator.choice(workload._replace(ranks=ranks))):
+        ways.append(f"--ranks {ranks}")
+    fewer = [2**power for power in reversed(range(32)) if _FEWEST_TOKENS <= 2**power < args.tokens]
+    if tokens := _first(fewer, lambda tokens: Estimator(config, args, tokens=tokens).choice(workload)):
+        ways.append(f"--tokens {tokens}")
     with contextlib.suppress(ImportError, ValueError):  # PEFT is missing, or refuses this model
         if not args.lora and Estimator(config, args, lora=16).choice(workload):
             ways.append("--lora 16")
     if not ways:
-        least = min(step.memory for each, step in estimator.steps(workload).items() if each != _BF16_REDUCTION)
+        least = min(step.peak for each, step in estimator.steps(workload).items() if each != _BF16_REDUCTION)
         ways.append(f"--memory {math.ceil(least / _USABLE / _GIB)}")
     return f"It would with {'' if args.checkpointing else '--checkpointing and '}{' or '.join(ways)}."
 
 
-def _lines(args: argparse.Namespace) -> Iterator[str]:
+def _lines(config: Any, args: argparse.Namespace) -> Iterator[str]:
     links = args.node_link * 1e9, args.network * 1e9, args.latency * 1e-6
     workload = Workload(args.ranks, args.ranks_per_node, *links, args.host and args.host * 1e-3, args.checkpointing)
-    config = read_config(args.model)
     estimator = Estimator(config, args)
     yield from _table(estimator, workload)
     if (options := estimator.choice(workload)) is None:
@@ -160,7 +172,9 @@ def main(argv: list[str] | None = None) -> None:
             parser.exit(1, f"{parser.prog}: error: building the model needs {package}; run pip install {package}\n")
     for package in _KERNELS:  # transformers would hand them meta tensors
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+    fields: dict[str, Any] = {}
     try:
-        print(*_lines(args), sep="\n")
+        fields = config_fields(args.model)
+        print(*_lines(config_of(fields), args), sep="\n")
     except Exception as error:  # the hub's client and the model's own code raise errors of every kind
-        parser.exit(1, f"{parser.prog}: error: cannot estimate {args.model}: {' '.join(str(error).split())}\n")
+        parser.exit(1, f"{parser.prog}: error: cannot estimate {args.model}: {why_it_does_not_build(error, fields)}\n")

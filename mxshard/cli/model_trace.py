@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import copy
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,36 +18,38 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from mxshard.storage.model_config import SIZES, read_fields
+
 Stack = tuple[nn.Module, ...]  # the modules that are running, outermost first
 
-_LLAMA_KEYS = {"num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"}
-_OPTIONAL_LLAMA_KEYS = {"num_key_value_heads", "head_dim", "tie_word_embeddings"}
 _LEFT_OUT = "attn_implementation", "_attn_implementation", "output_router_logits"  # their code needs real tensors
 _TASKS = "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "CAUSAL_LM", "MASKED_LM"
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_grouped_mm": 0, "grouped_mm_fallback": 0}  # left operands
 
 
-def read_config(model: str) -> Any:
-    """A dense config with Llama's keys, but no `model_type` that transformers knows, is taken for Llama's."""
-    import transformers
-
+def config_fields(model: str) -> dict[str, Any]:
+    """`model` is a name on the hub, a config.json, or its folder."""
     path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
     if not path.exists() and path.suffix != ".json":
         path = Path(huggingface_hub.hf_hub_download(model, "config.json"))
-    fields = json.loads(path.read_bytes())
-    if not isinstance(fields, dict):
-        raise ValueError("it holds no JSON object; pass a model's config.json")
+    return read_fields(path)
+
+
+def config_of(fields: dict[str, Any]) -> Any:
+    """Fields without a `model_type` are Llama's, if they give its sizes and nothing that it lacks."""
+    import transformers
+
     if "model_type" not in fields:
         fields = fields.get("text_config") or fields
-    if (kind := fields.pop("model_type", None)) is None and not fields.keys() >= _LLAMA_KEYS:
-        raise ValueError("it has no model_type; pass the config.json of a transformers model")
-    if kind is not None and kind not in transformers.CONFIG_MAPPING:
-        unknown = f"transformers {transformers.__version__} does not know its model_type, {kind!r}"
-        if not fields.keys() >= _LLAMA_KEYS or any(value for key, value in fields.items() if key.endswith("_experts")):
-            raise ValueError(f"{unknown}; upgrade it")
-        warnings.warn(f"{unknown}, so it is estimated as a Llama of the same sizes", stacklevel=1)
-        kind, fields = None, {key: fields[key] for key in fields.keys() & (_LLAMA_KEYS | _OPTIONAL_LLAMA_KEYS)}
-    return transformers.AutoConfig.for_model(kind or "llama", **{k: v for k, v in fields.items() if k not in _LEFT_OUT})
+    if "model_type" not in fields and not set(SIZES) <= fields.keys() <= transformers.LlamaConfig().to_dict().keys():
+        raise ValueError("it has no model_type; add that, or pass the config.json of a transformers model")
+    fields = {"model_type": "llama"} | {name: value for name, value in fields.items() if name not in _LEFT_OUT}
+    if fields["model_type"] not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"transformers {transformers.__version__} does not know its model_type, {fields['model_type']!r}; upgrade "
+            "transformers, or name a model_type that has the same layers"
+        )
+    return transformers.AutoConfig.for_model(**copy.deepcopy(fields))
 
 
 def longest_sequence(config: Any) -> float:

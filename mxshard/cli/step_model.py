@@ -42,13 +42,23 @@ class Options(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What the step would take if only one thing bound it, what it is expected to take, and a rank's peak in bytes."""
+    """What the step would take if only one thing bound it, and what it is expected to take.
+
+    Attributes:
+        memory: A rank's peak during a step, in bytes.
+        loading: Its peak before the first step.
+    """
 
     gpu: float
     link: float
     host: float
     expected: float
     memory: float
+    loading: float
+
+    @property
+    def peak(self) -> float:
+        return max(self.memory, self.loading)
 
     @property
     def bound(self) -> str:
@@ -76,7 +86,8 @@ def estimate(layers: list[Layer], workload: Workload, options: Options) -> Step:
     host *= _HOST_WITH_CHECKPOINTING if workload.checkpointing else 1
     # The host launches the optimizer last, and waits for it in the next forward pass.
     optimizer = _OPTIMIZER_BYTES * sum(layer.trained for layer in layers) / workload.ranks / MEMORY
-    return Step(gpu + optimizer, link, host, max(device, host) + optimizer, _peak(layers, workload, options))
+    expected = max(device, host) + optimizer
+    return Step(gpu + optimizer, link, host, expected, _peak(layers, workload, options), _loading(layers, workload))
 
 
 def _shard_bytes(layer: Layer, options: Options) -> float:
@@ -127,6 +138,12 @@ def _peak(layers: list[Layer], workload: Workload, options: Options) -> float:
         held += 4 * layer.trained / ranks
     held -= 2 * root.elements + root.trained
     return max(*peaks, held + (options.reduce_bytes + max(2, 4 / ranks)) * root.trained)
+
+
+def _loading(layers: list[Layer], workload: Workload) -> float:
+    """A frozen base is cast only once all of it is sharded in BF16. FSDP2 holds a group whole while it shards it."""
+    sizes = [_shard_bytes(layer, Options()) for layer in layers]
+    return sum(sizes) / workload.ranks + max(sizes)
 
 
 def _ring(size: float, workload: Workload) -> float:

@@ -96,10 +96,10 @@ class World:
         return tqdm(disable=bool(self.rank), mininterval=0.1 if sys.stderr.isatty() else 5, leave=False, **options)
 
     def together(self, action: Callable[[], T], facts: Callable[[T], Facts] = lambda _: {}) -> T:
-        """`agree` for a program: bad input or a bad file on any rank makes every rank refuse."""
+        """`agree` for a program: bad input, a bad file or a missing package on any rank makes every rank refuse."""
         try:
             return agree(self.comm, action, facts, self.device)
-        except (OSError, ValueError) as error:
+        except (ImportError, OSError, ValueError) as error:
             raise Refusal(" ".join(str(error).split()).removeprefix("on rank 0: ")) from error
 
     def on_first(self, action: Callable[[], object]) -> None:
@@ -162,11 +162,11 @@ def _device_type(choice: str | None) -> str:
     return kind
 
 
-def run(parser: Parser, program: Callable[[argparse.Namespace, World], None]) -> None:
+def run(parser: Parser, program: Callable[[argparse.Namespace, World], None], argv: list[str] | None = None) -> None:
     """Runs `program` on this rank: one of torchrun's, or else the only one. A `Refusal` gives exit status 1."""
     world, status = None, 0
     try:
-        args = parser.parse_args()
+        args = parser.parse_args(argv)
         world = _join(_device_type(args.device), args.timeout)
         program(args, world)
     except Refusal as refusal:

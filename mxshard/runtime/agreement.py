@@ -22,7 +22,7 @@ from mxshard.runtime.waiting import GAVE_UP, PeerWatch
 Result = TypeVar("Result")
 Facts = Mapping[str, object]  # what must be the same on every rank, by a name that fits "ranks disagree on ..."
 
-_SHARED_ERRORS = TypeError, ValueError, OSError  # any other is raised as a RuntimeError
+_SHARED_ERRORS = TypeError, ValueError, OSError, ImportError  # any other is raised as a RuntimeError
 
 
 def _as_fault(error: Exception, rank: int) -> str:

@@ -12,7 +12,7 @@ from programs import ROOT, command
 from benchmarks import estimates, whole_models
 from mxshard.cli.estimate_program import BF16, main
 from mxshard.cli.layer_costs import layers_of
-from mxshard.cli.model_trace import Trace, build, read_config
+from mxshard.cli.model_trace import Trace, build, config_fields, config_of
 from mxshard.cli.step_model import Options, Workload, estimate
 
 LLAMA_3_8B = {
@@ -55,6 +55,10 @@ def layers(saved):
         return layers_of(Trace(build(read_config(saved(fields)), lora), tokens, 1024), compute)
 
     return costs
+
+
+def read_config(model):
+    return config_of(config_fields(model))
 
 
 def total(layers, name):
@@ -177,15 +181,15 @@ def test_it_says_when_mxshard_gains_nothing(run):
 def test_llama_70b_does_not_fit_on_8_gpus_and_what_it_names_does(run):
     lines = run(LLAMA_3_70B)
     assert all(row.endswith("no") and float(row.split()[-2]) * 8 * 2**30 > 1.1e12 for row in lines[2:8])
-    assert lines[-1].startswith("Nothing fits") and lines[-1].endswith("--checkpointing and --ranks 32 or --lora 16.")
-    assert run(LLAMA_3_70B, "--checkpointing --ranks 32")[-1].startswith("handle = ")
+    assert lines[-1].startswith("Nothing fits") and lines[-1].endswith("--checkpointing and --ranks 24 or --lora 16.")
+    assert run(LLAMA_3_70B, "--checkpointing --ranks 24")[-1].startswith("handle = ")
 
 
 @pytest.mark.parametrize(
     ("flags", "ending"),
     [
         ("--tokens 65536 --memory 40", "It would with --checkpointing."),
-        ("--tokens 65536 --memory 12 --checkpointing", "It would with --tokens 16384."),
+        ("--tokens 65536 --memory 12 --checkpointing", "It would with --tokens 32768."),
     ],
 )
 def test_it_says_what_would_fit(run, flags, ending):
@@ -198,9 +202,24 @@ def test_as_a_last_resort_it_names_the_memory(run):
     assert flag == "--memory" and enough.startswith("handle = ") and less.startswith("Nothing fits")
 
 
-@pytest.mark.parametrize(("memory", "ending"), [(80, "(model)"), (14, 'frozen="mxfp8")'), (10, 'frozen="nvfp4")')])
+@pytest.mark.parametrize(("flags", "fewest"), [("--ranks 1 --memory 14", 2), ("--ranks 1 --memory 7", 3)])
+def test_it_names_the_fewest_ranks_that_fit(run, flags, fewest):
+    flags += " --tokens 256 --checkpointing"
+    assert f"with --ranks {fewest} " in run(FOUR_LAYERS, flags)[-1]
+    enough, less = (run(FOUR_LAYERS, f"{flags} --ranks {ranks}")[-1] for ranks in (fewest, fewest - 1))
+    assert enough.startswith("handle = ") and less.startswith("Nothing fits")
+
+
+def test_a_base_must_fit_in_bf16_before_it_is_cast(run):
+    """The base takes 15 GiB, and the embedding and the head 2 more while they are sharded."""
+    *lines, last = run(LLAMA_3_8B, "--lora 8 --ranks 1 --tokens 256 --checkpointing --memory 14")
+    assert last.startswith("Nothing fits") and last.endswith("--ranks 2.")
+    assert "Loading takes 17.0 GiB, since the base is in BF16 until it is cast." in lines
+
+
+@pytest.mark.parametrize(("memory", "ending"), [(80, '"auto")'), (3.2, 'frozen="mxfp8")'), (2.5, 'frozen="nvfp4")')])
 def test_four_bits_are_chosen_only_if_nothing_else_fits(run, memory, ending):
-    assert run(LLAMA_3_8B, f"--lora 8 --ranks 1 --tokens 256 --checkpointing --memory {memory}")[-1].endswith(ending)
+    assert run(FOUR_LAYERS, f"--lora 8 --ranks 1 --tokens 4096 --checkpointing --memory {memory}")[-1].endswith(ending)
 
 
 def test_four_bits_are_not_chosen_for_speed(run):
@@ -219,7 +238,14 @@ def test_four_bits_are_not_chosen_for_speed(run):
         (json.dumps({"model_type": "unheard_of"}), "", "does not know its model_type"),
         (json.dumps({"model_type": "vit"}), "", "pass the config of a language model"),
         ("[]", "", "no JSON object"),
-        ("{", "", "cannot estimate"),
+        ("{", "", "config.json is not valid JSON (Expecting property name"),
+        ("", "", "is not valid JSON"),
+        (json.dumps(SMALL | {"num_attention_heads": 0}), "", "num_attention_heads is 0; make it at least 1"),
+        (json.dumps(SMALL | {"dtype": "bf16"}), "", "dtype is 'bf16'"),
+        (json.dumps(SMALL | {"hidden_act": "SILU"}), "", "hidden_act is 'SILU', which transformers does not know"),
+        (json.dumps(SMALL | {"rope_parameters": {"rope_type": "own"}}), "", "rope_parameters.rope_type is 'own'"),
+        (json.dumps(SMALL | {"model_type": "internlm2"}), "", "does not know its model_type, 'internlm2'"),
+        (json.dumps(SMALL | {"num_local_experts": 8}), "", "no model_type"),
     ],
 )
 def test_bad_input_is_named(tmp_path, capsys, text, flags, message):
@@ -271,8 +297,3 @@ def test_the_held_out_benchmark_writes_what_the_check_reads(tmp_path, monkeypatc
 )
 def test_configs_as_the_hub_has_them(run, fields):
     assert run(fields)[-1].startswith(("handle = mx.enable_fsdp(", "# Leave mxshard off"))
-
-
-def test_a_model_with_its_own_code_and_llamas_keys_is_taken_for_one(run):
-    with pytest.warns(UserWarning, match="estimated as a Llama"):
-        assert run(FOUR_LAYERS | {"model_type": "internlm2", "rope_scaling": {"type": "own"}}) == run(FOUR_LAYERS)

@@ -9,7 +9,7 @@ import torch
 from programs import command, forked, torchrun
 
 import mxshard as mx
-from mxshard.cli import selfcheck
+from mxshard.cli import commands, selfcheck
 from mxshard.runtime.comm import Comm
 from mxshard.tensors import reference
 
@@ -78,3 +78,20 @@ def test_two_builds_of_triton_are_refused(tmp_path):
     (tmp_path / "triton_rocm-3.6.0.dist-info/METADATA").write_text("Name: triton-rocm\nVersion: 3.6.0\n")
     result = forked(1, "mxshard", before=partial(site.addsitedir, str(tmp_path)))
     assert "triton and triton-rocm are installed over each other" in result.refusal()
+
+
+def test_a_command_gets_the_arguments_after_it(monkeypatch):
+    calls = []
+    for name in commands.COMMANDS:
+        monkeypatch.setattr(f"mxshard.cli.{name}_program.main", lambda argv, name=name: calls.append((name, argv)))
+    for argv in (["cast", "model", "--help"], ["estimate", "model"], ["check"], [], ["--device", "cpu"]):
+        commands.main(argv)
+    checks = [("check", []), ("check", []), ("check", ["--device", "cpu"])]
+    assert calls == [("cast", ["model", "--help"]), ("estimate", ["model"]), *checks]
+
+
+def test_help_and_an_unknown_command_list_the_commands(capsys):
+    commands.main(["--help"])
+    assert re.findall(r"^  (\w+)", capsys.readouterr().out, re.MULTILINE) == list(commands.COMMANDS)
+    with pytest.raises(SystemExit, match=r"error: there is no command 'export'; use one of .*cast"):
+        commands.main(["export"])

@@ -85,7 +85,8 @@ def test_an_install_runs_the_cast_and_the_readme_example(checkout, tmp_path, pac
     (site / "sitecustomize.py").write_text(WITNESS)
     work.mkdir()
     save_file({"x": x}, work / "in.safetensors")
-    torchrun(2, "-m", "mxshard.cast_checkpoint", "in.safetensors", "--output", "out", cwd=work, PYTHONPATH=site).ok()
+    cast = site / "bin/mxshard", "cast", "in.safetensors", "--output", "out"
+    torchrun(2, "--no-python", *cast, cwd=work, PYTHONPATH=site).ok()
     assert_exact(load_quantized(work / "out")["x"], x, mx.Recipe())
     save_stand_in(work)
     trained, loaded = run_job(work, PYTHONPATH=site)
