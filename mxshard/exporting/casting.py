@@ -1,21 +1,22 @@
 """The way from a bucket of masters to the planes that are exported: merged, cast and gathered.
 
-A weight is merged where it lies, and cast once. But on a base of four bits, the update is added to the gathered plane:
-a new cast would choose other scales, and so round the whole base anew.
+An adapter was trained beside the weight that its layer saw. So where training casts that weight, the update is added to
+the cast, and not to the master: to the gathered plane, or to the shards of a base that is held as FP8 bytes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor
 
 from mxshard.exporting import merging
+from mxshard.exporting.four_bit_merging import added_to_four_bits
 from mxshard.exporting.gathering import Finish, start_bucket
-from mxshard.exporting.live_model import LiveModel, four_bit_recipe_of
+from mxshard.exporting.live_model import LiveModel, forward_plane, four_bit_recipe_of
 from mxshard.policy.selection import weights_of
-from mxshard.tensors.planes import Plane, quantize
+from mxshard.tensors.planes import Plane
 from mxshard.weights.amax import amax_of_each
 from mxshard.weights.earlier_casts import quantized_before
 from mxshard.weights.masters import Master, MasterView
@@ -26,66 +27,84 @@ class Casting:
 
     def __init__(self, model: LiveModel, dtypes: Mapping[str, torch.dtype], view: MasterView) -> None:
         self._model, self._dtypes, self._device = model, dtypes, view.device
-        self._trained_in_four_bits = {name for name in model.cast if four_bit_recipe_of(model.masters[name])}
-        adapted = {
-            name: model.masters[name]
-            for name in model.cast
-            if name in model.adapters and name not in self._trained_in_four_bits
+        recipe, cast, wider = model.recipe, set(model.cast), model.left_in_fp8()
+        # The weights that are gathered as training casts them, each with that recipe, and are merged afterwards.
+        self._as_trained = {
+            name: forward_plane(master.recipe)
+            for name, master in model.masters.items()
+            if master.recipe and (name in wider or self._is_gathered_as_trained(name, name in cast))
         }
-        self._at_random = quantized_before(adapted, model.recipe, view) if adapted else set()
-        self._merged_late = (
-            self._trained_in_four_bits | self._at_random
-            if model.recipe.format.has_four_bits
-            else self._trained_in_four_bits
-        )
-        if model.recipe.format.has_four_bits and (others := adapted.keys() - self._at_random):
-            name = model.recipe.format.name
+        others = {name: model.masters[name] for name in model.adapters if name in cast and name not in self._as_trained}
+        self._quantized_before = quantized_before(others, recipe, view) if others else set()
+        unquantized = {name: master for name, master in others.items() if name not in self._quantized_before}
+        if recipe.format.has_four_bits and unquantized:
+            format = recipe.format.name
             raise ValueError(
-                f"the adapters of {min(others)} were not trained on a base in {name}, so that cast would undo much of "
-                f'their gain; train them with frozen="{name.lower()}", or export in 8 bits, with format="mxfp8"'
+                f"the adapters of {min(unquantized)} were not trained on a base in {format}, so that cast would undo "
+                f'much of their gain; train them with frozen="{format.lower()}", or export in 8 bits, with '
+                'format="mxfp8"'
             )
+        self._steps = merging.steps_of_16_bits(unquantized, view.device)
         self._trained_amax = _amax_in_training(model, view)
+        self._scale_groups = model.scale_groups()
+
+    def _is_gathered_as_trained(self, name: str, is_cast: bool) -> bool:
+        """For a weight that training casts."""
+        master = self._model.masters[name]
+        if is_cast and four_bit_recipe_of(master):
+            return True
+        is_narrowed = is_cast and self._model.recipe.format.has_four_bits
+        return name in self._model.adapters and not (master.is_held_as_bytes or is_narrowed)
 
     @torch.no_grad()
     def start(self, bucket: Mapping[str, Master]) -> Finish:
         recipe, device = self._model.recipe, self._device
         updates = merging.gather_updates(bucket, self._model.adapters, recipe, device)
         masters = dict(bucket)
+        others = [name for name in bucket if name not in self._as_trained]
         for name, master in bucket.items():
-            if name in updates and name not in self._merged_late:
-                masters[name] = merging.merged(master, updates[name], recipe if name in self._at_random else None)
-            elif recipe.format.has_four_bits and master.is_held_as_bytes and not four_bit_recipe_of(master):
-                masters[name] = merging.in_fp32(master, device)
-        afresh = {
-            name: each
-            for name, each in masters.items()
-            if name not in self._dtypes and name not in self._trained_in_four_bits
-        }
+            if recipe.format.has_four_bits and name not in self._dtypes:
+                if master.is_held_as_bytes and not four_bit_recipe_of(master):
+                    masters[name] = merging.in_fp32(master, device)
+            elif name in updates and name not in self._as_trained:
+                at_random = name in self._quantized_before
+                masters[name] = merging.merged(master, updates.pop(name), recipe, at_random, self._steps.get(name))
+        afresh = {name: masters[name] for name in others if name not in self._dtypes}
         amax = self._trained_amax | amax_of_each(afresh, recipe, device)
-        # What training saw in four bits is gathered so, even for an export in eight.
-        recipes = {name: (name in self._trained_in_four_bits and self._model.four_bits) or recipe for name in masters}
+        dtypes = {name: self._dtypes[name] for name in others if name in self._dtypes}
+        recipes = {name: self._as_trained.get(name, recipe) for name in bucket}
         started = [
-            start_bucket({n: masters[n] for n in masters if recipes[n] == each}, self._dtypes, each, device, amax)
+            start_bucket({name: masters[name] for name in bucket if recipes[name] == each}, dtypes, each, device, amax)
             for each in dict.fromkeys(recipes.values())
         ]
 
         @torch.no_grad()
         def finish() -> dict[str, Plane | Tensor]:
             wholes = {name: whole for part in started for name, whole in part().items()}
-            for name, whole in wholes.items():
-                if name in self._merged_late and isinstance(whole, Plane):
-                    wholes[name] = self._finished(whole, updates.get(name))
+            self._finish_planes(wholes, updates)
             return wholes
 
         return finish
 
-    def _finished(self, plane: Plane, update: merging.Update | None) -> Plane:
+    def _finish_planes(self, wholes: dict[str, Plane | Tensor], updates: Mapping[str, merging.Update]) -> None:
+        """Adds the updates that are left, and brings each plane to the form in which it is exported."""
         recipe = self._model.recipe
-        if recipe.format.has_four_bits:
-            return merging.added_to_four_bits(plane, update) if update else plane
-        master = Master(plane.dequantize(), tuple(plane.shape), torch.float32)
-        master = merging.merged(master, update, recipe) if update else master
-        return quantize(master.values, recipe).planes[recipe.planes[0]]
+        in_four_bits: dict[Hashable, dict[str, Plane]] = {}  # by the global scale that they share
+        for name, plane in wholes.items():
+            if not isinstance(plane, Plane):
+                continue
+            if name in self._dtypes:
+                decoded = Master(plane.dequantize(), tuple(plane.shape), torch.float32)
+                wholes[name] = merging.merged(decoded, updates[name], recipe).values.to(self._dtypes[name])
+            elif plane.format.has_four_bits and recipe.format.has_four_bits:
+                in_four_bits.setdefault(self._scale_groups.get(name, name), {})[name] = plane
+            elif plane.format.has_four_bits:
+                wholes[name] = merging.added_in_fp8(plane, updates.get(name), recipe)
+            elif name in updates:
+                wholes[name] = merging.added_in_fp8(plane, updates[name], self._as_trained[name])
+        for planes in in_four_bits.values():
+            if not updates.keys().isdisjoint(planes):
+                wholes |= added_to_four_bits(planes, updates, recipe)
 
 
 def _amax_in_training(model: LiveModel, view: MasterView) -> dict[str, Tensor]:

@@ -102,6 +102,7 @@ class Exporter:
         self._buffers = buffers = model.buffers()
         self._check_masters()
         architecture, cast = describe(model.root, model.members, format), dict.fromkeys(model.cast)
+        architecture = _with_obstacle(architecture, model.left_in_fp8(), "training casts it to 8 bits, and not to four")
         groups = model.scale_groups()
         self.contents = Contents(architecture, dtypes, cast, buffers, model.recipe, request.options, groups)
         self.report, self.buckets = self.contents.report, split_into_buckets(model.masters, bucket_size, groups)
@@ -140,6 +141,15 @@ class Exporter:
         if tokenizer is not None:
             tokenizer.save_pretrained(writer.draft)
         return writer
+
+
+def _with_obstacle(architecture: Architecture, names: set[str], reason: str) -> Architecture:
+    """These tensors will be stored decoded."""
+    routes = [
+        route if route.obstacle or names.isdisjoint(route.inputs) else route._replace(obstacle=reason)
+        for route in architecture.routes
+    ]
+    return architecture._replace(routes=routes)
 
 
 def _add(writer: FolderWriter | None, entries: Iterator[tuple[str, Tensor]]) -> None:

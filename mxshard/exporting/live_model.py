@@ -40,10 +40,20 @@ class LiveModel(NamedTuple):
     def buffers(self) -> set[str]:
         return {name for name, member in self.members.items() if not isinstance(member.tensor, nn.Parameter)}
 
+    def left_in_fp8(self) -> set[str]:
+        """In an export of a model that trains partly in four bits, the rest keeps the values that training gave it."""
+        if not (self.four_bits and self.recipe.format.has_four_bits):
+            return set()
+        return {name for name in self.cast if self.masters[name].recipe and not four_bit_recipe_of(self.masters[name])}
+
     def scale_groups(self) -> dict[str, Hashable]:
         """The weights with the same value share a global scale. Those that training casts so keep to themselves."""
         groups = scale_groups({name: self.masters[name].shape for name in self.cast}, self.recipe)
         return {name: (group, four_bit_recipe_of(self.masters[name])) for name, group in groups.items()}
+
+
+def forward_plane(recipe: Recipe) -> Recipe:
+    return dataclasses.replace(recipe, planes=recipe.planes[:1])
 
 
 def four_bit_recipe_of(master: Master) -> Recipe | None:
@@ -78,25 +88,29 @@ def read_source(
     cast = [name for name, member in members.items() if id(member.tensor) in chosen]
     stepped = {*(id(master.values) for master in view.masters.values()), *map(id, model.parameters())}
     if four_bits := next(iter(in_four_bits), None):
-        _check_format_of_four_bits(
-            four_bits, format, bool(adapters), not all(four_bit_recipe_of(masters[name]) for name in cast)
-        )
+        is_all_in_four_bits = not adapters and all(four_bit_recipe_of(masters[name]) for name in cast)
+        _check_format_of_four_bits(four_bits, format, is_all_in_four_bits)
     recipe = _forward_recipe([*in_four_bits, *filter(None, trained)], recipe, format)
-    # Training may have cast a frozen weight, and an adapter may have been merged into it since.
-    frozen = {name for name, member in members.items() if not (member.tensor.requires_grad or adapters)}
+    live = LiveModel(root, members, masters, cast, recipe, adapters, stepped, four_bits)
+    _check_that_updates_are_kept(live)
+    return live
+
+
+def _check_that_updates_are_kept(model: LiveModel) -> None:
+    """For the values that training has not seen in so few bits, and for frozen ones that may hold a merged adapter."""
+    recipe, wider = model.recipe, model.left_in_fp8()
+    frozen = {name for name, member in model.members.items() if not (member.tensor.requires_grad or model.adapters)}
+
+    def is_new(master: Master) -> bool:
+        return master.recipe is None or (recipe.format.has_four_bits and not master.recipe.format.has_four_bits)
+
     unseen = {
         name: master.values
-        for name, master in masters.items()
-        if not master.is_held_as_bytes and (name in frozen or _is_new(master, recipe))
+        for name, master in model.masters.items()
+        if (name in frozen or is_new(master)) and not (master.is_held_as_bytes or name in wider)
     }
-    shapes = {name: masters[name].shape for name in cast if name in unseen}
+    shapes = {name: model.masters[name].shape for name in model.cast if name in unseen}
     check_that_no_update_rounds_back(unseen, shapes, recipe, frozen)
-    return LiveModel(root, members, masters, cast, recipe, adapters, stepped, four_bits)
-
-
-def _is_new(master: Master, recipe: Recipe) -> bool:
-    """Whether the export is the first to cast these values, or the first to cast them to so few bits."""
-    return master.recipe is None or (recipe.format.has_four_bits and not master.recipe.format.has_four_bits)
 
 
 def _prepared(name: str, master: Master, is_merged: bool = False) -> Master:
@@ -145,21 +159,14 @@ def _model_to_load(model: nn.Module) -> nn.Module:
     return model
 
 
-def _check_format_of_four_bits(trained: Recipe, format: str, has_adapters: bool, has_wider_weights: bool) -> None:
-    """With adapters, or with weights that train in more bits, no format is exact, and one of 8 bits is nearest."""
+def _check_format_of_four_bits(trained: Recipe, format: str, is_all_in_four_bits: bool) -> None:
+    """Adapters, and weights that train in more bits, are a reason to export in 8 bits."""
     name, stored = trained.format.name, LAYOUTS[format].default_recipe.format
-    if stored.name == name:
-        if has_wider_weights:
-            warnings.warn(
-                f'Training saw only some weights in {name}, and format "{format}" casts the others to it too; '
-                'format="mxfp8" stays nearer to what was trained',
-                stacklevel=1,
-            )
-        return
-    cause = f'source has weights in {name}, which format "{format}" quantizes a second time'
-    if stored.has_four_bits or not (has_adapters or has_wider_weights):
-        raise ValueError(f'{cause}; use format="{name.lower()}"')
-    warnings.warn(f"The {cause}, to 8 bits", stacklevel=1)
+    if stored.name != name and (stored.has_four_bits or is_all_in_four_bits):
+        raise ValueError(
+            f'source has weights in {name}, which format "{format}" quantizes a second time; '
+            f'use format="{name.lower()}"'
+        )
 
 
 def _forward_recipe(trained: Sequence[Recipe], given: Recipe | None, format: str) -> Recipe:
@@ -174,5 +181,4 @@ def _forward_recipe(trained: Sequence[Recipe], given: Recipe | None, format: str
             )
         if recipe not in (None, given):
             raise ValueError(f"recipe is {given}, but source trains with {recipe}; leave recipe out")
-    recipe = recipe or given or default
-    return dataclasses.replace(recipe, planes=recipe.planes[:1])
+    return forward_plane(recipe or given or default)

@@ -1,15 +1,15 @@
-"""Merging LoRA adapters into copies of the masters, where those lie, or into gathered planes of four bits.
+"""Merging LoRA adapters into copies of the masters, where those lie, or into gathered planes.
 
 Rounding to nearest keeps a small change only on average, over weights that lie anywhere in their rounding intervals.
-A base that was quantized before lies in their middles, and would round back. So it is rounded at random instead, up or
-down by how near it is. The draws are a hash of each element's place, so they depend on neither the cut nor the call.
+A quantized base lies in their middles, and would round back. So it is rounded at random instead, up or down by how near
+it is. A base of 16 bits has ties, which any change would flip, so it is first spread over its own rounding intervals.
+The draws are a hash of each element's place, so they depend on neither the cut nor the call.
 """
 
 from __future__ import annotations
 
-import itertools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -18,16 +18,18 @@ from torch.distributed.tensor import DTensor
 
 from mxshard.exporting.gathering import start_bucket
 from mxshard.exporting.models.peft_models import Adapter
-from mxshard.formats.format import E2M1
+from mxshard.formats.blocks import BAND
+from mxshard.formats.ranges import round_up
 from mxshard.formats.recipe import Recipe
 from mxshard.sources.spreading import hashed_uniform
-from mxshard.tensors import reference
-from mxshard.tensors.planes import Plane
+from mxshard.tensors.planes import Plane, quantize
 from mxshard.weights.byte_backed import ByteBacked
-from mxshard.weights.masters import Master, local_part, own_indices
+from mxshard.weights.masters import Master, local_part, max_over_ranks, own_indices
 from mxshard.weights.starting_points import step_of
 
 _MERGED_AT_ONCE = 1 << 22
+_BF16_STEP = 1 << 16  # from one value to the next, in the bits of a float32
+_FP16_STEP = 1 << 13
 
 
 class Update(NamedTuple):
@@ -36,6 +38,44 @@ class Update(NamedTuple):
     left: Tensor
     right: Tensor
     key: int  # of the draws
+
+
+class Band(NamedTuple):
+    """Some rows of one matrix of a whole plane, in whole blocks."""
+
+    plane: Plane
+    matrix: int
+    rows: slice
+    start: int  # of its elements, in the flattened weight
+
+    def change(self, update: Update) -> Tensor:
+        return (update.left[self.matrix, self.rows] @ update.right[self.matrix]).float()
+
+    def places(self) -> Tensor:
+        """That of each element, in the flattened weight."""
+        shape = self.plane.shape
+        return torch.arange(self.start, self.start + shape.numel(), device=self.plane.data.device).view(shape)
+
+
+def bands_of(plane: Plane) -> Iterator[Band]:
+    rows, cols = plane.shape[-2:]
+    codes, grid = (each.view(-1, *each.shape[-2:]) for each in plane.bytes())
+    height, block_height = round_up(_MERGED_AT_ONCE // cols + 1, BAND), plane.format.block[0]
+    for matrix in range(len(codes)):
+        global_scale = None if plane.global_scale is None else plane.global_scale.view(-1)[matrix]
+        for top in range(0, rows, height):
+            own = slice(top, top + height)
+            scales = grid[matrix, top // block_height : own.stop // block_height]
+            part = Plane.of_bytes(codes[matrix, own], scales, plane.format, global_scale, cols)
+            yield Band(part, matrix, own, (matrix * rows + top) * cols)
+
+
+def joined(bands: list[tuple[Tensor, ...]], shape: torch.Size, recipe: Recipe, global_scale: Tensor | None) -> Plane:
+    """A whole plane, from the codes and the scales of each band."""
+    format = recipe.format
+    codes, scales = map(torch.cat, zip(*bands, strict=True))
+    codes, scales = codes.view(format.code_shape(shape)), scales.view(format.scale_shape(shape))
+    return Plane.of_bytes(codes, scales, format, global_scale, shape[-1])
 
 
 def gather_updates(
@@ -68,46 +108,74 @@ def in_fp32(master: Master, device: torch.device) -> Master:
     return master._replace(values=local)
 
 
-def merged(master: Master, update: Update, at_random: Recipe | None) -> Master:
-    """A copy in FP32 with the update. Given a recipe of FP8, it is rounded at random to that."""
+def steps_of_16_bits(masters: Mapping[str, Master], device: torch.device) -> dict[str, int]:
+    """Collective. For each master whose values are all BF16's, or all FP16's: the step between those, in FP32 bits."""
+    is_finer = {}
+    for name, master in masters.items():
+        bits = local_part(master.values).detach().float().view(torch.int32)
+        is_finer[name] = torch.stack([(bits & (step - 1)).any() for step in (_BF16_STEP, _FP16_STEP)]).int().to(device)
+    found = {name: flags.tolist() for name, flags in max_over_ranks(is_finer, masters).items()}
+    return {
+        name: _FP16_STEP if finer_than_bf16 else _BF16_STEP
+        for name, (finer_than_bf16, finer_than_fp16) in found.items()
+        if not finer_than_fp16
+    }
+
+
+def merged(master: Master, update: Update, recipe: Recipe, at_random: bool = False, step: int | None = None) -> Master:
+    """A copy in FP32 with the update, for a cast with `recipe`.
+
+    Args:
+        at_random: Rounds it at random to that recipe, which is of FP8.
+        step: That of `steps_of_16_bits`, over which the base is spread.
+    """
     left, right, key = update
     master = in_fp32(master, left.device)
-    cut, values, stack_shape = master.cut, master.values, (len(left), left.shape[1], right.shape[2])
+    values, stack_shape = master.values, (len(left), left.shape[1], right.shape[2])
     held = [torch.arange(side, device=left.device) for side in stack_shape]  # this rank's indices in each dimension
     if isinstance(values, DTensor):
         held[-values.dim() :] = [own_indices(values, dim).to(left.device) for dim in range(values.dim())]
         left, right = left[held[0]][:, held[1]], right[held[0]][..., held[2]]
     rows, cols = left.shape[1], right.shape[2]
-    rest, position = local_part(values).view(-1), cut.of_rank(cut.comm.rank).start if cut else 0
+    rest = local_part(values).view(-1)
+    position = master.own_range().start
     while len(rest):
-        (matrix, top), skipped = divmod(position // cols, rows), position % cols
+        row, skipped = divmod(position, cols)
+        matrix, top = divmod(row, rows)
         band = slice(top, top + _MERGED_AT_ONCE // cols + 1)
         change = (left[matrix, band] @ right[matrix]).float().view(-1)[skipped:][: len(rest)]
-        part, rest, position = rest[: len(change)].add_(change), rest[len(change) :], position + len(change)
-        if at_random:
-            places = (held[0][matrix] * stack_shape[1] + held[1][band, None]) * stack_shape[2] + held[2]
-            _round_at_random(part, hashed_uniform(places.view(-1)[skipped:][: len(part)], key), at_random)
+        part, rest = rest[: len(change)], rest[len(change) :]
+        position += len(change)
+        if not (at_random or step):
+            part.add_(change)
+            continue
+        places = (held[0][matrix] * stack_shape[1] + held[1][band, None]) * stack_shape[2] + held[2]
+        draws = hashed_uniform(places.view(-1)[skipped:][: len(part)], key)
+        if step:
+            part.copy_(_spread(part, draws, step, recipe).add_(change).where(change != 0, part))
+        else:
+            _round_at_random(part.add_(change), draws, recipe)
     return master
 
 
-def added_to_four_bits(plane: Plane, update: Update) -> Plane:
-    """A whole plane with the update, rounded at random under the scales that it has. Its bytes are overwritten."""
-    (left, right, key), (rows, cols), (height, width) = update, plane.shape[-2:], plane.format.block
-    pairs, grid = (each.view(len(left), *each.shape[-2:]) for each in plane.bytes())
-    band = _MERGED_AT_ONCE // cols + 1
-    for matrix, top in itertools.product(range(len(left)), range(0, rows, band)):
-        numbers, part = torch.arange(top, min(top + band, rows), device=left.device), pairs[matrix, top : top + band]
-        global_scale = None if plane.global_scale is None else plane.global_scale.view(-1)[matrix]
-        scales = reference.scale_values(grid[matrix, numbers // height], global_scale).repeat_interleave(width, 1)
-        change = ((left[matrix, top : top + band] @ right[matrix]).float() / scales[:, :cols]).nan_to_num_(0, 0, 0)
-        codes = reference.unpack_pairs(part, cols)
-        values = reference.values_of(codes, E2M1) + change
-        level = reference.e2m1_level(values.abs().clamp_(max=plane.format.largest))
-        draws = hashed_uniform((matrix * rows + numbers[:, None]) * cols + torch.arange(cols, device=left.device), key)
-        rounded = level.to(torch.uint8).add_(draws < level.frac()).add_(values.signbit(), alpha=8)
-        part.copy_(reference.pack_pairs(rounded.where(change != 0, codes)))
-    grid.masked_fill_(~(left.isfinite().all() & right.isfinite().all()), plane.format.nan_scale)
-    return plane
+def added_in_fp8(plane: Plane, update: Update | None, recipe: Recipe) -> Plane:
+    """The cast of a whole plane's values with the update, rounded at random. `recipe` has one plane, of FP8."""
+    bands = []
+    for band in bands_of(plane):
+        values = band.plane.dequantize()
+        if update:
+            _round_at_random(values.add_(band.change(update)), hashed_uniform(band.places(), update.key), recipe)
+        bands.append(quantize(values, recipe).planes[recipe.planes[0]].bytes())
+    return joined(bands, plane.shape, recipe, None)
+
+
+def _spread(values: Tensor, draws: Tensor, step: int, recipe: Recipe) -> Tensor:
+    """Each moves by up to half a `step`. Its cast stays, since a tie moves to the side that it rounds to."""
+    bits, fp8_step = values.view(torch.int32), step_of(recipe)
+    shift = ((draws - 0.5) * step).int()
+    is_tie = bits & (fp8_step - 1) == fp8_step // 2
+    shift = torch.where(is_tie, torch.where(bits & fp8_step != 0, shift.abs(), -shift.abs()), shift)
+    return (bits + shift).view(torch.float32).where(values != 0, values)
 
 
 def _round_at_random(values: Tensor, draws: Tensor, recipe: Recipe) -> None:

@@ -57,38 +57,97 @@ def merged_by_peft(model):
     return copy.deepcopy(model).merge_and_unload().state_dict()
 
 
-def sharded_sources(model, ranks, **options):
+def fully_sharded(model, ranks):
+    """Copies that are cut by rows, and on two ranks by columns too."""
     model, mesh = model.to(rank_device()), init_device_mesh(rank_device().type, (ranks,))
-    yield mx.ZeroOptimizer(copy.deepcopy(model), torch.optim.SGD, bucket_size=20_001, **options)
     for place in (None, lambda param: Shard(param.dim() - 1) if param.shape[-1] == 128 else None)[: 1 + (ranks == 2)]:
-        sharded = fully_shard(copy.deepcopy(model), mesh=mesh, shard_placement_fn=place)
+        yield fully_shard(copy.deepcopy(model), mesh=mesh, shard_placement_fn=place)
+
+
+def sharded_sources(model, ranks, **options):
+    yield mx.ZeroOptimizer(copy.deepcopy(model).to(rank_device()), torch.optim.SGD, bucket_size=20_001, **options)
+    for sharded in fully_sharded(model, ranks):
         mx.enable_fsdp(sharded, **options)
         yield sharded
 
 
 def merge_on_shards(ranks):
-    """Returns the entries from each base that was quantized."""
     warnings.simplefilter("ignore")
     merging._MERGED_AT_ONCE = 5000
     expected = expected_of_projections(merged_by_peft(mixture()), "fp8-block")
-    for source in sharded_sources(mixture(), ranks):
+    for source in fully_sharded(mixture(), ranks):
+        assert_same_entries(dict(mx.export_weights(source, format="fp8-block")), expected)
+    expected = dict(mx.export_weights(llama_from_bf16(2.0**-10).to(rank_device())))
+    for source in fully_sharded(llama_from_bf16(2.0**-10), ranks):
+        assert_same_entries(dict(mx.export_weights(source)), expected)
+
+    # Training sees the cast of the base, so that is what the adapters are added to, whatever is kept of it.
+    expected = dict(mx.export_weights(mixture(is_quantized=True).to(rank_device()), format="mxfp8"))
+    for source in (*sharded_sources(mixture(), ranks), *sharded_sources(mixture(), ranks, frozen="mxfp8")):
         model = source.model if isinstance(source, mx.ZeroOptimizer) else source
         logits = []
         for _ in range(2):  # an export leaves the model and its masters as they were
             with torch.no_grad():
                 logits.append(model(input_ids=torch.arange(8, device=rank_device())[None]).logits)
-            assert_same_entries(dict(mx.export_weights(source, format="fp8-block", bucket_size=40_000)), expected)
+            assert_same_entries(dict(mx.export_weights(source, format="mxfp8", bucket_size=40_000)), expected)
         assert torch.equal(*logits)
-    sources = [*sharded_sources(mixture(), ranks, frozen="mxfp8"), *sharded_sources(mixture(is_quantized=True), ranks)]
-    return [{name: x.cpu() for name, x in mx.export_weights(source, format="mxfp8")} for source in sources]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_merge_does_not_depend_on_the_cut(ranks, backend):
-    unsharded = dict(mx.export_weights(mixture(is_quantized=True), format="mxfp8"))
-    for entries in (each for results in run_ranks(ranks, merge_on_shards, ranks, backend=backend) for each in results):
-        assert_same_entries(entries, unsharded)
+    run_ranks(ranks, merge_on_shards, ranks, backend=backend)
+
+
+def share_kept(moved, update):
+    return float((moved * update).sum() / update.square().sum())
+
+
+def updates_of(model):
+    """By PEFT's own arithmetic."""
+    layers = model.get_base_model().named_modules()
+    return {f"{name}.weight": each.get_delta_weight("default") for name, each in layers if hasattr(each, "lora_A")}
+
+
+def served(source, folder, **options):
+    mx.export(source, folder, overwrite=True, **options)
+    return {name: x.float() for name, x in load(folder).state_dict().items()}
+
+
+def joined(tensors, names):
+    return torch.cat([tensors[name].detach().float().flatten() for name in names])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_default_frozen_exports_the_live_model(dtype, format, tmp_path):
+    model = llama_from_bf16(2.0**-11, dtype)
+    update, base = updates_of(model), copy.deepcopy(model).unload().state_dict()
+    live_base = {name: oracle.round_trip(base[name], "square", mx.SQUARE, torch.float32) for name in update}
+    default, frozen = (
+        mx.ZeroOptimizer(copy.deepcopy(model), torch.optim.SGD, frozen=each) for each in ("masters", "mxfp8")
+    )
+    moved = joined(served(default, tmp_path / "out", format=format), update) - joined(live_base, update)
+    assert 0.85 < share_kept(moved, joined(update, update)) < 1.15
+    for exclude in ((), "*.down_proj"):
+        assert_same_entries(
+            *(dict(mx.export_weights(each, None, exclude, format=format)) for each in (default, frozen))
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_plain_base_of_16_bits_does_not_amplify_its_adapters(dtype, tmp_path):
+    base = small_model("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=1).to(dtype).float()
+    size = 2.0**-12 if dtype == torch.bfloat16 else 2.0**-13
+    model = adapted(copy.deepcopy(base), size, target_modules=["gate_proj", "up_proj", "down_proj"])
+    update, merged = updates_of(model), merged_by_peft(model)
+    untuned, nearest = (
+        joined({name: oracle.round_trip(each[name], "square", mx.SQUARE, torch.float32) for name in update}, update)
+        for each in (base.state_dict(), merged)
+    )
+    tuned = joined(served(model, tmp_path / "out"), update)
+    assert 0.75 < share_kept(tuned - untuned, joined(update, update)) < 1.25
+    assert share_kept(nearest - untuned, joined(update, update)) > 2
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -121,8 +180,6 @@ def merge_into_four_bits():
             first, *others = (dict(mx.export_weights(source, format=format)) for source in sources)
             for entries in others:
                 assert_same_entries(entries, first)
-        with pytest.warns(UserWarning, match="quantizes a second time"):
-            mx.export_weights(sources[0], format="mxfp8")
         with pytest.raises(ValueError, match=f'use format="{name}"'):
             mx.export_weights(sources[0], format=min(FOUR_BITS.keys() - {name}))
 
@@ -161,9 +218,72 @@ def test_a_small_update_is_kept_in_and_from_four_bits(base_format, format, is_fr
         torch.cat([(new[name].float() - old[name]).flatten() for name in sorted(block_matrices(base))])
         for new, old in ((merged, base.state_dict()), (tuned, untuned))
     )
-    assert 0.85 < (moved @ update) / (update @ update) < 1.15
+    assert 0.85 < share_kept(moved, update) < 1.15
     name = "model.layers.0.self_attn.k_proj.weight"  # it shares a global scale with one that has an adapter
     assert torch.equal(tuned[name], untuned[name])
+
+
+EDITS = {
+    "zero": lambda weight: weight.zero_(),
+    "pruned": lambda weight: weight[:, :128].zero_(),
+    "tiny rows": lambda weight: weight[::2].mul_(2.0**-12),
+    "tiny": lambda weight: weight.mul_(2.0**-12),
+    "all at the largest": lambda weight: weight.sign_().mul_(6 * 2.0**-7),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("recipe", [mx.NVFP4, mx.NVFP4_SQUARE, mx.MXFP4], ids=["nvfp4", "square", "mxfp4"])
+def test_blocks_that_cannot_hold_their_update_get_new_scales(recipe, edit, tmp_path):
+    base, format = small_model("llama", **BLOCK_SIDES, num_hidden_layers=1), recipe.format.name.lower()
+    for layer in (base.model.layers[0].mlp.down_proj, base.model.layers[0].mlp.up_proj):
+        EDITS[edit](layer.weight.data)
+    live_base = in_four_bits(copy.deepcopy(base.state_dict()), block_matrices(base), recipe)
+    model = adapted(base, 2.0**-7, target_modules=["up_proj", "down_proj"])
+    updates = updates_of(model)
+    tuned = served(mx.ZeroOptimizer(model, torch.optim.SGD, recipe, frozen=format), tmp_path / "out", format=format)
+    for name in block_matrices(load(tmp_path / "out")):
+        moved = tuned[name] - live_base[name]
+        if name not in updates:  # gate_proj shares a global scale with up_proj
+            assert not moved.any(), name
+            continue
+        assert 0.9 < share_kept(moved, updates[name]) < 1.1, name
+        if edit in ("zero", "tiny") and "down_proj" in name:  # the error is that of four bits of the update itself
+            assert (moved - updates[name]).norm() < 0.25 * updates[name].norm()
+
+
+@pytest.mark.parametrize("format", FOUR_BITS)
+def test_an_update_far_above_one_expert_is_kept(format):
+    model = adapted(small_model("moe", num_hidden_layers=1, num_experts=2), 2.0**-7, **TARGETS)
+    stack = next(param for name, param in model.named_parameters() if name.endswith("down_proj"))
+    stack.data[1] *= 2.0**-20
+    update = merged_by_peft(model)["model.layers.0.mlp.experts.down_proj"][1] - stack[1]
+    source = mx.ZeroOptimizer(model, torch.optim.SGD, frozen=format)
+    entries = dict(mx.export_weights(source, format=format, experts=format))
+    name, recipe = "model.layers.0.mlp.experts.1.down_proj.weight", FOUR_BITS[format]
+    codes, scales = (entries[f"{name}_{part}"].view(torch.uint8) for part in ("packed", "scale"))
+    global_scale = entries[f"{name}_global_scale"][0] if format == "nvfp4" else None
+    decoded = mx.Plane.of_bytes(codes, scales, recipe.format, global_scale).dequantize()
+    assert (decoded - update).norm() < 0.25 * update.norm()
+
+
+@pytest.mark.parametrize(
+    ("frozen", "format"), [(None, "mxfp8"), ("masters", "mxfp8"), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp4")]
+)
+def test_an_untrained_adapter_changes_no_value(frozen, format, tmp_path):
+    model = llama_from_bf16(0)
+    expected = served(copy.deepcopy(model).unload(), tmp_path / "out", format=format)
+    source = model if frozen is None else mx.ZeroOptimizer(model, torch.optim.SGD, frozen=frozen)
+    assert_same_entries(served(source, tmp_path / "out", format=format), expected)
+
+
+@pytest.mark.parametrize("format", FOUR_BITS)
+def test_a_module_that_trains_in_eight_bits_keeps_them_beside_a_base_in_four(format, tmp_path):
+    model = small_model("llama", num_hidden_layers=1).requires_grad_(False)
+    trained = model.model.layers[0].mlp.down_proj.weight.requires_grad_()
+    expected = oracle.round_trip(trained, "square", mx.SQUARE, torch.float32)
+    tuned = served(mx.ZeroOptimizer(model, torch.optim.SGD, frozen=format), tmp_path / "out", format=format)
+    assert torch.equal(tuned["model.layers.0.mlp.down_proj.weight"], expected)
 
 
 @pytest.mark.parametrize("format", FOUR_BITS)
@@ -327,9 +447,9 @@ def test_smollm2_keeps_its_fine_tune(frozen, tmp_path, record_property):
     own = [frozen] if frozen in FOUR_BITS else []
     for format in (*FORMATS, *own):
         mx.export(optimizer, tmp_path / "out", format=format, overwrite=True)
-        served = loss_of(load(tmp_path / "out").float()).item()
-        record_property(format, f"{before:.3f} trains to {after:.3f}, and is served as {served:.3f}")
-        assert before - served >= 0.85 * (before - after)
+        loss = loss_of(load(tmp_path / "out").float()).item()
+        record_property(format, f"{before:.3f} trains to {after:.3f}, and is served as {loss:.3f}")
+        assert 0.85 < (before - loss) / (before - after) < 1.05
     optimizer.remove()
     with pytest.raises(ValueError, match="pass the PEFT model"):
         mx.export(model.merge_and_unload(), tmp_path / "merged", format=(*own, "compressed-tensors")[0])

@@ -117,12 +117,11 @@ def export_every_source(folder):
     partly = mixture()
     partly.model.layers[0].self_attn.q_proj.requires_grad_(False)
     source = under_zero(partly, frozen="nvfp4")
-    with pytest.warns(UserWarning, match="casts the others to it too"):
-        decoded = mx.export_weights(source, format="nvfp4", experts="nvfp4").report.decoded
-    with pytest.warns(UserWarning, match="a second time, to 8 bits"):
-        name, entries = "model.layers.0.self_attn.o_proj.weight", dict(mx.export_weights(source, format="mxfp8"))
+    stream, name = mx.export_weights(source, format="nvfp4"), "model.layers.0.self_attn.o_proj.weight"
+    assert "training casts it to 8 bits" in stream.report.decoded[name]
+    oracle.assert_same_bits(dict(stream)[name], oracle.round_trip(masters[name], "square", mx.SQUARE, torch.bfloat16))
+    entries = dict(mx.export_weights(source, format="mxfp8"))
     assert (oracle.raw(entries[name]) == oracle.quantize(masters[name], "square", mx.SQUARE)[0]).all()
-    assert len(decoded) == 3 and all("another global scale" in reason for reason in decoded.values())
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
