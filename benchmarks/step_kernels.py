@@ -118,7 +118,7 @@ def copy_in(x: Tensor, bandwidth: float) -> Iterator[Row]:
     """`x` as eight gradients, into the FP32 input of a reduce-scatter over 8 ranks."""
     grads, out = x.chunk(8), x.new_empty(8, SIZE // 8, dtype=torch.float32)
     theirs = functools.partial(torch._chunk_cat, grads, 0, 8, out=torch.empty_like(out))
-    (ours := functools.partial(pack_gradients, theirs, grads, out, 8))()
+    (ours := functools.partial(pack_gradients, grads, out, 8))()
     check_bytes("packed gradients against torch's", out, theirs())
     yield row("pack gradients", ours, 6 * SIZE, bandwidth)
     yield row("pack gradients, as FSDP2 does", theirs, 6 * SIZE, bandwidth)

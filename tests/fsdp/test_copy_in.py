@@ -1,6 +1,5 @@
 """The copy of gradients into the input of a reduce-scatter."""
 
-import os
 import random
 
 import oracle
@@ -26,34 +25,57 @@ def test_each_rank_gets_its_rows_of_every_gradient_and_zeros(kernel_device, seed
     padded = [torch.cat([each, each.new_zeros(-len(each) % ranks, *each.shape[1:])]) for each in grads]
     expected = torch.cat([each.view(ranks, -1) for each in padded], 1).to(wide).flatten()
     out = torch.full_like(expected, torch.nan, device=kernel_device)
-    copy_in.pack_gradients(None, [each.to(kernel_device) for each in grads], out, ranks)
+    assert copy_in.pack_gradients([each.to(kernel_device) for each in grads], out, ranks)
     oracle.assert_same_bits(out, expected)
 
 
-def test_unusual_gradients_are_left_to_torch(kernel_device):
-    x, calls = torch.ones(8, 8, device=kernel_device), []
-    for grads in ([x.T], [x, x.half()], [x.view(-1)[1:]], [x.double()]):
-        copy_in.pack_gradients(lambda *args: calls.append(args), grads, x.new_empty(128), 2)
-    assert len(calls) == 4
+@pytest.mark.parametrize("kind", ["strided", "mixed", "misaligned", "wide", "scalar"])
+def test_unusual_gradients_are_left_to_torch(kernel_device, kind):
+    x = torch.ones(8, 8, device=kernel_device)
+    grads = {
+        "strided": [x.T],
+        "mixed": [x, x.half()],
+        "misaligned": [x.view(-1)[1:]],
+        "wide": [x.double()],
+        "scalar": [x.sum()],
+    }
+    assert not copy_in.pack_gradients(grads[kind], x.new_empty(128), 2)
+
+
+class OwnReduceScatter(collectives.DefaultReduceScatter):
+    """A user's. It notes what it is given, and what FSDP2's copy is at that time."""
+
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, output_tensor, input_tensor, **options):
+        self.seen.append((type(output_tensor), type(input_tensor), collectives.foreach_reduce_scatter_copy_in))
+        return super().__call__(output_tensor, input_tensor, **options)
 
 
 def every_group_until_removal():
-    torchs_own, pack, calls = collectives.foreach_reduce_scatter_copy_in, copy_in.pack_gradients, []
-    copy_in.pack_gradients = lambda *args: calls.append(1) or pack(*args)
-    copy_in.uses_triton = lambda device: os.environ.get("TRITON_INTERPRET") == "1"
+    torchs_own = collectives.foreach_reduce_scatter_copy_in
+    pack = copy_in.pack_gradients
+    packed = []
+    copy_in.pack_gradients = lambda *args: packed.append(pack(*args)) or packed[-1]
+    copy_in.uses_triton = lambda device: True
     model = shard(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)).to(rank_device()), mp_policy=BF16)
-    handle, x = mx.enable_fsdp(model), torch.ones(3, 64, device=rank_device())
-    model(x).square().sum().backward()
-    ours = [param.grad.full_tensor() for param in model.parameters()]
-    assert len(calls) == 2 and collectives.foreach_reduce_scatter_copy_in is torchs_own
-    model.zero_grad()
-    copy_in.uses_triton = lambda device: False
-    model(x).square().sum().backward()
-    assert all(map(torch.equal, ours, (param.grad.full_tensor() for param in model.parameters())))
+    model[0].set_custom_reduce_scatter(reduce_scatter := OwnReduceScatter())
+    handle = mx.enable_fsdp(model)
+
+    def gradients():
+        model.zero_grad()
+        model(torch.ones(3, 64, device=rank_device())).square().sum().backward()
+        return [param.grad.full_tensor() for param in model.parameters()]
+
+    ours = gradients()
+    assert packed == [True, True] and reduce_scatter.seen == [(torch.Tensor, torch.Tensor, torchs_own)]
+    copy_in.pack_gradients = lambda *args: packed.append(False)
+    assert all(map(torch.equal, ours, gradients())) and len(packed) == 4
     handle.remove()
-    model(x).sum().backward()
-    assert len(calls) == 4
+    gradients()
+    assert len(packed) == 4
 
 
 def test_every_group_takes_it_until_removal():
-    run_ranks(2, every_group_until_removal)
+    run_ranks(2, every_group_until_removal, backend="nccl" if torch.cuda.is_available() else "gloo")

@@ -139,7 +139,7 @@ def launch_everything():
     layout, parts = PartLayout([Piece(256, True)]), x.view(4, 16, 256)
     sum_parts(parts, 1, cast_parts(parts, 1, layout), layout, torch.empty(16, 256), 1.0, 4.0)
 
-    pack_gradients(None, [x, x[0]], torch.empty(65 * 256), 4)
+    pack_gradients([x, x[0]], torch.empty(65 * 256), 4)
     for plane in mx.quantize(torch.ones(128, 256), mx.Recipe(("rowwise", "square"))).planes.values():
         block_fp8.to_blocks(plane, torch.tensor(0))
     Sampler([x]).read()

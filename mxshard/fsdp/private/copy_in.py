@@ -2,6 +2,10 @@
 
 FSDP2's own, `torch._chunk_cat`, fills and uploads a table with an entry for each block of its launch. That is a
 millisecond or more of host time for each layer of a large model, and so pays for the host time of FP8 layers.
+
+FSDP2 has no hook for the copy, but it asks the group's reduce-scatter for the buffer. It views that as one row for each
+rank, and passes the view to its operator `chunk_cat`. The buffer and the view each have a class of ours for that one
+call, and are then plain tensors again.
 """
 
 from __future__ import annotations
@@ -12,13 +16,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 
 from mxshard.formats.recipe import INPUTS
 from mxshard.kernels.copy import SOURCES, prepare_packing
 from mxshard.runtime.dispatch import is_eager, uses_triton
-
-_COPY_IN = "foreach_reduce_scatter_copy_in"
 
 
 @functools.lru_cache(256)
@@ -26,26 +27,70 @@ def _launches(shapes: tuple[torch.Size, ...], ranks: int, device: torch.device, 
     return prepare_packing(shapes, ranks, device)
 
 
-def pack_gradients(torchs_own: Callable[..., Any], grads: Sequence[Tensor], out: Tensor, ranks: int) -> None:
-    """Anything but plain, contiguous gradients of one dtype is left to `torchs_own`, which gives the same result."""
-    dtype, sources = grads[0].dtype, SOURCES.value
-    is_plain = uses_triton(out.device) and is_eager(out) and dtype in INPUTS and out.dtype in INPUTS
-    if not is_plain or any(type(each) is not Tensor or each.dtype != dtype for each in grads):
-        return torchs_own(grads, out, ranks)
-    if not all(each.is_contiguous() and each.data_ptr() % 16 == 0 and each.dim() for each in (out, *grads)):
-        return torchs_own(grads, out, ranks)
+def pack_gradients(grads: Sequence[Tensor], out: Tensor, ranks: int) -> bool:
+    """Does nothing, and returns False, unless the gradients are plain, contiguous, aligned and of one dtype."""
+    dtype = grads[0].dtype
+    if dtype not in INPUTS or out.dtype not in INPUTS or out.data_ptr() % 16 or not out.is_contiguous():
+        return False
+    for grad in grads:
+        if type(grad) is not Tensor or grad.dtype != dtype or grad.data_ptr() % 16 or not grad.is_contiguous():
+            return False
+    shapes = tuple([grad.shape for grad in grads])
+    if not all(shapes):
+        return False
+    sources = SOURCES.value
     padded = [*grads, *[grads[0]] * (-len(grads) % sources)]
-    for number, launch in enumerate(
-        _launches(tuple(each.shape for each in grads), ranks, out.device, dtype, out.dtype)
-    ):
+    for number, launch in enumerate(_launches(shapes, ranks, out.device, dtype, out.dtype)):
         launch(out, *padded[number * sources : (number + 1) * sources])
+    return True
 
 
-def with_own_copy_in(post_backward: Callable[..., None], *args: Any) -> None:
-    """FSDP2 has no hook for it, so its function is replaced for the length of this call."""
-    torchs_own = getattr(collectives, _COPY_IN)
-    setattr(collectives, _COPY_IN, functools.partial(pack_gradients, torchs_own))
+class _Rows(Tensor):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Newer releases of torch call it `chunk_cat_mixed_dtype`.
+        if func.__name__.startswith("chunk_cat") and type(rows := kwargs.get("out")) is cls:
+            rows.__class__ = Tensor
+            if pack_gradients(args[0], rows, kwargs["num_chunks"]):
+                return None
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+
+class _Buffer(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def view(self, *shape: Any) -> Tensor:  # type: ignore[override]
+        self.__class__ = Tensor  # type: ignore[assignment]
+        rows = self.view(*shape)
+        rows.__class__ = _Rows
+        return rows
+
+
+class _ReduceScatter:
+    """Stands in for a group's reduce-scatter during one `post_backward`, whose first buffer is the input."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        self._has_input = False
+
+    def allocate(self, *args: Any, **kwargs: Any) -> Tensor:
+        buffer = self.inner.allocate(*args, **kwargs)
+        if not self._has_input and uses_triton(buffer.device) and is_eager(buffer):
+            buffer.__class__ = _Buffer
+        self._has_input = True
+        return buffer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.inner(*args, **kwargs)
+
+
+def with_own_copy_in(group: Any, post_backward: Callable[..., None], *args: Any) -> None:
+    """Calls `post_backward` of FSDP2's parameter `group`."""
+    stand_in = _ReduceScatter(group._reduce_scatter_comm)
+    group._reduce_scatter_comm = stand_in
     try:
         post_backward(*args)
     finally:
-        setattr(collectives, _COPY_IN, torchs_own)
+        group._reduce_scatter_comm = stand_in.inner

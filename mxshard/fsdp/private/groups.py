@@ -32,10 +32,7 @@ _RESULT_FIELDS = (
     *("all_gather_output", "all_gather_event", "all_gather_work"),
     *("param_all_gather_input_dtypes", "param_all_gather_input_numels", "all_gather_input_split_sizes"),
 )
-_COLLECTIVES = (
-    *("_get_param_all_gather_inputs", "_get_all_gather_input_metadatas", "foreach_all_gather_copy_out"),
-    "foreach_reduce_scatter_copy_in",
-)
+_COLLECTIVES = "_get_param_all_gather_inputs", "_get_all_gather_input_metadatas", "foreach_all_gather_copy_out"
 
 
 class Group:
@@ -100,7 +97,7 @@ class Group:
             gather.before_reduction()
             if self._reduce_scatter is not None:
                 self._reduce_scatter.before_reduction()
-            with_own_copy_in(post_backward, *args)
+            with_own_copy_in(self._group, post_backward, *args)
 
         self._group.unshard = torch.compiler.disable(all_gather.start)
         self._group.wait_for_unshard = torch.compiler.disable(all_gather.finish)
@@ -109,7 +106,7 @@ class Group:
     def take_over_copy_in(self) -> Callable[[], None]:
         """For a group with no cast weight. Returns a function that undoes it."""
         attributes, earlier = vars(self._group), vars(self._group).get("post_backward")
-        ours = torch.compiler.disable(functools.partial(with_own_copy_in, self._group.post_backward))
+        ours = torch.compiler.disable(functools.partial(with_own_copy_in, self._group, self._group.post_backward))
         attributes["post_backward"] = ours
 
         def undo() -> None:
