@@ -14,7 +14,6 @@ from typing import TypeVar, cast
 import torch
 
 from mxshard.runtime.comm import Comm
-from mxshard.runtime.peers import remember_processes, this_process
 from mxshard.runtime.shutdown import wait_for_gloo_at_exit
 from mxshard.runtime.store import PASSED, StoreBarrier
 from mxshard.runtime.waiting import GAVE_UP, PeerWatch
@@ -83,8 +82,7 @@ def refuse_together(comms: Comm | Sequence[Comm], fault: str | None, device: tor
 def _first_fault(comm: Comm, fault: str | None, facts: dict[str, str], device: torch.device | None) -> str | None:
     """The lowest rank's fault, or else the first difference between the ranks' facts. The same on every rank."""
     digest = hashlib.sha256(repr(facts).encode()).digest()
-    faults, digests, processes = zip(*comm.share((fault, digest, this_process()), device), strict=True)
-    remember_processes(processes)
+    faults, digests = zip(*comm.share((fault, digest), device), strict=True)
     if any(faults):
         return next(filter(None, faults))
     other = next((rank for rank in range(comm.size) if digests[rank] != digests[0]), None)
@@ -113,65 +111,56 @@ def agree_through_store(comm: Comm, describe: Callable[[], str], compare: bool =
         return
     wait_for_gloo_at_exit()
     watch = PeerWatch([comm])
+    cause = None
     with watch.explaining():
-        result, cause = _compare_in_store(comm, describe, watch)
-    if result.startswith(GAVE_UP):
-        raise watch.error(result) from cause
-    if result != PASSED:
-        raise _as_error(result) from cause
-
-
-def _compare_in_store(comm: Comm, describe: Callable[[], str], watch: PeerWatch) -> tuple[str, Exception | None]:
-    """The barrier's result, and this rank's own error."""
-    barriers: dict[str, StoreBarrier] = comm.cached("agreement", dict)  # at most one, by its prefix
-    if is_first_call := not barriers:
-        if (prefix := _fresh_prefix(comm, watch)).startswith(GAVE_UP):
-            return prefix, None
-        barriers[prefix] = StoreBarrier(comm.store(), comm.size, prefix)
-    [(prefix, barrier)] = barriers.items()
-    barrier.next_round()
-    first_key, cause = barrier.add_key("first"), None
-    try:
-        mine = describe()
-        first = comm.store().compare_set(first_key, "", mine).decode()
-        if first != mine:
-            raise ValueError(f"ranks disagree: this one passed {mine}, another {first}. Pass the same on each.")
-    except Exception as error:  # whatever it is, the other ranks must hear of it or they would wait for ever
-        cause = error
-        barrier.decide(_as_fault(error, comm.rank))
-    barrier.arrive()
-    if (result := barrier.wait(watch)) != PASSED and not result.startswith(GAVE_UP):
+        store = comm.store()
+        barrier = comm.cached("agreement", lambda: StoreBarrier(store, comm.size, _fresh_prefix(comm, watch)))
+        barrier.next_round()
+        first_key = barrier.add_key("first")
+        try:
+            mine = describe()
+            first = store.compare_set(first_key, "", mine).decode()
+            if first != mine:
+                raise ValueError(f"ranks disagree: this one passed {mine}, another {first}. Pass the same on each.")
+        except Exception as error:  # whatever it is, the other ranks must hear of it or they would wait for ever
+            cause = error
+            barrier.decide(_as_fault(error, comm.rank))
+        barrier.arrive()
+        result = barrier.wait(watch)
+        if result == PASSED:
+            return
+        if result.startswith(GAVE_UP):
+            raise watch.error(result) from cause
         # The store may end with the first process that raises, so none does until all have read the fault.
         barrier.next_round()
         barrier.arrive()
         barrier.wait(watch)
-    elif is_first_call and comm.rank and result == PASSED:
-        remember_processes(comm.store().compare_set(f"{prefix}/joined", "", "").decode().splitlines())
-    return result, cause
+    raise _as_error(result) from cause
 
 
 def _fresh_prefix(comm: Comm, watch: PeerWatch) -> str:
-    """A prefix that no earlier run has used, the same on every rank; or else why this rank gave up.
+    """A prefix that no earlier run has used, the same on every rank.
 
     torchrun keeps its store when it restarts the ranks, so any key that is already there may be a dead rank's. Each
     rank therefore draws a new ticket, and trusts only rank 0's answer to that ticket.
     """
-    store, process = comm.store(), this_process()
+    store = comm.store()
     if comm.rank:
-        prefix = watch.read(store, f"mxshard/answer/{store.add('mxshard/tickets', 1)}")
-        if not prefix.startswith(GAVE_UP):
-            store.append(f"{prefix}/joined", process)  # type: ignore[attr-defined]
-        return prefix
-    prefix, answered = f"mxshard/{uuid.uuid4().hex}", 0
+        answer = watch.read(store, f"mxshard/answer/{store.add('mxshard/tickets', 1)}")
+        if answer.startswith(GAVE_UP):
+            raise watch.error(answer)
+        store.add(f"{answer}/joined", 1)
+        return answer
+    prefix = f"mxshard/{uuid.uuid4().hex}"
+    answered = 0
     reasons: list[str] = []
     with watch.watching(reasons.append):
-        while (joined := store.compare_set(f"{prefix}/joined", "", process)).count(b"\n") < comm.size:
+        while store.add(f"{prefix}/joined", 0) < comm.size - 1:
             if reasons:
-                return reasons[0]
+                raise watch.error(reasons[0])
             drawn = store.add("mxshard/tickets", 0)
             for ticket in range(answered + 1, drawn + 1):
                 store.set(f"mxshard/answer/{ticket}", prefix)
             answered = drawn
             time.sleep(0.002)
-    remember_processes(joined.decode().splitlines())
     return prefix

@@ -15,8 +15,6 @@ from torch.distributed import distributed_c10d as c10d
 
 T = TypeVar("T")
 
-_PRIVATE = "-mxshard-"  # in the name of each group that mxshard makes
-
 _caches: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()  # by process group
 
 
@@ -137,7 +135,7 @@ class PrivateComm(Comm):
         members = members or range(parent.size)
         self.rank, self.size = members.index(parent.rank), len(members)
         # A random name is fresh in a store that has outlived a restart.
-        name = parent.share(f"{parent.group.group_name}{_PRIVATE}{uuid.uuid4().hex}", device)[members[0]]
+        name = parent.share(f"{parent.group.group_name}-mxshard-{uuid.uuid4().hex}", device)[members[0]]
         # MPI makes a communicator only with the help of every process.
         is_mpi = dist.get_backend(parent.group) == "mpi"
         self._group = weakref.ref(parent.group if is_mpi else _duplicate(parent.group, members, name, device))
@@ -149,13 +147,6 @@ class PrivateComm(Comm):
         if (group := self._group()) is None:
             raise RuntimeError("the process group was destroyed; make this call before destroy_process_group()")
         return group
-
-
-class _GroupNames(dict[dist.ProcessGroup, str]):
-    """Up to 2.13, torch hashes this table's length into the name of a new group, so ours must not count."""
-
-    def __len__(self) -> int:
-        return sum(_PRIVATE not in name for name in self.values())
 
 
 class _GroupRanks(dict[int, int]):
@@ -181,13 +172,14 @@ def _duplicate(group: dist.ProcessGroup, members: range, name: Any, device: torc
         duplicate: Any = c10d._new_process_group_helper(len(ranks), place, ranks, backend, store, name, **settings)[0]
     finally:
         world.bound_device_id = bound_device
-    if type(getattr(c10d, "_pg_names", None)) is dict:
-        c10d._pg_names = _GroupNames(c10d._pg_names)  # type: ignore[assignment]
+    if group.size() < world.size() and torch.__version__ < "2.14":
+        # Those releases hash the number of named groups into the name of a new one, so ranks must agree on it.
+        del c10d._world.pg_names[duplicate]
     tables = c10d._world.pg_group_ranks
     tables[duplicate] = {rank: index for index, rank in enumerate(ranks)}
     if not isinstance(tables[group], _GroupRanks):
         tables[group] = _GroupRanks(tables[group])
-    weakref.finalize(tables[group], _destroy, duplicate).atexit = False
+    weakref.finalize(tables[group], _destroy, duplicate, duplicate not in c10d._world.pg_names).atexit = False
     return duplicate
 
 
@@ -201,9 +193,12 @@ def _inherit_options(options: Any) -> Any:
     return inherited
 
 
-def _destroy(group: dist.ProcessGroup) -> None:
-    if group in c10d._world.pg_map:  # else torch is destroying all groups
+def _destroy(group: dist.ProcessGroup, is_unnamed: bool) -> None:
+    if group in c10d._world.pg_map:
+        c10d._world.pg_names[group] = group.group_name
         dist.destroy_process_group(group)
+    elif is_unnamed:  # torch is destroying all groups, and shuts down only the named ones
+        group.shutdown()
 
 
 def count_other_collectives(comm: Comm, device: torch.device) -> int:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import os
+import socket
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from mxshard.runtime.checks import check_int
 from mxshard.runtime.comm import Comm, PrivateComm
-from mxshard.runtime.peers import this_machine
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Hops(list[Comm]):
@@ -38,7 +42,9 @@ def node_size(comm: Comm, ranks_per_node: int | None, device: torch.device) -> i
 
 def _find_node_size(comm: Comm, ranks_per_node: int | None, device: torch.device) -> int:
     if ranks_per_node is None:
-        machines = comm.share(this_machine(), device)
+        # NCCL also tells machines apart by their host name and their boot id.
+        boot_id = _BOOT_ID.read_text().strip() if os.access(_BOOT_ID, os.R_OK) else ""
+        machines = comm.share((socket.gethostname(), boot_id), device)
         names_suffice = len(dict(machines)) == len(set(machines))
         nodes = [host if names_suffice else f"{host} (boot id {boot_id})" for host, boot_id in machines]
     else:

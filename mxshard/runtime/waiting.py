@@ -6,23 +6,26 @@ import collections
 import contextlib
 import datetime
 import functools
+import os
 import sys
 import threading
 import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from mxshard.runtime.comm import Comm
-from mxshard.runtime.peers import dead_ranks
 
 PATIENCE = 45.0  # seconds; well under the timeouts of gloo and NCCL
 GAVE_UP = "gave up: "  # how the result of a wait starts, if a rank died or did not come
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 5.0
 _MOST_RANKS_NAMED = 8
+_UNUSED_TAG = int.from_bytes(b"mxsh", "big")
 _FIX = "Make the call on every rank, or, if it takes group=, pass a group of only the ranks that make it."
 
 
@@ -36,6 +39,10 @@ def warn_if_slow(message: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+class _GaveUp(dist.DistStoreError):
+    """It already says which ranks are behind it."""
 
 
 class PeerWatch:
@@ -62,7 +69,7 @@ class PeerWatch:
 
     def error(self, result: str) -> Exception:
         """For a result that starts with `GAVE_UP`."""
-        return dist.DistStoreError(f"{self.call} cannot go on: {result.removeprefix(GAVE_UP)}")
+        return _GaveUp(f"{self.call} cannot go on: {result.removeprefix(GAVE_UP)}")
 
     def read(self, store: dist.Store, key: str) -> str:
         """Waits for a key. If this rank gives up, it writes why as the value, which ends the others' wait too."""
@@ -76,6 +83,8 @@ class PeerWatch:
         """Says which ranks are behind an error of the store or the backend."""
         try:
             yield
+        except _GaveUp:
+            raise
         except RuntimeError as error:
             result = self._reason_to_give_up()
             if result is None and isinstance(error, dist.DistNetworkError):
@@ -133,9 +142,26 @@ class PeerWatch:
     def _reason_to_give_up(self) -> str | None:
         if self._seconds_left() <= 0:  # first, because gloo closes all its connections at a timeout
             return f"{GAVE_UP}{self._absent} did not come within the timeout, {self._comms[0].timeout()}. {self._fix}"
-        if dead := dead_ranks(self._comms):
+        if dead := sorted({rank for comm in self._comms for rank in _dead_ranks(comm)}):
             return f"{GAVE_UP}{_name_ranks(dead)} died or left the job. Look there for the first error."
         return None
+
+
+def _dead_ranks(comm: Comm) -> Iterator[int]:
+    """By their numbers in the job. Only gloo can be asked; under NCCL alone, the launcher or the timeout ends a wait.
+
+    Gloo refuses to start a receive on a closed connection. On an open one, nothing ever answers this receive.
+    """
+    assert comm.group is not None
+    backend: Any = comm.group._get_backend(torch.device("cpu")) if "cpu" in comm.devices() else None
+    if type(backend).__name__ != "ProcessGroupGloo" or os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0":
+        return  # lazy connections would be made now, which waits for the peer
+    for peer, rank in enumerate(dist.get_process_group_ranks(comm.group)):
+        try:
+            if peer != comm.rank:
+                backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+        except RuntimeError:
+            yield rank
 
 
 def _name_ranks(ranks: list[int]) -> str:

@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.fsdp import fully_shard
 
 import mxshard as mx
-from mxshard.runtime import peers
+from mxshard.runtime import nodes
 from mxshard.runtime.comm import Comm, PrivateComm
 from mxshard.runtime.nodes import hops_of
 
@@ -31,7 +31,14 @@ def new_group_after_zero_on_some_ranks():
     everyone = dist.new_group([0, 1, 2, 3], use_local_synchronization=True)
     dist.all_reduce(total := torch.ones(1, device=rank_device()), group=everyone)
     assert total.item() == 4
+    assert type(c10d._world.pg_names) is dict
     assert not any("mxshard" in group.group_name for group in c10d._world.tags_to_pg[""])
+    dist.barrier()
+    dist.destroy_process_group(pair)
+    assert len(c10d._world.pg_map) == len(c10d._world.pg_names) == 2
+    zero(group=dist.new_subgroups(2)[0])
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -87,14 +94,14 @@ def test_our_groups_inherit_the_device_and_options_and_connect_at_once(backend):
 
 
 def on_machines_of_one_name(folder):
-    socket.gethostname, peers._BOOT_ID = lambda: "host", Path(folder, str(dist.get_rank()))
-    peers._BOOT_ID.write_text("aabb"[dist.get_rank()])
+    socket.gethostname, nodes._BOOT_ID = lambda: "host", Path(folder, str(dist.get_rank()))
+    nodes._BOOT_ID.write_text("aabb"[dist.get_rank()])
     model = fully_shard(nn.Linear(64, 70), mesh=dist.init_device_mesh("cpu", (4,)))
     for report in (mx.enable_fsdp(model, gradients="mxfp8").report(), zero(gradients="mxfp8").report()):
         assert report.node_size == 2 and "share a node: 2." in str(report)
     assert [zero(gradients="mxfp8", ranks_per_node=size).report().node_size for size in (1, 4)] == [1, 4]
     assert zero().report().node_size == 0
-    peers._BOOT_ID.write_text("aaab"[dist.get_rank()])
+    nodes._BOOT_ID.write_text("aaab"[dist.get_rank()])
     with pytest.raises(ValueError, match=r"host \(boot id a\) has 3 and host \(boot id b\) has 1"):
         zero(gradients="mxfp8", group=dist.new_group())
 

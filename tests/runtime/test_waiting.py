@@ -10,11 +10,11 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import BACKENDS, rank_device, run_ranks
+from ranks import rank_device, run_ranks
 from torch import nn
 
 import mxshard as mx
-from mxshard.runtime import peers, waiting
+from mxshard.runtime import waiting
 from mxshard.runtime.agreement import agree, agree_through_store
 from mxshard.runtime.comm import Comm
 
@@ -77,7 +77,6 @@ def test_a_death_before_the_first_call(name, dead):
 
 
 def die_later(dead):
-    peers._has_hung_up = lambda *_: False  # as on NCCL
     CALLS["reduce_scatter"]()
     die_on(dead, after=1)
     for name in ("reduce_scatter", "all_reduce_amax", "quantize_per_tensor"):
@@ -85,9 +84,20 @@ def die_later(dead):
 
 
 @pytest.mark.parametrize("dead", [0, 2])
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_death_while_the_others_wait(backend, dead):
-    run_ranks(3, die_later, dead, backend=backend, timeout=TIMEOUT, dying=[dead])
+def test_a_death_while_the_others_wait(dead):
+    run_ranks(3, die_later, dead, timeout=TIMEOUT, dying=[dead])
+
+
+def die_unnoticed():
+    waiting._dead_ranks = lambda _: ()  # as under NCCL
+    CALLS["all_reduce_amax"]()
+    die_on(1)
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))
+    assert_raises_promptly(CALLS["all_reduce_amax"], "cannot go on: rank 1 did not come within the timeout")
+
+
+def test_a_death_that_the_backend_does_not_report_is_named_at_the_timeout():
+    run_ranks(2, die_unnoticed, dying=[1])
 
 
 def die_with_an_open_stream(dead, is_tcp):
@@ -98,9 +108,8 @@ def die_with_an_open_stream(dead, is_tcp):
     assert_raises_promptly(lambda: list(stream), f"export_weights cannot go on: (rank {dead} died|the store is out)")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_death_during_an_export(backend):
-    run_ranks(3, die_with_an_open_stream, 1, False, backend=backend, timeout=TIMEOUT, dying=[1])
+def test_a_death_during_an_export():
+    run_ranks(3, die_with_an_open_stream, 1, False, timeout=TIMEOUT, dying=[1])
 
 
 @pytest.mark.parametrize("dead", [0, 1])
