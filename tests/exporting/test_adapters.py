@@ -274,7 +274,8 @@ def test_an_untrained_adapter_changes_no_value(frozen, format, tmp_path):
     model = llama_from_bf16(0)
     expected = served(copy.deepcopy(model).unload(), tmp_path / "out", format=format)
     source = model if frozen is None else mx.ZeroOptimizer(model, torch.optim.SGD, frozen=frozen)
-    assert_same_entries(served(source, tmp_path / "out", format=format), expected)
+    # An update of zero turns -0 into +0.
+    torch.testing.assert_close(served(source, tmp_path / "out", format=format), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("format", FOUR_BITS)
