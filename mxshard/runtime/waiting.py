@@ -54,8 +54,12 @@ class PeerWatch:
     """
 
     def __init__(self, comms: Sequence[Comm], call: str | None = None, fix: str = _FIX) -> None:
-        self._comms, self._call, self._fix, self._thread_id = comms, call, fix, threading.get_ident()
-        self._start, self._absent = time.monotonic(), "some ranks"
+        self._comms = comms
+        self._call = call
+        self._fix = fix
+        self._thread_id = threading.get_ident()
+        self._start = time.monotonic()
+        self._absent = "some ranks"
 
     @functools.cached_property
     def call(self) -> str:
@@ -108,14 +112,19 @@ class PeerWatch:
 
     def _watch(self, done: threading.Event, give_up: Callable[[str], object] | None) -> None:
         """Ranks that have waited for a while say so in the store. The others are the absent ones."""
-        store, pause, has_warned, absent = None, _SHORTEST_PAUSE, False, list[int]()
+        store: Any = None  # this thread's own connection, once the wait is long
+        pause = _SHORTEST_PAUSE
+        has_warned = False
+        absent: list[int] = []
         with contextlib.suppress(RuntimeError, KeyError):  # the store or the caller is gone, so the wait has ended
             while not done.wait(pause):
-                waited, timeout = time.monotonic() - self._start, self._comms[0].timeout().total_seconds()
+                waited = time.monotonic() - self._start
+                timeout = self._comms[0].timeout().total_seconds()
                 pause = min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
                 if store is None and waited > min(PATIENCE, timeout) / 4:
                     store = Comm(None).store().clone()  # type: ignore[attr-defined]
-                    key, rank = f"mxshard/waiting/{self.call}", dist.get_rank()
+                    key = f"mxshard/waiting/{self.call}"
+                    rank = dist.get_rank()
                     store.append(key, f"+{rank} ")
                 if store is not None:
                     earlier, absent = absent, self._absent_ranks(store.get(key).decode().split())

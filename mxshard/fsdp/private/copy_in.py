@@ -51,7 +51,7 @@ class _Rows(Tensor):
         kwargs = kwargs or {}
         # Newer releases of torch call it `chunk_cat_mixed_dtype`.
         if func.__name__.startswith("chunk_cat") and type(rows := kwargs.get("out")) is cls:
-            rows.__class__ = Tensor
+            rows.__class__ = Tensor  # type: ignore[assignment]
             if pack_gradients(args[0], rows, kwargs["num_chunks"]):
                 return None
         with torch._C.DisableTorchFunctionSubclass():
