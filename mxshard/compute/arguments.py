@@ -20,6 +20,11 @@ def is_transformed() -> bool:
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
+def is_inference() -> bool:
+    """Not in a reentrant checkpoint, which must match its recomputation. That turns forward derivatives off too."""
+    return not torch.is_grad_enabled() and (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def context_of(x: Tensor, *params: Any) -> list[Any] | None:
     """All that a prepared product depends on, read in as few calls as possible. None if none may be kept."""
     if not is_eager(x) or x.is_nested or torch._C._are_functorch_transforms_active():

@@ -12,7 +12,8 @@ from torch import nn
 
 from mxshard.compute import stacks
 from mxshard.compute.costs import fewest_tokens
-from mxshard.compute.layers import PATCHED, Binding, GatedBinding, has_own_forward, obstacle_inside
+from mxshard.compute.layers import PATCHED, Binding, GatedBinding, has_own_forward, is_plain_linear, obstacle_inside
+from mxshard.compute.reading import Reading
 from mxshard.compute.recognition import gated_form
 from mxshard.formats.blocks import BAND
 from mxshard.policy.fused_layers import scale_groups
@@ -160,9 +161,9 @@ class Plan:
         whole = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
         if any(isinstance(holder, whole) for use in weight.uses for holder in (use.module, use.parent)):
             return "multiplied inside one of torch's own functions"
-        if is_tensor_parallel and not all(map(_is_plain_linear, modules)):
+        if is_tensor_parallel and not all(map(is_plain_linear, modules)):
             return "tensor-parallel, and not in a plain nn.Linear"
-        if self._is_auto and not any(map(_is_plain_linear, modules)):
+        if self._is_auto and not any(map(is_plain_linear, modules)):
             return 'not in a plain nn.Linear, and so left to compute="fp8"'
         return None
 
@@ -171,7 +172,7 @@ class Plan:
         self._tokens[weight.name] = tokens
         if tokens is not None:
             elements, native = tokens * weight.param.shape[1], self._gemms == "mxfp8"
-            layers = [use.module for use in weight.uses if _is_plain_linear(use.module)]
+            layers = [use.module for use in weight.uses if is_plain_linear(use.module)]
             self._bindings |= {layer: Binding(layer, elements, self._is_auto, native) for layer in layers}
 
     def _plan_stacks(self, weights: Sequence[Weight]) -> None:
@@ -197,7 +198,7 @@ class Plan:
         if module is None or not _has_the_shapes_of_a_gated_mlp(layers):
             return
         reason = obstacle_inside(module.children()) or (None if has_own_forward(module) else PATCHED)
-        reason = reason or (None if all(map(_is_plain_linear, layers)) else PATCHED)
+        reason = reason or (None if all(map(is_plain_linear, layers)) else PATCHED)
         if self._gemms == "mxfp8":
             reason = "Blackwell's products are not fused"
         elif any(layer.bias is not None for layer in layers):
@@ -206,14 +207,18 @@ class Plan:
             reason = "a side is not a multiple of 16"
         elif self._is_auto and len({names[layer] in self.frozen for layer in layers}) > 1:
             reason = "only some of its weights are held as bytes"
-        form = None if reason else gated_form(module)
-        if form is None or not all(getattr(module, name) in names for name in form.layers):
-            self._gated |= {names[layer]: reason or "its forward computes something else" for layer in layers}
+        if not reason:
+            reading = Reading(module, "forward")
+            form = gated_form(reading.expression)
+            if form is None or not all(getattr(module, name) in layers for name in (*form.inner, form.down)):
+                reason = f"its forward {reading.refusal or 'computes something else'}"
+        if reason or form is None:
+            self._gated |= {names[layer]: reason for layer in layers if reason}
             return
-        *first, down = (names[getattr(module, name)] for name in form.layers)
+        *first, down = (names[getattr(module, name)] for name in (*form.inner, form.down))
         width, inner = self.cast[down]
         if tokens := fewest_tokens(width, inner, self._gemms, is_gated=True) if self._is_auto else 1:
-            self._bindings[module] = binding = GatedBinding(module, tokens * width, self._is_auto, form)
+            self._bindings[module] = binding = GatedBinding(module, tokens * width, self._is_auto, reading, form)
             self._gated |= {names[layer]: binding for layer in layers}
             if all((name,) in self.products for name in first):
                 self.products = [each for each in self.products if each[0] not in first] + [tuple(first)]
@@ -224,7 +229,7 @@ class Plan:
         gated, tokens, path = self._gated.get(name), self._tokens[name], "FP8 GEMMs"
         if isinstance(gated, GatedBinding):
             if not (reason := gated.obstacle_now()):
-                tokens = gated.fewest_elements // getattr(gated.module, gated.form.gate).in_features
+                tokens = gated.fewest_elements // getattr(gated.module, gated.form.inner[0]).in_features
                 path += " in a gated MLP"
             gated = reason
         if tokens is None:
@@ -240,10 +245,6 @@ def _is_inputs_first(uses: Sequence[Use]) -> bool:
     return any(
         getattr(use.module, "is_transposed", False) is True or type(use.module).__name__.endswith(kinds) for use in uses
     )
-
-
-def _is_plain_linear(module: nn.Module) -> bool:
-    return type(module).forward is nn.Linear.forward and has_own_forward(module)
 
 
 def _has_the_shapes_of_a_gated_mlp(layers: Sequence[nn.Module]) -> bool:

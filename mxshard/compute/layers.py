@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 import types
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,9 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as all_modules
 
-from mxshard.compute.arguments import can_multiply, can_read, context_of, result_dtype
+from mxshard.compute.arguments import can_multiply, can_read, context_of, is_inference, result_dtype
 from mxshard.compute.nodes import GatedMLP, Linear
 from mxshard.compute.products import prepare
+from mxshard.compute.reading import Reading
 from mxshard.compute.recognition import GatedForm
 from mxshard.compute.tensor_parallel import local_linear
 
@@ -24,18 +24,21 @@ HOOKS, PATCHED, CHANGED = "hooks", "a patched forward", "changed since mxshard w
 
 
 class Binding:
-    """Lies on a bound module, as `_mxshard_binding`. A deep copy or a pickle has None, and computes plainly.
+    """A module's attribute `_mxshard_binding`. In a deep copy or a pickle it is None, and the module runs plainly.
 
     Attributes:
         fewest_elements: An input that has fewer is multiplied by the decoded weight.
-        decodes_fp16: Whether an FP16 input is too. The GEMM cannot write FP16, and converting costs what it saves.
+        decodes_fp16: Whether FP16 inputs are decoded. The GEMM cannot write FP16, and converting costs what it saves.
         native: Whether the device has the MXFP8 GEMM.
         prepared: The node's last arguments, which hold for as long as `context_of` gives `context`.
     """
 
     def __init__(self, module: nn.Module, fewest_elements: int, decodes_fp16: bool, native: bool = False) -> None:
-        self.module, self.fewest_elements = module, fewest_elements
-        self.decodes_fp16, self.native = decodes_fp16, native
+        self.module = module
+        self.fewest_elements = fewest_elements
+        self.decodes_fp16 = decodes_fp16
+        self.native = native
+        self.class_forward = type(module).forward
         self.forget()
 
     def can_take(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> bool:
@@ -50,7 +53,7 @@ class Binding:
         self.tensors: Any = None  # they are kept, so that no others take their identities
 
     def attach(self) -> None:
-        forward = _forward_of_a_gated_mlp if isinstance(self, GatedBinding) else _forward_of_a_linear_layer
+        forward = _forward_of_a_gated_mlp if isinstance(self, FusedBinding) else _forward_of_a_linear_layer
         vars(self.module).update(_mxshard_binding=self, forward=types.MethodType(forward, self.module))
 
     def detach(self) -> None:
@@ -72,44 +75,65 @@ class Binding:
             memo[id(vars(self.module)["forward"])] = own
 
 
-class GatedBinding(Binding):
-    def __init__(self, module: nn.Module, fewest_elements: int, decodes_fp16: bool, form: GatedForm) -> None:
+class FusedBinding(Binding):
+    """Of a module that runs as one node for as long as the facts of `reading` hold, and nothing is hooked inside."""
+
+    def __init__(self, module: nn.Module, fewest_elements: int, decodes_fp16: bool, reading: Reading) -> None:
         super().__init__(module, fewest_elements, decodes_fp16)
-        self.form, self._children = form, [module._modules[name] for name in form.called]
+        self.reading = reading
         self.reason_not_to_fuse: str | None = None
-        self._last_obstacle: str | None = None
+        # Each change of the obstacle, with autograd's sequence number of the first node that can recompute under it.
+        self._changes: deque[tuple[int, str | None]] = deque(maxlen=1024)
+        self._last_call = 0
 
     def obstacle(self, module: nn.Module) -> str | None:
         """Why it takes the plain path. It is given its module, since compiled blocks share one binding's graph."""
-        children, is_compiling = [module._modules.get(name) for name in self.form.called], torch.compiler.is_compiling()
-        # A compiler's guards on what each block has of its own would compile every block anew.
-        if not is_compiling and not all(map(operator.is_, children, self._children)):
-            return CHANGED
-        for path, expected in self.form.settings:
-            value: Any = module
-            for name in path:
-                value = getattr(value, name, CHANGED)
-            is_skipped = is_compiling and isinstance(expected, functools.partial)
-            if not is_skipped and (type(value) is not type(expected) or value != expected):
-                return CHANGED
-        return self.reason_not_to_fuse or obstacle_inside(children)
+        called = self.reading.modules_called(module)
+        return CHANGED if called is None else self.reason_not_to_fuse or obstacle_inside(called)
 
     def obstacle_now(self) -> str | None:
         return self.obstacle(self.module) if has_own_forward(self.module) else PATCHED
 
     def obstacle_in_this_call(self, module: nn.Module) -> str | None:
-        """A recomputation takes the path of its forward pass, whatever hooks have come or gone since."""
+        """A recomputation takes the path of its own forward pass, whatever hooks and passes have come since."""
         if torch.compiler.is_compiling():
             return self.obstacle(module)
-        if torch._C._current_graph_task_id() == -1:
-            self._last_obstacle = self.obstacle(module)
-        return self._last_obstacle
+        if (node := torch._C._current_autograd_node()) is not None:
+            for since, obstacle in reversed(self._changes):
+                if since <= node._sequence_nr():
+                    return obstacle
+        obstacle = self.obstacle(module)
+        if node is None and not is_inference():
+            now = torch.autograd._get_sequence_nr()
+            if not self._changes or obstacle != self._changes[-1][1]:
+                # A reentrant checkpoint turns gradients off, and has made its node since the last call.
+                self._changes.append((now if torch.is_grad_enabled() else self._last_call, obstacle))
+            self._last_call = now
+        return obstacle
 
 
-def fused_binding(module: nn.Module | None) -> GatedBinding | None:
+class GatedBinding(FusedBinding):
+    def __init__(
+        self, module: nn.Module, fewest_elements: int, decodes_fp16: bool, reading: Reading, form: GatedForm
+    ) -> None:
+        super().__init__(module, fewest_elements, decodes_fp16, reading)
+        self.form = form
+        self.input_name = self.class_forward.__code__.co_varnames[1]
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        """Compiled code compares the types of children, and not their identities. A new layer has no binding."""
+        obstacle = super().obstacle(module)
+        if not obstacle and torch.compiler.is_compiling():
+            for name in (*self.form.inner, self.form.down):
+                if getattr(module._modules[name], "_mxshard_binding", None) is None:
+                    return CHANGED
+        return obstacle
+
+
+def fused_binding(module: nn.Module | None) -> FusedBinding | None:
     """None unless the module runs as one node now."""
     binding = None if module is None else vars(module).get("_mxshard_binding")
-    return binding if isinstance(binding, GatedBinding) and not binding.obstacle_now() else None
+    return binding if isinstance(binding, FusedBinding) and not binding.obstacle_now() else None
 
 
 def unbind(model: nn.Module) -> None:
@@ -125,6 +149,12 @@ def has_own_forward(module: nn.Module) -> bool:
     return function is type(module).forward or function in (_forward_of_a_linear_layer, _forward_of_a_gated_mlp)
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether it has the `forward` that torch wrote for `nn.Linear`."""
+    is_torchs = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+    return is_torchs and type(module).forward is nn.Linear.forward and has_own_forward(module)
+
+
 def obstacle_inside(children: Iterable[Any]) -> str | None:
     """A fused node does not call the modules inside, so nothing may be attached to those calls."""
     for child in children:
@@ -137,9 +167,10 @@ def obstacle_inside(children: Iterable[Any]) -> str | None:
 
 
 def _forward_of_a_linear_layer(module: Any, input: Tensor) -> Tensor:
-    binding, weight, bias = module._mxshard_binding, module.weight, module.bias
-    if binding is None or input.numel() < binding.fewest_elements:
-        return F.linear(input, weight, bias)
+    binding, class_forward = module._mxshard_binding, type(module).forward
+    if binding is None or class_forward is not binding.class_forward or input.numel() < binding.fewest_elements:
+        return class_forward(module, input)
+    weight, bias = module.weight, module.bias
     if (context := context_of(input, weight, bias)) is not None and context == binding.context:
         return _apply_linear(input, weight, bias, binding.prepared, False)
     if isinstance(input, DTensor) and isinstance(weight, DTensor):
@@ -157,18 +188,23 @@ def _prepare_and_multiply(binding: Binding, context: Any, x: Tensor, weight: Ten
 
 
 def _forward_of_a_gated_mlp(module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    binding, inputs = module._mxshard_binding, (*args, *kwargs.values())
-    x = inputs[0] if binding is not None and len(inputs) == 1 else None
+    binding, x = module._mxshard_binding, None
+    if binding is not None and len(args) + len(kwargs) == 1:
+        x = args[0] if args else kwargs.get(binding.input_name)
     if not isinstance(x, Tensor) or x.numel() < binding.fewest_elements or binding.obstacle_in_this_call(module):
         return type(module).forward(module, *args, **kwargs)
     form, layers = binding.form, module._modules
-    gate, up, down = layers[form.gate].weight, form.up and layers[form.up].weight, layers[form.down].weight
+    gate, up, down = (
+        layers[form.inner[0]].weight,
+        layers[form.inner[1]].weight if form.inner[1:] else None,
+        layers[form.down].weight,
+    )
     if (context := context_of(x, gate, up, down)) is not None and context == binding.context:
         return _apply_gated_mlp(x, gate, up, down, *binding.prepared)
     first = (gate,) if up is None else (gate, up)
     if not (gate.dtype == first[-1].dtype == down.dtype and binding.can_take(x, (*first, down), None)):
         return type(module).forward(module, *args, **kwargs)
-    dtype, activation = result_dtype(x, x.dtype), form.activation
+    dtype, activation = result_dtype(x, x.dtype), form.gate.function
     prepared = prepare(x, first, dtype, after=activation), prepare(x, (down,), dtype, before=activation), activation
     if context is not None:
         binding.context, binding.prepared, binding.tensors = context, prepared, (*first, down)

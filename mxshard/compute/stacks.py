@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import sys
 import types
 from typing import Any
 
@@ -16,10 +17,11 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.utils.stateless import _reparametrize_module
 
-from mxshard.compute.arguments import can_read, result_dtype
+from mxshard.compute.arguments import can_read, is_inference, result_dtype
 from mxshard.compute.experts import Experts, weighted_biases
-from mxshard.compute.layers import GatedBinding
-from mxshard.compute.recognition import GatedForm, experts_form
+from mxshard.compute.layers import CHANGED, FusedBinding
+from mxshard.compute.reading import Reading
+from mxshard.compute.recognition import experts_gate
 from mxshard.formats.recipe import INPUTS
 from mxshard.policy.selection import Weight
 from mxshard.runtime.dispatch import is_eager
@@ -27,14 +29,21 @@ from mxshard.tensors.routing import multiply_pairs
 from mxshard.weights.byte_backed import ByteBacked
 
 _ANOTHER_KERNEL = "its module may multiply it with another library's kernel"
-_IN_TORCH = None, "auto", "eager", "grouped_mm", "batched_mm"  # of transformers' implementations
+_DECODED = "decoded at each call"
+_OWN_LOOP = None, "eager"  # as a name of an implementation, either means the class's own `forward`
+_IN_TORCH = "auto", "grouped_mm", "batched_mm"
+_TRANSFORMERS = "transformers.integrations.moe"
+# What transformers' implementations read of a module, and the fused node honours. A later release may read more.
+_FLAGS = "has_gate", "has_post_expert_norm"
+_UNDERSTOOD = {*_FLAGS, "has_bias", "is_transposed", "num_experts", "_is_expert_parallel", "act_fn", "_apply_gate"}
+_UNDERSTOOD |= {"_apply_post_expert_norm", "gate_up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias"}
 _FEW_PAIRS = 2  # for each expert. Up to here, reading a matrix for each pair costs less than shifting the stack.
 _INPUTS = "hidden_states", "top_k_index", "top_k_weights"
 _GROUPED_MM = {"_grouped_mm", "grouped_mm"}
 
 
 def is_transformers_experts(module: nn.Module) -> bool:
-    return getattr(type(module).forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+    return getattr(type(module).forward, "__globals__", {}).get("__name__") == _TRANSFORMERS
 
 
 def _own_implementation(module: Any) -> str | None:
@@ -50,9 +59,28 @@ def reason_to_decode(weight: Weight) -> str | None:
                 return "a stack whose module does not call torch._grouped_mm"
         elif "base_layer" in use.path:
             return "an adapter is added to it before the product"
-        elif any(map(_is_patched, holders)) or _own_implementation(use.module) not in _IN_TORCH:
+        elif any(map(_is_patched, holders)) or not _is_in_torch(_own_implementation(use.module)):
             return _ANOTHER_KERNEL
+        elif _own_implementation(use.module) in _OWN_LOOP and not _is_as_released(use.module):
+            return 'its own forward is not transformers\' code; experts_implementation="grouped_mm" would replace it'
     return None
+
+
+def _implementations() -> Any:
+    return sys.modules[_TRANSFORMERS].ALL_EXPERTS_FUNCTIONS
+
+
+def _is_in_torch(implementation: str | None) -> bool:
+    if implementation not in _IN_TORCH:
+        return implementation in _OWN_LOOP
+    return getattr(_implementations()[implementation], "__module__", None) == _TRANSFORMERS
+
+
+def _is_as_released(module: Any) -> bool:
+    """Only in transformers' own classes is the loop over the experts known to equal the grouped implementation."""
+    functions = type(module).forward.__wrapped__, getattr(module._apply_gate, "__func__", None)
+    homes = [type(module).__module__, *(getattr(each, "__globals__", {}).get("__name__", "") for each in functions)]
+    return all(home.startswith("transformers.") for home in homes)
 
 
 def _function_of(method: Any) -> Any:
@@ -109,7 +137,7 @@ class _BoundConfig:
         return operator.getitem, ([self.model_config], 0)
 
 
-class ExpertsBinding(GatedBinding):
+class ExpertsBinding(FusedBinding):
     """Where the block cannot be one node, it runs transformers' code around two grouped products.
 
     Attributes:
@@ -119,18 +147,26 @@ class ExpertsBinding(GatedBinding):
     """
 
     def __init__(self, module: Any, casts_both: bool, is_auto: bool) -> None:
-        has_gate = getattr(module, "has_gate", True)
-        form = experts_form(module) if has_gate and casts_both else None
-        super().__init__(module, 0, False, form or GatedForm())
+        super().__init__(module, 0, False, Reading(module, "_apply_gate", _FLAGS))
+        self.gate = experts_gate(self.reading.expression)
+        self.activation = self.gate and self.gate.name
         names = [*inspect.signature(type(module).forward).parameters][1:4], _INPUTS
         self.places = {name: place for each in names for place, name in enumerate(each)}
-        self.is_decoded, self.decodes_few_tokens = False, is_auto
+        self.is_decoded = False
+        self.decodes_few_tokens = is_auto
+        self._is_as_released = _is_as_released(module)
+        grouped = _function_of(_implementations()["grouped_mm"])
+        unknown = _names_in(grouped.__code__) & {*dir(module)} - {*dir(nn.Module)} - _UNDERSTOOD
         if getattr(module, "has_post_expert_norm", False):
             self.reason_not_to_fuse = "a norm after each expert"
-        elif not has_gate:
+        elif not getattr(module, "has_gate", True):
             self.reason_not_to_fuse = "no gate"
-        elif form is None:
-            self.reason_not_to_fuse = "its gate computes something else" if casts_both else "only one stack is in FP8"
+        elif not casts_both:
+            self.reason_not_to_fuse = "only one stack is in FP8"
+        elif self.gate is None:
+            self.reason_not_to_fuse = f"its gate {self.reading.refusal or 'computes something else'}"
+        elif unknown:
+            self.reason_not_to_fuse = f"this release of transformers also reads {min(unknown)}"
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -139,9 +175,7 @@ class ExpertsBinding(GatedBinding):
         return (cols, rows) if self.module.is_transposed else (rows, cols)
 
     def attach(self) -> None:
-        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-
-        ALL_EXPERTS_FUNCTIONS.register(_BoundConfig._experts_implementation, _forward_of_experts)
+        _implementations().register(_BoundConfig._experts_implementation, _forward_of_experts)
         vars(self.module).update(_mxshard_binding=self, config=_BoundConfig(self.module.config))
 
     def detach(self) -> None:
@@ -157,33 +191,45 @@ class ExpertsBinding(GatedBinding):
         """For the report."""
         if _is_patched(self.module):
             return "left to a forward that was patched since mxshard was turned on"
-        if self.takes_plain_tensors(self.module):
-            return "decoded at each call"
-        reason = self.obstacle(self.module)
+        if (reason := self.obstacle(self.module)) == _DECODED:
+            return reason
         return f"grouped FP8 GEMMs; not fused: {reason}" if reason else "grouped FP8 GEMMs in a block of experts"
 
-    def takes_plain_tensors(self, module: Any) -> bool:
-        return self.is_decoded or _own_implementation(module) not in _IN_TORCH
+    def in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Nothing, if a keyword is not one of the inputs that `args` lacks."""
+        places = sorted((self.places.get(name, -1), name) for name in kwargs)
+        is_complete = [place for place, _ in places] == list(range(len(args), 3))
+        return (*args, *(kwargs[name] for _, name in places)) if is_complete else ()
+
+    def obstacle(self, module: Any) -> str | None:
+        """`_DECODED` where only the module's own implementation is known to give its result."""
+        obstacle, implementation = super().obstacle(module), _own_implementation(module)
+        has_another_loop = implementation in _OWN_LOOP and (obstacle == CHANGED or not self._is_as_released)
+        return _DECODED if self.is_decoded or has_another_loop or not _is_in_torch(implementation) else obstacle
 
 
 def _forward_of_experts(module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as implementations
-
     if (binding := vars(module).get("_mxshard_binding")) is None:
         raise ValueError('experts_implementation="mxshard" cannot be chosen; pass compute="auto" to mxshard instead')
-    places = sorted((binding.places.get(name, -1), name) for name in kwargs)
-    if binding.takes_plain_tensors(module) or [place for place, _ in places] != list(range(len(args), 3)):
-        own = implementations.get(_own_implementation(module), type(module).forward.__wrapped__)
+    obstacle = binding.obstacle_in_this_call(module)
+    inputs = binding.in_order(args, kwargs) if kwargs else args
+    if obstacle == _DECODED or len(inputs) != 3:
+        own = _implementations().get(_own_implementation(module), type(module).forward.__wrapped__)
         with _reparametrize_module(module, {name: _plain(each) for name, each in module.named_parameters()}):
             return own(module, *args, **kwargs)
-    x, index, weights = *args, *(kwargs[name] for _, name in places)
-    if binding.obstacle_in_this_call(module) or not _fit(module, x, index, weights):
-        return implementations["grouped_mm"](module, x, index, weights)
+    x, index, weights = inputs
+    if obstacle or not _fit(module, x, index, weights):
+        return _implementations()["grouped_mm"](module, x, index, weights)
     index, weights, gate_up, down = _plain(index), _plain(weights), module.gate_up_proj, module.down_proj
     biases = map(_plain, (module.gate_up_proj_bias, module.down_proj_bias)) if module.has_bias else (None, None)
     inner_bias, outer_bias = biases
-    activation, summed_dim, dtype = binding.form.activation, int(not module.is_transposed), result_dtype(x, down.dtype)
-    if binding.decodes_few_tokens and _is_inference(x) and 0 < index.numel() <= _FEW_PAIRS * down.shape[0]:
+    activation, summed_dim, dtype = binding.activation, int(not module.is_transposed), result_dtype(x, down.dtype)
+    if (
+        binding.decodes_few_tokens
+        and is_eager(x)
+        and is_inference()
+        and 0 < index.numel() <= _FEW_PAIRS * down.shape[0]
+    ):
         hidden = multiply_pairs(x, (gate_up.codes, gate_up.scales), summed_dim, inner_bias, index, dtype)
         plane = down.codes, down.scales
         return multiply_pairs(hidden, plane, summed_dim, outer_bias, index, x.dtype, activation, weights)
@@ -194,13 +240,6 @@ def _forward_of_experts(module: Any, *args: Any, **kwargs: Any) -> Tensor:
 def _plain(x: Tensor) -> Tensor:
     """With memory that a kernel can read."""
     return x.clone() if isinstance(x, (ByteBacked, AsyncCollectiveTensor)) else x
-
-
-def _is_inference(x: Tensor) -> bool:
-    """Not in a reentrant checkpoint, which must match its recomputation. That turns forward derivatives off too."""
-    if not is_eager(x) or torch.is_grad_enabled():
-        return False
-    return torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
 
 
 def _fit(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> bool:

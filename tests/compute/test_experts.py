@@ -25,7 +25,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_imp
 
 import mxshard as mx
 from mxshard.compute import choice
-from mxshard.compute.recognition import experts_form
+from mxshard.compute.reading import Reading
+from mxshard.compute.recognition import experts_gate
 from mxshard.formats.gates import Gate
 from mxshard.integrations.references import cast_like
 
@@ -200,10 +201,18 @@ def clamped(m, gate, up):
     return F.gelu(gate.clamp(max=m.limit)) * torch.clamp(up, -m.limit, m.limit)
 
 
+def gate_of(experts):
+    return experts_gate(Reading(experts, "_apply_gate").expression)
+
+
 def test_a_gate_is_recognised_by_what_it_computes():
-    assert Gate.named(experts_form(experts_of("GptOss")).activation) == ("silu", 1.702, 7, 1, True)
-    assert Gate.named(experts_form(custom_experts(clamped)).activation) == Gate("gelu", limit=2)
-    for gate in (
+    assert gate_of(experts_of("GptOss")) == Gate("silu", 1.702, 7, 1, True)
+    assert gate_of(custom_experts(clamped)) == Gate("gelu", limit=2)
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
         lambda m, gate, up: F.silu(up) * gate,
         lambda m, gate, up: F.silu(gate).clamp(max=2) * up.clamp(-2, 2),
         lambda m, gate, up: F.silu(gate.clamp(max=2)) * up,
@@ -211,8 +220,80 @@ def test_a_gate_is_recognised_by_what_it_computes():
         lambda m, gate, up: F.silu(gate) * torch.add(up, 1, alpha=2),
         lambda m, gate, up: gate * torch.sigmoid(up * 2) * up,
         lambda m, gate, up: F.silu(gate) * up * 2,
-    ):
-        assert experts_form(custom_experts(gate)) is None
+    ],
+)
+def test_another_gate_is_not_recognised(gate):
+    assert gate_of(custom_experts(gate)) is None
+
+
+def scaled_experts(implementation):
+    loop = type(experts := experts_of("Mixtral")).forward.__wrapped__
+
+    @use_experts_implementation
+    class Scaled(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.num_experts, self.act_fn = 4, nn.SiLU()
+            self.gate_up_proj, self.down_proj = experts.gate_up_proj, experts.down_proj
+
+        def forward(self, hidden_states, top_k_index, top_k_weights):
+            return 3 * loop(self, hidden_states, top_k_index, top_k_weights)
+
+    return Scaled(types.SimpleNamespace(_experts_implementation=implementation))
+
+
+@pytest.mark.parametrize("implementation", [None, "eager"])
+@pytest.mark.parametrize("is_chosen_later", [False, True])
+def test_a_users_experts_give_their_own_forwards_result(implementation, is_chosen_later):
+    expected = both_passes(scaled_experts(implementation), *routed(30))
+    optimizer = zero(experts := scaled_experts("grouped_mm" if is_chosen_later else implementation))
+    experts.config._experts_implementation = implementation
+    assert_same(both_passes(experts, *routed(30)), expected)
+    assert ("decoded at each call" if is_chosen_later else "its own forward") in str(optimizer.report())
+
+
+def halved(module, both):
+    return both.chunk(2, dim=-1)[1] / 2
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+@pytest.mark.parametrize("is_later", [False, True])
+@pytest.mark.parametrize("change", ["the instance's gate", "the class's gate", "the activation"])
+def test_a_replaced_part_of_transformers_experts_takes_effect(implementation, is_later, change, monkeypatch):
+    """Mixtral's own loop does not call `_apply_gate`."""
+    plain, ours = experts_of("Mixtral"), experts_of("Mixtral")
+    plain.config._experts_implementation = ours.config._experts_implementation = implementation
+    optimizer = zero(ours) if is_later else None
+    for module in (plain, ours):
+        if change == "the instance's gate":
+            module._apply_gate = types.MethodType(halved, module)
+        elif change == "the class's gate":
+            monkeypatch.setattr(type(module), "_apply_gate", halved)
+        else:
+            module.act_fn = nn.Tanh()
+    assert FUSED not in str((optimizer or zero(ours)).report())
+    assert_near([ours(*routed(30))], [plain(*routed(30))], 0.12)
+
+
+def test_a_replaced_implementation_takes_effect(monkeypatch):
+    (experts := experts_of("Mixtral")).config._experts_implementation = "grouped_mm"
+    zero(experts)
+    monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._local_mapping, "grouped_mm", lambda module, x, index, weights: -x)
+    assert torch.equal(experts(*routed(30)), -routed(30)[0])
+
+
+def test_a_release_of_transformers_that_reads_more_is_not_fused(monkeypatch):
+    grouped = ALL_EXPERTS_FUNCTIONS["grouped_mm"]
+
+    def newer(module, *inputs):
+        return grouped(module, *inputs) * module.output_scale
+
+    newer.__module__ = grouped.__module__
+    monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._local_mapping, "grouped_mm", newer)
+    plain, ours = custom_experts(), custom_experts()
+    plain.output_scale = ours.output_scale = 3
+    assert "not fused: this release of transformers also reads output_scale" in str(zero(ours).report())
+    assert_near([ours(*routed(30))], [plain(*routed(30))])
 
 
 @pytest.mark.parametrize("case", ["another gate", "no gate", "one stack", "a hook", "a new limit"])
@@ -245,7 +326,7 @@ def test_another_librarys_kernel_gets_plain_tensors(case, monkeypatch):
     block = nn.Sequential(experts)
     if case == "patched above":
         block.forward = functools.partial(own_kernel, experts)
-    config._experts_implementation = "theirs" if case == "chosen" else "eager"
+    config._experts_implementation = "theirs" if case == "chosen" else "grouped_mm"
     optimizer = zero(block)
     experts.config._experts_implementation = "theirs"
     assert_same(both_passes(experts, *routed(30)), expected)

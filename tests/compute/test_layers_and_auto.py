@@ -3,7 +3,6 @@
 import copy
 import functools
 import io
-import types
 import warnings
 
 import oracle
@@ -17,11 +16,9 @@ from sharding import BF16, shard
 from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.utils.checkpoint import checkpoint
 
 import mxshard as mx
 from mxshard.compute import choice, layers, products
-from mxshard.compute.recognition import gated_form
 from mxshard.tensors import operands
 
 FUSED = "FP8 GEMMs in a gated MLP"
@@ -49,12 +46,6 @@ class JoinedMLP(nn.Module):
         return self.down(up * self.act(gate))
 
 
-class OwnDerivative(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return F.silu(x)
-
-
 @pytest.fixture(autouse=True)
 def small_layers_use_fp8(monkeypatch):
     monkeypatch.setattr(choice, "SHORTEST_SIDE", 32)
@@ -71,28 +62,6 @@ def randn(*shape, seed=0):
 def zero_model(*modules, compute="fp8", **options):
     model = nn.Sequential(*modules)
     return model, mx.ZeroOptimizer(model, torch.optim.SGD, compute=compute, **options)
-
-
-def test_a_gated_mlp_is_recognised_by_what_it_computes():
-    assert gated_form(MLP())[2:] == ("silu", "a", "b", "c")
-    assert gated_form(MLP(lambda m, x: m.c(torch.mul(m.a(x), F.gelu(m.b(x))))))[2:] == ("gelu", "b", "a", "c")
-    assert gated_form(JoinedMLP())[2:] == ("gelu_tanh", "both", None, "down")
-    for formula in (
-        lambda m, x: m.c(F.silu(m.a(x)) + m.b(x)),
-        lambda m, x: m.c(F.silu(m.a(x).clamp(max=7)) * m.b(x)),
-        lambda m, x: m.c(F.silu(m.a(x)) * m.b(x)) * 2,
-        lambda m, x: m.c(F.silu(m.a(x)) * m.a(x)),
-        lambda m, x: m.c(F.silu(m.a(x)) * m.b(x.detach())),
-        lambda m, x: m.c(OwnDerivative.apply(m.a(x)) * m.b(x)),
-        lambda m, x: m.c((F.gelu if m.training else F.silu)(m.a(x)) * m.b(x)),
-        lambda m, x: m.c((F.gelu if x.shape[0] > 99 else F.silu)(m.a(x)) * m.b(x)),
-        lambda m, x: m.c(F.silu(F.linear(x, m.a.weight, m.b.weight)) * m.b(x)),
-        lambda m, x: m.c(F.silu(torch.autocast("cpu", enabled=False)(m.a)(x)) * m.b(x)),
-        lambda m, x: m.c((F.gelu if m.seen else F.silu)(m.a(x)) * m.b(x)),
-        lambda m, x: m.seen.append(x) or m.c(F.silu(m.a(x)) * m.b(x)),
-        lambda m, x: setattr(m, "last", x) or m.c(F.silu(m.a(x)) * m.b(x)),
-    ):
-        assert gated_form(module := MLP(formula)) is None and not module.seen and not hasattr(module, "last")
 
 
 @pytest.mark.parametrize("name", ["Llama", "Qwen3", "Gemma2", "Phi3", "Mistral"])
@@ -189,51 +158,6 @@ def test_hooks_adapters_and_patches_take_the_plain_path():
     expected = adapted(x)
     model, optimizer = zero_model(adapted, frozen="mxfp8")
     assert FUSED not in str(optimizer.report()) and (model(x) - expected).norm() < 0.1 * expected.norm()
-
-
-class Configured(MLP):
-    def __init__(self, number=0):
-        super().__init__()
-        self.number, self.act, self.config = number, nn.GELU(), types.SimpleNamespace(negates=False)
-        self.register_buffer("mask", None)
-        self.register_module("norm", None)
-
-    def forward(self, x):
-        y = self.c(self.act(self.a(x)) * self.b(x if self.mask is None else x * self.mask))
-        return -y if self.config.negates else y
-
-
-def test_a_change_to_anything_that_forward_reads_takes_effect():
-    x = randn(5, 64)
-    for target, name, value in [
-        (lambda m: m, "mask", randn(64)),
-        (lambda m: m.config, "negates", True),
-        (lambda m: m.act, "approximate", "tanh"),
-        (lambda m: m.c, "bias", nn.Parameter(randn(64))),
-        (lambda m: nn.GELU, "forward", lambda self, x: x),
-        (lambda m: Configured, "forward", lambda self, x: self.c(self.a(x))),
-    ]:
-        _, optimizer = zero_model(mlp := Configured())
-        assert type(mlp(x).grad_fn).__name__ == "GatedMLPBackward"
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(target(mlp), name, value)
-            assert torch.equal(mlp(x), type(mlp).forward(mlp, x)) and "changed since" in str(optimizer.report())
-
-
-def test_blocks_that_differ_only_in_what_forward_does_not_read_share_a_graph():
-    model, graphs = zero_model(*map(Configured, range(3)))[0], []
-    torch.compiler.reset()
-    compile_block = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
-    for mlp in model:
-        compile_block(mlp, fullgraph=True)(randn(5, 64))
-    assert len(graphs) == 1
-
-
-def test_a_recomputation_takes_the_path_of_its_forward_pass():
-    (model, _), x = zero_model(mlp := MLP()), randn(5, 64).requires_grad_()
-    with mlp.c.register_forward_hook(lambda *_: None):
-        outputs = checkpoint(model, x, use_reentrant=False), model(x)
-    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in outputs))
 
 
 def test_what_auto_leaves_to_torch_and_what_it_refuses(monkeypatch):

@@ -82,3 +82,11 @@ def tiny_model(model_type, depth):
                 param.data.copy_((param + torch.randint(1, 4, param.shape) / 64).bfloat16())
         return model
     return None
+
+
+def meta_model(model_type, depth):
+    """With no values; at its default size if it cannot be built small. None if it cannot be built at all."""
+    for resize in (lambda config: config.from_dict(_shrunk(config.to_dict(), depth)), lambda config: config):
+        with contextlib.suppress(Exception), torch.device("meta"):
+            return auto_class(model_type).from_config(resize(transformers.CONFIG_MAPPING[model_type]()))
+    return None
