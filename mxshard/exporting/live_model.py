@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,6 +24,9 @@ from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
 from mxshard.weights.earlier_casts import check_that_no_update_rounds_back
 from mxshard.weights.masters import FlatCut, Master, MasterView, local_part
+
+_SAMPLES = 4096
+_MANTISSAS_OF_A_CAST = 16  # in one matrix: E4M3's eight, times E2M1's two under NVFP4
 
 
 class LiveModel(NamedTuple):
@@ -92,14 +96,18 @@ def read_source(
         _check_format_of_four_bits(four_bits, format, is_all_in_four_bits)
     recipe = _forward_recipe([*in_four_bits, *filter(None, trained)], recipe, format)
     live = LiveModel(root, members, masters, cast, recipe, adapters, stepped, four_bits)
-    _check_that_updates_are_kept(live)
+    _check_that_updates_are_kept(live, view)
     return live
 
 
-def _check_that_updates_are_kept(model: LiveModel) -> None:
+def _check_that_updates_are_kept(model: LiveModel, view: MasterView) -> None:
     """For the values that training has not seen in so few bits, and for frozen ones that may hold a merged adapter."""
     recipe, wider = model.recipe, model.left_in_fp8()
     frozen = {name for name, member in model.members.items() if not (member.tensor.requires_grad or model.adapters)}
+    for name, member in model.members.items():
+        master = view.master_of(member.tensor)
+        if name in frozen and master.recipe and isinstance(master.values, DTensor):
+            _check_gathered_copy(name, member.tensor)
 
     def is_new(master: Master) -> bool:
         return master.recipe is None or (recipe.format.has_four_bits and not master.recipe.format.has_four_bits)
@@ -111,6 +119,20 @@ def _check_that_updates_are_kept(model: LiveModel) -> None:
     }
     shapes = {name: model.masters[name].shape for name in model.cast if name in unseen}
     check_that_no_update_rounds_back(unseen, shapes, recipe, frozen)
+
+
+def _check_gathered_copy(name: str, weight: Tensor) -> None:
+    """After a forward pass, a module of FSDP2 may hold a decoded copy. A merge then misses the shards."""
+    if type(weight) is not nn.Parameter:
+        return
+    matrix = weight.detach()[(0,) * (weight.dim() - 2)].flatten()
+    sizes = matrix[:: len(matrix) // _SAMPLES | 1].float().abs()
+    sizes = sizes[sizes >= torch.finfo(weight.dtype).tiny]  # smaller ones have lost bits
+    if len(sizes.frexp().mantissa.unique()) > _MANTISSAS_OF_A_CAST:
+        raise ValueError(
+            f"{name} was changed in FSDP2's gathered copy, as by merging an adapter, and its shards lack that change. "
+            "With LoRA, pass the PEFT model to mxshard.export in place of merging it."
+        )
 
 
 def _prepared(name: str, master: Master, is_merged: bool = False) -> Master:

@@ -337,6 +337,24 @@ def export_after_a_merge():
                 mx.export_weights(optimizer, format=format)
 
 
+def export_after_a_merge_into_gathered_weights():
+    mesh = init_device_mesh(rank_device().type, (2,))
+    for recipe, format in ((mx.SQUARE, "mxfp8"), (mx.NVFP4, "nvfp4")):
+        model = fully_shard(llama_from_bf16(2.0**-9).to(rank_device()), mesh=mesh)
+        mx.enable_fsdp(model, recipe)
+        with torch.no_grad():  # the root stays gathered
+            model(input_ids=torch.arange(8, device=rank_device())[None])
+        with model.disable_adapter():
+            mx.export_weights(model, format=format).close()
+        with pytest.raises(ValueError, match=r"gathered copy.* pass the PEFT model"):
+            mx.export_weights(model.merge_and_unload(), format=format)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_merge_that_misses_the_shards_is_refused(backend):
+    run_ranks(2, export_after_a_merge_into_gathered_weights, backend=backend)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_merge_that_the_cast_would_lose_or_amplify_is_refused_while_mxshard_is_on(backend):
     run_ranks(2, export_after_a_merge, backend=backend)
