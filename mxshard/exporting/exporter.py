@@ -24,6 +24,7 @@ from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, LayoutOptions
 from mxshard.exporting.live_model import read_source
 from mxshard.exporting.models.architecture import Architecture, Member, plain_architecture
 from mxshard.exporting.models.transformers_models import is_pretrained, pretrained_architecture
+from mxshard.exporting.report import ExportReport
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.selection import Select
 from mxshard.runtime.agreement import Facts
@@ -58,6 +59,9 @@ def architecture_of(model: nn.Module, members: Mapping[str, Member], format: str
 
 class Exporter:
     """Construction and every method are collective."""
+
+    report: ExportReport
+    buckets: list[dict[str, Master]]
 
     def __init__(self, source: Source, request: Request, describe: Describe = architecture_of) -> None:
         self.view = view_of(source, request.group)

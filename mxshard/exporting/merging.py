@@ -70,7 +70,7 @@ def bands_of(plane: Plane) -> Iterator[Band]:
             yield Band(part, matrix, own, (matrix * rows + top) * cols)
 
 
-def joined(bands: list[tuple[Tensor, ...]], shape: torch.Size, recipe: Recipe, global_scale: Tensor | None) -> Plane:
+def joined(bands: list[tuple[Tensor, Tensor]], shape: torch.Size, recipe: Recipe, global_scale: Tensor | None) -> Plane:
     """A whole plane, from the codes and the scales of each band."""
     format = recipe.format
     codes, scales = map(torch.cat, zip(*bands, strict=True))

@@ -252,6 +252,19 @@ def test_blocks_that_cannot_hold_their_update_get_new_scales(recipe, edit, tmp_p
             assert (moved - updates[name]).norm() < 0.25 * updates[name].norm()
 
 
+@pytest.mark.parametrize("recipe", [mx.SQUARE, mx.NVFP4, mx.NVFP4_SQUARE, mx.MXFP4], ids=["fp8", "nv", "square", "mx"])
+def test_a_merge_into_ragged_blocks_does_not_depend_on_its_bands(recipe, monkeypatch):
+    torch.manual_seed(0)
+    model = adapted(torch.nn.Sequential(torch.nn.Linear(101, 75, bias=False)), 2.0**-6, target_modules=["0"])
+    update, source = updates_of(model)["0.weight"], mx.ZeroOptimizer(model, torch.optim.SGD, recipe)
+    options = {"format": recipe.format.name.lower()}
+    whole = dict(mx.export_weights(source, **options))
+    moved = whole["0.weight"].float() - model.get_base_model()[0].weight
+    assert 0.9 < share_kept(moved, update) < 1.1
+    monkeypatch.setattr(merging, "_MERGED_AT_ONCE", 1)
+    assert_same_entries(dict(mx.export_weights(source, **options)), whole)
+
+
 @pytest.mark.parametrize("format", FOUR_BITS)
 def test_an_update_far_above_one_expert_is_kept(format):
     model = adapted(small_model("moe", num_hidden_layers=1, num_experts=2), 2.0**-7, **TARGETS)
