@@ -106,11 +106,13 @@ def _note_on_sampled_four_bits(
 ) -> str | None:
     in_nvfp4 = {}
     for name, runs in samples.items() if recipe.format.has_four_bits else ():
-        if (earlier := _four_bit_recipe_behind(runs)) is None:
+        if cast[name][-1] % runs.shape[1] or (earlier := _four_bit_recipe_behind(runs)) is None:
             continue
         format = _FOUR_BIT_RECIPES[earlier].format
         if not (format.has_global_scale or recipe.format.has_global_scale):  # a sample does not show the tiles of MXFP4
             continue
+        if earlier == "MXFP4" and recipe.format.block[0] == 1 and (runs.amax(1).frexp().mantissa == 0.75).all():
+            continue  # each block's largest value is 6 times a power of two, so NVFP4 holds the same values
         if format != recipe.format:
             return (
                 f"{name} holds the values of a cast with mxshard.{earlier}, which this cast to four bits rounds again; "
