@@ -39,14 +39,14 @@ def check(args: argparse.Namespace, model: LanguageModel) -> None:
     if args.model is not None:
         members = members_of(model.module)
         tensors, modules = {name: each.tensor for name, each in members.items()}, dict(model.module.named_modules())
-        architecture = architecture_of(model.module, members, format)
+        architecture = architecture_of(model.module, members)
         cast = choose_tensors(tensors, None, (), modules).cast
         packed = {name for route in architecture.routes if not route.obstacle for name in route.inputs if name in cast}
         check_loadable(architecture, format, packed, not args.dynamic_activations)
 
 
 def write(args: argparse.Namespace, model: LanguageModel, parallel: FSDP | Zero, world: World) -> None:
-    def describe_built_in(_: nn.Module, members: Mapping[str, Member], format: str) -> Architecture:
+    def describe_built_in(_: nn.Module, members: Mapping[str, Member]) -> Architecture:
         return llama_architecture(model.name, {name: member.tensor for name, member in members.items()})
 
     describe = describe_built_in if args.model is None else architecture_of

@@ -101,8 +101,8 @@ class _CheckpointCast:
         keep, exclude = None if args.keep is None else _globs(args.keep), _globs(",".join(args.exclude or ()))
         self._output: FileOutput | FolderOutput | None = None
         if args.format in LAYOUTS:
-            model = model_of_checkpoint(self.source, args.source, args.config, args.format != DEFAULT_FORMAT)
-            self.choice = choose_tensors(model.tensors, keep, exclude, model.modules)
+            model = model_of_checkpoint(self.source, args.source, args.config)
+            self.choice = choose_tensors(model.tensors, keep, exclude, model.modules, model.unknown)
             self.choice.warnings.extend(model.warnings)
             self._output = FolderOutput(args, self.source, model, self.choice, self.recipe)
         else:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mxshard.exporting.layouts import LAYOUTS
 from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, LayoutOptions, Unpacked, why_the_recipe_does_not_fit
-from mxshard.exporting.models.architecture import Architecture, Route, Tensors
+from mxshard.exporting.models.architecture import WRAPPER, Architecture, Route, Tensors
 from mxshard.exporting.report import ExportReport
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.fused_layers import fused_layer_of
@@ -28,6 +28,10 @@ _NOT_ALL_CONVERTED = (
 _OTHER_GLOBAL_SCALE = "engines fuse it with a weight that has another global scale"
 _EXPERT = re.compile(r"(?<=\bexperts)\.\d+\.[^.]+\.weight$")  # engines make one layer of all the experts of a block
 _HEADS = "lm_head", "score", "classifier", "qa_outputs"
+_LOADED_AS_LLAMA_BY_SGLANG = "llama", "mistral", "ministral3", "phi3", "internlm3", "iquestcoder", "TeleFLM"
+# Engines or checkpoints hold these in FP32, whatever a model declares: the decay of a state, and what ranks experts.
+_NEEDS_FP32 = re.compile(r"\b(A_log|dt_bias|D|e_score_correction_bias|(expert|router)_bias|gate\.wg\.weight)$")
+_IN_THE_LANGUAGE_MODEL = re.compile(r"\blanguage_model\.(?:model\.)?(.*)")
 
 
 class Contents:
@@ -41,6 +45,8 @@ class Contents:
 
     Attributes:
         dtypes: The stored dtype of each tensor that is not cast.
+        outside: The entries of a module around the model, which are for no loader.
+        is_only_for_engines: Whether transformers would misread a folder.
     """
 
     def __init__(
@@ -53,8 +59,14 @@ class Contents:
         options: LayoutOptions,
         scale_groups: Mapping[str, Hashable],
     ) -> None:
-        self.architecture, self.layout, self._buffers = architecture, LAYOUTS[options.format](options, recipe), buffers
-        self.dtypes = _stored_dtypes(dtypes, cast, buffers, architecture.kept_in_fp32)
+        self.architecture = architecture
+        self.layout = LAYOUTS[options.format](options, recipe)
+        if architecture.text_model_type in _LOADED_AS_LLAMA_BY_SGLANG:
+            self.layout = self.layout.for_sglangs_llama()
+        self._buffers = buffers
+        self.outside = {name for name in dtypes if name.startswith(WRAPPER) and architecture.base_prefix is not None}
+        kept_in_fp32 = architecture.kept_in_fp32 | set(filter(_NEEDS_FP32.search, dtypes)) | self.outside
+        self.dtypes = _stored_dtypes(dtypes, cast, buffers, kept_in_fp32)
         self._routes = {name: route for route in architecture.routes for name in route.inputs}
         self._decoded = {name: reason for name in cast if (reason := self._obstacle(self._routes[name]))}
         self._packed = dict.fromkeys(name for name in cast if name not in self._decoded)
@@ -64,6 +76,8 @@ class Contents:
         self._converted = {name for route in architecture.routes if route.is_converted_on_load for name in route.inputs}
         if recipe.format.has_four_bits and options.experts is None and not self._converted <= self._packed.keys():
             self._decode(self._converted, _NOT_ALL_CONVERTED.format(options.format))
+        has_packed_stacks = any(self._routes[name].holds_experts for name in self._packed)
+        self.is_only_for_engines = has_packed_stacks and self.layout.why_experts_are_decoded is not None
         self._waiting: Tensors = {}  # for the other inputs of their routes
         # It stays on the device until the end, so that the host never waits for it.
         self._changed: Tensor | None = None
@@ -164,20 +178,41 @@ class Contents:
                 packed.update(route.modules)
                 continue
             for key, shape in route.outputs.items():
-                if len(shape) == 2 and key.endswith(".weight"):
+                if len(shape) == 2 and key.endswith(".weight") and key not in self.outside:
                     stored.append(key.removesuffix(".weight"))
-                elif len(shape) == 3 and (block := re.match(r"(.*)\.experts\.|(.*moe)\.", key)):
-                    stacks.append(f"{block[1] or block[2]}.experts")
-        modules, prefix = self.architecture.linear_modules, self.architecture.base_prefix
+                elif len(shape) == 3 and (match := re.match(r"(.*)\.experts\.|(.*moe)\.", key)):
+                    block = match[1] or match[2]
+                    stacks.append(f"{block}.experts")
+                    if block[-1].isdigit():  # Gemma 4 has them right in the layer, where SGLang puts a block between
+                        stacks.append(f"{block}.moe.experts")
+        modules = self.architecture.linear_modules
+        prefix = self.architecture.base_prefix
         names = [*(name for name in modules if name not in packed), *stored]
         if prefix:  # a loader adds it or takes it away, for a class with a head or without
             has_prefix = any(name.startswith(f"{prefix}.") for name in [*modules, *stored])
             others = (name.removeprefix(f"{prefix}.") if has_prefix else f"{prefix}.{name}" for name in names)
             names += [name for name in others if name not in packed]
-        heads = None if prefix is None else [head for head in _HEADS if head not in modules]
-        in_buffers = any(name.endswith(".weight") for name in self._buffers)
-        all_converted = bool(self._converted) and self._converted.isdisjoint(self._packed)
-        return Unpacked(list(dict.fromkeys(names)), list(dict.fromkeys(stacks)), heads, in_buffers, all_converted)
+        return Unpacked(
+            _with_names_in_the_language_model(names),
+            _with_names_in_the_language_model(stacks) + self._names_of_towers(),
+            None if prefix is None else [head for head in _HEADS if head not in modules],
+            any(name.endswith(".weight") for name in self._buffers),
+            bool(self._converted) and self._converted.isdisjoint(self._packed),
+            not any(_EXPERT.search(next(iter(self._routes[name].outputs))) for name in self._packed),
+        )
+
+    def _names_of_towers(self) -> list[str]:
+        """Engines put a tower under other parents, and vLLM looks for a listed name anywhere in a layer's."""
+        towers = self.architecture.towers
+        names = dict.fromkeys([*towers, *(tower.rpartition(".")[2] for tower in towers)])
+        packed = " ".join(f"{name} {next(iter(self._routes[name].outputs))}" for name in self._packed)
+        return [name for name in names if name not in packed and not name.isdigit()]
+
+
+def _with_names_in_the_language_model(names: list[str]) -> list[str]:
+    """Each loader puts a multimodal model's language model under another name, or loads it alone."""
+    inner = [match[1] for match in map(_IN_THE_LANGUAGE_MODEL.search, names) if match]
+    return list(dict.fromkeys([*names, *inner, *(f"model.{name}" for name in inner)]))
 
 
 def check_loadable(architecture: Architecture, format: str, packed: Collection[str], dequantizes: bool) -> None:

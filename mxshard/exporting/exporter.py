@@ -20,7 +20,7 @@ from mxshard.exporting.finite import check_finite
 from mxshard.exporting.folder_writer import FolderWriter
 from mxshard.exporting.gathering import split_into_buckets
 from mxshard.exporting.layouts import check_options
-from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, LayoutOptions
+from mxshard.exporting.layouts.layout import LayoutOptions
 from mxshard.exporting.live_model import read_source
 from mxshard.exporting.models.architecture import Architecture, Member, plain_architecture
 from mxshard.exporting.models.transformers_models import is_pretrained, pretrained_architecture
@@ -34,7 +34,7 @@ from mxshard.storage.quantized_file import local_path
 from mxshard.tensors.planes import Plane
 from mxshard.weights.masters import Master, local_part
 
-Describe = Callable[[nn.Module, Mapping[str, Member], str], Architecture]  # as `architecture_of`
+Describe = Callable[[nn.Module, Mapping[str, Member]], Architecture]  # as `architecture_of`
 
 BUCKET_SIZE = 1 << 27
 _QUIET_SECONDS = 2  # an export that ends sooner shows no progress bar
@@ -51,9 +51,9 @@ class Request(NamedTuple):
     group: dist.ProcessGroup | None = None
 
 
-def architecture_of(model: nn.Module, members: Mapping[str, Member], format: str) -> Architecture:
+def architecture_of(model: nn.Module, members: Mapping[str, Member]) -> Architecture:
     if is_pretrained(model):
-        return pretrained_architecture(model, members, splits_experts=format != DEFAULT_FORMAT)
+        return pretrained_architecture(model, members)
     return plain_architecture(model, members)
 
 
@@ -105,7 +105,7 @@ class Exporter:
         dtypes = {name: tensor.dtype for name, tensor in model.masters.items()}
         self._buffers = buffers = model.buffers()
         self._check_masters()
-        architecture, cast = describe(model.root, model.members, format), dict.fromkeys(model.cast)
+        architecture, cast = describe(model.root, model.members), dict.fromkeys(model.cast)
         architecture = _with_obstacle(architecture, model.left_in_fp8(), "training casts it to 8 bits, and not to four")
         groups = model.scale_groups()
         self.contents = Contents(architecture, dtypes, cast, buffers, model.recipe, request.options, groups)

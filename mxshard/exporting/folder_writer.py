@@ -1,8 +1,9 @@
 """Writes a Hugging Face folder, one file at a time. It appears whole or not at all.
 
 It holds `model-0000k-of-0000n.safetensors`, their index, and a `config.json` with a `quantization_config`. The index's
-metadata holds the layout's version, under "mxshard_export_version". If transformers needs other scales than engines do,
-each kind has files of its own, and the config names a second index for transformers.
+metadata holds the layout's version, under "mxshard_export_version". Where transformers needs other tensors than engines
+do, each kind has files of its own, and the config names a second index for transformers. What a module around the model
+holds is in `wrapper.safetensors`, which no index lists.
 """
 
 from __future__ import annotations
@@ -13,7 +14,6 @@ import os
 import shutil
 import tempfile
 import uuid
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,13 +25,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mxshard.exporting.contents import Contents, check_loadable
-from mxshard.exporting.models.architecture import CONFIG
+from mxshard.exporting.folder_config import export_config
+from mxshard.exporting.models.architecture import CONFIG, WRAPPER
 from mxshard.storage.checkpoint_files import INDEX_SUFFIX, WHOLE_FILE
 from mxshard.storage.quantized_file import sync
 
 VERSION_KEY = "mxshard_export_version"
 INDEX = WHOLE_FILE + INDEX_SUFFIX
 TRANSFORMERS_INDEX = "transformers.safetensors" + INDEX_SUFFIX
+WRAPPER_FILE = "wrapper.safetensors"
+# No such file is written. transformers raises when it looks for it, with this name in its message.
+_ONLY_FOR_ENGINES = "transformers-would-misread-these-experts.export-with-experts=decoded.safetensors"
+_VERSION_WITH_TRANSPOSES = 2
 FILE_SIZE = 1 << 31
 _SHARED, _FOR_ENGINES, _FOR_TRANSFORMERS = "model", "scales", "transformers-scales"  # how the files' names start
 
@@ -77,8 +82,6 @@ class FolderWriter:
         dequantizes = report.quantization_config.get("dequantize", False)
         check_loadable(contents.architecture, report.format, set(report.quantized), dequantizes)
         check_destination(folder, overwrite)
-        if contents.layout.options.experts == "nvfp4":
-            warnings.warn("This folder is for engines: transformers loads NVFP4 experts wrongly", stacklevel=1)
         self._folder, self._overwrite, self._file_size = folder.resolve(), overwrite, file_size
         parent = self._folder.parent
         parent.mkdir(parents=True, exist_ok=True)
@@ -87,11 +90,10 @@ class FolderWriter:
         scratch = tempfile.TemporaryDirectory(".partial", f".{self._folder.name}.", parent)
         self.draft = Path(cleanup.enter_context(scratch), "new")
         self.draft.mkdir()
-        self._layout, self._scale_names = contents.layout, contents.scale_names()
+        self._contents = contents
+        self._scale_names = contents.scale_names()
         contents.architecture.write_configs(self.draft)
-        config = _in_bf16(json.loads((self.draft / CONFIG).read_bytes())) | {"dtype": "bfloat16"}
-        config.pop("transformers_weights", None)
-        self._config = config | {"quantization_config": report.quantization_config}
+        self._outside: dict[str, Tensor] = {}
         # By how their names start: the entries that wait for a file, and the size of each entry of each written file.
         self._waiting: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
         self._files: defaultdict[str, list[dict[str, int]]] = defaultdict(list)
@@ -103,7 +105,9 @@ class FolderWriter:
             is_scale = name in self._scale_names
             if self._waiting[_SHARED] and not is_scale and self._waiting_bytes + tensor.nbytes > self._file_size:
                 self._write_files()
-            if is_scale and (other := self._layout.scales_for_transformers(name, tensor)):
+            if name in self._contents.outside:
+                self._outside[name.removeprefix(WRAPPER)] = _copy_on_the_host(tensor)
+            elif other := self._for_transformers(name, tensor):
                 self._keep(_FOR_ENGINES, name, tensor)
                 self._keep(_FOR_TRANSFORMERS, *other)
             else:
@@ -115,30 +119,42 @@ class FolderWriter:
             for number in range(len(files)):
                 (self.draft / f"{stem}-{number}.safetensors").rename(self.draft / self._file_name(stem, number))
         self._write_index(INDEX, _FOR_ENGINES)
-        if _FOR_TRANSFORMERS in self._files:
+        if self._outside:
+            self._save(self._outside, WRAPPER_FILE)
+        transformers_weights = _ONLY_FOR_ENGINES if self._contents.is_only_for_engines else None
+        if _FOR_TRANSFORMERS in self._files and not transformers_weights:
             self._write_index(TRANSFORMERS_INDEX, _FOR_TRANSFORMERS)
-            self._config["transformers_weights"] = TRANSFORMERS_INDEX
-        _write_json(self.draft / CONFIG, self._config)
+            transformers_weights = TRANSFORMERS_INDEX
+        source_config = json.loads((self.draft / CONFIG).read_bytes())
+        _write_json(self.draft / CONFIG, export_config(source_config, self._contents, transformers_weights))
         for path in (*self.draft.rglob("*"), self.draft):
             sync(path)
         self._publish()
 
+    def _for_transformers(self, name: str, tensor: Tensor) -> tuple[str, Tensor] | None:
+        """The entry that transformers needs in place of this one, if any."""
+        if name in self._contents.architecture.transposed and tensor.shape == tensor.mT.shape:
+            return name, tensor.mT  # it tells a transposed stack only by its shape
+        return self._contents.layout.scales_for_transformers(name, tensor) if name in self._scale_names else None
+
     def _keep(self, stem: str, name: str, tensor: Tensor) -> None:
-        # A view would keep its whole bucket alive.
-        self._waiting[stem][name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self._waiting[stem][name] = _copy_on_the_host(tensor)
         self._waiting_bytes += tensor.nbytes
 
     def _write_files(self) -> None:
         for stem, entries in self._waiting.items():
-            path = self.draft / f"{stem}-{len(self._files[stem])}.safetensors"
+            self._save(entries, f"{stem}-{len(self._files[stem])}.safetensors")
             self._files[stem].append({name: tensor.nbytes for name, tensor in entries.items()})
-            try:
-                save_file(entries, path, {"format": "pt"})
-            except SafetensorError as error:
-                raise OSError(f"cannot write {self._folder} ({error})") from error
-            shutil.copymode(self.draft / CONFIG, path)  # as the umask has it; safetensors leaves a file private
         self._waiting.clear()
         self._waiting_bytes = 0
+
+    def _save(self, entries: dict[str, Tensor], file_name: str) -> None:
+        path = self.draft / file_name
+        try:
+            save_file(entries, path, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {self._folder} ({error})") from error
+        shutil.copymode(self.draft / CONFIG, path)  # as the umask has it; safetensors leaves a file private
 
     def _file_name(self, stem: str, number: int) -> str:
         return f"{stem}-{number + 1:05}-of-{len(self._files[stem]):05}.safetensors"
@@ -150,7 +166,8 @@ class FolderWriter:
             for number, sizes in enumerate(self._files.get(stem, ())):
                 places |= dict.fromkeys(sizes, self._file_name(stem, number))
                 size += sum(sizes.values())
-        metadata = {"total_size": size, VERSION_KEY: self._layout.version}
+        version = _VERSION_WITH_TRANSPOSES if self._contents.architecture.transposed else self._contents.layout.version
+        metadata = {"total_size": size, VERSION_KEY: version}
         _write_json(self.draft / index, {"metadata": metadata, "weight_map": places})
 
     def _publish(self) -> None:
@@ -170,10 +187,9 @@ class FolderWriter:
         sync(self._folder.parent)
 
 
-def _in_bf16(config: dict[str, Any]) -> dict[str, Any]:
-    """A config, and those of a composite model's parts, with BF16 wherever a dtype is given."""
-    changed = {key: "bfloat16" for key in ("dtype", "torch_dtype") if config.get(key)}
-    return config | changed | {key: _in_bf16(part) for key, part in config.items() if isinstance(part, dict)}
+def _copy_on_the_host(tensor: Tensor) -> Tensor:
+    """A view would keep its whole bucket alive."""
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _write_json(path: Path, contents: dict[str, Any]) -> None:

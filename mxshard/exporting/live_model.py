@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -13,9 +12,9 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from mxshard.exporting.layouts import LAYOUTS
-from mxshard.exporting.models.architecture import Member, members_of
+from mxshard.exporting.models.architecture import Member
 from mxshard.exporting.models.peft_models import Adapter, without_adapters
-from mxshard.exporting.models.transformers_models import is_pretrained
+from mxshard.exporting.models.transformers_models import model_to_load
 from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.fused_layers import scale_groups
@@ -71,7 +70,7 @@ def read_source(
     """Checks the source on this rank alone, and changes nothing."""
     model = _unwrapped(view.model)
     bare, by_identity = without_adapters(model, lambda name, factor: _prepared(name, view.master_of(factor)))
-    members = members_of(root := _model_to_load(bare))
+    root, members = model_to_load(bare)
     adapters = {name: by_identity[id(each.tensor)] for name, each in members.items() if id(each.tensor) in by_identity}
     if tied := next((name for name in adapters if len(members[name].holders) > 1), None):
         raise ValueError(
@@ -165,20 +164,6 @@ def _unwrapped(model: nn.Module) -> nn.Module:
         return _unwrapped(model.get_submodule("module"))
     inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else _unwrapped(inner)
-
-
-def _model_to_load(model: nn.Module) -> nn.Module:
-    """One of transformers' models, if all parameters are its: a framework's own module may be around it."""
-    inner = next(filter(is_pretrained, model.modules()), model)
-    own = set(map(id, inner.parameters()))
-    if (extra := next((name for name, param in model.named_parameters() if id(param) not in own), None)) is None:
-        return inner
-    warnings.warn(
-        f"source has {extra} outside its {type(inner).__name__}, so from_pretrained will not load this export. For "
-        "that, export the inner model; under ZeRO, a plain copy of it that is loaded from full_state_dict().",
-        stacklevel=1,
-    )
-    return model
 
 
 def _check_format_of_four_bits(trained: Recipe, format: str, is_all_in_four_bits: bool) -> None:

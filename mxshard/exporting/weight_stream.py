@@ -86,7 +86,7 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
     def __next__(self) -> tuple[str, Tensor]:
         try:
             while (entry := next(self._entries, None)) is None:
-                self._entries = self._next_bucket()
+                self._entries = (each for each in self._next_bucket() if each[0] not in self._exporter.contents.outside)
         except BaseException:
             self.close()
             raise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -23,11 +23,12 @@ def choose_tensors(
     keep: Sequence[str] | None,
     exclude: Sequence[str],
     modules: Mapping[str, nn.Module] | None = None,
+    unknown: Collection[str] = (),
 ) -> Choice:
     """The globs of `keep` replace the default rule, and those of `exclude` add to it.
 
     A glob of `keep` that matches nothing gets only a warning, since one such list is written to serve many models.
-    `modules` are those of the checkpoint's model, where that is known.
+    `modules` are those of the checkpoint's model, where that is known, and `unknown` the tensors that it lacks.
     """
     excluded = excluded_names("--exclude", tensors.keys(), exclude)
     warnings = []
@@ -40,6 +41,7 @@ def choose_tensors(
     by_default = kept = reasons_to_skip(tensors, DefaultRule(tensors, modules).reason, excluded)
     if keep is not None:
         kept = reasons_to_skip(tensors, lambda _, tensor: why_it_cannot_be_cast(tensor), excluded)
+    kept = kept | dict.fromkeys(unknown, "not in the model")
     choice = Choice({name: tensors[name] for name, *_ in tied_names(tensors) if name not in kept}, kept, warnings)
     if usually_kept := [f"{name} ({by_default[name]})" for name in choice.cast if name in by_default]:
         warnings.append(

@@ -8,15 +8,26 @@ from collections.abc import Mapping, Sequence
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.default_rule import unwrapped_path
 
-# Engines make one layer of the weights whose names agree once such a part is taken out.
+# Engines make one layer of the weights whose names agree once such a part is taken out. The first match counts. Both
+# transformers' names and those of checkpoints are here, and a layer is here if any model of vLLM or SGLang fuses it.
 _FUSED = {
-    layer: re.compile(rf"{part}\.weight$")
-    for layer, part in {
-        "qkv": r"\b([qkv]_proj|query|key|value|w[qkv]|(?<=attn\.)[qkv])",
-        "gate_up": r"\b(gate_proj|up_proj|w1|w3|fc1|fc3|c_fc_[01])",
-        "qkv_a": r"\b(q_a_proj|kv_a_proj_with_mqa)",
-        "qkvz": r"\bin_proj_(qkv|z)",
-        "ab": r"\bin_proj_[ab]",
+    layer: re.compile(rf"\b({'|'.join(parts)})\.weight$")
+    for layer, parts in {
+        "qkv": [
+            r"[qkv]_proj|query|key|value|w[qkv]|(?<=attn\.)[qkv]|linear_[qkv]|(query|key|value)_(net|proj)",
+            r"w[qr]_du|w[kv]_dv",
+            r"[abfg]_proj|[fg]_a_proj|(?<=attn\.)(o_|output_)?gate_proj",  # an attention's gates
+            r"weights_proj|index_[qkv]_proj",  # an indexer's
+        ],
+        "qkv_a": [
+            r"q_a_proj|kv_a_proj_with_mqa|wq_a|wkv|kv_proj",
+            r"wgate|((?<=compressor\.)|(?<=indexer\.))gate_proj|key_(gate|value)_projection",  # a compressor's
+        ],
+        "gate_up": [r"gate_proj|up_proj|w1|w3|fc1|fc3|c_fc_[01]"],
+        "qkvz": [r"in_proj_(qkv|z)"],
+        "ab": [r"in_proj_[ab]"],
+        "fg_b": [r"[fg]_b_proj"],
+        "mix_inject": [r"input_mix_weight_down|block_inject_weight"],
     }.items()
 }
 _ORIGINAL_BLOCK = re.compile(r"\.original_module\.(?!weight$)")

@@ -169,8 +169,9 @@ def test_a_run_exports_in_another_format(tmp_path):
         1, TRAIN, *SMALL, "--checkpoint", tmp_path / "run", "--export", tmp_path / "out", "--format", "fp8-block"
     ).ok()
     master = masters_in(tmp_path / "run/step-1", tmp_path)["layers.1.attention.out.weight"]
-    name, entries = "model.layers.1.self_attn.o_proj.weight", read_folder(tmp_path / "out")
+    name, entries = "model.layers.1.self_attn.o_proj.weight", read_folder(tmp_path / "out", version=2)
     expected = expected_entries({name: master}, {name}, format="fp8-block")
+    expected[f"{name}_scale"] = expected.pop(f"{name}_scale_inv").bfloat16()  # as for every Llama
     assert_same_entries({key: entries[key] for key in expected}, expected)
     assert load(tmp_path / "out")(torch.arange(8)[None]).logits.isfinite().all()
 

@@ -395,7 +395,13 @@ def test_a_stream_does_not_mix_old_and_new_weights(change):
         list(stream)
 
 
-@pytest.mark.parametrize("names", ["query key value", "in_proj_qkv in_proj_z", "in_proj_b in_proj_a", "wq wk wv"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        *("query key value", "in_proj_qkv in_proj_z", "in_proj_b in_proj_a", "wq wk wv", "wk weights_proj"),
+        *("q_proj k_proj v_proj g_proj", "q_proj f_a_proj b_proj", "wq_a wkv", "q_a_proj kv_proj", "wkv wgate"),
+    ],
+)
 def test_the_partners_of_an_excluded_layer_are_decoded(names):
     *partners, excluded = names.split()
     model = nn.ModuleDict({name: nn.Linear(32, 32) for name in (*partners, excluded, "dense")})

@@ -101,11 +101,6 @@ def test_wrappers_exclusions_ragged_sides_and_renamed_weights(tmp_path):
     assert_loads_as(tmp_path / "mixtral", model)
 
 
-def test_a_wrapper_with_parameters_of_its_own_is_warned_of():
-    with pytest.warns(UserWarning, match="value.weight outside its LlamaForCausalLM"):
-        mx.export_weights(nn.ModuleDict({"lm": small_model("llama"), "value": nn.Linear(64, 1)}))
-
-
 def test_experts_as_mxfp8_are_named_one_by_one():
     model = small_model("moe")
     stream = mx.export_weights(model, experts="mxfp8")

@@ -11,6 +11,7 @@ import pytest
 import torch
 from exported import (
     BLOCK_SIDES,
+    FORMATS,
     assert_loads_as_decoded,
     assert_same_entries,
     block_matrices,
@@ -96,11 +97,11 @@ def test_a_mixture_takes_little_over_half_of_bf16(format, tmp_path):
     assert size <= 0.53 * 2 * model.num_parameters()
 
 
-@each_format
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_model_that_was_loaded_from_stacks_stores_each_expert(format, tmp_path):
     model = mixture()
     model.save_pretrained(tmp_path, save_original_format=False)
-    entries = dict(mx.export_weights(type(model).from_pretrained(tmp_path), format=format))
+    entries = dict(mx.export_weights(type(model).from_pretrained(tmp_path), format=format, experts="mxfp8"))
     assert_same_entries(entries, expected_of_projections(model.state_dict(), format))
 
 

@@ -283,11 +283,6 @@ def test_several_global_scales_are_found_among_thousands_of_experts():
     assert "under several global scales" in note_on_rounding_again(weights, shapes, mx.NVFP4)
 
 
-def test_a_folder_with_experts_in_nvfp4_is_declared_to_be_for_engines(tmp_path):
-    with pytest.warns(UserWarning, match="transformers loads NVFP4 experts wrongly"):
-        assert not mx.export(small_model("moe"), tmp_path / "out", format="nvfp4", experts="nvfp4").decoded
-
-
 def test_a_saved_copy_of_a_block_does_not_share_global_scales_with_its_original():
     peft = pytest.importorskip("peft")
     model = small_model("llama")

@@ -83,14 +83,15 @@ def assert_same_entries(actual, expected):
             assert oracle.raw(actual[name].flatten()).tobytes() == oracle.raw(tensor.flatten()).tobytes(), name
 
 
-def read_folder(folder):
+def read_folder(folder, version=1):
     """The entries, each from the file that the index gives for it."""
     index = json.loads((folder / "model.safetensors.index.json").read_text())
-    paths = [path for path in folder.glob("*.safetensors") if not path.name.startswith("transformers-")]
+    paths = [path for path in folder.glob("*.safetensors") if not path.name.startswith(("transformers-", "wrapper"))]
     files = {path.name: load_file(path) for path in paths}
     assert index["weight_map"] == {name: file for file, tensors in files.items() for name in tensors}
     entries = {name: files[file][name] for name, file in index["weight_map"].items()}
-    assert index["metadata"] == {"total_size": sum(x.nbytes for x in entries.values()), "mxshard_export_version": 1}
+    size = sum(x.nbytes for x in entries.values())
+    assert index["metadata"] == {"total_size": size, "mxshard_export_version": version}
     return entries
 
 

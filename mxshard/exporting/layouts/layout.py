@@ -29,10 +29,11 @@ class Unpacked(NamedTuple):
     """What is not stored quantized. A loader takes any other linear layer to be."""
 
     linear_layers: list[str]
-    stacks_of_experts: list[str]  # the modules in which engines keep them
+    whole_modules: list[str]  # stacks of experts, and towers: engines have their own names for what is inside
     absent_heads: list[str] | None  # which another Auto class may put on the same weights; None outside transformers
     has_weights_in_buffers: bool
     has_all_converted_weights: bool  # there are some that transformers converts as it loads, and none is quantized
+    has_all_experts: bool  # none is quantized
 
 
 class Layout(abc.ABC):
@@ -75,6 +76,10 @@ class Layout(abc.ABC):
         scales = rows * cols // math.prod(self.block) * self.scale_bytes
         return rows * format.row_bytes(cols) + scales + 4 * format.has_global_scale
 
+    def for_sglangs_llama(self) -> Layout:
+        """The layout of a model that SGLang loads as a Llama. That loader skips every `weight_scale_inv` in silence."""
+        return self
+
     def scales_for_transformers(self, name: str, scales: Tensor) -> tuple[str, Tensor] | None:
         """The entry that transformers needs in place of this one, if it cannot read what engines read."""
         return None
@@ -82,6 +87,10 @@ class Layout(abc.ABC):
     @abc.abstractmethod
     def config(self, unpacked: Unpacked) -> dict[str, Any]:
         """The `quantization_config`."""
+
+    def for_transformers_alone(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A `quantization_config` that means the same to transformers, and that engines refuse."""
+        return without_activation_scheme(config) | {"quant_method": "fp8"}
 
 
 def scales_of_each_row(plane: Plane) -> Tensor:
@@ -97,9 +106,14 @@ def why_the_recipe_does_not_fit(recipe: Recipe) -> str | None:
     return "the layout has no E5M2" if recipe.element == torch.float8_e5m2 else None
 
 
+def without_activation_scheme(config: dict[str, Any]) -> dict[str, Any]:
+    """SGLang needs that key, as vLLM does under "fp8". transformers has a default for it."""
+    return {key: value for key, value in config.items() if key != "activation_scheme"}
+
+
 def fp8_config(method: str, block: tuple[int, int], unpacked: Unpacked) -> dict[str, Any]:
     """The form that block FP8 and MXFP8 share. transformers reads the first list, and engines the second."""
-    left_out = [*unpacked.linear_layers, *unpacked.stacks_of_experts]
+    left_out = [*unpacked.linear_layers, *unpacked.whole_modules]
     return {
         "quant_method": method,
         "activation_scheme": "dynamic",

@@ -9,12 +9,21 @@ from typing import Any
 
 from torch import Tensor
 
-from mxshard.exporting.layouts.layout import MISREAD_UNDER_FP8_CONFIG, Layout, Unpacked, fp8_config
+from mxshard.exporting.layouts.layout import (
+    MISREAD_UNDER_FP8_CONFIG,
+    Layout,
+    Unpacked,
+    fp8_config,
+    without_activation_scheme,
+)
 
 
 class MXFP8Layout(Layout):
     version = 1
     misread = MISREAD_UNDER_FP8_CONFIG
+
+    def for_sglangs_llama(self) -> Layout:
+        return _RefusedBySGLang(self.options, self.recipe)
 
     def scales_for_transformers(self, name: str, scales: Tensor) -> tuple[str, Tensor]:
         """It infers the block from the shapes as it decodes, so a square block's scale need not be repeated."""
@@ -23,3 +32,10 @@ class MXFP8Layout(Layout):
 
     def config(self, unpacked: Unpacked) -> dict[str, Any]:
         return fp8_config("mxfp8", self.block, unpacked)
+
+
+class _RefusedBySGLang(MXFP8Layout):
+    """No name of the scales gets through SGLang's loader of Llamas."""
+
+    def config(self, unpacked: Unpacked) -> dict[str, Any]:
+        return without_activation_scheme(super().config(unpacked))

@@ -6,6 +6,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from mxshard.exporting.layouts.compressed_tensors import CompressedLayout
@@ -20,11 +22,16 @@ class NVFP4Layout(CompressedLayout):
     block = NVFP4.format.block
     suffixes = "_packed", "_scale", "_global_scale"
     compression = "nvfp4-pack-quantized"
-    scheme = 4, "tensor_group", "torch.float8_e4m3fn"
+    scheme: ClassVar = {
+        "num_bits": 4,
+        "strategy": "tensor_group",
+        "group_size": 16,
+        "scale_dtype": "torch.float8_e4m3fn",
+    }
     why_activations_stay = "NVFP4 activations need global scales from a calibration"
     why_experts_are_decoded = (
         'transformers would load NVFP4 experts without their global scales; experts="nvfp4" stores them for engines, '
-        'and format "mxfp4" for both'
+        'and format "mxfp4" for transformers and vLLM'
     )
 
     def encode(self, plane: Plane, changed: Tensor) -> tuple[Tensor, ...]:

@@ -16,6 +16,7 @@ CONFIG = "config.json"
 NOT_LINEAR = "not the weight of a linear layer"
 REARRANGED = "transformers rearranges it as it loads"
 TIED = "tied to another weight"
+WRAPPER = "wrapper."  # before the names of what a module around one of transformers' models holds, such as a value head
 
 Tensors = dict[str, Tensor]
 
@@ -60,6 +61,10 @@ class Architecture(NamedTuple):
         renamed: The stored names that transformers has to change as it loads.
         why_unloadable_packed: As `why_unloadable`, if these modules have `weight_packed` in place of their weights;
             given whether the config says "dequantize".
+        text_model_type: The `model_type` of its language model.
+        has_text_only_class: Whether transformers has a class that loads the language model alone from its folder.
+        towers: The modules for images or sound, with their projectors, under the loader's names and the stored ones.
+        transposed: The stored names of the stacks that are stored as their transposes.
     """
 
     routes: list[Route]
@@ -70,6 +75,10 @@ class Architecture(NamedTuple):
     why_unloadable: str | None = None
     renamed: tuple[str, ...] = ()
     why_unloadable_packed: Callable[[Collection[str], bool], str | None] = lambda *_: None
+    text_model_type: str | None = None
+    has_text_only_class: bool = False
+    towers: tuple[str, ...] = ()
+    transposed: tuple[str, ...] = ()
 
 
 class Member(NamedTuple):
@@ -112,6 +121,13 @@ def direct_route(name: str, member: Member, stored_names: list[str]) -> Route:
     elif not isinstance(holder, nn.Linear) or name.rpartition(".")[2] != "weight":
         obstacle = f"{NOT_LINEAR}, but of a {type(holder).__name__.removeprefix('FSDP')}"
     return Route((name,), dict.fromkeys(stored_names, tuple(member.tensor.shape)), modules, obstacle)
+
+
+def transposing_route(name: str, shape: tuple[int, ...], stored_name: str) -> Route:
+    def convert(tensors: Tensors) -> Tensors:
+        return {stored_name: tensors[name].mT}
+
+    return Route((name,), {stored_name: (*shape[:-2], shape[-1], shape[-2])}, obstacle=REARRANGED, convert=convert)
 
 
 def linear_modules_of(model: nn.Module) -> list[str]:

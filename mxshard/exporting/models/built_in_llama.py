@@ -46,7 +46,14 @@ def llama_architecture(model_name: str, tensors: Mapping[str, Tensor]) -> Archit
         routes.append(Route((name,), {stored: tuple(tensor.shape)}, (module,), obstacle))
     linear_modules = [route.modules[0] for route in routes if route.obstacle is None]
     config = json.dumps(_config(model_name))
-    return Architecture(routes, linear_modules, set(), lambda folder: (folder / CONFIG).write_text(config), "model")
+    return Architecture(
+        routes,
+        linear_modules,
+        set(),
+        lambda folder: (folder / CONFIG).write_text(config),
+        "model",
+        text_model_type="llama",
+    )
 
 
 def _config(model_name: str) -> dict[str, Any]:

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 import huggingface_hub.constants
 from torch import Tensor, nn
 
-from mxshard.exporting.models.architecture import CONFIG, NOT_LINEAR, TIED, Architecture, Member, Route, members_of
+from mxshard.exporting.models.architecture import (
+    CONFIG,
+    NOT_LINEAR,
+    TIED,
+    Architecture,
+    Member,
+    Route,
+    members_of,
+    transposing_route,
+)
 from mxshard.exporting.models.built_in_llama import is_built_in, llama_architecture
 from mxshard.exporting.models.transformers_models import (
     model_without_weights,
@@ -44,11 +53,10 @@ class CheckpointModel(NamedTuple):
     buffers: set[str]
     modules: dict[str, nn.Module]
     warnings: Sequence[str] = ()
+    unknown: Sequence[str] = ()  # the tensors that the model lacks, such as layers for speculative decoding
 
 
-def model_of_checkpoint(
-    source: Checkpoint, source_name: str | None, config: str | None, splits_experts: bool
-) -> CheckpointModel:
+def model_of_checkpoint(source: Checkpoint, source_name: str | None, config: str | None) -> CheckpointModel:
     """`config` names a folder or a hub model, in place of the one that the source belongs to."""
     if source_name is None:
         raise ValueError("the built-in model has no config.json, so nothing could load its export; pass a source")
@@ -63,7 +71,7 @@ def model_of_checkpoint(
     buffers = {name for name, member in members.items() if not isinstance(member.tensor, nn.Parameter)}
     tensors = _with_ties(source.tensors, members) if source.training else source.tensors
     in_memory = CheckpointModel(architecture, tensors, buffers, dict(model.named_modules()))
-    return in_memory if source.training else _as_stored(in_memory, model, splits_experts)
+    return in_memory if source.training else _as_stored(in_memory, model)
 
 
 def _folder_with_configs(name: str) -> Path:
@@ -111,9 +119,9 @@ def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} is {tuple(tensor.shape)} in the source, and {shape} by {CONFIG}; {_NAME_THE_MODEL}")
 
 
-def _as_stored(in_memory: CheckpointModel, model: Any, splits_experts: bool) -> CheckpointModel:
-    """The same for safetensors files. Their names are those that a loader expects already, and stay; but for stacks of
-    experts if `splits_experts`, since loaders read scales only beside each expert.
+def _as_stored(in_memory: CheckpointModel, model: Any) -> CheckpointModel:
+    """The same for safetensors files. Their names are those that a loader expects already, and stay. But stacks of
+    experts are split or transposed, if engines expect that.
     """
     routes_of = {name: route for route in in_memory.architecture.routes for name in (*route.inputs, *route.outputs)}
     prefix, renamed = f"{model.base_model_prefix}.", renamer_of(model)  # `from_pretrained` adds it or takes it away
@@ -131,14 +139,21 @@ def _as_stored(in_memory: CheckpointModel, model: Any, splits_experts: bool) -> 
             if len(route.outputs[missing]) > 1:  # some vectors are only for training, and `from_pretrained` makes them
                 raise ValueError(f"{lacking[-1]}; {_NAME_THE_MODEL}")
     routes, kept_in_fp32, buffers = [], set(), set()
+    unknown = []
+    transposed = []
     for names in tied_names(in_memory.tensors):
         name, tensor = names[0], in_memory.tensors[names[0]]
         key = next((key for key in readings(name) if key in routes_of), name)
-        route = routes_of.get(key, Route((), {}, obstacle=f"the model of {CONFIG} has no such weight"))
-        _check_shape(name, tensor, route.outputs.get(key, tuple(tensor.shape)))
-        if splits_experts and route.holds_experts and route.inputs == (name,):
+        route = routes_of.get(key, Route((), {}))
+        unknown += [] if route.inputs else names
+        is_transposed = not route.outputs.keys().isdisjoint(in_memory.architecture.transposed)
+        transposed += [name] if is_transposed else []
+        if is_transposed and tensor.mT.shape in route.outputs.values():  # as `save_pretrained` leaves it
+            routes.append(transposing_route(name, tuple(tensor.shape), name))
+        elif route.holds_experts and route.inputs == (name,):
             routes.append(route)
         else:
+            _check_shape(name, tensor, route.outputs.get(key, tuple(tensor.shape)))
             obstacle = TIED if len(names) > 1 else route.obstacle or (NOT_LINEAR if tensor.dim() != 2 else None)
             outputs = dict.fromkeys(names, tuple(tensor.shape))
             routes.append(Route((name,), outputs, route.modules, obstacle, holds_experts=route.holds_experts))
@@ -146,5 +161,7 @@ def _as_stored(in_memory: CheckpointModel, model: Any, splits_experts: bool) -> 
             kept_in_fp32.add(name)
         if not in_memory.buffers.isdisjoint(route.inputs):
             buffers.add(name)
-    architecture = in_memory.architecture._replace(routes=routes, kept_in_fp32=kept_in_fp32)
-    return in_memory._replace(architecture=architecture, buffers=buffers, warnings=lacking)
+    architecture = in_memory.architecture._replace(
+        routes=routes, kept_in_fp32=kept_in_fp32, transposed=tuple(transposed)
+    )
+    return in_memory._replace(architecture=architecture, buffers=buffers, warnings=lacking, unknown=unknown)

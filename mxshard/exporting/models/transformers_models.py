@@ -21,19 +21,24 @@ from torch.distributed.fsdp import FSDPModule
 
 from mxshard.exporting.models.architecture import (
     REARRANGED,
+    WRAPPER,
     Architecture,
     Member,
     Route,
     Tensors,
     direct_route,
     linear_modules_of,
+    members_of,
     shallow_copy,
+    transposing_route,
 )
+from mxshard.exporting.models.towers import with_towers
 from mxshard.policy.default_rule import DefaultRule
 from mxshard.policy.patterns import plain_name
 from mxshard.policy.selection import modules_of
 from mxshard.storage.model_config import read_fields, why_it_does_not_build
 
+_OUTSIDE = "it is outside the model that loaders build"
 # Ever larger sets of tensors that may have to be converted together: each alone, a part of a layer, and all.
 _GROUPINGS = r".*", r".*?\.\d+\.[^.]+|", r""
 # Planning takes 10 ms for a layer of 128 experts, and a weight sync repeats it at every step. The routes are kept
@@ -78,20 +83,38 @@ def model_without_weights(folder: Path) -> nn.Module:
         ) from error
 
 
-def pretrained_architecture(model: Any, members: Mapping[str, Member], splits_experts: bool = False) -> Architecture:
+def model_to_load(model: nn.Module) -> tuple[nn.Module, dict[str, Member]]:
+    """The model of transformers' inside `model`, if there is just one; and all tensors, by their names in it."""
+    inner = next(filter(is_pretrained, model.modules()), model)
+    own = set(map(id, inner.parameters()))
+    if not all(own.issuperset(map(id, each.parameters())) for each in filter(is_pretrained, model.modules())):
+        inner = model
+    members = members_of(inner)
+    if inner is not model:
+        inside = {id(member.tensor) for member in members.values()}
+        members |= {WRAPPER + name: each for name, each in members_of(model).items() if id(each.tensor) not in inside}
+    return inner, members
+
+
+def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Architecture:
     check_exportable(model)
     from transformers.core_model_loading import revert_weight_conversion
 
+    outside = {name: member.tensor for name, member in members.items() if name.startswith(WRAPPER)}
+    members = {name: member for name, member in members.items() if name not in outside}
     on_load = _conversions_on_load(model)
-    model = _with_experts_stored_apart(model, on_load) if splits_experts else model
-    convert, ties = functools.partial(revert_weight_conversion, model), _ties_of(model) or {}
+    model = _with_experts_stored_apart(model, on_load)
+    convert = functools.partial(revert_weight_conversion, model)
+    ties = _ties_of(model) or {}
     if (key := _all_that_routes_depend_on(model, members, ties, on_load)) not in _last_plan:
         routes, renamed = _plan_routes(members, ties, convert)
         _last_plan.clear()
         _last_plan[key] = [(route._replace(convert=None), route.convert is not None) for route in routes], renamed
     planned, renamed = _last_plan[key]
-    return Architecture(
-        [route._replace(convert=convert) if converts else route for route, converts in planned],
+    routes = [route._replace(convert=convert) if converts else route for route, converts in planned]
+    routes += [Route((name,), {name: tuple(each.shape)}, obstacle=_OUTSIDE) for name, each in outside.items()]
+    architecture = Architecture(
+        routes,
         linear_modules_of(model),
         set(filter(DefaultRule(members, modules_of(model)).keeps_in_fp32, members)),
         functools.partial(_write_configs, model),
@@ -99,7 +122,38 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member], splits_ex
         _why_unloadable(model, on_load),
         renamed,
         functools.partial(_why_unloadable_packed, model),
+        model.config.get_text_config(decoder=True).model_type,
+        _has_text_only_class(model.config),
     )
+    return with_towers(_with_transposed_stacks(architecture, members, on_load), model)
+
+
+def _has_text_only_class(config: Any) -> bool:
+    text_config = getattr(config, "text_config", None)
+    causal_models = _import_transformers().MODEL_FOR_CAUSAL_LM_MAPPING
+    return type(config) in causal_models and causal_models[type(config)].config_class is type(text_config)
+
+
+def _with_transposed_stacks(
+    architecture: Architecture, members: Mapping[str, Member], on_load: list[Any]
+) -> Architecture:
+    """transformers transposes some stacks only if their shapes are not its own, so never back. Engines always do."""
+    patterns = [
+        pattern
+        for conversion in on_load
+        if any(getattr(operation, "check_dims", False) for operation in getattr(conversion, "operations", ()))
+        for pattern in conversion.target_patterns
+    ]
+    routes = []
+    transposed = []
+    for route in architecture.routes:
+        name = route.inputs[0]
+        if name in members and any(re.search(pattern, name) for pattern in patterns):
+            transposed.append(next(iter(route.outputs)))
+            routes.append(transposing_route(name, tuple(members[name].tensor.shape), transposed[-1]))
+        else:
+            routes.append(route)
+    return architecture._replace(routes=routes, transposed=tuple(transposed))
 
 
 def _all_that_routes_depend_on(
@@ -179,7 +233,7 @@ def _unsharded_class(model: Any) -> Any:
 
 
 def _with_experts_stored_apart(model: nn.Module, on_load: list[Any]) -> nn.Module:
-    """A model that was loaded from stacks would be stored so, and loaders read scales only beside each expert."""
+    """A model that was loaded from stacks would be stored so. Engines skip stacks where they expect each expert."""
     if (used := getattr(model, "_weight_conversions", None)) is None:
         return model
 
