@@ -31,7 +31,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mxshard as mx
 from benchmarks.steps import save
-from mxshard.weights import starting_points
+from mxshard.weights.starts import preparing
 
 BF16, TIES_LEFT = "BF16", "mxshard, ties left in place"
 SET_UPS = BF16, "mxshard", TIES_LEFT
@@ -107,7 +107,7 @@ def _prepared(start: nn.Module, set_up: str) -> Iterator[nn.Module]:
     fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     if set_up != BF16:
         mx.enable_fsdp(model)
-    leave_ties = mock.patch.object(starting_points, "move_off_ties", lambda *_: None)
+    leave_ties = mock.patch.object(preparing, "move_off_ties", lambda *_: None)
     with leave_ties if set_up == TIES_LEFT else contextlib.nullcontext():
         yield model
 

@@ -12,17 +12,18 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from mxshard.weights.publisher import Publisher
+from mxshard.zero.plane_parameters import back_by_plane
 from torch import Tensor, nn
 
 import mxshard as mx
 from launch.llama import Llama
 from mxshard.compute import choice
+from mxshard.core.plan import Plan
 from mxshard.policy.options import Policy
 from mxshard.policy.selection import choose, weights_of
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
-from mxshard.weights.publisher import Publisher
-from mxshard.zero.plane_parameters import back_by_plane
 
 
 class Casting(NamedTuple):
@@ -47,8 +48,8 @@ class SimulatedRanks:
         skipped = {each.name: "" for each, is_cast in zip(self._weights, self._is_cast, strict=True) if not is_cast}
         with mock.patch.object(choice, "SHORTEST_SIDE", 1):
             policy = Policy(compute="fp8" if casting.products else "decoded")
-            plan = choice.Plan(policy, self._weights, skipped, choice.fp8_gemms_of(self._masters[0].device))
-        plan.attach()
+            plan = Plan(policy, self._weights, skipped, choice.fp8_gemms_of(self._masters[0].device))
+        plan.choice.attach()
         for weight in itertools.compress(self._weights, self._is_cast) if casting.products else ():
             back_by_plane(weight, mx.quantize(weight.param, mx.SQUARE), plan, torch.bfloat16)
         self._lengths = [master.numel() // ranks for master in self._masters]

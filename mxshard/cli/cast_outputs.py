@@ -22,7 +22,7 @@ from mxshard.storage.checkpoint import Checkpoint
 from mxshard.storage.checkpoint_files import WHOLE_FILE
 from mxshard.storage.quantized_file import is_cast, load_quantized, save_quantized, scratch_beside
 from mxshard.tensors.planes import MXTensor, Plane
-from mxshard.weights.earlier_casts import check_that_no_update_rounds_back
+from mxshard.weights.starts.earlier_casts import check_that_no_update_rounds_back
 
 
 class FileOutput:

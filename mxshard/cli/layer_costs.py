@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from mxshard.cli.model_trace import Call, Stack, Trace
-from mxshard.compute.choice import Plan
 from mxshard.compute.costs import ATTENTION, BF16_GEMM, CAST, ELEMENTWISE, FP8_GEMM, MEMORY, TRANSPOSITION
 from mxshard.compute.layers import fused_binding
+from mxshard.core.plan import Plan
 from mxshard.policy.options import Policy
 from mxshard.policy.selection import choose, weights_of
 
@@ -97,14 +97,14 @@ def layers_of(trace: Trace, compute: str) -> list[Layer]:
 
 def _fp8_nodes(trace: Trace, plan: Plan) -> set[nn.Module]:
     """The linear layers, gated MLPs and blocks of experts that the plan runs in FP8, with the traced tokens."""
-    plan.attach()
+    plan.choice.attach()
     nodes = {
         module
         for module, elements in trace.inputs.items()
         if (binding := vars(module).get("_mxshard_binding") if isinstance(module, nn.Linear) else fused_binding(module))
         and elements * trace.scale >= binding.fewest_elements
     }
-    plan.detach()
+    plan.choice.detach()
     return nodes
 
 

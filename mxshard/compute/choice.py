@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -16,12 +15,9 @@ from mxshard.compute.layers import PATCHED, Binding, GatedBinding, has_own_forwa
 from mxshard.compute.reading import Reading
 from mxshard.compute.recognition import gated_form
 from mxshard.formats.blocks import BAND
-from mxshard.policy.fused_layers import scale_groups
-from mxshard.policy.options import Policy, has_fp8_gemm
-from mxshard.policy.report import Report
-from mxshard.policy.selection import Use, Weight
+from mxshard.policy.options import has_fp8_gemm
+from mxshard.policy.selection import Weight
 from mxshard.tensors.gemm import has_mxfp8_gemm
-from mxshard.weights.earlier_casts import note_on_rounding_again
 
 SHORTEST_SIDE = 1024  # below it, casting the activations costs far more than the faster product saves
 _SHORTER_IN_A_STACK = 8  # fusing a block of experts saves passes over its rows, whatever its sides
@@ -36,51 +32,39 @@ def fp8_gemms_of(device: torch.device) -> str | None:
     return "fp8" if device.type == "cuda" and has_fp8_gemm(device) else None
 
 
-class Plan:
-    """What a policy does to each weight. Making one changes nothing.
+class Choice:
+    """Making one changes nothing, until `attach`.
 
     Args:
+        frozen, in_four_bits: The names of those of the `cast` weights that are kept only as bytes, or have four bits.
         gemms: As `fp8_gemms_of` gives for the device.
         tensor_parallel: The shape of this rank's shard of each weight that tensor parallelism cuts.
 
     Attributes:
-        cast, skipped, fp8, decoded, frozen: As in a `Report`.
+        fp8, decoded: As in a `Report`.
         as_bytes: Those of `fp8` that have no decoded copy: every stack, and under "fp8" every matrix.
         products: The weights that are multiplied together: one, or a gate and its up.
-        scale_groups: For the weights that may share NVFP4's global scale, the name of their group.
     """
 
     def __init__(
         self,
-        policy: Policy,
-        weights: Sequence[Weight],
-        skipped: dict[str, str],
+        compute: str,
+        cast: Sequence[Weight],
+        frozen: Collection[str],
+        in_four_bits: Collection[str],
         gemms: str | None,
-        tensor_parallel: Mapping[str, tuple[int, ...]] = {},
+        tensor_parallel: Mapping[str, tuple[int, ...]],
     ) -> None:
-        self.policy, self.skipped, self._gemms, self._is_auto = policy, skipped, gemms, policy.compute == "auto"
-        cast = [weight for weight in weights if weight.name not in skipped]
+        self._gemms, self._is_auto = gemms, compute == "auto"
+        self.frozen, self._in_four_bits = frozen, in_four_bits
         self.cast = {name: tuple(param.shape) for name, param, _ in cast}
-        self.frozen = tuple(name for name, param, _ in cast if policy.frozen != "masters" and not param.requires_grad)
-        recipes = dict.fromkeys(self.cast, policy.recipe) | dict.fromkeys(self.frozen, policy.frozen_recipe)
-        formats = {name: recipe.format for name, recipe in recipes.items() if recipe and recipe.format.has_four_bits}
-        self._four_bit_formats = {name: format.name for name, format in formats.items()}
-        in_four_bits = {name: self.cast[name] for name in formats}
-        self.scale_groups = scale_groups(in_four_bits, policy.frozen_recipe)
-        self._across_the_sum = [
-            name
-            for name, _, uses in cast
-            if name in formats and formats[name].kind == "rowwise" and _is_inputs_first(uses)
-        ]
-        params = {weight.name: weight.param for weight in weights}
-        self._rounded_again = note_on_rounding_again(params, in_four_bits, policy.frozen_recipe)
         self.decoded: dict[str, str] = {}
         self._bindings: dict[nn.Module, Binding] = {}
         self._tokens: dict[str, int | None] = {}  # the fewest, for a weight in its own layer
         self._gated: dict[str, GatedBinding | str] = {}  # for the weights of an MLP: its binding, or why it has none
         self._stacks: dict[str, stacks.ExpertsBinding | None] = {}
         in_stacks = []
-        for weight in cast if policy.compute != "decoded" else ():
+        for weight in cast if compute != "decoded" else ():
             if reason := self._reason_to_decode(weight, weight.name in tensor_parallel):
                 self.decoded[weight.name] = reason
             elif weight.param.dim() > 2:
@@ -97,18 +81,8 @@ class Plan:
         for name in [name for name, tokens in self._tokens.items() if tokens is None]:
             if not isinstance(self._gated.get(name), GatedBinding):
                 self.decoded[name] = _DOES_NOT_PAY
-        self.fp8 = tuple(name for name in self.cast if name not in self.decoded) if policy.compute != "decoded" else ()
+        self.fp8 = tuple(name for name in self.cast if name not in self.decoded) if compute != "decoded" else ()
         self.as_bytes = {name for name in self.fp8 if name in self._stacks or not self._is_auto}
-
-    def check_scale_groups(self, caster_of: Callable[[str], object], fix: str) -> None:
-        """Weights that share a global scale must be cast together. `caster_of` tells, given a name, what casts it."""
-        first: dict[str, str] = {}
-        for name, group in self.scale_groups.items():
-            if caster_of(name) != caster_of(other := first.setdefault(group, name)):
-                raise ValueError(
-                    f"{other} and {name} must share NVFP4's global scale, since engines fuse them, but are cast apart; "
-                    f"{fix}, or use MXFP4"
-                )
 
     def attach(self) -> None:
         for binding in self._bindings.values():
@@ -118,33 +92,9 @@ class Plan:
         for binding in self._bindings.values():
             binding.detach()
 
-    def report(self, *, notes: Sequence[str] = (), **fields: Any) -> Report:
-        """`fields` are those that the way of sharding knows."""
-        notes = list(notes)
-        if self.decoded and not self.fp8 and not self._is_auto:
-            example = "{} ({})".format(*next(iter(self.decoded.items())))
-            notes.append(f'compute="fp8" changes nothing here, since every cast weight is decoded, such as {example}.')
-        if (frozen := self.policy.frozen) != "masters" and not self.frozen:
-            notes.append(
-                f'frozen="{frozen}" changes nothing here, since no cast weight is frozen. Freeze the weights first.'
-            )
-        if self._across_the_sum:
-            notes.append(
-                f"{self._across_the_sum[0]} and its like are stored as [inputs, outputs], so their blocks of four bits "
-                "lie along the outputs. An export stores them decoded, and a base that had four bits along the inputs "
-                'is rounded again. For such a base, as gpt-oss is, use frozen="mxfp8".'
-            )
-        if self._rounded_again:
-            notes.append(self._rounded_again)
-        own: dict[str, Any] = {"cast": dict(self.cast), "skipped": dict(self.skipped), "decoded": dict(self.decoded)}
-        own |= dict.fromkeys(["mxfp8_bytes", "bf16_bytes", "exchange_bytes"], 0)
-        paths = {name: self._path_of(name) for name in self.fp8}
-        own |= {"fp8": self.fp8, "frozen": self.frozen, "paths": paths, "formats": dict(self._four_bit_formats)}
-        return Report(**own | fields, notes=tuple(notes))
-
     def _reason_to_decode(self, weight: Weight, is_tensor_parallel: bool) -> str | None:
         modules, (*stacked, rows, cols) = [use.module for use in weight.uses], weight.param.shape
-        if weight.name in self._four_bit_formats:
+        if weight.name in self._in_four_bits:
             return "it has four bits"
         if min(rows, cols) < (shortest := SHORTEST_SIDE // (_SHORTER_IN_A_STACK if stacked else 1)):
             return f"too small to gain: a side is under {shortest}"
@@ -223,7 +173,7 @@ class Plan:
             if all((name,) in self.products for name in first):
                 self.products = [each for each in self.products if each[0] not in first] + [tuple(first)]
 
-    def _path_of(self, name: str) -> str:
+    def path_of(self, name: str) -> str:
         if name in self._stacks:
             return "grouped FP8 GEMMs" if (binding := self._stacks[name]) is None else binding.path()
         gated, tokens, path = self._gated.get(name), self._tokens[name], "FP8 GEMMs"
@@ -237,14 +187,6 @@ class Plan:
         elif self._is_auto:
             path += f", from {tokens:,} tokens"
         return f"{path}; not fused: {gated}" if gated else path
-
-
-def _is_inputs_first(uses: Sequence[Use]) -> bool:
-    """Those of transformers' modules that multiply by the transpose of a linear layer's weight."""
-    kinds = "Conv1D", "Llama4TextExperts"
-    return any(
-        getattr(use.module, "is_transposed", False) is True or type(use.module).__name__.endswith(kinds) for use in uses
-    )
 
 
 def _has_the_shapes_of_a_gated_mlp(layers: Sequence[nn.Module]) -> bool:

@@ -18,8 +18,8 @@ from mxshard.exporting.live_model import LiveModel, forward_plane, four_bit_reci
 from mxshard.policy.selection import weights_of
 from mxshard.tensors.planes import Plane
 from mxshard.weights.amax import amax_of_each
-from mxshard.weights.earlier_casts import quantized_before
 from mxshard.weights.masters import Master, MasterView
+from mxshard.weights.starts.earlier_casts import quantized_before
 
 
 class Casting:

@@ -18,9 +18,9 @@ from torch.nn.functional import pad
 from mxshard.exporting.merging import Band, Update, bands_of, joined
 from mxshard.formats.format import E2M1, E2M1_VALUES, E4M3, GLOBAL_RANGE, Format
 from mxshard.formats.recipe import Recipe
-from mxshard.sources.spreading import hashed_uniform
 from mxshard.tensors import reference
 from mxshard.tensors.planes import Plane
+from mxshard.weights.starts.spreading import hashed_uniform
 
 _LARGEST = E2M1_VALUES[-1]
 _EXPONENT = 0x7F800000  # of a float32

@@ -21,8 +21,8 @@ from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.selection import Select, choose, weights_of
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
-from mxshard.weights.earlier_casts import check_that_no_update_rounds_back
 from mxshard.weights.masters import FlatCut, Master, MasterView, local_part
+from mxshard.weights.starts.earlier_casts import check_that_no_update_rounds_back
 
 _SAMPLES = 4096
 _MANTISSAS_OF_A_CAST = 16  # in one matrix: E4M3's eight, times E2M1's two under NVFP4

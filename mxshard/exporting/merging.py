@@ -21,11 +21,11 @@ from mxshard.exporting.models.peft_models import Adapter
 from mxshard.formats.blocks import BAND
 from mxshard.formats.ranges import round_up
 from mxshard.formats.recipe import Recipe
-from mxshard.sources.spreading import hashed_uniform
 from mxshard.tensors.planes import Plane, quantize
 from mxshard.weights.byte_backed import ByteBacked
 from mxshard.weights.masters import Master, local_part, max_over_ranks, own_indices
-from mxshard.weights.starting_points import step_of
+from mxshard.weights.starts.samples import step_of
+from mxshard.weights.starts.spreading import hashed_uniform
 
 _MERGED_AT_ONCE = 1 << 22
 _BF16_STEP = 1 << 16  # from one value to the next, in the bits of a float32

@@ -9,49 +9,20 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from mxshard.exporting.exporter import Exporter
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.guard import Guard, versions_of
 from mxshard.runtime.step_hooks import before_any_step, parameter_ids
 from mxshard.runtime.store import PASSED, StoreBarrier
 from mxshard.runtime.waiting import GAVE_UP, PeerWatch
 from mxshard.weights.byte_backed import ByteBacked
 from mxshard.weights.masters import local_part
-from mxshard.weights.starting_points import sample_of
 
 _FIX = "Read it to the same point on every rank."
-
-
-class _WriteWatch:
-    """Tells whether this rank's masters have changed.
-
-    torch counts most writes, and a swap changes an address. A write through `.data` shows only in the values. To
-    compare a sample of those waits for the device, so that is done once, before the last bucket.
-    """
-
-    def __init__(self, exporter: Exporter) -> None:
-        view, self._device = exporter.view, exporter.view.device
-        self._masters = [view.master_of(param).values for param in view.model.parameters() if not param.is_meta]
-        self._marks, self._sample = self._read_marks(), self._read_sample()
-
-    def has_seen_a_write(self, is_last: bool) -> bool:
-        return self._read_marks() != self._marks or (is_last and not torch.equal(self._read_sample(), self._sample))
-
-    def _stored(self) -> list[Tensor]:
-        return [part.codes if isinstance(part, ByteBacked) else part for part in map(local_part, self._masters)]
-
-    def _read_marks(self) -> list[int]:
-        stored = self._stored()
-        versions = [each._version for each in (*self._masters, *stored) if not each.is_inference()]
-        return versions + [each.data_ptr() for each in stored]
-
-    def _read_sample(self) -> Tensor:
-        samples = [sample_of(each.detach().contiguous()).to(self._device) for each in self._stored()]
-        return torch.cat(samples).float().view(torch.int32)
 
 
 class WeightStream(Iterator[tuple[str, Tensor]]):
@@ -69,7 +40,10 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
         self._started: deque[Callable[[], Iterator[tuple[str, Tensor]]]] = deque()
         self._entries: Iterator[tuple[str, Tensor]] = iter(())
         self._has_stepped, self._remove_hook = False, before_any_step(self._before_step)
-        self._watch = _WriteWatch(exporter)
+        view = exporter.view
+        self._masters = [view.master_of(param).values for param in view.model.parameters() if not param.is_meta]
+        self._guard = Guard(self._stored(), values=True)
+        self._versions = versions_of(self._masters)
         self._has_ended = False
         self._barrier: StoreBarrier | None = None
         comms, device = exporter.view.comms, exporter.view.device
@@ -103,6 +77,15 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
             with contextlib.suppress(dist.DistNetworkError):  # without a store, nobody waits in it
                 self._leave()
 
+    def _stored(self) -> list[Tensor]:
+        return [part.codes if isinstance(part, ByteBacked) else part for part in map(local_part, self._masters)]
+
+    def _was_written_to(self, is_last: bool) -> bool:
+        """A DTensor counts its own writes. Comparing values waits for the device, so that is done only once."""
+        if versions_of(self._masters) != self._versions or self._guard.were_touched(stored := self._stored()):
+            return True
+        return is_last and bool(self._guard.values_differ(stored).any())
+
     def _before_step(self, optimizer: Optimizer) -> None:
         self._has_stepped |= not self._exporter.model.stepped.isdisjoint(parameter_ids(optimizer))
 
@@ -126,7 +109,7 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
             raise RuntimeError(
                 "the optimizer has stepped since export_weights was called; read it before the next step"
             )
-        if self._watch.has_seen_a_write(is_last=len(self._buckets) + len(self._started) == 1):
+        if self._was_written_to(is_last=len(self._buckets) + len(self._started) == 1):
             raise RuntimeError("weights were loaded or swapped since export_weights was called; read it before that")
         if self._barrier is not None:
             self._wait_for_all_ranks(self._barrier)

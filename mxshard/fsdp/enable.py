@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
-from mxshard.compute.choice import Plan, fp8_gemms_of
+from mxshard.compute.choice import fp8_gemms_of
+from mxshard.core.handle import Handle, check_is_off
+from mxshard.core.plan import Plan
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.fsdp.frozen import guard_loading
 from mxshard.fsdp.gather import GroupGather
@@ -19,75 +21,64 @@ from mxshard.fsdp.private.groups import Group, groups_of
 from mxshard.fsdp.private.params import Param
 from mxshard.fsdp.two_planes import COMPILED_CHECKPOINT, TwoPlaneGather
 from mxshard.policy.options import Policy, check_compute
-from mxshard.policy.report import Report
 from mxshard.policy.selection import Select, check_model, choose, weights_of
 from mxshard.runtime.agreement import Facts, agree
 from mxshard.runtime.checks import check_dtype, check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.nodes import hops_of
-from mxshard.weights.health import Health, HealthCheck
+from mxshard.weights.masters import MasterView
 
 _Cast = dict[Group, dict[str, Param]]  # in FSDP2's order
 
 
-class FSDPHandle:
-    """What `enable_fsdp` did to a model. `print(handle)` shows the report. `remove()` clears `is_attached`."""
+class FSDPHandle(Handle):
+    """What `enable_fsdp` did to a model."""
 
-    def __init__(self, model: nn.Module, planned: Plan, cast: _Cast, groups: list[Group], comms: list[Comm]) -> None:
-        policy = planned.policy
+    def __init__(self, model: nn.Module, plan: Plan, cast: _Cast, groups: list[Group], comms: list[Comm]) -> None:
+        super().__init__(model, plan)
+        policy, self._passes = plan.policy, Passes()
         self._reductions = agree(comms, lambda: _reductions(cast, policy)) if policy.gradients == "mxfp8" else []
-        self.policy, self._planned, self._passes, self.is_attached = policy, planned, Passes(), True
-        self._model, self._health = model, HealthCheck()
         kind = GroupGather if policy.recipe and len(policy.recipe.planes) == 1 else TwoPlaneGather
-        self._gathers = [kind(group, params, self._passes, planned) for group, params in cast.items()]
-        for gather in self._gathers:
+        self.gathers = [kind(group, params, self._passes, plan) for group, params in cast.items()]
+        for gather in self.gathers:
             gather.attach()
+            self._undo.callback(gather.detach)
         for reduction in self._reductions:
             reduction.attach()
-        self._undo_copy_ins = [group.take_over_copy_in() for group in groups if not group.is_taken_over]
-        planned.attach()
-        self._passes.attach(model, (cast for gather in self._gathers for cast in gather.casts.values()))
-        held = {name: param for gather in self._gathers for name, param in gather.frozen_params.items()}
-        self._guard = guard_loading(model, held, comms) if held else None
-
-    def report(self) -> Report:
-        """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
-        totals = Counter(gradient_bytes({each.group: each.params.values() for each in self._gathers}, self._reductions))
-        for gather in self._gathers:
-            totals.update(gather.step_bytes())
-        cast = {name: param.shape for gather in self._gathers for name, param in gather.params.items()}
-        notes = dict.fromkeys(filter(None, (gather.note() for gather in self._gathers)))
-        return self._planned.report(cast=cast, notes=list(notes), **totals)
-
-    def health(self) -> Health:
-        """Whether quantization is hurting: print it for the worst few weights. Call it on every rank, between steps."""
-        if not self.is_attached:
-            raise ValueError("this handle was removed, so nothing is cast; call enable_fsdp again")
-        return self._health(master_view(self._model), self.policy.recipe)
-
-    def remove(self) -> None:
-        """Restores FSDP2's own collectives. Call it on every rank, between steps.
-
-        Weights that were held as bytes become plain shards of their decoded values.
-        """
-        if self.is_attached:
-            _check_between_steps([param for gather in self._gathers for param in gather.group.params])
-            for gather in self._gathers:
-                gather.detach()
-            for undo in self._undo_copy_ins:
-                undo()
-            self._passes.detach()
-            self._planned.detach()
-            if self._guard is not None:
-                self._guard.remove()
-            self.is_attached = False
+        for group in groups:
+            if not group.is_taken_over:
+                self._undo.callback(group.take_over_copy_in())
+        units = {cast: gather for gather in self.gathers for cast in gather.casts.values()}
+        self._passes.attach(model, units, self._check_values)
+        self._undo.callback(self._passes.detach)
+        if held := {name: param for gather in self.gathers for name, param in gather.frozen_params.items()}:
+            self._undo.enter_context(guard_loading(model, held, comms))
+        self._attach()
 
     def exchange_at_every_gather(self) -> None:
         """For a model that changes its masters inside a forward or backward pass. Call it on every rank."""
         self._passes.exchange_at_every_gather()
 
-    def __str__(self) -> str:
-        return str(self.report())
+    def master_view(self) -> MasterView:
+        return master_view(self.model)
+
+    def _check_values(self) -> None:
+        if self.policy.recipe and self.policy.recipe.format.has_four_bits:
+            view = self.master_view()
+            masters = {name: view.master_of(param) for name, param, _ in weights_of(self.model)}
+            values = {name: master.values for name, master in masters.items() if not master.is_held_as_bytes}
+            view.together(lambda: self.plan.check_values(values))
+
+    def _traffic(self) -> dict[str, Any]:
+        totals = Counter(gradient_bytes({each.group: each.params.values() for each in self.gathers}, self._reductions))
+        for gather in self.gathers:
+            totals.update(gather.step_bytes())
+        cast = {name: param.shape for gather in self.gathers for name, param in gather.params.items()}
+        notes = dict.fromkeys(filter(None, (gather.note() for gather in self.gathers)))
+        return {"cast": cast, "notes": list(notes), **totals}
+
+    def _hand_back(self) -> None:
+        _check_between_steps([param for gather in self.gathers for param in gather.group.params])
 
 
 def enable_fsdp(
@@ -127,10 +118,7 @@ def enable_fsdp(
     comms = [Comm(process_group) for process_group in process_groups.values()]
     options = recipe, select, exclude, compute, gradients, frozen, ranks_per_node
     chosen = agree(comms, lambda: _choose(model, groups, Policy(*options)), _facts)
-    handle = FSDPHandle(model, *chosen, groups, comms)
-    for note in handle.report().notes:
-        warnings.warn(note, stacklevel=2)
-    return handle
+    return FSDPHandle(model, *chosen, groups, comms)
 
 
 def _reductions(cast: _Cast, policy: Policy) -> list[GroupReduction]:
@@ -153,8 +141,8 @@ def _check_between_steps(params: list[Param]) -> None:
 
 
 def _facts(chosen: tuple[Plan, _Cast]) -> Facts:
-    planned, _ = chosen
-    return planned.policy.facts() | dict.fromkeys(planned.cast, "it cast") | dict.fromkeys(planned.frozen, "it frozen")
+    plan, _ = chosen
+    return plan.policy.facts() | dict.fromkeys(plan.cast, "it cast") | dict.fromkeys(plan.frozen, "it frozen")
 
 
 def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Plan, _Cast]:
@@ -164,8 +152,7 @@ def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Plan
     check_compute(policy.compute, recipe, {group.device for group in groups})
     if len(recipe.planes) > 1 and "square" in recipe.planes:
         raise ValueError(f"recipe.planes is {recipe.planes}; FSDP2 takes one plane, or rowwise with colwise")
-    if any(group.is_taken_over for group in groups):
-        raise ValueError("enable_fsdp is already on for this model; call remove() on its handle first")
+    check_is_off(model)
     weights = weights_of(model)
     skipped = choose(model, weights, policy.select, policy.exclude)
     names = {(use.module, use.path[-1]): weight.name for weight in weights for use in weight.uses}
@@ -184,23 +171,24 @@ def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Plan
         skipped[name] = "not gathered by FSDP2"
     cast = {name: param for params in chosen.values() for name, param in params.items()}
     parallel = {name: param.shape for name, param in cast.items() if param.is_tensor_parallel}
-    planned = Plan(policy, weights, skipped, fp8_gemms_of(groups[0].device), parallel)
-    frozen = set(planned.frozen)
+    plan = Plan(policy, weights, skipped, fp8_gemms_of(groups[0].device), parallel)
+    frozen = set(plan.frozen)
     for group, params in chosen.items():
         for name, param in params.items():
-            for format in (policy.frozen_recipe if name in frozen else recipe).formats:
+            for format in plan.recipe_of(name).formats:
                 if obstacle := param.obstacle(format, Comm(group.process_group).size):
                     raise ValueError(f"{name} cannot be cast exactly: {obstacle}, or leave it out with exclude")
     casters = {name: (group, name in frozen) for group, params in chosen.items() for name in params}
-    planned.check_scale_groups(casters.get, "give them one fully_shard call, and freeze both or neither")
-    for name in planned.frozen:
+    plan.check_scale_groups(casters.get, "give them one fully_shard call, and freeze both or neither")
+    for name in plan.frozen:
         if cast[name].master().is_meta:
             raise ValueError(
                 f'{name} is on the meta device, and frozen="{policy.frozen}" casts it now; call enable_fsdp after the '
                 "weights are loaded"
             )
         check_tensor(name, cast[name].master())
-    return planned, chosen
+    plan.check_values({name: param for name, param, _ in weights})
+    return plan, chosen
 
 
 def _check_group(group: Group, params: dict[str, Param], recipe: Recipe, gradients: str) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from mxshard.compute.choice import Plan
+from mxshard.core.plan import Plan
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.consumers import Consumer
@@ -20,27 +20,28 @@ from mxshard.fsdp.seams import GroupCast
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.packet import ChunkPlace, EvenPacking, pack_evenly
+from mxshard.sharded.pipeline import CastPiece
 from mxshard.tensors.gemm import has_mxfp8_gemm
+from mxshard.weights.masters import whole_indices
+from mxshard.weights.unit import Unit
 
-# A group may hold parameters of a module below it, and nothing leads from that module to the group.
-attached_gathers: weakref.WeakSet[GroupGather] = weakref.WeakSet()
 
-
-class GroupGather:
+class GroupGather(Unit):
     """Sends one plane for both passes. Its packet is that of the masters, followed by that of the `frozen` weights."""
 
-    def __init__(self, group: Group, params: dict[str, Param], passes: Passes, planned: Plan) -> None:
-        policy, self._products = planned.policy, [each for each in planned.products if each[0] in params]
-        assert policy.recipe is not None
-        self._fp8, frozen, recipe = params.keys() & planned.fp8, params.keys() & planned.frozen, policy.recipe
-        self._as_bytes, self._scale_groups = planned.as_bytes, planned.scale_groups
-        self.group, self.params, self.policy, self.recipe = group, params, policy, recipe
-        self._comm, self._passes = Comm(group.process_group), passes
+    def __init__(self, group: Group, params: dict[str, Param], passes: Passes, plan: Plan) -> None:
+        assert plan.policy.recipe is not None
+        self.group, self.params = group, params
+        self.recipe = recipe = plan.policy.recipe
+        self._plan, self._passes = plan, passes
+        self._comm = Comm(group.process_group)
+        frozen = params.keys() & plan.frozen
         self._recipes = {plane: dataclasses.replace(recipe, planes=(plane,)) for plane in recipe.planes}
         self._places: dict[str, ChunkPlace] = {}
         self.packet_size = 0
         self.casts: dict[str, GroupCast] = {}
-        if with_masters := {name: param for name, param in params.items() if name not in frozen}:
+        self._with_masters = with_masters = {name: param for name, param in params.items() if name not in frozen}
+        if with_masters:
             packing = self._add_to_packet(with_masters, recipe)
             for plane, of_plane in self._recipes.items():
                 self.casts[plane] = GroupCast(group, with_masters, packing, of_plane, self._comm)
@@ -52,7 +53,7 @@ class GroupGather:
 
     def _add_to_packet(self, params: dict[str, Param], recipe: Recipe) -> EvenPacking:
         chunks = [Chunks.of(param.shape, param.shard_dim, self._comm.size) for param in params.values()]
-        packing = pack_evenly(chunks, recipe.formats, [self._scale_groups.get(name) for name in params])
+        packing = pack_evenly(chunks, recipe.formats, [self._plan.scale_groups.get(name) for name in params])
         for name, place in zip(params, packing.places, strict=True):
             self._places[name] = place.moved_by(self.packet_size)
         self.packet_size += packing.size
@@ -61,17 +62,29 @@ class GroupGather:
     def attach(self) -> None:
         """Collective if there are frozen weights."""
         self.group.take_over(self, self.params.values())
-        attached_gathers.add(self)
         if self.frozen_params:
-            packing = self._add_to_packet(self.frozen_params, recipe := self.policy.frozen_recipe)
+            packing = self._add_to_packet(self.frozen_params, recipe := self._plan.policy.frozen_recipe)
             self._frozen = FrozenShards(self.group, self.frozen_params, packing, recipe, self._comm)
 
     def detach(self) -> None:
         self.group.hand_back()
-        attached_gathers.discard(self)
         if self._frozen is not None:
             self._frozen.restore_masters()
             self._frozen = None
+
+    def masters(self) -> dict[str, Tensor]:
+        return {name: param.master() for name, param in self._with_masters.items() if param.sharded.requires_grad}
+
+    def pieces(self) -> dict[str, list[CastPiece]]:
+        first, *others = (cast.cast_pieces() for cast in self.casts.values())
+        for other in others:
+            for name, pieces in first.items():
+                pairs = zip(pieces, other[name], strict=True)
+                first[name] = [one._replace(planes=[*one.planes, *two.planes]) for one, two in pairs]
+        return first
+
+    def indexer(self, name: str, piece: CastPiece) -> Callable[[Tensor], Tensor]:
+        return whole_indices(self.params[name].sharded)  # type: ignore[arg-type]
 
     def plane_needed(self) -> str:
         return self.recipe.planes[0]
@@ -98,7 +111,7 @@ class GroupGather:
         pass
 
     def before_reduction(self) -> None:
-        self._passes.end_backward(self.casts.values())
+        self._passes.end_backward(self, self.casts.values())
 
     def gather_now(self, plane: str) -> Tensor:
         """Every rank's packet, gathered on the current stream."""
@@ -117,21 +130,22 @@ class GroupGather:
 
     def _make_consumers(self) -> list[tuple[Consumer, Recipe | None]]:
         """At the first gather, since the model may be converted to another dtype until then."""
+        choice = self._plan.choice
         members: dict[tuple[torch.dtype, bool, Recipe | None], list[str]] = {}
-        frozen_recipe = None if self.policy.frozen_recipe == self.recipe else self.policy.frozen_recipe
+        frozen_recipe = None if self._plan.policy.frozen_recipe == self.recipe else self._plan.policy.frozen_recipe
         for name, param in self.params.items():
-            if name in self._as_bytes:
+            if name in choice.as_bytes:
                 kind = torch.uint8, len(param.shape) == 2
             else:  # FP16 would round the values that are left ready
                 kind = (
                     param.compute_dtype,
-                    name in self._fp8 and self._can_be_ready(name) and param.compute_dtype != torch.float16,
+                    name in choice.fp8 and self._can_be_ready(name) and param.compute_dtype != torch.float16,
                 )
             members.setdefault((*kind, frozen_recipe if name in self.frozen_params else None), []).append(name)
         consumers = []
         for (dtype, is_multiplied, recipe), names in members.items():
             inside = [
-                each for each in self._products if all(name in names and self._can_be_ready(name) for name in each)
+                each for each in choice.products if all(name in names and self._can_be_ready(name) for name in each)
             ]
             products = [tuple(map(names.index, each)) for each in inside] if is_multiplied else None
             places = {self.params[name]: self._places[name] for name in names}

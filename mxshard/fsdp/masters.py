@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mxshard.fsdp.gather import attached_gathers
+from mxshard.core.handle import handles_of
 from mxshard.fsdp.private.groups import groups_of
 from mxshard.policy.selection import weights_of
 from mxshard.runtime.comm import Comm
@@ -18,10 +18,11 @@ from mxshard.weights.masters import Master, MasterView
 def master_view(model: nn.Module) -> MasterView:
     """It communicates nothing."""
     in_modules = {(use.module, use.path[-1]): weight.param for weight in weights_of(model) for use in weight.uses}
-    policies = {param.place: gather.policy for gather in attached_gathers for param in gather.params.values()}
+    gathers = {gather: handle.policy for handle in handles_of(model) for gather in getattr(handle, "gathers", ())}
+    policies = {param.place: policy for gather, policy in gathers.items() for param in gather.params.values()}
     masters = {}
     # The model may be a part of what is trained, and a group may list adapters that were merged away.
-    for group in (*groups_of(model), *(gather.group for gather in attached_gathers)):
+    for group in (*groups_of(model), *(gather.group for gather in gathers)):
         for param in (param for param in group.params if param.place in in_modules):
             # An unsharded module holds a gathered copy. A sharded one holds the master, and FSDP2 learns only at the
             # first forward pass that a loader has replaced it.

@@ -6,10 +6,9 @@ A change that no rule foresees is caught by the cast itself, which says so in th
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,8 @@ from mxshard.fsdp.statuses import LateStatuses
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.step_hooks import before_any_step, parameter_ids
 from mxshard.sharded.exchange import BAD_FROZEN_WEIGHT, BAD_MASTER, STALE_SEAMS
-from mxshard.weights.starting_points import StartWatch
+from mxshard.weights.starts.preparing import Starts
+from mxshard.weights.unit import Unit
 
 # Reading a status makes the host wait for the gather. On a GPU, only the first passes do so. They also
 # notice changes that move no scale yet, so a model that makes them in every pass is found out in time.
@@ -39,11 +39,13 @@ class Passes:
         self._begun: Counter[tuple[nn.Module, ...]] = Counter()  # blocks that are their own roots each have passes
         self._is_early, self._backward_seen = True, False
         self._late = LateStatuses()
-        self._starts: dict[tuple[GroupCast, ...], StartWatch] = {}  # for each scope, and each device of its masters
+        self._starts: dict[tuple[Unit, ...], Starts] = {}  # for each scope, and each device of its masters
         self._fault: Exception | None = None  # what was wrong with this rank's masters
 
-    def attach(self, model: nn.Module, casts: Iterable[GroupCast]) -> None:
-        self._casts = list(casts)
+    def attach(self, model: nn.Module, units: Mapping[GroupCast, Unit], check_values: Callable[[], None]) -> None:
+        """`check_values` is collective. It runs before the first pass that may train, by when weights are loaded."""
+        self._model, self._units, self._casts = model, units, list(units)
+        self._check_values: Callable[[], None] | None = check_values
         self._stop_watching = watch_passes(model, self._begin_forward, self._sample_masters)
         self._remove_hook = before_any_step(self._before_step)
 
@@ -94,12 +96,12 @@ class Passes:
         warnings.warn(f"{_CHANGED}. From now on they are exchanged at every gather, which is slower.", stacklevel=1)
         return False
 
-    def end_backward(self, casts: Iterable[GroupCast]) -> None:
+    def end_backward(self, unit: Unit, casts: Iterable[GroupCast]) -> None:
         """An optimizer may step on a group as soon as its gradients are reduced."""
         for cast in casts:
             cast.has_current_seams = False
-            for watch in self._starts.values():
-                watch.finish(cast.params, cast.master, cast.cast_pieces)
+        for starts in self._starts.values():
+            starts.prepare(unit)
         if not self._backward_seen:
             self._backward_seen = True
             self._late.fetch()
@@ -117,6 +119,9 @@ class Passes:
     def _begin_forward(self, outermost: tuple[nn.Module, ...]) -> None:
         self._check_late_statuses()
         self._late.fetch()
+        if self._check_values is not None and torch.is_grad_enabled():
+            self._check_values()
+            self._check_values = None
         self._begun[outermost] += 1
         self._is_early, self._backward_seen = self._begun[outermost] <= _PASSES_THAT_WAIT, False
         if outermost not in self._scopes:
@@ -130,15 +135,13 @@ class Passes:
         """The samples reach the host during the forward pass, and are read when a group's backward pass ends."""
         may_train = torch.is_grad_enabled() or outermost[0].training  # a reentrant checkpoint runs it without gradients
         for offloaded in (False, True) if may_train else ():
-            if casts := tuple(cast for cast in self._scope if cast.is_offloaded == offloaded):
-                if casts not in self._starts:
-                    self._starts[casts] = StartWatch(casts[0].recipe)
-                params = (pair for cast in casts for pair in cast.params.items())
-                self._starts[casts].start({name: each.master() for name, each in params if each.sharded.requires_grad})
+            units = tuple(dict.fromkeys(self._units[cast] for cast in self._scope if cast.is_offloaded == offloaded))
+            if units:
+                if units not in self._starts:
+                    self._starts[units] = Starts(units, self._model)
+                self._starts[units].sample()
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        for casts, watch in self._starts.items():
-            watch.forget(functools.partial(_has_gradient, casts))
         current = [cast for cast in self._casts if cast.has_current_seams]
         stepped = set(parameter_ids(optimizer)) if current else set()
         for cast in current:
@@ -152,7 +155,7 @@ class Passes:
             if self._has_stale_seams(statuses):
                 raise RuntimeError(
                     f"{_CHANGED}, so some weights were wrong in that pass. Change them between steps, or call "
-                    "exchange_at_every_gather() on the handle of enable_fsdp, on every rank."
+                    "exchange_at_every_gather() on mxshard's handle, on every rank."
                 )
 
     def _has_stale_seams(self, statuses: Sequence[int]) -> bool:
@@ -164,7 +167,3 @@ class Passes:
                     f"ranks {failed} of the shard group {what}: {fault or 'see the error there'}"
                 ) from fault
         return any(status & STALE_SEAMS for status in statuses)
-
-
-def _has_gradient(casts: Iterable[GroupCast], name: str) -> bool:
-    return any(name in cast.params and cast.params[name].sharded.grad is not None for cast in casts)

@@ -11,8 +11,8 @@ from torch import Tensor
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param
-from mxshard.runtime.checksums import checksums
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.guard import Guard
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.exchange import STALE_SEAMS
 from mxshard.sharded.packet import EvenPacking
@@ -41,7 +41,7 @@ class GroupCast:
         # An exchange for the whole model would copy offloaded masters to the device once more. On one rank NVFP4's
         # exchange is free, and no status is read.
         self.exchanges_at_every_gather = offloaded or comm.size == 1
-        self._checksums: Tensor | None = None  # of the masters at the exchange
+        self._guard: Guard | None = None  # of the masters at the exchange
         self._exchanged: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None
 
     def cast(self, packet: Tensor, *, may_be_stale: bool) -> None:
@@ -51,8 +51,8 @@ class GroupCast:
             if torch.cuda.current_stream(packet.device) != stream:
                 event.wait(torch.cuda.current_stream(packet.device))
         self._pipeline.cast_with_seams(self._masters(), packet, self.agreed, may_be_stale=may_be_stale)
-        if self._checksums is not None:
-            changed = (checksums(self._masters()) != self._checksums).any()
+        if self._guard is not None:
+            changed = self._guard.values_differ(self._masters()).any()
             packet[:1].bitwise_or_(changed.to(torch.uint8) * STALE_SEAMS)
 
     def cast_pieces(self) -> dict[str, list[CastPiece]]:
@@ -65,9 +65,6 @@ class GroupCast:
         places = zip(self.params, self._packing.places, strict=True)
         return {name: list(itertools.islice(pieces, place.chunks.parts)) for name, place in places}
 
-    def master(self, name: str) -> Tensor:
-        return self.params[name].master()
-
     def _masters(self) -> list[Tensor]:
         return [param.master() for param in self._held]
 
@@ -79,7 +76,8 @@ def exchange_seams(casts: Sequence[GroupCast], *, notice_any_change: bool = Fals
         scratch = torch.empty(max(cast.scales_end for cast in casts), dtype=torch.uint8, device=device)
         for cast in casts:
             are_sound = cast._pipeline.measure_seams(cast._masters(), scratch)
-            cast._checksums = checksums(cast._masters()) if notice_any_change and are_sound and cast._held else None
+            is_guarded = notice_any_change and are_sound and cast._held
+            cast._guard = Guard(cast._masters(), values=True) if is_guarded else None
         scales = torch.cat([cast._pipeline.exchange.buffer for cast in casts])
         casts[0].comm.max(scales)
         torch._foreach_copy_([cast.agreed for cast in casts], scales.split([len(cast.agreed) for cast in casts]))

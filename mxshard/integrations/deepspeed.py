@@ -6,8 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import deepspeed
@@ -15,19 +14,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mxshard.compute.choice import Plan, fp8_gemms_of
+from mxshard.core.handle import check_is_off
+from mxshard.core.plan import Plan
+from mxshard.core.publisher import Publisher
+from mxshard.core.state_dicts import WholeWeightsHandle, Withheld, refuse_pickle
 from mxshard.formats.ranges import clip_range
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.policy.options import Policy
-from mxshard.policy.report import Report
 from mxshard.policy.selection import Select, choose, weights_of
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.guard import Guard
 from mxshard.sharded.shards import Shard
-from mxshard.weights.health import Health, HealthCheck
-from mxshard.weights.masters import FlatCut, Master, MasterView, owners
-from mxshard.weights.publisher import Publisher
+from mxshard.weights.masters import FlatCut, Master, MasterView
+from mxshard.weights.starts.preparing import Starts
 
 _GATHER = "all_gather_dp_groups"
 # What each optimizer calls its parameters, their flat BF16 buffers, and this rank's FP32 partitions. Stage 1 uses the
@@ -43,6 +44,7 @@ _FIXED_OPTIONS = {
     "frozen": "DeepSpeed has no masters of frozen weights, and never gathers them",
     "ranks_per_node": "it routes MXFP8 gradients, and DeepSpeed reduces the gradients itself",
 }
+_SAVE = "save inside `with handle.uncast_weights():` on every rank, or under Trainer use MXShardCallback"
 _UNEVEN = (
     "Weights that are not cast fill much of some ranks' partitions, so the all-gather carries padding. Give the "
     "embeddings and the output head a parameter group of their own."
@@ -58,45 +60,21 @@ class _Placed(NamedTuple):
     cut: FlatCut
 
 
-class _PartitionPublisher(Publisher):
-    """Fills the parameters that one process group shares."""
+class DeepSpeedHandle(WholeWeightsHandle):
+    """What `enable` did to an engine."""
 
-    def __init__(self, placed: Sequence[_Placed], skipped: Collection[str], policy: Policy) -> None:
-        comm, cast = placed[0].cut.comm, [each for each in placed if each.name not in skipped]
-        shards = {name: Shard(master, param.shape, cut.of_rank(comm.rank).start) for name, param, master, cut in cast}
-        super().__init__({each.name: each.param for each in cast}, shards, policy.recipe, comm)
-        self._uncast_by_owner: dict[int, list[Tensor]] = {}
-        for rank in range(comm.size if comm.size > 1 else 0):
-            for name, param, _, cut in placed:
-                if name in skipped and (piece := param.data.view(-1)[cut.of_rank(rank)]).numel():
-                    self._uncast_by_owner.setdefault(rank, []).append(piece)
-
-    def publish(self) -> None:
-        """This rank's partition of the BF16 buffers must be current."""
-        self.fill(self.gather(cast=True))
-        # An embedding lies on a few ranks, so an all-gather of these would be mostly padding.
-        for owner, pieces in self._uncast_by_owner.items():
-            joined = torch.cat(pieces)
-            dist.broadcast(joined.view(torch.uint8), group=self.comm.group, group_src=owner)
-            torch._foreach_copy_(pieces, list(joined.split([piece.numel() for piece in pieces])))
-
-
-class DeepSpeedHandle:
-    """What `enable` did to an engine. `print(handle)` shows the report."""
-
-    def __init__(self, engine: Any, policy: Policy, placed: list[_Placed], planned: Plan) -> None:
-        self.model, self.policy, self.is_attached = engine.module, policy, True
-        self._optimizer, self._placed, self._planned, self._is_casting = engine.optimizer, placed, planned, True
-        self._addresses, self._health = self._partition_addresses(), HealthCheck()
-        self._publishers = [
-            _PartitionPublisher([each for each in placed if each.cut.comm.group is group], planned.skipped, policy)
-            for group in dict.fromkeys(each.cut.comm.group for each in placed)
-        ]
-        owners.add(self)
-        self._undo = contextlib.ExitStack()
-        self._undo.enter_context(_replaced(engine, "_mxshard_handle", self))
-        # With a bound method as its hook, a deep copy of the model would copy this handle and the optimizer.
-        self._undo.enter_context(self.model.register_state_dict_pre_hook(lambda of, *_: self._warn_if_decoded(of)))
+    def __init__(self, engine: Any, plan: Plan, placed: list[_Placed]) -> None:
+        super().__init__(engine.module, plan)
+        self._optimizer, self._is_casting = engine.optimizer, True
+        self._placed = {id(each.param): each for each in placed}
+        self._guard = Guard(self._partitions())
+        self._publishers: list[Publisher] = []
+        self._uncast: list[
+            tuple[Comm, int, list[Tensor]]
+        ] = []  # each rank's pieces of the parameters that are not cast
+        for group in dict.fromkeys(each.cut.comm.group for each in placed):
+            self._add_ranks([each for each in placed if each.cut.comm.group is group])
+        self._starts = Starts(self._publishers, self.model)
         for owner, name, wrapper in [
             (engine.optimizer, "step", self._step),
             (engine.optimizer, "update_lp_params", self._with_mxfp8_gather),
@@ -107,24 +85,33 @@ class DeepSpeedHandle:
         for name in ("save_checkpoint", "save_16bit_model", "load_checkpoint"):
             self._undo.enter_context(_replaced(engine, name, self.uncast_weights()(getattr(engine, name))))
         self._optimizer.update_lp_params()
+        self._attach()
 
-    def report(self) -> Report:
-        """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
-        mxfp8, exchanged = map(sum, zip(*(publisher.step_bytes() for publisher in self._publishers), strict=True))
-        bf16 = sum(param.nbytes for each in self._publishers if each.comm.size > 1 for param in each.params.values())
-        notes = (_UNEVEN,) if mxfp8 > 0.75 * bf16 else ()
-        return self._planned.report(mxfp8_bytes=mxfp8, bf16_bytes=bf16, exchange_bytes=exchanged, notes=notes)
-
-    def health(self) -> Health:
-        """Whether quantization is hurting: print it for the worst few weights. Call it on every rank."""
-        return self._health(self.master_view(), self.policy.recipe)
+    def _add_ranks(self, placed: Sequence[_Placed]) -> None:
+        """For the parameters that one process group shares."""
+        comm, cast = placed[0].cut.comm, [each for each in placed if each.name in self.plan.cast]
+        shards = {name: Shard(master, param.shape, cut.of_rank(comm.rank).start) for name, param, master, cut in cast}
+        if shards:
+            self._publishers.append(Publisher({each.name: each.param for each in cast}, shards, self.plan, comm))
+        for rank in range(comm.size if comm.size > 1 else 0):
+            pieces = (param.data.view(-1)[cut.of_rank(rank)] for name, param, _, cut in placed if name not in shards)
+            if held := [piece for piece in pieces if piece.numel()]:
+                self._uncast.append((comm, rank, held))
 
     def master_view(self) -> MasterView:
         masters = {}
-        for name, param, master, cut in self._placed:
-            policy = self.policy if name in self._planned.cast else None
-            masters[id(param)] = Master(master, tuple(param.shape), param.dtype, policy, cut)
-        return MasterView(self.model, [Comm(None)], self._placed[0].param.device, masters)
+        for identity, (name, param, master, cut) in self._placed.items():
+            policy = self.policy if name in self.plan.cast else None
+            masters[identity] = Master(master, tuple(param.shape), param.dtype, policy, cut)
+        return MasterView(self.model, [Comm(None)], self._partitions()[0].device, masters)
+
+    def entry_of(self, param: nn.Parameter) -> Tensor | None:
+        placed = self._placed.get(id(param))
+        if placed is None or placed.name not in self.plan.cast or not self._is_casting:
+            return None
+        if placed.cut.comm.size == 1:
+            return placed.master.view(param.shape).to(param.dtype)
+        return Withheld(param, f"{placed.name} holds decoded values, and its master is cut across the ranks; {_SAVE}")
 
     @contextlib.contextmanager
     def uncast_weights(self) -> Iterator[None]:
@@ -146,30 +133,36 @@ class DeepSpeedHandle:
         del gathered
         self._optimizer.update_lp_params()
 
-    def remove(self) -> None:
-        """Restores DeepSpeed's own all-gather, and the model's BF16 weights. Call it on every rank, between steps."""
-        if self.is_attached:
-            self._undo.close()
-            self._is_casting = self.is_attached = False
-            self._optimizer.update_lp_params()
+    def _traffic(self) -> dict[str, Any]:
+        mxfp8, exchanged = map(sum, zip(*(publisher.step_bytes() for publisher in self._publishers), strict=True))
+        bf16 = sum(param.nbytes for each in self._publishers if each.comm.size > 1 for param in each.params.values())
+        notes = [_UNEVEN] if mxfp8 > 0.75 * bf16 else []
+        return {"mxfp8_bytes": mxfp8, "bf16_bytes": bf16, "exchange_bytes": exchanged, "notes": notes}
 
-    def __str__(self) -> str:
-        return str(self.report())
+    def _hand_back(self) -> None:
+        self._is_casting = False
+        self._optimizer.update_lp_params()
 
-    def _partition_addresses(self) -> list[int]:
-        return [each.data_ptr() for each in getattr(self._optimizer, _FIELDS[type(self._optimizer).__name__][2])]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return refuse_pickle(_SAVE) if self._is_casting else super().__reduce__()
+
+    def _partitions(self) -> list[Tensor]:
+        return getattr(self._optimizer, _FIELDS[type(self._optimizer).__name__][2])
 
     def _publish(self, *args: Any, **kwargs: Any) -> None:
-        """Stands in for DeepSpeed's all-gather."""
-        if self._partition_addresses() != self._addresses:
+        """Stands in for DeepSpeed's all-gather. This rank's partition of the BF16 buffers is current."""
+        if self._guard.have_moved(self._partitions()):
             raise RuntimeError("DeepSpeed's masters have moved in memory; use an optimizer that updates them in place")
         for publisher in self._publishers:
-            publisher.publish()
+            publisher.fill(publisher.gather(cast=True))
+        # An embedding lies on a few ranks, so an all-gather of these would be mostly padding.
+        for comm, owner, pieces in self._uncast:
+            joined = torch.cat(pieces)
+            dist.broadcast(joined.view(torch.uint8), group=comm.group, group_src=owner)
+            torch._foreach_copy_(pieces, list(joined.split([piece.numel() for piece in pieces])))
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as preparing:  # all samples start first, so that the host waits once
-            for publisher in self._publishers:
-                preparing.enter_context(publisher.preparing_masters())
+        self._starts.prepare_now()
         return self._with_mxfp8_gather(step, *args, **kwargs)
 
     def _with_mxfp8_gather(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -185,14 +178,6 @@ class DeepSpeedHandle:
                 "refresh_fp32_params() inside `with handle.uncast_weights():`"
             )
         rebuild_masters()
-
-    def _warn_if_decoded(self, model: nn.Module) -> None:
-        if self._is_casting and model is self.model:  # one rank alone may ask, so the masters cannot be gathered here
-            warnings.warn(
-                "state_dict() holds decoded weights, not the masters; save inside `with handle.uncast_weights():`"
-                " on every rank, or under Trainer use MXShardCallback in place of enable",
-                stacklevel=1,
-            )
 
     def _refuse_offload(self, *args: Any, **kwargs: Any) -> None:
         raise RuntimeError(
@@ -216,7 +201,7 @@ def enable(
         options: `enable_fsdp`'s other options, which are refused unless they have their defaults.
     """
 
-    def check_and_choose() -> tuple[Policy, list[_Placed], Plan]:
+    def check_and_choose() -> tuple[Plan, list[_Placed]]:
         _check_options(recipe, options)
         policy = Policy(recipe, select, exclude)
         _check_engine(engine)
@@ -226,15 +211,13 @@ def enable(
         skipped = choose(engine.module, [weight for weight in weights if weight.name in stepped], select, exclude)
         reason = "not in DeepSpeed's optimizer, so never gathered"
         skipped |= {weight.name: reason for weight in weights if weight.name not in stepped}
-        planned = Plan(policy, weights, skipped, fp8_gemms_of(engine.device))
-        planned.check_scale_groups({each.name: each.cut.comm.group for each in placed}.get, "give them the same ranks")
-        return policy, placed, planned
+        plan = Plan(policy, weights, skipped, None)
+        plan.check_scale_groups({each.name: each.cut.comm.group for each in placed}.get, "give them the same ranks")
+        plan.check_values({name: param for name, param, _ in weights})
+        return plan, placed
 
-    chosen = agree(Comm(None), check_and_choose, lambda chosen: chosen[0].facts() | chosen[2].skipped)
-    handle = DeepSpeedHandle(engine, *chosen)
-    for note in handle.report().notes:
-        warnings.warn(note, stacklevel=2)
-    return handle
+    chosen = agree(Comm(None), check_and_choose, lambda chosen: chosen[0].policy.facts() | chosen[0].skipped)
+    return DeepSpeedHandle(engine, *chosen)
 
 
 @contextlib.contextmanager
@@ -270,8 +253,7 @@ def _check_options(recipe: Recipe, options: dict[str, Any]) -> None:
 def _check_engine(engine: Any) -> None:
     if not isinstance(engine, deepspeed.DeepSpeedEngine):
         raise TypeError(f"engine must be the first result of deepspeed.initialize; got {type(engine).__name__}")
-    if "_mxshard_handle" in vars(engine):
-        raise ValueError("mxshard is already on for this engine; call remove() on its handle first")
+    check_is_off(engine.module)
     for method in ("save_checkpoint", "save_16bit_model", "load_checkpoint", "offload_states"):
         _expect(hasattr(type(engine), method), f"its engine has no {method}")
     stage = int(engine.zero_optimization_stage())

@@ -11,13 +11,11 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from mxshard.core.handle import handles_of
 from mxshard.fsdp.enable import enable_fsdp
 from mxshard.policy.options import Policy
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
-
-# The handle lies on the model, because a model outlives its trainer and that trainer's callbacks.
-_RECORD = "_mxshard_enabled"
 
 
 def sharded_modules(model: nn.Module) -> list[Any]:
@@ -25,14 +23,8 @@ def sharded_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
-def record_handle(model: nn.Module, handle: Any) -> None:
-    setattr(next(iter(sharded_modules(model)), model), _RECORD, handle)
-
-
 def attached_handle(model: nn.Module) -> Any:
-    """The handle that a callback made for this model, unless it has been removed."""
-    handle = getattr(next(iter(sharded_modules(model)), model), _RECORD, None)
-    return handle if handle and handle.is_attached else None
+    return next(iter(handles_of(model)), None)
 
 
 class FSDPCallback:
@@ -58,7 +50,6 @@ class FSDPCallback:
         if handle is None:
             with torch.inference_mode(False):  # evaluation may come first, and training reuses the buffers
                 handle = enable(model, **self._options)
-            record_handle(model, handle)
             if not comm.rank:
                 print(handle, flush=True)
         self._handle = weakref.ref(handle)

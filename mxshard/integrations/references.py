@@ -12,7 +12,7 @@ from mxshard.compute.layers import fused_binding
 from mxshard.compute.stacks import ExpertsBinding
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
 from mxshard.fsdp.private.groups import reshard
-from mxshard.integrations.fsdp_callback import attached_handle, record_handle, sharded_modules
+from mxshard.integrations.fsdp_callback import attached_handle, sharded_modules
 from mxshard.policy.options import Policy
 from mxshard.policy.selection import weights_of
 
@@ -75,7 +75,7 @@ def cast_like(reference: nn.Module, model: Any, handle: FSDPHandle) -> FSDPHandl
     # Adapters change the names that `select` and `exclude` see, so only another architecture is given those.
     if is_alike := all(weight.name in twins for weight in weights_of(reference)):
         options = dataclasses.replace(options, select=lambda name, _: id(twins[name].param) in cast, exclude=())
-    record_handle(reference, reference_handle := enable_fsdp(reference, **vars(options)))
+    reference_handle = enable_fsdp(reference, **vars(options))
     for weight in weights_of(reference) if is_alike else ():
         # An MLP with adapters is not fused, and so rounds otherwise.
         if (binding := fused_binding(weight.uses[0].parent)) and not fused_binding(twins[weight.name].uses[0].parent):

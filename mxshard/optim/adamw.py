@@ -16,7 +16,7 @@ from torch.optim.optimizer import ParamsT
 from mxshard.formats.recipe import INPUTS
 from mxshard.kernels import adamw as adamw_kernel
 from mxshard.kernels.adamw import Coefficients
-from mxshard.optim.after_step import check_caster
+from mxshard.optim.after_step import check_caster, prepare_masters
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.dispatch import uses_triton
@@ -103,6 +103,7 @@ class FusedAdamW(torch.optim.AdamW):
     ) -> None:
         check_caster(caster)
         self.caster = caster
+        self.prepares_masters = True  # at the next step
 
         def set_up() -> None:
             torch.optim.AdamW.__init__(self, params, lr, betas, eps, weight_decay, maximize=maximize)
@@ -116,6 +117,9 @@ class FusedAdamW(torch.optim.AdamW):
         """Updates the parameters and casts the masters. `caster.gather()` then gives the new weights."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        if self.prepares_masters:
+            prepare_masters(self, self.caster)
+            self.prepares_masters = False
         self.caster.cast_with(self._first_pass)
         return loss
 

@@ -7,12 +7,37 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from mxshard.runtime.agreement import agree
+from mxshard.runtime.dispatch import never_traced
 from mxshard.sharded.caster import ShardCaster
+from mxshard.weights.starts.preparing import Starts
+from mxshard.weights.unit import FlatUnit
 
 
 def check_caster(caster: Any) -> None:
     if not isinstance(caster, ShardCaster):
         raise TypeError(f"caster must be an mxshard.ShardCaster; got {type(caster).__name__}")
+
+
+class _Stepped(FlatUnit):
+    """The masters that lie in the memory of an optimizer's parameters."""
+
+    def __init__(self, caster: ShardCaster, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(caster, [f"shards[{index}]" for index in range(len(caster.shards))])
+        params = (param for group in optimizer.param_groups for param in group["params"] if param.grad is not None)
+        self._ranges = [range(param.data_ptr(), param.data_ptr() + param.nbytes) for param in params]
+
+    def masters(self) -> dict[str, torch.Tensor]:
+        masters = super().masters().items()
+        return {name: each for name, each in masters if any(each.data_ptr() in memory for memory in self._ranges)}
+
+
+@never_traced
+def prepare_masters(optimizer: torch.optim.Optimizer, caster: ShardCaster) -> None:
+    """Collective, before the first update: moves the ties of masters from 16 bits, and spreads quantized ones."""
+    if not caster.is_capturing():
+        agree(caster.pipeline.comm, caster.cast, device=caster.device)
+        Starts([_Stepped(caster, optimizer)]).prepare_now()
 
 
 def cast_after_step(optimizer: torch.optim.Optimizer, caster: ShardCaster) -> RemovableHandle:
@@ -24,7 +49,15 @@ def cast_after_step(optimizer: torch.optim.Optimizer, caster: ShardCaster) -> Re
         raise TypeError(f"optimizer must be a torch.optim.Optimizer; got {type(optimizer).__name__}")
     check_caster(caster)
 
+    is_first = [True]
+
+    def prepare(*_: Any) -> None:
+        if is_first and handle.id in optimizer._optimizer_step_post_hooks:
+            is_first.clear()
+            prepare_masters(optimizer, caster)
+
     def cast(*_: Any) -> None:
         caster.cast()
 
-    return optimizer.register_step_post_hook(cast)
+    optimizer.register_step_pre_hook(prepare)
+    return (handle := optimizer.register_step_post_hook(cast))

@@ -98,7 +98,7 @@ def _check_not_quantized(weights: list[Weight], chosen: set[str]) -> None:
         if param.dim() >= 2 and param.itemsize == 1 and (not chosen or uses[0].module in holders):
             raise ValueError(
                 f"model is already quantized: {name} is {param.dtype}. Load it with dequantize=True in its "
-                "quantization_config, and then call mxshard.spread_masters."
+                "quantization_config."
             )
 
 

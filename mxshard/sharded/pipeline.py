@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from mxshard.formats.recipe import Recipe
 from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.dispatch import uses_triton
+from mxshard.runtime.guard import Guard
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.exchange import STALE_SEAMS, AmaxExchange, Exchange, GridExchange, SeamExchange
 from mxshard.sharded.packet import Packing, global_scales_in
@@ -26,23 +26,6 @@ from mxshard.tensors.ops import fill_global_scales
 # Runs once the masters are known to be valid. It may return stages to replace those that read each element
 # first, and these may update the masters as they go.
 FirstPass = Callable[[], Stages | None]
-
-_READINGS = Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous, operator.attrgetter("dtype")
-
-
-class MasterWatch:
-    """Kernels hold the masters' addresses. This notices that their memory was replaced, freed, shrunk or reshaped."""
-
-    def __init__(self, masters: Sequence[Tensor]) -> None:
-        self._state = self._read(masters)
-
-    def unchanged(self, masters: Sequence[Tensor]) -> bool:
-        return self._read(masters) == self._state
-
-    def _read(self, masters: Sequence[Tensor]) -> list[list[Any]]:
-        """All that a kernel assumes of the masters. It is read at every cast, so the loops are left to `map`."""
-        sizes = list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, masters)))
-        return [sizes, *(list(map(reading, masters)) for reading in _READINGS)]  # type: ignore[arg-type]
 
 
 class MasterLayout(NamedTuple):
@@ -61,11 +44,11 @@ class MasterLayout(NamedTuple):
 
 
 class CastPiece(NamedTuple):
-    """Where a shard lies in its weight, and what it was cast to."""
+    """Where a shard lies in its weight, and what it was cast to in each plane."""
 
     stack: Stack
     start: int
-    part: PlanePart
+    planes: Sequence[PlanePart]
 
 
 @functools.cache
@@ -135,7 +118,7 @@ class Pipeline:
             if uses_triton(device)
             else TorchStages(plan, self.offsets, recipe)
         )
-        self._watch: MasterWatch | None = None
+        self._guard: Guard | None = None
         has_interior, has_edges = (
             any((stop > start).any() for start, stop in ranges) for ranges in (plan.interior, plan.edges)
         )
@@ -145,7 +128,7 @@ class Pipeline:
 
     def bind(self, masters: Sequence[Tensor]) -> Sequence[Tensor]:
         """Points the stages at the masters. The caller keeps the result alive until they have run."""
-        if self._watch is not None and self._watch.unchanged(masters):
+        if self._guard is not None and not self._guard.have_moved(masters):
             return masters
         for layout, master in zip(self._layouts, masters, strict=True):
             layout.check(master, None if self._offloaded else self.device)
@@ -156,7 +139,7 @@ class Pipeline:
             shards += master.detach().view(layout.parts, -1).unbind()
         self._stages.bind(shards)
         # Torch's stages hold views, which would miss a new storage at an old address, so they are bound at every cast.
-        self._watch = MasterWatch(masters) if on_device and isinstance(self._stages, TritonStages) else None
+        self._guard = Guard(masters) if on_device and isinstance(self._stages, TritonStages) else None
         return masters
 
     def cast(
@@ -222,9 +205,9 @@ class Pipeline:
                 self._stages.run(Stage.APPLY, packet, packet)
 
     def piece_of(self, weight: int, packet: Tensor) -> CastPiece:
-        """In the first plane of a packet that a cast has filled."""
-        part = next(self.offsets.parts_of(self.plan, weight, packet, self.exchange.scales(packet)))
-        return CastPiece(self.plan.stack.pick(weight), int(self.plan.start[weight]), part)
+        """In a packet that a cast has filled."""
+        planes = list(self.offsets.parts_of(self.plan, weight, packet, self.exchange.scales(packet)))
+        return CastPiece(self.plan.stack.pick(weight), int(self.plan.start[weight]), planes)
 
     def _measure_amax(self, stages: Stages, packet: Tensor, amax: Tensor) -> None:
         amax.zero_()

@@ -6,10 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from mxshard.core.handle import handles_of
+from mxshard.core.state_dicts import WholeWeightsHandle
 from mxshard.fsdp.masters import master_view
 from mxshard.runtime.comm import Comm
-from mxshard.weights.byte_backed import ByteBacked
-from mxshard.weights.masters import MasterView, owners_of
+from mxshard.weights.masters import MasterView
 from mxshard.zero.optimizer import ZeroOptimizer
 
 Source = nn.Module | ZeroOptimizer
@@ -18,10 +19,13 @@ Source = nn.Module | ZeroOptimizer
 def view_of(source: Source, group: dist.ProcessGroup | None = None) -> MasterView:
     """Collective, and raises on all ranks if `source` is not one. With no `group`, a plain model is on all ranks."""
     if isinstance(source, ZeroOptimizer):
-        view = source.master_view()
+        view = source.handle.master_view()
     elif isinstance(source, nn.Module):
-        engines = [owner for owner in owners_of(source) if not isinstance(owner, ZeroOptimizer)]
-        view = engines[0].master_view()._replace(model=source) if engines else master_view(source)
+        view = master_view(source)
+        for handle in handles_of(source):
+            if isinstance(handle, WholeWeightsHandle):
+                its = handle.master_view()
+                view = view._replace(masters=view.masters | its.masters, comms=its.comms or view.comms)
     else:
         view = MasterView(source, [], torch.device("cpu"), {})
     given = Comm(group)
@@ -29,14 +33,10 @@ def view_of(source: Source, group: dist.ProcessGroup | None = None) -> MasterVie
     if group is not None and (missing := needed - set(dist.get_process_group_ranks(group))):
         raise ValueError(f"group lacks rank {min(missing)}, which shares source with this one; leave group out")
     view = view._replace(comms=view.comms if view.comms and group is None else [given])
-    view.together(lambda: _check_source(source, view))
+    view.together(lambda: _check_source(source))
     return view
 
 
-def _check_source(source: Source, view: MasterView) -> None:
+def _check_source(source: object) -> None:
     if not isinstance(source, (nn.Module, ZeroOptimizer)):
         raise TypeError(f"source must be a torch.nn.Module or an mxshard.ZeroOptimizer; got {type(source).__name__}")
-    if source is view.model and any(isinstance(owner, ZeroOptimizer) for owner in owners_of(view.model)):
-        raise ValueError("source is a model whose masters a ZeroOptimizer holds; pass that optimizer as source")
-    if any(isinstance(param, ByteBacked) and id(param) not in view.masters for param in view.model.parameters()):
-        raise ValueError("source has weights that a ZeroOptimizer left as bytes; make this call before dropping it")

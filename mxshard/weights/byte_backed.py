@@ -21,8 +21,8 @@ from mxshard.tensors.planes import Plane
 aten = torch.ops.aten
 
 THAW = (
-    "To change it, as merging an adapter does, first call remove() on the handle of enable_fsdp or on the "
-    "ZeroOptimizer. Load other weights before either is built."
+    "To change it, as merging an adapter does, first call remove() on mxshard's handle or on the ZeroOptimizer. "
+    "Load other weights before mxshard is turned on."
 )
 UNFROZEN = (
     "cannot be unfrozen: only its quantized bytes were kept. Load the original weights into a new model; or, to "
@@ -119,6 +119,11 @@ class ByteBacked(Tensor):
         largest = largest_scale(scales) if is_multiplied and codes.dim() == 2 else None
         encoding = Encoding(plane.format, is_frozen, has_odd_cols=plane.has_odd_cols)
         return cls(codes, scales, encoding, dtype, largest=largest, global_scale=plane.global_scale)
+
+    def plane(self) -> Plane:
+        """That of a whole weight, in the same memory."""
+        cols = self.encoding.shape_of(self.codes)[-1]
+        return Plane.of_bytes(self.codes, self.scales, self.encoding.format, self.global_scale, cols)
 
     def decoded(self) -> Tensor:
         """A plain copy, with no gradient."""
@@ -240,7 +245,7 @@ class ByteBacked(Tensor):
         raise RuntimeError(
             f"{what} writes to a weight that is held as MXFP8 bytes for FP8 products. Change its master: the sharded "
             "parameter under FSDP2, or through load_full_state_dict of a ZeroOptimizer. To merge an adapter or to "
-            "use model.to(), first call remove() on the handle of enable_fsdp or on the ZeroOptimizer."
+            "use model.to(), first call remove() on mxshard's handle or on the ZeroOptimizer."
         )
 
     def __setitem__(self, *_: Any) -> NoReturn:

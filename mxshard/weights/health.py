@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mxshard.formats.blocks import BAND, Stack
 from mxshard.formats.format import PlanePart
@@ -19,7 +19,7 @@ from mxshard.sharded.pipeline import CastPiece
 from mxshard.tensors.planes import Plane, quantize
 from mxshard.weights.amax import amax_of_each
 from mxshard.weights.masters import Master, MasterView, local_part, max_over_ranks
-from mxshard.weights.starting_points import is_in_16_bits, move_off_ties
+from mxshard.weights.starts.preparing import draws_for, prepare_master
 
 _TILES = 4  # along each side of a weight's sample; a tile is a band high and as wide
 _SIDE = _TILES * BAND
@@ -100,18 +100,28 @@ class HealthCheck:
             samples[name] = torch.cat([samples[name], of_matrices.view(-1)[matrices].view(torch.int32)])
         names, figures = list(samples), []
         for start in range(0, len(names), _JUDGED_AT_ONCE):
-            figures += self._judge({name: samples[name] for name in names[start : start + _JUDGED_AT_ONCE]}, recipe)
+            some = {name: samples[name] for name in names[start : start + _JUDGED_AT_ONCE]}
+            figures += self._judge(some, masters, view.model, recipe)
         return Health(dict(zip(names, figures, strict=True)))
 
-    def _judge(self, samples: dict[str, Tensor], recipe: Recipe) -> list[WeightHealth]:
+    def _judge(
+        self, samples: dict[str, Tensor], masters: dict[str, Master], model: nn.Module, recipe: Recipe
+    ) -> list[WeightHealth]:
         """For NVFP4, a sample ends with the amax of each of its bands' matrices."""
-        rows = torch.stack(list(samples.values())).view(torch.float32)
-        on_host = dict(zip(samples, rows.cpu(), strict=True))
-        earlier = torch.stack([self._earlier.get(name, sample) for name, sample in on_host.items()])
+        now = torch.stack(list(samples.values())).view(torch.float32)
+        on_host = dict(zip(samples, now.cpu(), strict=True))
+        earlier = [self._earlier.get(name, sample) for name, sample in on_host.items()]
+        prepared = [
+            _as_first_updated(sample, name, masters[name].shape, model, recipe) if name in self._earlier else sample
+            for name, sample in zip(samples, earlier, strict=True)
+        ]
         self._earlier |= on_host
-        before = _as_first_updated(earlier, rows, recipe)
-        casts = (_cast(each, recipe).dequantize().flatten(1) for each in (before, rows))
-        return _figures(before[:, : _SIDE**2], rows[:, : _SIDE**2], *casts)
+        # Preparing a loaded master is no update, so it must not count as movement.
+        as_loaded, as_prepared = torch.stack(earlier).to(now.device), torch.stack(prepared).to(now.device)
+        was_prepared = (now - as_prepared).square().sum(1) < (now - as_loaded).square().sum(1)
+        before = torch.where(was_prepared[:, None], as_prepared, as_loaded)
+        casts = (_cast(each, recipe)[0].dequantize().flatten(1) for each in (before, now))
+        return _figures(before[:, : _SIDE**2], now[:, : _SIDE**2], *casts)
 
     def _own_part(self, name: str, master: Master, device: torch.device) -> Tensor:
         """The float32 bits of the sample's elements that this rank holds."""
@@ -140,23 +150,24 @@ def _sampled_indices(stack: Stack) -> Tensor:
     return (rows * stack.cols + cols).masked_fill((rows < 0) | (cols < 0), -1).view(-1)
 
 
-def _cast(samples: Tensor, recipe: Recipe) -> Plane:
+def _cast(samples: Tensor, recipe: Recipe) -> list[Plane]:
     bands, amax = samples[:, : _SIDE**2].reshape(-1, _TILES, BAND, _SIDE), samples[:, _SIDE**2 :].contiguous()
-    return quantize(bands.contiguous(), recipe, amax=amax if amax.numel() else None).planes[recipe.planes[0]]
+    return list(quantize(bands.contiguous(), recipe, amax=amax if amax.numel() else None).planes.values())
 
 
-def _as_first_updated(before: Tensor, now: Tensor, recipe: Recipe) -> Tensor:
-    """Moving a checkpoint's ties is no update, so it must not count as the masters' movement."""
-    bits, moved = before[:, : _SIDE**2].view(torch.int32).numpy(), before.clone()
-    for index in is_in_16_bits(bits).nonzero()[0].tolist():
-        pieces = []
-        if recipe.format.has_four_bits:
-            codes, scales, *global_scale = _cast(before[index : index + 1], recipe).tensors()
-            part = PlanePart(recipe.format, codes, scales.flatten(0, -2), 0, *(each[0] for each in global_scale))
-            pieces.append(CastPiece(Stack(_TILES, BAND, _SIDE), 0, part))
-        move_off_ties(moved[index, : _SIDE**2], bits[index], recipe, pieces)
-    before, moved = before.to(now.device), moved.to(now.device)
-    return torch.where((now - moved).abs() < (now - before).abs(), moved, before)
+def _as_first_updated(sample: Tensor, name: str, shape: tuple[int, ...], model: nn.Module, recipe: Recipe) -> Tensor:
+    """What `prepare_master` would make of it."""
+
+    def pieces() -> list[CastPiece]:
+        planes = []
+        for plane in _cast(sample[None], recipe):
+            codes, scales, *global_scale = plane.tensors()
+            planes.append(PlanePart(plane.format, codes, scales.flatten(0, -2), 0, *(each[0] for each in global_scale)))
+        return [CastPiece(Stack(_TILES, BAND, _SIDE), 0, planes)]
+
+    draw = draws_for(name, model, lambda indices: _sampled_indices(Stack.of(shape))[indices])
+    prepare_master((prepared := sample.clone())[: _SIDE**2], recipe, pieces, draw)
+    return prepared
 
 
 def _figures(before: Tensor, now: Tensor, cast_before: Tensor, cast_now: Tensor) -> list[WeightHealth]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -93,15 +92,6 @@ class Master(NamedTuple):
             comm.sum(whole.view(torch.uint8))  # each byte comes from one rank, so its bits are kept
         return whole
 
-    def store(self, whole: Tensor) -> None:
-        """Sets this rank's part."""
-        if isinstance(self.values, DTensor):
-            mesh, placements = self.values.device_mesh, self.values.placements
-            part = distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
-        else:
-            part = whole.view(-1)[self.own_range()].view_as(self.values)
-        local_part(self.values).detach().copy_(part)
-
     def own_range(self) -> slice:
         return self.cut.of_rank(self.cut.comm.rank) if self.cut else slice(0, self.values.numel())
 
@@ -125,26 +115,6 @@ class MasterView(NamedTuple):
         return agree(self.comms, action, facts, self.device)
 
 
-class MasterOwner(Protocol):
-    """Keeps the masters of a model whose parameters do not lead to them: a ZeroOptimizer, or DeepSpeed's handle."""
-
-    model: nn.Module
-
-    @property
-    def is_attached(self) -> bool: ...
-
-    def master_view(self) -> MasterView: ...
-
-
-owners: weakref.WeakSet[MasterOwner] = weakref.WeakSet()
-
-
-def owners_of(model: nn.Module) -> list[MasterOwner]:
-    params = set(map(id, model.parameters()))
-    attached = [owner for owner in owners if owner.is_attached]
-    return [owner for owner in attached if not params.isdisjoint(map(id, owner.model.parameters()))]
-
-
 def local_part(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
@@ -154,6 +124,19 @@ def own_indices(tensor: DTensor, dim: int) -> Tensor:
     numbers = torch.arange(tensor.shape[dim]).view([-1 if each == dim else 1 for each in range(tensor.dim())])
     placements = [each if getattr(each, "dim", None) == dim else Replicate() for each in tensor.placements]
     return distribute_tensor(numbers, tensor.device_mesh, placements, src_data_rank=None).to_local().flatten()
+
+
+def whole_indices(tensor: DTensor) -> Callable[[Tensor], Tensor]:
+    """From indices in the flattened local tensor, to those in the flattened whole."""
+    held = [own_indices(tensor, dim) for dim in range(tensor.dim())]
+
+    def convert(indices: Tensor) -> Tensor:
+        whole = torch.zeros_like(indices)
+        for side, own, index in zip(tensor.shape, held, torch.unravel_index(indices, [*map(len, held)]), strict=True):
+            whole = whole * side + own.to(indices.device)[index]
+        return whole
+
+    return convert
 
 
 def assemble(local: Tensor, like: DTensor) -> Tensor:

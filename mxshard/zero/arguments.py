@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mxshard.policy.options import Policy
@@ -14,9 +14,11 @@ from mxshard.policy.selection import Weight, choose
 from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.weights.byte_backed import ByteBacked, Geometry
-from mxshard.zero.buckets import Role
+from mxshard.zero.buckets import NOT_IN_PARAMS, Role
 from mxshard.zero.state.checkpoint import options_of
 
+_USE_ANOTHER = "Use an elementwise optimizer such as AdamW, or FSDP2 with mxshard.enable."
+# Some of these start as Adam does, and so would pass a trial.
 _NEEDS_MORE = {
     "muon": "orthogonalises whole matrices",
     "adafactor": "factors its state by the rows and columns of whole matrices",
@@ -35,18 +37,15 @@ def check_optimizer_class(kind: Any) -> None:
     for base in kind.__mro__:
         for word, reason in _NEEDS_MORE.items():
             if base.__name__.lower().endswith(word):
-                raise ValueError(
-                    f"{kind.__name__} {reason}, and a rank holds only flat pieces. Use an elementwise optimizer such "
-                    "as AdamW, or FSDP2 with mxshard.enable_fsdp."
-                )
+                raise ValueError(f"{kind.__name__} {reason}, and a rank holds only flat pieces. {_USE_ANOTHER}")
 
 
 def uncast_weights(model: nn.Module, weights: list[Weight], roles: dict[str, Role], policy: Policy) -> dict[str, str]:
     """The reason for each weight that travels in its own dtype."""
     if policy.recipe is None:
         return {weight.name: "recipe is None" for weight in weights}
-    left_out = {name: "trainable, but not in params" for name, role in roles.items() if role is Role.LEFT_OUT}
-    return left_out | choose(model, weights, policy.select, policy.exclude)
+    skipped = choose(model, weights, policy.select, policy.exclude)
+    return {name: NOT_IN_PARAMS for name, role in roles.items() if role is Role.LEFT_OUT} | skipped
 
 
 def roles_of(weights: Sequence[Weight], groups: Sequence[dict[str, Any]]) -> dict[str, Role]:
@@ -125,8 +124,42 @@ def trial_step(
     for param in stand_ins:
         param.grad = torch.ones_like(param)
     trial.step()
-    for state in trial.state.values():
-        for key, value in state.items():
-            if isinstance(value, torch.Tensor) and value.shape != (2,) and value.numel() != 1:
-                raise ValueError(f"{kind.__name__} keeps state ({key}) that is not elementwise; use one such as AdamW")
     return trial
+
+
+def check_is_elementwise(kind: type[Optimizer], group: dict[str, Any], defaults: dict[str, Any], device: Any) -> None:
+    """Some steps on a matrix must equal those on its two flat pieces, each in an optimizer of its own."""
+    generator = torch.Generator().manual_seed(0)
+    shape, cut = (64, 128), 33 * 128 + 32
+    start, *gradients = (torch.randn(4, *shape, generator=generator, device="cpu") * torch.arange(1, 65)[:, None]).to(
+        device
+    )
+    options = options_of(group) | ({"lr": 0.1} if isinstance(group.get("lr"), float) else {})
+
+    def update_of(part: slice | None) -> Tensor:
+        def piece(whole: Tensor) -> Tensor:
+            return (whole if part is None else whole.view(-1)[part]).clone()
+
+        param = piece(start).requires_grad_()
+        optimizer = kind([options | {"params": [param]}], **defaults)
+        for gradient in gradients:
+            param.grad = piece(gradient)
+            optimizer.step()
+        for key, value in optimizer.state[param].items():
+            is_like_it = type(value) is Tensor and (value.shape == param.shape or value.numel() == 1)
+            if isinstance(value, Tensor) and not is_like_it:
+                raise ValueError(f"its state {key} is not a plain tensor in the parameter's shape")
+        return (param.detach() - piece(start)).view(-1)
+
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.compiler.set_stance("force_eager"):
+            whole, again = update_of(None), update_of(None)
+            pieces = torch.cat([update_of(slice(cut)), update_of(slice(cut, None))])
+    except Exception as error:  # whatever stops it here would stop the first step
+        raise ValueError(f"{kind.__name__} cannot step flat pieces: {error}. {_USE_ANOTHER}") from error
+    # An optimizer that adds noise differs from itself as much.
+    if (whole - pieces).norm() > 1e-4 * whole.norm() + 2 * (whole - again).norm():
+        raise ValueError(
+            f"{kind.__name__} is not elementwise: its step on a matrix differs from that on the matrix's pieces, which "
+            f"are all that a rank holds. {_USE_ANOTHER}"
+        )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mxshard.compute.choice import Plan
+from mxshard.core.plan import Plan
 from mxshard.formats.format import ROW_BLOCK
 from mxshard.formats.ranges import clip_range, round_up
 from mxshard.policy.selection import Weight
@@ -20,6 +20,7 @@ from mxshard.runtime.comm import Comm
 
 # Parameters and shares start on multiples of this, so that the kernels use vectors and cuts miss rowwise blocks.
 _ALIGNMENT = ROW_BLOCK
+NOT_IN_PARAMS = "trainable, but not in params"
 
 
 class Role(enum.Enum):
@@ -95,14 +96,14 @@ class Bucket:
 
 
 def make_buckets(
-    weights: Sequence[Weight], planned: Plan, roles: Mapping[str, Role], bucket_size: int, comm: Comm
+    weights: Sequence[Weight], plan: Plan, roles: Mapping[str, Role], bucket_size: int, comm: Comm
 ) -> list[Bucket]:
     """Buckets of about `bucket_size` elements, in the order in which a backward pass is likely to fill them."""
     members: list[tuple[Kind, list[Weight]]] = []
     filling: dict[Kind, tuple[list[Weight], int]] = {}
-    held_as_bytes = set(planned.frozen)
+    held_as_bytes = set(plan.frozen)
     for weight in reversed(weights):
-        kind = Kind(weight.name in planned.cast, roles[weight.name], weight.param.dtype, weight.name in held_as_bytes)
+        kind = Kind(weight.name in plan.cast, roles[weight.name], weight.param.dtype, weight.name in held_as_bytes)
         chosen, size = filling.pop(kind, ([], 0))
         chosen.append(weight)
         if (size := size + weight.param.numel()) >= bucket_size:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from mxshard.compute.choice import Plan, fp8_gemms_of
-from mxshard.compute.layers import unbind
+from mxshard.compute.choice import fp8_gemms_of
+from mxshard.core.handle import check_is_off, handles_of
+from mxshard.core.plan import Plan
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.optim.adamw import FusedAdamW
 from mxshard.policy.options import Policy, check_compute
@@ -25,30 +27,21 @@ from mxshard.policy.selection import Select, check_model, weights_of
 from mxshard.runtime.agreement import Facts, agree, refuse_together
 from mxshard.runtime.checks import check_dtype, check_int
 from mxshard.runtime.comm import Comm
-from mxshard.tensors.planes import MXTensor, quantize
-from mxshard.weights.byte_backed import ByteBacked
-from mxshard.weights.health import Health, HealthCheck
-from mxshard.weights.masters import FlatCut, Master, MasterView, owners
+from mxshard.tensors.planes import MXTensor
+from mxshard.weights.byte_backed import UNFROZEN
+from mxshard.weights.health import Health
+from mxshard.weights.starts.preparing import Starts
 from mxshard.zero import arguments
-from mxshard.zero.buckets import Role, make_buckets
+from mxshard.zero.buckets import Role
 from mxshard.zero.gradients.averaging import Gradients, Totals
 from mxshard.zero.gradients.backward import end_failed_passes
 from mxshard.zero.gradients.communicator import SharedCommunicator
 from mxshard.zero.gradients.stand_in import NO_GRAD_SCALER
-from mxshard.zero.model_watch import CARRY_OVER, ModelWatch
-from mxshard.zero.plane_parameters import FrozenPlanes, back_by_plane, make_plain
-from mxshard.zero.publisher import BucketPublisher
+from mxshard.zero.handle import ZeroHandle
 from mxshard.zero.state.checkpoint import CheckpointState, options_of
 from mxshard.zero.state.model_state import ModelState
-
-_MANY_PLANES = (
-    "Gathering more than one plane saves nothing against BF16, and the model holds only the first: rowwise, or else "
-    "colwise. Decode that plane of planes() to get its values."
-)
-_OVERWRITTEN = (
-    "was changed outside ZeroOptimizer, whose masters would overwrite it. Load weights before building the optimizer, "
-    "or with optimizer.load_full_state_dict."
-)
+from mxshard.zero.structure import are_the_same
+from mxshard.zero.writes import OVERWRITTEN
 
 
 class ZeroOptimizer(Optimizer):
@@ -56,7 +49,8 @@ class ZeroOptimizer(Optimizer):
 
     It takes the place of DistributedDataParallel too: it starts from rank 0's weights and averages the gradients.
     Those are sharded, and `param.grad` holds a stand-in that torch can clip and clear. From construction on, the
-    model holds the decoded weights. Every method but `no_sync`, `report` and `state_dict` is collective.
+    model holds the decoded weights. Every method but `no_sync`, `report` and `state_dict` is collective. A new
+    ZeroOptimizer on the same model takes the masters over.
 
     Args:
         model: A plain module, whole on every rank.
@@ -74,7 +68,7 @@ class ZeroOptimizer(Optimizer):
         frozen: With "mxfp8", "nvfp4" or "mxfp4", cast weights that need no gradient have no masters, and the model
             holds only their bytes.
         ranks_per_node: For the two hops of MXFP8 gradients, as in `enable_fsdp`.
-        param_dtype: Converts the model to this, after the masters have been taken from it.
+        param_dtype: Converts the model to this, after the masters have been taken from it. What needs FP32 keeps it.
         reduce_dtype: The dtype in which gradients are summed across ranks.
         bucket_size: Elements in each gradient collective, roughly.
         skip_nonfinite: Skips a step on all ranks if a gradient is NaN or Inf, and counts it in `skipped_steps`.
@@ -111,63 +105,56 @@ class ZeroOptimizer(Optimizer):
         self._device = weights[0].param.device if weights else torch.device("cpu")
         trial_step = functools.partial(arguments.trial_step, optimizer_class, defaults=defaults, device=self._device)
 
-        def check() -> Facts:
+        earlier = [handle for handle in handles_of(model) if isinstance(handle, ZeroHandle)]
+
+        def check() -> tuple[Plan, Facts]:
             arguments.check_optimizer_class(optimizer_class)
             check_int("bucket_size", bucket_size, 1)
             check_dtype("reduce_dtype", reduce_dtype)
             check_dtype("param_dtype", param_dtype or torch.float32)
             groups = arguments.parameter_groups(model, params, weights)
             roles = arguments.roles_of(weights, groups)
-            self.policy = policy = Policy(recipe, select, exclude, compute, gradients, frozen, ranks_per_node)
+            policy = Policy(recipe, select, exclude, compute, gradients, frozen, ranks_per_node)
             check_compute(compute, recipe, [self._device])
             skipped = arguments.uncast_weights(model, weights, roles, policy)
             arguments.check_weights(model, weights, skipped, comm)
-            self._planned = Plan(policy, weights, skipped, fp8_gemms_of(self._device))
-            self._planned.check_scale_groups(roles.get, "freeze both or neither")
+            plan = Plan(policy, weights, skipped, fp8_gemms_of(self._device))
+            plan.check_scale_groups(roles.get, "freeze both or neither")
+            if not earlier:  # their model holds their cast, and not its own values
+                check_is_off(model)
+                plan.check_values({name: param for name, param, _ in weights})
             Optimizer.__init__(self, groups, trial_step(groups).defaults)
+            for group in self.param_groups if not optimizer_class.__module__.startswith("torch.optim.") else ():
+                arguments.check_is_elementwise(optimizer_class, group, defaults, self._device)
             options = recipe, compute, frozen, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
-            facts: dict[str, object] = {"the optimizer": optimizer_class.__name__, "the options": options}
-            return facts | policy.facts() | arguments.describe(model, weights, skipped, groups)
+            facts = {"the optimizer": optimizer_class.__name__, "the options": options, "earlier ones": len(earlier)}
+            return plan, facts | policy.facts() | arguments.describe(model, weights, skipped, groups)
 
-        agree(comm, check, lambda facts: facts, self._device)
-        self.model, self.skip_nonfinite, self.skipped_steps = model, skip_nonfinite, 0
+        plan, _ = agree(comm, check, lambda checked: checked[1], self._device)
+        self.model, self.policy = model, plan.policy
+        self.skip_nonfinite, self.skipped_steps = skip_nonfinite, 0
 
         end_failed_passes()
         shared = SharedCommunicator.of(comm, self._device)
-        self._comm = comm = shared.comm
+        self._comm = shared.comm
         reducer = shared.reducer(ranks_per_node) if gradients == "mxfp8" else None
-        make_plain(model.parameters())
-        unbind(model)
-        for tensor in (*model.parameters(), *model.buffers()):
-            comm.broadcast(tensor.data, self._device)
         roles = arguments.roles_of(weights, self.param_groups)
-        held = set(self._planned.frozen)
-        self._buckets = make_buckets(weights, self._planned, roles, bucket_size, comm)
-        self._held = FrozenPlanes([weight for weight in weights if weight.name in held], self._planned, param_dtype)
-        _convert(model, param_dtype)
-        for weight in weights:
-            if weight.name in self._planned.as_bytes and weight.name not in held:
-                back_by_plane(
-                    weight, quantize(weight.param.detach(), recipe or SQUARE), self._planned, weight.param.dtype
-                )
-        self._planned.attach()
-        self._gradients = Gradients(self._buckets, reduce_dtype, shared, reducer)
-        self._publishers = {role: BucketPublisher(self._buckets, role, recipe, keep_planes, comm) for role in Role}
-        self._trained, self._frozen = self._publishers[Role.TRAINED], self._publishers[Role.FROZEN]
-        self._write_watches = self._trained.writes, self._frozen.writes
+        sizes: dict[str, Any] = {"dtype": param_dtype, "bucket_size": bucket_size, "keep_planes": keep_planes}
+        self.handle = handle = ZeroHandle(model, weights, plan, roles, earlier, shared.comm, **sizes)
+        self._gradients = Gradients(handle.buckets, reduce_dtype, shared, reducer)
+        self._listed = _listed(self.param_groups)
+        listed = set(map(id, self._listed))
+        self._frozen = {
+            name: param
+            for name, param, _ in weights
+            if name in plan.frozen or (id(param) in listed and not param.requires_grad)
+        }
         self._inner = self._make_inner(optimizer_class, defaults)
-        self._watch = ModelWatch(model, weights, self.param_groups)
-        self._model_state = ModelState(model, self._buckets, self._held, comm)
+        self._model_state = ModelState(handle)
         self._checkpoint = CheckpointState(self._model_state, self._inner, trial_step, self._device)
-        self._health = HealthCheck()
-        self._publish()
-        owners.add(self)
-        if self._gradients.inherited and recipe is not None:
-            warnings.warn(
-                f"This model holds the decoded weights of an earlier ZeroOptimizer. {CARRY_OVER}", stacklevel=2
-            )
-        for note in self.report().notes:
-            warnings.warn(note, stacklevel=2)
+        handle.attach(self._gradients)
+        self._starts: Starts | None = None  # while the masters may have been loaded
+        self._after_loading()
 
     @property
     def fused(self) -> bool:
@@ -182,9 +169,10 @@ class ZeroOptimizer(Optimizer):
             raise ValueError(NO_GRAD_SCALER)
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        with self._trained.preparing_masters() if self._masters_were_loaded else contextlib.nullcontext():
-            totals = self._finish("step()", compares_values=True)
-        self._masters_were_loaded: bool = False
+        totals = self._finish("step()", self.handle.suspected_writes)
+        if self._starts is not None:
+            self._starts.prepare_now()
+            self._starts = None
         if self.skip_nonfinite and not math.isfinite(totals.norm):
             self.skipped_steps += 1
             warnings.warn(f"ZeroOptimizer skipped a step: the gradient norm is {totals.norm}", stacklevel=1)
@@ -197,7 +185,7 @@ class ZeroOptimizer(Optimizer):
             self._inner.step()
             for inner, outer in zip(self._inner.param_groups, self.param_groups, strict=True):
                 outer.update(options_of(inner))  # some optimizers count their steps there
-            self._trained.publish(cast=not self.fused)
+            self.handle.publish([Role.TRAINED], cast=not self.fused)
             self._expose_state()
         self._gradients.local.begin_step(totals.used)
         return loss
@@ -223,7 +211,7 @@ class ZeroOptimizer(Optimizer):
         """Scales the averaged gradients down to a global 2-norm of `max_norm`. Returns the norm before that."""
         if not max_norm > 0:
             raise ValueError(f"max_norm must be positive; got {max_norm}")
-        norm = self._finish("clip_grad_norm_()", compares_values=False).norm
+        norm = self._finish("clip_grad_norm_()", list).norm
         if math.isfinite(norm) and (factor := max_norm / (norm + 1e-6)) < 1:
             self._gradients.scale(factor)
         return torch.tensor(norm)
@@ -231,78 +219,50 @@ class ZeroOptimizer(Optimizer):
     def planes(self) -> dict[str, MXTensor]:
         """The quantized form of each cast weight, by name. Without `keep_planes` this gathers them again."""
         end_failed_passes()
-        return self._trained.planes() | self._frozen.planes() | self._held.tensors
+        return self.handle.planes()
 
     def report(self) -> Report:
         """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
-        (gathered, exchanged), caster = self._trained.step_bytes(), self._trained.caster
-        elements = sum(bucket.size for bucket in self._buckets if bucket.cast and bucket.role is Role.TRAINED)
-        has_many_planes = caster is not None and len(caster.recipe.planes) > 1
-        return self._planned.report(
-            mxfp8_bytes=gathered,
-            bf16_bytes=2 * elements if gathered else 0,
-            exchange_bytes=exchanged,
-            notes=(_MANY_PLANES,) * has_many_planes,
-            **self._gradients.shares.step_bytes(),
-        )
+        return self.handle.report()
 
     def health(self) -> Health:
         """Whether quantization is hurting: print it for the worst few weights."""
-        return self._health(self.master_view(), self.policy.recipe)
-
-    def master_view(self) -> MasterView:
-        """Raises, as a step would, if the model no longer holds what the masters stand for."""
-        self._check_model_is_intact()
-        self._model_state.follow_left_out()
-        if any(self._comm.share(any(watch.written() for watch in self._write_watches), self._device)):
-            self._check_values_are_unchanged()
-        masters = {}
-        for bucket in self._buckets:
-            policy = self.policy if bucket.cast else None
-            for slot in bucket.slots:
-                cut = FlatCut.in_buffer(slot.whole.start, slot.shape.numel(), len(bucket.masters), self._comm)
-                held = Master(slot.param, tuple(slot.shape), slot.param.dtype, policy)
-                masters[id(slot.param)] = (
-                    held if bucket.is_held_as_bytes else held._replace(values=slot.master, cut=cut)
-                )
-        return MasterView(self.model, [self._comm], self._device, masters)
-
-    @property
-    def is_attached(self) -> bool:
-        """False after `remove()`, or once a newer optimizer has taken the model's gradients."""
-        return self._gradients.attached
+        return self.handle.health()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters and state, with the model's buffers, for `torch.distributed.checkpoint`."""
-        self._warn_if_the_model_differs("state_dict()", self._watch.replaced())
+        if self.handle.is_attached:
+            if fault := self.handle.structure.replacement():
+                raise ValueError(fault)
+            if written := self.handle.written():
+                raise ValueError(f"{written[0]} {OVERWRITTEN}")
         return self._checkpoint.save(self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the masters and state, and from them the model."""
-        self._check_model_is_intact()
+        self._check_can_load()
         self._checkpoint.load(state_dict, self.param_groups)
-        self._publish()
+        self.handle.publish()
+        self._after_loading()
 
     def full_state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
         """The model's state dict with the FP32 masters as its parameters, on the CPU; empty on ranks left out."""
         end_failed_passes()
-        state = self._model_state.gather(keep=self._comm.rank == 0 or not rank0_only)
-        self._warn_if_the_model_differs("full_state_dict()")  # it takes a replaced parameter from the model
-        return state
+        if self.handle.is_attached:
+            self.handle.refuse_writes()
+        return self._model_state.gather(keep=self._comm.rank == 0 or not rank0_only)
 
     def load_full_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Sets the masters and the model from a plain state dict, which every rank passes. The state is kept."""
-        self._check_model_is_intact()
+        self._check_can_load()
         values = agree(self._comm, lambda: self._model_state.read_full(state_dict), device=self._device)
         self._model_state.load(values)
-        self._publish()
+        self.handle.publish()
+        self._after_loading()
 
     def remove(self) -> None:
-        """Leaves the model's gradients alone from now on. The optimizer can still be saved, but not stepped."""
-        if self._gradients.attached:
-            self._gradients.detach()
-            self._planned.detach()
-            make_plain(weight.param for weight in self._watch.weights)
+        """Gives the model its masters, in its own dtype, and leaves it alone. This can still be saved, but not used."""
+        self.handle.remove()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_inner"):
@@ -324,51 +284,52 @@ class ZeroOptimizer(Optimizer):
             group["fused"] is False or any(group[key] for key in ("foreach", "amsgrad", "capturable", "differentiable"))
             for group in groups
         )
-        if fusable and self._trained.caster:
-            return FusedAdamW(groups, self._trained.caster)
+        if fusable and (publisher := self.handle.publishers.get(Role.TRAINED)):
+            fused = FusedAdamW(groups, publisher.caster)
+            fused.prepares_masters = False
+            return fused
         return kind(groups, **defaults)
 
-    def _finish(self, call: str, *, compares_values: bool) -> Totals:
+    def _finish(self, call: str, suspected_writes: Callable[[], list[Tensor]]) -> Totals:
         """Completes the averaged gradients, or raises on all ranks if the model has changed under the optimizer."""
-        if not self._gradients.attached:
-            raise ValueError("this ZeroOptimizer was removed, or replaced by a newer one on the same model; use that")
-        fault = self._watch.fault(self.param_groups)
-        changes = []
-        if fault or any(watch.versions_or_addresses_differ() for watch in self._write_watches):
-            changes = [torch.ones((), dtype=torch.bool, device=self._device)]
-        elif compares_values:
-            changes = [change for watch in self._write_watches for change in watch.values_differ()]
+        self._check_is_attached()
+        fault = self._fault_of_the_groups() or self.handle.structure.fault()
+        changes = [torch.ones((), dtype=torch.bool, device=self._device)] if fault else suspected_writes()
         totals = self._gradients.finish(call, changes)
         if totals.model_changed:
             refuse_together(self._comm, fault, self._device)
-            agree(self._comm, lambda: arguments.check_no_shared_memory(self._watch.weights), device=self._device)
-            self._check_values_are_unchanged()
+            weights = self.handle.structure.weights
+            agree(self._comm, lambda: arguments.check_no_shared_memory(weights), device=self._device)
+            self.handle.refuse_writes()
         return totals
 
-    def _warn_if_the_model_differs(self, call: str, replaced: Sequence[str] = ()) -> None:
-        """Not an error: the masters may be just what is wanted, as while the model holds an average of its weights."""
-        if not self._gradients.attached:
-            return
-        if names := replaced or [name for watch in self._write_watches for name in watch.with_other_values()]:
-            warnings.warn(
-                f"{names[0]} was changed outside ZeroOptimizer, and {call} holds its master, without that change. To "
-                "restore weights, such as the best ones, pass them to optimizer.load_full_state_dict.",
-                stacklevel=3,
+    def _fault_of_the_groups(self) -> str | None:
+        if not are_the_same(_listed(self.param_groups), self._listed):
+            return (
+                "the parameters in optimizer.param_groups were replaced, as deepspeed.initialize does. ZeroOptimizer "
+                "shards the optimizer itself: use it without that wrapper, or give the wrapper a plain optimizer."
             )
+        for name, param in self._frozen.items():
+            if param.requires_grad:
+                is_bytes = name in self.handle.plan.frozen
+                return (
+                    f"{name} {UNFROZEN}"
+                    if is_bytes
+                    else f"{name} was frozen when the optimizer was built; build a new one."
+                )
+        return None
 
-    def _check_model_is_intact(self) -> None:
-        end_failed_passes()
-        refuse_together(self._comm, self._watch.model_fault(), self._device)
+    def _check_is_attached(self) -> None:
+        if not self.handle.is_attached:
+            raise ValueError("this ZeroOptimizer was removed, or replaced by a newer one on the same model; use that")
 
-    def _check_values_are_unchanged(self) -> None:
-        for publisher in (each for each in (self._trained, self._frozen) if each.params):
-            changed = publisher.changed_from_outside()
-            refuse_together(self._comm, f"{changed[0]} {_OVERWRITTEN}" if changed else None, self._device)
+    def _check_can_load(self) -> None:
+        self._check_is_attached()
+        self.handle.check_is_intact()
 
-    def _publish(self) -> None:
-        self._masters_were_loaded = True
-        for publisher in self._publishers.values():
-            publisher.publish(cast=True)
+    def _after_loading(self) -> None:
+        publisher = self.handle.publishers.get(Role.TRAINED)
+        self._starts = Starts([publisher], self.model) if publisher else None
         self._expose_state()
 
     def _expose_state(self) -> None:
@@ -378,12 +339,5 @@ class ZeroOptimizer(Optimizer):
         self.state.update((slot.param, state) for slot in slots if (state := self._inner.state.get(slot.master)))
 
 
-def _convert(model: nn.Module, dtype: torch.dtype | None) -> None:
-    """Drops the gradients, and does what `model.to(dtype)` does, while every parameter stays the same object."""
-    for param in model.parameters():
-        if param.is_floating_point() and not isinstance(param, ByteBacked):
-            param.grad, param.data = None, param.data.to(dtype or param.dtype)
-    for name, buffer in model.named_buffers():
-        # Rotary frequencies are multiplied by large positions, and only ever used in FP32.
-        if dtype is not None and buffer.is_floating_point() and not name.endswith("inv_freq"):
-            buffer.data = buffer.data.to(dtype)
+def _listed(groups: Sequence[dict[str, Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))

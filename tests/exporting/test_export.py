@@ -120,8 +120,7 @@ def training_under_zero(folder):
         assert_same_entries(streamed(optimizer, bucket_size=16_000), expected)
     mx.export(optimizer, folder / "zero")
     assert_same_entries(read_folder(folder / "zero"), expected)
-    with pytest.raises(ValueError, match="pass that optimizer as source"):
-        mx.export_weights(model)
+    assert_same_entries(streamed(model), expected)
     stream = mx.export_weights(optimizer)
     step(model, optimizer)
     with pytest.raises(RuntimeError, match="the optimizer has stepped"):
@@ -458,8 +457,8 @@ def parts_of_a_model():
     model = Model().to(rank_device())
     model.blocks[0].requires_grad_(False)
     optimizer = mx.ZeroOptimizer(model, torch.optim.AdamW, mx.Recipe(("colwise",)), frozen="mxfp8")
-    with pytest.raises(ValueError, match="pass that optimizer"):
-        mx.export_weights(model.blocks[0])
+    with pytest.warns(UserWarning, match="stored decoded"):
+        assert "up.weight_scale" not in streamed(model.blocks[0])
     optimizer.remove()
     assert "up.weight_scale" in streamed(model.blocks[0])
 

@@ -27,7 +27,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import mxshard as mx
-from mxshard.weights.earlier_casts import note_on_rounding_again
+from mxshard.weights.starts.earlier_casts import check_not_rounded_again
 
 pytestmark = pytest.mark.filterwarnings("ignore:Of the cast weights")
 
@@ -187,7 +187,6 @@ def test_a_reloaded_model_trains_again(tmp_path):
     for name in cast:  # transformers 5.17 freezes them, and leaves their scales in the model
         model.get_parameter(name).requires_grad_()
     optimizer = mx.ZeroOptimizer(model, torch.optim.AdamW, mx.NVFP4, lr=1e-4)
-    assert set(mx.spread_masters(optimizer)) == cast
     assert all(torch.equal(model.get_parameter(name).bfloat16(), loaded[name].bfloat16()) for name in cast)
     model(TOKENS, labels=TOKENS).loss.backward()
     optimizer.step()
@@ -213,49 +212,48 @@ def loaded_from(recipe, kind="llama", dtype=torch.bfloat16, apart=None):
     return with_frozen_base(model.to(dtype))
 
 
-def warnings_of_casting(model, recipe, **options):
-    """The refusal of an export, and the warnings of holding the model as a frozen base."""
+def refusals_of_casting(model, recipe, **options):
+    """Of an export, and of holding the model as a frozen base."""
     format, refusals = recipe.format.name.lower(), []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.filterwarnings("ignore", "Of the cast weights")
+    for cast in (
+        lambda: mx.export_weights(model, format=format, recipe=recipe, **options),
+        lambda: under_zero(copy.deepcopy(model), recipe=recipe, frozen=format, **options),
+    ):
         try:
-            mx.export_weights(model, format=format, recipe=recipe, **options)
+            cast()
         except ValueError as error:
             refusals.append(str(error))
-        assert not caught
-        under_zero(copy.deepcopy(model), recipe=recipe, frozen=format, **options)
-    return refusals + [str(each.message) for each in caught]
+    return refusals
 
 
 @pytest.mark.parametrize("earlier", ["NVFP4", "NVFP4_SQUARE", "MXFP4", "SQUARE"])
-def test_four_bits_that_another_recipe_would_round_again_are_warned_of(earlier):
+def test_four_bits_that_another_recipe_would_round_again_are_refused(earlier):
     for name in ("NVFP4", "NVFP4_SQUARE", "MXFP4"):
-        caught = warnings_of_casting(loaded_from(getattr(mx, earlier)), getattr(mx, name))
+        caught = refusals_of_casting(loaded_from(getattr(mx, earlier)), getattr(mx, name))
         assert len(caught) == (0 if earlier in (name, "SQUARE") else 2)
         assert all(f"pass recipe=mxshard.{earlier}, " in each for each in caught)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("kind, apart", [("llama", ("q_proj.weight", "k_proj.weight")), ("moe", "gate_up_proj")])
-def test_nvfp4_under_other_global_scales_is_warned_of(kind, apart, dtype):
-    assert not warnings_of_casting(loaded_from(mx.NVFP4, kind, dtype), mx.NVFP4)
+def test_nvfp4_under_other_global_scales_is_refused(kind, apart, dtype):
+    assert not refusals_of_casting(loaded_from(mx.NVFP4, kind, dtype), mx.NVFP4)
     model = loaded_from(mx.NVFP4, kind, dtype, apart)
-    caught = warnings_of_casting(model, mx.NVFP4)
+    caught = refusals_of_casting(model, mx.NVFP4)
     assert len(caught) == 2 and all("under several global scales" in each for each in caught)
-    assert not warnings_of_casting(model, mx.NVFP4, exclude=["*.[qkv]_proj", "*.gate_up_proj"][kind == "moe"])
+    assert not refusals_of_casting(model, mx.NVFP4, exclude=["*.[qkv]_proj", "*.gate_up_proj"][kind == "moe"])
 
 
-def test_nvfp4_that_is_cast_without_the_rest_of_its_layer_is_warned_of():
-    caught = warnings_of_casting(loaded_from(mx.NVFP4), mx.NVFP4, exclude="*.q_proj")
+def test_nvfp4_that_is_cast_without_the_rest_of_its_layer_is_refused():
+    caught = refusals_of_casting(loaded_from(mx.NVFP4), mx.NVFP4, exclude="*.q_proj")
     assert len(caught) == 2 and all("q_proj.weight, so a cast without" in each for each in caught)
-    assert not warnings_of_casting(loaded_from(mx.MXFP4), mx.MXFP4, exclude="*.q_proj")
+    assert not refusals_of_casting(loaded_from(mx.MXFP4), mx.MXFP4, exclude="*.q_proj")
 
     model = small_model("llama")  # in which q never had four bits
     model.load_state_dict(
         in_four_bits(model.state_dict(), [x for x in block_matrices(model) if "q_proj" not in x], mx.NVFP4)
     )
-    assert not warnings_of_casting(with_frozen_base(model), mx.NVFP4, exclude="*.q_proj")
+    assert not refusals_of_casting(with_frozen_base(model), mx.NVFP4, exclude="*.q_proj")
 
 
 def test_a_saved_copy_of_a_layer_is_not_missed_from_its_nvfp4_base():
@@ -280,7 +278,8 @@ def test_several_global_scales_are_found_among_thousands_of_experts():
     values = {leaf: oracle_four_bits.round_trip(torch.randn(16, 64), mx.NVFP4, torch.bfloat16) for leaf in ("w1", "w3")}
     weights = {f"experts.{number}.{leaf}.weight": x for number in range(4200) for leaf, x in values.items()}
     shapes = {name: x.shape for name, x in weights.items()}
-    assert "under several global scales" in note_on_rounding_again(weights, shapes, mx.NVFP4)
+    with pytest.raises(ValueError, match="under several global scales"):
+        check_not_rounded_again(weights, shapes, mx.NVFP4)
 
 
 def test_a_saved_copy_of_a_block_does_not_share_global_scales_with_its_original():

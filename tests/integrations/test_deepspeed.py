@@ -3,7 +3,6 @@
 import copy
 import importlib.util
 import os
-import warnings
 
 import four_bit_models
 import oracle
@@ -270,22 +269,17 @@ def check_a_start_from_bf16():
     assert not any(torch.equal(before[name], masters_of(engine)[name]) for name in cast)
     health = handle.health()
     assert health.weights.keys() == cast.keys() and 0.02 < health.summary()["error_mean"] < 0.03
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "state_dict.. holds decoded")
-        copy.deepcopy(engine.module).state_dict()  # as for a reference model; the handle stays behind
-    with pytest.warns(UserWarning, match=r"decoded weights, not the masters.*uncast_weights"):
-        return engine.module.state_dict()
+    with pytest.raises(RuntimeError, match=r"holds decoded values.*uncast_weights"):
+        copy.deepcopy(engine.module.state_dict())
+    return copy.deepcopy(engine.module).state_dict()  # as for a reference model; the handle stays behind
 
 
 def check_a_quantized_start(decoded):
     from mxshard.integrations.deepspeed import enable
 
     (model := llama()).load_state_dict(decoded, strict=False)
-    cast = enable(engine := engine_of({}, copy.deepcopy(model), lr=2e-5)).report().cast
-    with pytest.warns(UserWarning, match=r"was quantized before.*spread_masters"):
-        assert weights_changed_by_a_step(engine, cast) == 0
     handle = enable(engine := engine_of({}, model, lr=2e-5))
-    assert sorted(mx.spread_masters(engine.module)) == sorted(cast)
+    cast = handle.report().cast
     assert_model_holds(engine, masters_of(engine), cast)
     handle.health()
     assert weights_changed_by_a_step(engine, cast) > 0.005
@@ -312,10 +306,8 @@ def check_trainer():
     settings = {"max_steps": 2, "save_steps": 2, "logging_steps": 2, "learning_rate": 1e-2, "disable_tqdm": True}
     args, callback = TrainingArguments("run", deepspeed=config, bf16=True, **settings), MXShardCallback()
     trainer = Trainer(llama(), args, train_dataset=dataset(), callbacks=[callback])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "state_dict.. holds decoded")
-        trainer.train()
-        trainer.save_model("saved")
+    trainer.train()
+    trainer.save_model("saved")
     dist.barrier()
     masters, cast = masters_of(trainer.deepspeed), callback.handle.report().cast
     assert len(cast) == 14 and "mxshard/error_mean" in trainer.state.log_history[0]

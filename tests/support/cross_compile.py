@@ -21,7 +21,7 @@ from mxshard.formats.gates import Gate
 from mxshard.fsdp.private.copy_in import pack_gradients
 from mxshard.kernels import launcher
 from mxshard.kernels.products import grouped as grouped_kernels
-from mxshard.runtime import dispatch
+from mxshard.runtime import dispatch, guard
 from mxshard.sharded import stages
 from mxshard.sharded.exchange import SeamExchange
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
@@ -29,7 +29,6 @@ from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.plan import Plan
 from mxshard.sharded.unpack import Unpacker
 from mxshard.tensors import block_fp8, grouped, operands, per_head, per_tensor, routing, rows
-from mxshard.zero.write_watch import Sampler
 
 NEED_FP8_TENSOR_CORES = {"multiply_groups_kernel", "sum_over_groups_kernel"}
 
@@ -142,7 +141,7 @@ def launch_everything():
     pack_gradients([x, x[0]], torch.empty(65 * 256), 4)
     for plane in mx.quantize(torch.ones(128, 256), mx.Recipe(("rowwise", "square"))).planes.values():
         block_fp8.to_blocks(plane, torch.tensor(0))
-    Sampler([x]).read()
+    guard.checksums([x, x[1:]])
 
     rows.dequantize_rows(*rows.quantize_rows(x), torch.bfloat16)
     per_tensor.quantize_per_tensor(x, 2.0)

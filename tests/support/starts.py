@@ -70,6 +70,16 @@ class Run:
         return {"optimizer": self.optimizer} if self.kind == "zero" else self.model.state_dict()
 
 
+def spread(start, recipe):
+    """A copy, as the first step of an optimizer leaves it that changes nothing itself."""
+    master = nn.Parameter(start.clone())
+    master.grad = torch.zeros_like(master)
+    optimizer = torch.optim.SGD([master], lr=0.0)
+    mx.cast_after_step(optimizer, mx.ShardCaster([mx.Shard(master.detach().view(-1), master.shape)], recipe))
+    optimizer.step()
+    return master.detach()
+
+
 def movement(before, after, drift):
     return torch.cat([((after[name] - before[name]) * DIRECTIONS[name]).view(-1) for name in before]).mean() / drift
 

@@ -1,6 +1,6 @@
 """Fine-tuning from a 16-bit checkpoint, and from one that was quantized, on real ranks."""
 
-import warnings
+from types import SimpleNamespace
 
 import oracle
 import pytest
@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import BACKENDS, rank_device, run_ranks
 from sharding import masters_of
-from starts import DIRECTIONS, Drifting, Run, assert_equal, cast, movement, weights
+from starts import DIRECTIONS, Drifting, Run, assert_equal, cast, movement, spread, weights
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
@@ -19,8 +19,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import mxshard as mx
-from mxshard.sharded.pipeline import MasterWatch
-from mxshard.weights.starting_points import StartWatch, move_off_ties
+from mxshard.weights.starts.preparing import Starts
+from mxshard.weights.starts.ties import move_off_ties
 
 RECIPES = [
     mx.SQUARE,
@@ -98,21 +98,25 @@ def test_offloaded_masters_updates_by_hand_and_partly_loaded_weights(backend):
     run_ranks(2, other_ways_to_train, backend=backend)
 
 
-def test_watches_do_not_keep_masters_that_have_left_the_device(device):
+class Masters(SimpleNamespace):
+    """As much of a unit as ties in FP8 need."""
+
+    recipe, pieces, __hash__ = mx.SQUARE, dict, object.__hash__
+
+
+def test_samples_do_not_keep_masters_that_have_left_the_device(device):
     masters = {name: each.to(device) for name, each in weights().items()}
     storages = [StorageWeakRef(each.untyped_storage()) for each in masters.values()]
-    watches = StartWatch(mx.SQUARE), MasterWatch(list(masters.values()))
-    watches[0].start(masters)
+    (starts := Starts([Masters(masters=masters.copy)])).sample()
     masters.clear()
-    assert all(storage.expired() for storage in storages)
+    assert starts and all(storage.expired() for storage in storages)
 
 
 def test_ties_are_found_in_a_new_storage_at_a_masters_old_address():
     master = torch.from_numpy(memory := weights(dtype=torch.float32)["0.weight"].numpy())
-    (watch := StartWatch(mx.SQUARE)).start({"weight": master})
+    (starts := Starts([Masters(masters=lambda: {"weight": master})])).prepare_now()
     samples.reallocate(master, memory, loaded := weights()["0.weight"])
-    watch.start({"weight": master})
-    watch.finish(["weight"], lambda _: master, dict)
+    starts.prepare_now()
     assert not torch.equal(master, loaded) and torch.equal(master.bfloat16().float(), loaded)
 
 
@@ -150,7 +154,7 @@ def test_moving_ties_keeps_the_bytes_and_the_values_of_every_16_bit_number(recip
     numbers = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).float()
     shuffled = numbers[torch.randperm(2**16, generator=torch.Generator().manual_seed(0))].nan_to_num(0, 0, 0)
     for start in (numbers.view(-1, 32), numbers.view(-1, 256), shuffled.view(-1, 64)):
-        move_off_ties(moved := start.clone(), start.view(-1).view(torch.int32).numpy(), recipe)
+        move_off_ties(moved := start.clone(), start.view(-1).view(torch.int32).numpy(), recipe, list)
         assert (moved != start).sum() > 100
         oracle.assert_exact(mx.quantize(moved, recipe), start, recipe)
         oracle.assert_same_bits(moved.to(dtype), start.to(dtype))
@@ -161,7 +165,7 @@ def test_the_cast_follows_a_drift_as_far_as_bf16_does_and_no_further_than_the_ma
     generator = torch.Generator().manual_seed(0)
     start, direction = (torch.randn(2048, 1024, generator=generator) for _ in range(2))
     start = (0.02 * start).bfloat16().float()
-    move_off_ties(moved := start.clone(), start[0].view(torch.int32).numpy(), mx.SQUARE)
+    move_off_ties(moved := start.clone(), start[0].view(torch.int32).numpy(), mx.SQUARE, list)
     ours = ((cast(moved + drift * direction) - cast(start)) * direction).mean() / drift
     in_bf16 = (((start + drift * direction).bfloat16() - start) * direction).mean() / drift
     assert 0.98 * in_bf16 < ours < 1.02
@@ -184,45 +188,66 @@ def four_bits(weight):
 
 def starts_from_quantized_weights():
     results = []
-    for kind in ("fsdp", "zero"):
-        for quantized in (cast, four_bits):
-            start = {name: quantized(each) for name, each in weights().items()}
-            with pytest.warns(UserWarning, match=r"\.weight was quantized before.*mxshard\.spread_masters"):
-                first = (run := Run(kind, start, lr=2e-5)).step()
-            assert movement(first, run.step(), 2e-5) < 0.2
-
-            run = Run(kind, start, lr=2e-5)
-            assert mx.spread_masters(run.source) == list(start)
+    on_columns = {"shard_placement_fn": lambda param: Shard(2 if param.dim() == 3 else 0)}
+    layouts = ("zero", {}), ("fsdp", {}), ("fsdp", on_columns)
+    for quantized in (cast, four_bits):
+        start = {name: quantized(each) for name, each in weights().items()}
+        for kind, options in layouts:
+            run = Run(kind, start, lr=2e-5, **options)
+            run.handle.health()
+            assert_equal(first := run.step(), {name: cast(each) for name, each in start.items()})
+            assert 0.7 < run.handle.health().summary()["movement_mean"] < 1.3
             results.append(run.masters())
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", ".*spread_masters")
-                assert_equal(run.step(), first)
-                assert 0.8 < movement(first, run.step(), 2e-5) < 1.2
+            assert 0.8 < movement(first, run.step(), 2e-5) < 1.2
 
-        run = Run(kind, weights())
-        with pytest.warns(UserWarning, match="changed nothing"):
-            assert mx.spread_masters(run.source) == []
-        assert_equal(run.masters(), weights())
+    for kind in ("fsdp", "zero"):
+        run = Run(kind, start, lr=2e-5)
+        assert mx.spread_masters(run.source, seed=1) == list(start)
+        run.step()
+        assert not torch.equal(run.masters()["0.weight"], results[-1]["0.weight"])
+        assert mx.spread_masters(run.source) == []
         with pytest.raises(TypeError, match="seed must be an integer"):
             mx.spread_masters(run.source, seed=0 if dist.get_rank() else "1")
-        with pytest.raises(ValueError, match="leave recipe out"):
-            mx.spread_masters(run.source, recipe=mx.Recipe())
-    start = {name: cast(each) for name, each in weights().items()}
-    run = Run(
-        "fsdp", start, shard_placement_fn=lambda param: Shard(param.dim() - 2 if dist.get_world_size() < 3 else 0)
-    )
-    mx.spread_masters(run.source)
-    return [*results, run.masters()]
+    return results
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_quantized_start_warns_and_spreading_cures_it_whatever_the_cut(backend):
-    plain = nn.Sequential(*(Drifting(name, cast(each)) for name, each in weights().items()))
-    mx.spread_masters(plain)
-    for results in run_ranks(2, starts_from_quantized_weights, backend=backend):
-        for result in results[::2]:
-            assert_equal(result, plain.state_dict())
-        assert_equal(results[1], results[3])
+def test_a_quantized_start_just_trains_whatever_the_cut(backend):
+    results = run_ranks(3, starts_from_quantized_weights, backend=backend)[0]
+    for index, result in enumerate(results):
+        assert_equal(result, results[index - index % 3])
+
+
+@pytest.mark.parametrize("recipe", [mx.SQUARE, mx.NVFP4], ids=["MXFP8", "NVFP4"])
+def test_weights_that_are_not_cast_or_not_trained_keep_their_values(recipe):
+    start = cast(weights()["0.weight"], recipe)
+    model = nn.Sequential(*(Drifting("0.weight", start) for _ in range(3)))
+    model[2].requires_grad_(False)
+    assert mx.spread_masters(model, recipe=recipe) == ["0.weight", "1.weight"]
+    optimizer = mx.ZeroOptimizer(model, torch.optim.SGD, recipe, exclude=["1"], lr=0)
+    model(torch.zeros(())).backward()
+    optimizer.step()
+    assert [torch.equal(each, start) for each in optimizer.full_state_dict().values()] == [False, True, True]
+
+
+@pytest.mark.parametrize("start", [torch.eye(64), torch.full((64, 64), 0.5), torch.zeros(64, 64)], ids=range(3))
+def test_a_constant_start_is_not_taken_for_a_quantized_one(start):
+    assert torch.equal(spread(start, mx.SQUARE), start)
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["FusedAdamW", "cast_after_step"])
+def test_the_optimizers_of_a_shard_caster_spread_what_they_step(fused):
+    start = cast(weights()["0.weight"])
+    master, frozen = nn.Parameter(start.clone().view(-1)), start.clone().view(-1)
+    caster = mx.ShardCaster([mx.Shard(each, start.shape) for each in (master, frozen)], mx.SQUARE)
+    options = {"lr": 2e-5, "weight_decay": 0}
+    optimizer = mx.FusedAdamW([master], caster, **options) if fused else torch.optim.AdamW([master], **options)
+    if not fused:
+        mx.cast_after_step(optimizer, caster)
+    master.grad = -DIRECTIONS["0.weight"].view(-1)
+    optimizer.step()
+    assert 0.8 < movement({"0.weight": start}, {"0.weight": caster.gather()[0].dequantize()}, 2e-5) < 1.2
+    assert torch.equal(frozen, start.view(-1))
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
@@ -231,14 +256,9 @@ def test_spreading_keeps_the_bytes(device, recipe, dtype):
     generator = torch.Generator().manual_seed(0)
     values = torch.randn(100, 130, generator=generator) * torch.exp2(2 * torch.randn(100, 130, generator=generator) - 8)
     values[:32, :32], values[40, 40], values[70, 70] = 0, torch.nan, -0.0
-    start, results = cast(values, recipe).to(dtype), []
-    for seed in (0, 0, 1):
-        model = nn.Sequential(Drifting("0.weight", start)).to(device)
-        mx.spread_masters(model, seed=seed, recipe=recipe)
-        results.append(model[0].weight.detach().cpu().nan_to_num())
-        oracle.assert_exact(mx.quantize(model[0].weight.detach(), recipe), start, recipe)
-    assert (results[0] != start.nan_to_num()).float().mean() > 0.6
-    assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])
+    start = cast(values, recipe).to(dtype)
+    oracle.assert_exact(mx.quantize(moved := spread(start.to(device), recipe), recipe), start, recipe)
+    assert (moved.cpu().nan_to_num() != start.nan_to_num()).float().mean() > 0.6
 
 
 def checks_health():
@@ -284,17 +304,16 @@ def test_health_judges_many_weights_a_few_at_a_time(monkeypatch):
     assert results[0] == results[1] and len(results[0].summary()) == 6
 
 
-def test_health_of_a_small_weight_is_exact_and_shows_a_stall():
+def test_health_of_a_small_weight_is_exact():
     model = nn.Sequential(nn.Linear(100, 70, bias=False))
-    model[0].weight.data = start = cast(weights()["0.weight"][:70, :100])
+    model[0].weight.data = cast(weights()["0.weight"][:70, :100])
     optimizer = mx.ZeroOptimizer(model, torch.optim.SGD, lr=1e-7)
     assert optimizer.health().weights == {"0.weight": (0, 0, None)}
-    (model[0].weight * (start.abs() > 1e-3)).sum().backward()
-    with pytest.warns(UserWarning, match="spread_masters"):
-        optimizer.step()
+    model[0].weight.sum().backward()
+    optimizer.step()
     master = optimizer.full_state_dict()["0.weight"].double()
     error = ((cast(master) - master).norm() / master.norm()).item()
-    assert optimizer.health().weights["0.weight"] == (pytest.approx(error), 0, 0)
+    assert optimizer.health().weights["0.weight"][:2] == (pytest.approx(error), 0)
 
 
 @pytest.mark.parametrize("scales", [(2, 2), (32, 32)])

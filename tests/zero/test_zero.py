@@ -299,14 +299,6 @@ def test_state_that_a_scheduler_turns_on_or_that_lives_in_the_groups_is_saved(tm
     assert_equal_states(*(optimizer.full_state_dict() for _, optimizer in runs))
 
 
-def test_masters_carry_over_to_a_new_optimizer():
-    masters = mx.ZeroOptimizer(model := Model(), torch.optim.AdamW).full_state_dict()
-    with pytest.warns(UserWarning, match="decoded weights of an earlier"):
-        optimizer = mx.ZeroOptimizer(model, torch.optim.SGD)
-    optimizer.load_full_state_dict({key: value for key, value in masters.items() if key != "head.weight"})
-    assert_equal_states(optimizer.full_state_dict(), Model().state_dict())
-
-
 def saved_in_the_background(folder):
     optimizer = mx.ZeroOptimizer(model := Model(), torch.optim.AdamW)
     before = optimizer.full_state_dict()
@@ -356,7 +348,7 @@ def refusals():
     assert_equal_states(model.state_dict(), untouched)
 
     optimizer = mx.ZeroOptimizer(model, torch.optim.AdamW)
-    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    model.load_state_dict(copy.deepcopy(model).state_dict())
     optimizer.step()
     if rank:
         model.load_state_dict(Model(seed=1).state_dict())

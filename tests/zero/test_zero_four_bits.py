@@ -81,7 +81,7 @@ def test_frozen_experts_take_under_three_tenths_of_bf16(frozen, device):
     planes = [tensor.rowwise for tensor in optimizer.planes().values()]
     assert sum(len(plane.shape) == 3 for plane in planes) == 2
     assert all(sum(each.nbytes for each in plane.tensors()) <= 0.29 * 2 * plane.shape.numel() for plane in planes)
-    twin.load_state_dict(model.state_dict())
+    twin.load_state_dict(dict(model.named_parameters()))
     tokens = torch.arange(16, device=device)[None]
     losses = [each(tokens, labels=tokens).loss for each in (model, twin)]
     losses[0].backward()

@@ -1,9 +1,10 @@
 """compute="fp8" under ZeroOptimizer, on real ranks."""
 
+import copy
+
 import oracle
 import oracle_products
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed as dist
 from oracle_products import assert_is_product
@@ -49,13 +50,13 @@ def steps_on_the_fp8_gradient():
         assert_is_product(update.to(y), *of_weight)
     assert len(hooked) == 2
 
-    masters, saved = optimizer.full_state_dict(), safetensors.torch.load(safetensors.torch.save(model.state_dict()))
+    masters, saved = optimizer.full_state_dict(), copy.deepcopy(model).cpu().state_dict()
     for name in ("0.weight", "1.weight", "2.weight"):
         oracle.assert_same_bits(saved[name], oracle.round_trip(masters[name], "square", mx.SQUARE, torch.bfloat16))
     with pytest.raises(RuntimeError, match="Change its master"), torch.no_grad():
         weight[0].zero_()
     optimizer.remove()
-    assert type(weight) is nn.Parameter and torch.equal(weight.cpu(), saved["0.weight"])
+    assert type(weight) is nn.Parameter and torch.equal(weight.cpu(), masters["0.weight"].bfloat16())
     model[0](x).backward(grad)
     assert type(weight.grad) is torch.Tensor and len(hooked) == 3
 

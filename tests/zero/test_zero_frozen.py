@@ -43,7 +43,8 @@ def trains_alike():
         assert optimizer.report().frozen == FROZEN and bool(optimizer.report().fp8) == (products == "fp8")
         originals, planes = build().state_dict(), optimizer.planes()
         assert_holds_the_cast(model, originals, recipe)
-        saved, full = safetensors.torch.load(safetensors.torch.save(model.state_dict())), optimizer.full_state_dict()
+        entries = {name: entry for name, entry in model.state_dict().items() if name in optimizer.report().frozen}
+        saved, full = safetensors.torch.load(safetensors.torch.save(entries)), optimizer.full_state_dict()
         for name in FROZEN:
             oracle.assert_exact(planes[name], originals[name], recipe)
             for state, kind in ((saved, dtype), (full, torch.float32)):
@@ -117,7 +118,7 @@ def refusals_and_removal():
     for write in (lambda: weight.data.add_(1), lambda: weight.T[3].zero_(), lambda: weight.copy_(weight * 2)):
         with pytest.raises(RuntimeError, match="first call remove"):
             write()
-    model.to(rank_device()).load_state_dict(model.state_dict())
+    model.to(rank_device()).load_state_dict(copy.deepcopy(model).state_dict())
     assert loss_of(copy.deepcopy(model)).item() == loss
     train(model, optimizer, steps=1)
     weight.requires_grad_(dist.get_rank() == 1)
@@ -129,7 +130,6 @@ def refusals_and_removal():
     optimizer.remove()
     assert type(weight) is nn.Parameter and model[0].up.weight is weight and loss_of(model).item() == loss
     weight.add_(1)
-    oracle.assert_exact(optimizer.planes()["0.up.weight"], build()[0].up.weight, mx.SQUARE)
 
     optimizer_of(model := build())
     loss = loss_of(model).item()

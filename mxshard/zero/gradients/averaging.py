@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import weakref
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from mxshard.runtime.step_hooks import before_any_step, parameter_ids
 from mxshard.runtime.waiting import warn_if_slow
@@ -21,8 +19,6 @@ from mxshard.zero.gradients.backward import Edit, LocalGradients, end_failed_pas
 from mxshard.zero.gradients.communicator import OverlapDecision, SharedCommunicator
 from mxshard.zero.gradients.mx_reduction import BackgroundReducer
 from mxshard.zero.gradients.shares import GradientShares
-
-_owners = WeakIdKeyDictionary()  # parameter -> weak reference to the Gradients that takes its gradient
 
 
 class Totals(NamedTuple):
@@ -64,7 +60,7 @@ class _RankState(NamedTuple):
 
 
 class Gradients:
-    """Takes the gradients of all trainable parameters, from any earlier optimizer too. It owns their stand-ins."""
+    """Takes the gradients of all trainable parameters. It owns their stand-ins."""
 
     def __init__(
         self, buckets: list[Bucket], dtype: torch.dtype, shared: SharedCommunicator, reducer: BackgroundReducer | None
@@ -75,11 +71,7 @@ class Gradients:
         self.shares = GradientShares(trained, dtype, self._comm, reducer)
         self.slots = [slot for bucket in (*trained, *self._left_out) for slot in bucket.slots]
         params = [slot.param for slot in self.slots]
-        self.attached, self.inherited = True, any(param in _owners for param in params)
-        for param in params:
-            if param in _owners and (earlier := _owners[param]()) is not None:
-                earlier.detach()
-            _owners[param] = weakref.ref(self)
+        self.attached = True
         self._number = shared.attach(self)
         self._decision = OverlapDecision(self._comm, shared.device, self._number)
         self.local = LocalGradients(self.shares, params, self._decision, self)

@@ -57,7 +57,7 @@ class CheckpointState:
         return [(slot, example) for slots, example in zip(self._members, examples, strict=True) for slot in slots]
 
     def save(self, groups: Groups) -> dict[str, Any]:
-        self._model.follow_left_out()
+        self._model.handle.follow_left_out()
         model = {}
         for key, entry in self._model.entries().items():
             if not isinstance(entry, Slot):

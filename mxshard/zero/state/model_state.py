@@ -7,17 +7,19 @@ copy or a part instead, which would be made from the decoded weight. The keys th
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from mxshard.core.held_bytes import cast_together
 from mxshard.policy.patterns import plain_name
-from mxshard.runtime.comm import Comm
-from mxshard.zero.buckets import Bucket, Role, Slot
-from mxshard.zero.plane_parameters import FrozenPlanes
+from mxshard.weights.byte_backed import ByteBacked
+from mxshard.zero.buckets import Bucket, Slot
+from mxshard.zero.handle import ZeroHandle
 from mxshard.zero.state.flat_slice import FlatSlice
 
 _SAME_MODEL = "pass the state dict of the same model"
@@ -41,9 +43,8 @@ class _Place(NamedTuple):
 
 
 class ModelState:
-    def __init__(self, model: nn.Module, buckets: Sequence[Bucket], frozen: FrozenPlanes, comm: Comm) -> None:
-        self._model, self._buckets, self._frozen, self.comm = model, buckets, frozen, comm
-        self.slots = {id(slot.param): slot for bucket in buckets for slot in bucket.slots}
+    def __init__(self, handle: ZeroHandle) -> None:
+        self.handle, self._model, self.slots, self.comm = handle, handle.model, handle.slots, handle.comm
 
     def entries(self) -> dict[str, Slot | Any]:
         """All that a checkpoint holds of the model, with a slot for each parameter that has a master."""
@@ -78,30 +79,18 @@ class ModelState:
             places |= {plain_name(f"{prefix}.{place.leaf}".removeprefix(".")): place for place in found}
         return places
 
-    @torch.no_grad()
-    def follow_left_out(self) -> None:
-        for bucket in self._buckets:
-            for slot in bucket.slots if bucket.role is Role.LEFT_OUT else ():
-                slot.follow_parameter()
-
     def piece(self, slot: Slot) -> Tensor:
         """This rank's piece in FP32: the master itself, or else a copy on the CPU, which spares the device."""
         if slot.master.is_meta:
-            return slot.piece_of(self._frozen.values(slot.name)).to("cpu", copy=True)
+            return slot.piece_of(_decoded(slot.param)).to("cpu", copy=True)
         return slot.master if slot.master.dtype == torch.float32 else slot.master.cpu().float()
 
     def gather(self, *, keep: bool) -> dict[str, Any]:
         """What `model.state_dict()` would be if the parameters were the masters, on the CPU. Collective."""
-        self.follow_left_out()
-        masters = {}
-        for bucket in self._buckets:
-            wholes: Iterable[Tensor] = (
-                (self._frozen.values(slot.name) for slot in bucket.slots)
-                if bucket.is_held_as_bytes
-                else bucket.gather(bucket.masters.float(), self.comm)
-            )
-            for slot, master in zip(bucket.slots, wholes, strict=True) if keep else ():
-                masters[id(slot.param)] = master.to("cpu", copy=True)
+        self.handle.follow_left_out()
+        held = ((slot, _decoded(slot.param)) for slot in self.slots.values() if keep and slot.master.is_meta)
+        wholes = itertools.chain(self.handle.whole_masters(), held)
+        masters = {id(slot.param): whole.to("cpu", copy=True) for slot, whole in wholes if keep}
         if not keep:
             return {}
         state = {
@@ -147,12 +136,12 @@ class ModelState:
         given = {name: values[key] for key, name in names.items() if key in values}
         values = {key: given[name] for key, name in names.items() if name in given} | values
         self.check(values)
+        self.handle.plan.check_values({name: values[key] for key, name in names.items()})
         return values
 
     def _through_the_load_hooks(self, values: dict[str, Any]) -> dict[str, Any]:
         """Loads into substitutes for the parameters. Whatever the hooks did not fill is left out of the result."""
         places = self._places()
-        spelled = {plain_name(key): key for key in self._model.state_dict()}
         extra = {key: place.get() for key, place in places.items() if place.table is None}
         blanks = {
             identity: torch.full(slot.shape, math.nan, dtype=torch.float32, device="cpu")
@@ -161,6 +150,7 @@ class ModelState:
         is_master = {key for key, place in places.items() if place.table and id(place.get()) in blanks}
         with self._holding(blanks):
             try:
+                spelled = {plain_name(key): key for key in self._model.state_dict()}
                 given = {spelled.get(key, key): value for key, value in values.items()}
                 outcome = self._model.load_state_dict(given, strict=False)
                 loaded = {key: place.get() for key, place in places.items()}
@@ -201,7 +191,7 @@ class ModelState:
         slots = {key: entry for key, entry in entries.items() if isinstance(entry, Slot)}
         given = {slot.name: values[key] for key, slot in slots.items() if len(slot.master)}
         waiting: dict[str, Tensor] = {}
-        for bucket in self._buckets:
+        for bucket in self.handle.buckets:
             pieces = ((slot, _piece_in(given[slot.name], slot)) for slot in bucket.slots if slot.name in given)
             if bucket.is_held_as_bytes:
                 self._load_bytes(bucket, pieces, waiting)
@@ -214,10 +204,22 @@ class ModelState:
         share = torch.zeros_like(bucket.masters, dtype=torch.float32, device=bucket.slots[0].param.device)
         for slot, piece in pieces:
             share[slot.own] = piece
-        for slot, whole in zip(bucket.slots, bucket.gather(share, self.comm), strict=True):
-            waiting[slot.name] = whole
-            if all(name in waiting for name in self._frozen.groups[slot.name]):
-                self._frozen.load({name: waiting.pop(name) for name in self._frozen.groups[slot.name]})
+        wholes = bucket.gather(share, self.comm)
+        waiting.update((slot.name, whole) for slot, whole in zip(bucket.slots, wholes, strict=True))
+        plan = self.handle.plan
+        params: dict[str, Any] = self.handle.params
+        for group in plan.grouped_by_scale(plan.frozen):
+            if all(name in waiting for name in group):
+                values = {name: waiting.pop(name) for name in group}
+                # A weight's own values leave its bytes alone, since casting them again may give other bytes.
+                if not all(torch.equal(values[name], _decoded(params[name])) for name in group):
+                    for name, plane in cast_together(values, plan.policy.frozen_recipe).items():
+                        params[name].fill(plane)
+
+
+def _decoded(param: Tensor) -> Tensor:
+    """What a checkpoint holds of a weight that has no master."""
+    return param.plane().dequantize(torch.float32) if isinstance(param, ByteBacked) else param.detach().float()
 
 
 def _piece_in(value: Tensor, slot: Slot) -> Tensor:

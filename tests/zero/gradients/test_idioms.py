@@ -91,7 +91,7 @@ def muon_steps_what_was_left_out():
     _, optimizer = build(model, mx.SQUARE, params=model[1:].parameters(), exclude=["2"])
     assert set(optimizer.report().cast) == {"1.weight"} and optimizer.report().skipped["2.weight"] == "excluded"
     assert torch.equal(model[0].weight, twin[0].weight)
-    twin.load_state_dict(model.state_dict())
+    twin.load_state_dict(dict(model.named_parameters()))
     twin[0].weight.grad = averaged_gradients(copy.deepcopy(twin))[0]
     backward(model)
     for each in (model, twin):

@@ -79,7 +79,9 @@ def hooks_lose_no_master(folder, group):
 
 def a_refused_load_changes_nothing():
     (model, optimizer), (_, source) = build(0, steps=1), build(1, steps=2)
-    before = copy.deepcopy((model.state_dict(), optimizer.full_state_dict(), list(optimizer.state.values())))
+    before = copy.deepcopy(
+        (model.state_dict(keep_vars=True), optimizer.full_state_dict(), list(optimizer.state.values()))
+    )
     full, sharded, is_damaged = source.full_state_dict(), source.state_dict(), dist.get_rank() == 1
     for damage, message in [
         (lambda values: {key: value for key, value in values.items() if key != "count"}, "has no count"),
@@ -94,7 +96,7 @@ def a_refused_load_changes_nothing():
             optimizer.load_state_dict(sharded | {"model": damage(sharded["model"])} if is_damaged else sharded)
     with pytest.raises(ValueError, match="has had a step"):
         optimizer.load_state_dict(sharded | {"started": {}} if is_damaged else sharded)
-    assert_same((model.state_dict(), optimizer.full_state_dict(), list(optimizer.state.values())), before)
+    assert_same((model.state_dict(keep_vars=True), optimizer.full_state_dict(), list(optimizer.state.values())), before)
 
 
 def pieces_load_into_another_selection():

@@ -13,13 +13,14 @@ from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE, Recipe
 from mxshard.policy.default_rule import unwrapped_path
 from mxshard.policy.fused_layers import fused_layer_of, scale_groups
 from mxshard.tensors.reference import e2m1_level
+from mxshard.weights.byte_backed import ByteBacked
 from mxshard.weights.masters import Master, MasterView, local_part
-from mxshard.weights.starting_points import RUN, SAMPLES, is_in_four_bits, sample_of_runs, step_of
+from mxshard.weights.starts.samples import RUN, SAMPLES, is_in_four_bits, sample_of_runs, step_of
 
 _MOST_WEIGHTS = 1024  # of a model, that are examined
 _MOST_CROWDING = 0.075  # the mean cosine of the places; about half the share of an update that is lost
 _MOST_CROWDING_AT_TIES = 0.25  # the same, within a BF16 step; about half the share that an update gains
-_MOST_STRAYS = 0.01  # the share of a rowwise NVFP4 weight's values that a subnormal scale may put between E2M1's
+_MOST_STRAYS = 0.05  # of rowwise NVFP4's values, the share that a merge or a subnormal scale puts between E2M1's
 _MOST_MANTISSAS = 16  # of NVFP4 under one global scale: E4M3's eight, times E2M1's two
 _FOUR_BIT_RECIPES = {"NVFP4": NVFP4, "NVFP4_SQUARE": NVFP4_SQUARE, "MXFP4": MXFP4}
 
@@ -68,13 +69,24 @@ def _check_that_no_merge_flips_ties(samples: Mapping[str, Tensor], recipe: Recip
         )
 
 
-def note_on_rounding_again(
-    weights: Mapping[str, Tensor], cast: Mapping[str, Sequence[int]], recipe: Recipe
-) -> str | None:
-    """For weights that were loaded from four bits, if this cast to four bits changes them. It communicates nothing."""
-    loaded = {name: each for name, each in weights.items() if not each.is_meta}
+def check_not_rounded_again(
+    weights: Mapping[str, Tensor], cast: Mapping[str, Sequence[int]], recipe: Recipe, transposed: Sequence[str] = ()
+) -> None:
+    """Refuses weights that were loaded from four bits, if this cast to four bits changes them.
+
+    Those that are `transposed` are stored as [inputs, outputs], so the blocks of a checkpoint lie down their columns.
+    """
+    loaded = {name: each for name, each in weights.items() if not (each.is_meta or isinstance(each, ByteBacked))}
     samples = _samples({name: loaded[name] for name in _some_of(cast.keys() & loaded.keys())})
-    return _note_on_sampled_four_bits(samples, loaded, cast, recipe)
+    if note := _note_on_sampled_four_bits(samples, loaded, cast, recipe):
+        raise ValueError(note)
+    for name in [name for name in transposed if name in loaded and local_part(loaded[name]).dim() > 1][:4]:
+        matrices = local_part(loaded[name]).detach().flatten(0, -2)
+        if is_in_four_bits(_samples({name: matrices[:64, :256].T})[name]):
+            raise ValueError(
+                f"{name} holds values of four bits in blocks along its inputs, which this cast along its outputs "
+                'would round again; keep such a base with frozen="mxfp8", or train it with recipe=mxshard.SQUARE'
+            )
 
 
 def quantized_before(masters: Mapping[str, Master], recipe: Recipe, view: MasterView) -> set[str]:
@@ -180,7 +192,7 @@ def _four_bit_recipe_behind(runs: Tensor) -> str | None:
 
 def _places_in_fp8(runs: Tensor, recipe: Recipe) -> Tensor:
     """Of the values that are not zero: from 0, on an FP8 value, up to 1."""
-    step = step_of(SQUARE if recipe.format.has_four_bits else recipe)
+    step = step_of(recipe)
     return (runs[runs > 0].view(torch.int32) & (step - 1)) / step
 
 

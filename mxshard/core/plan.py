@@ -1,0 +1,114 @@
+"""What a policy does to each weight of a model. Making a plan changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from mxshard.compute.choice import Choice
+from mxshard.formats.recipe import Recipe
+from mxshard.policy.fused_layers import scale_groups
+from mxshard.policy.options import Policy
+from mxshard.policy.report import Report
+from mxshard.policy.selection import Use, Weight
+from mxshard.weights.starts.earlier_casts import check_not_rounded_again
+
+
+class Plan:
+    """`gemms` and `tensor_parallel` are as for a `Choice`.
+
+    Attributes:
+        cast, skipped, frozen: As in a `Report`.
+        choice: How the cast weights are multiplied.
+        scale_groups: For the weights that may share NVFP4's global scale, the name of their group.
+        notes: Those of the report that the caller has found.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        weights: Sequence[Weight],
+        skipped: dict[str, str],
+        gemms: str | None,
+        tensor_parallel: Mapping[str, tuple[int, ...]] = {},
+    ) -> None:
+        self.policy, self.skipped = policy, skipped
+        self.notes: list[str] = []
+        cast = [weight for weight in weights if weight.name not in skipped]
+        self.cast = {name: tuple(param.shape) for name, param, _ in cast}
+        self.frozen = tuple(name for name, param, _ in cast if policy.frozen != "masters" and not param.requires_grad)
+        self._frozen = set(self.frozen)
+        self._in_four_bits = {
+            name: shape for name, shape in self.cast.items() if self.recipe_of(name).format.has_four_bits
+        }
+        self.scale_groups = scale_groups(self._in_four_bits, policy.frozen_recipe)
+        self._across_the_sum = [
+            name
+            for name, _, uses in cast
+            if name in self._in_four_bits and self.recipe_of(name).format.kind == "rowwise" and _is_inputs_first(uses)
+        ]
+        self.choice = Choice(policy.compute, cast, self._frozen, self._in_four_bits, gemms, tensor_parallel)
+
+    def recipe_of(self, name: str) -> Recipe:
+        recipe = self.policy.frozen_recipe if name in self._frozen else self.policy.recipe
+        assert recipe is not None
+        return recipe
+
+    def grouped_by_scale(self, names: Iterable[str]) -> list[list[str]]:
+        """Each weight alone, or with those that share its global scale."""
+        groups: dict[str, list[str]] = {}
+        for name in names:
+            groups.setdefault(self.scale_groups.get(name, name), []).append(name)
+        return list(groups.values())
+
+    def check_scale_groups(self, caster_of: Callable[[str], object], fix: str) -> None:
+        """Weights that share a global scale must be cast together. `caster_of` tells, given a name, what casts it."""
+        for first, *others in self.grouped_by_scale(self.scale_groups):
+            for name in others:
+                if caster_of(name) != caster_of(first):
+                    raise ValueError(
+                        f"{first} and {name} must share NVFP4's global scale, since engines fuse them, but are cast "
+                        f"apart; {fix}, or use MXFP4"
+                    )
+
+    def check_values(self, values: Mapping[str, Tensor]) -> None:
+        """Refuses values of four bits that the plan would round again. They may be this rank's parts of the weights."""
+        if self._in_four_bits:
+            check_not_rounded_again(values, self._in_four_bits, self.policy.frozen_recipe, self._across_the_sum)
+
+    def report(self, *, notes: Sequence[str] = (), **fields: Any) -> Report:
+        """`fields` are those that the way of sharding knows."""
+        choice, notes = self.choice, [*self.notes, *notes]
+        if self.policy.compute == "fp8" and choice.decoded and not choice.fp8:
+            example = "{} ({})".format(*next(iter(choice.decoded.items())))
+            notes.append(f'compute="fp8" changes nothing here, since every cast weight is decoded, such as {example}.')
+        if (frozen := self.policy.frozen) != "masters" and not self.frozen:
+            notes.append(
+                f'frozen="{frozen}" changes nothing here, since no cast weight is frozen. Freeze the weights first.'
+            )
+        if self._across_the_sum:
+            notes.append(
+                f"{self._across_the_sum[0]} and its like are stored as [inputs, outputs], so their blocks of four bits "
+                "lie along the outputs, and an export stores them decoded."
+            )
+        own: dict[str, Any] = {
+            "cast": dict(self.cast),
+            "skipped": dict(self.skipped),
+            "decoded": dict(choice.decoded),
+            "fp8": choice.fp8,
+            "frozen": self.frozen,
+            "paths": {name: choice.path_of(name) for name in choice.fp8},
+            "formats": {name: self.recipe_of(name).format.name for name in self._in_four_bits},
+        }
+        own |= dict.fromkeys(["mxfp8_bytes", "bf16_bytes", "exchange_bytes"], 0)
+        return Report(**own | fields, notes=tuple(notes))
+
+
+def _is_inputs_first(uses: Sequence[Use]) -> bool:
+    """Those of transformers' modules that multiply by the transpose of a linear layer's weight."""
+    kinds = "Conv1D", "Llama4TextExperts"
+    return any(
+        getattr(use.module, "is_transposed", False) is True or type(use.module).__name__.endswith(kinds) for use in uses
+    )

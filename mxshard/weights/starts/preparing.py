@@ -1,0 +1,125 @@
+"""The one place that prepares a loaded master for its first update."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mxshard.formats.recipe import Recipe
+from mxshard.runtime.guard import Guard
+from mxshard.sharded.pipeline import CastPiece
+from mxshard.weights.starts import samples
+from mxshard.weights.starts.samples import SAMPLES
+from mxshard.weights.starts.spreading import hashed_uniform, spread
+from mxshard.weights.starts.ties import move_off_ties
+from mxshard.weights.unit import Unit
+
+SEED = "_mxshard_seed"  # an attribute of the modules that `spread_masters` was given
+
+
+def prepare_master(
+    master: Tensor, recipe: Recipe, pieces: Callable[[], Sequence[CastPiece]], draw: Callable[[Tensor], Tensor]
+) -> None:
+    """Spreads it, moves its ties, or leaves it. It waits for the device. `draw` is as for `spread`."""
+    runs = samples.sample_of_runs(master).float().cpu()
+    if samples.was_quantized(runs, recipe):
+        spread(master, pieces(), recipe, draw, samples.is_in_four_bits(runs))
+    elif master.dtype == torch.float32 and recipe.round_through != torch.bfloat16:
+        sample = samples.sample_of(master).cpu().view(torch.int32).numpy()
+        if len(sample) and samples.came_from_16_bits(sample, recipe):
+            move_off_ties(master, sample, recipe, pieces)
+
+
+def draws_for(name: str, model: nn.Module | None, indexer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """They depend on the weight's name and on each element's place in the uncut weight, and so not on the cut."""
+
+    @functools.cache
+    def key() -> int:
+        seeds = (
+            vars(module)[SEED] for module in (model.modules() if model is not None else ()) if SEED in vars(module)
+        )
+        return zlib.crc32(f"{next(seeds, 0)} {name}".encode())
+
+    return lambda indices: hashed_uniform(indexer(indices), key())
+
+
+class Starts:
+    """Finds the loaded masters of some units before each update, since nothing tells reliably that one was loaded."""
+
+    def __init__(self, units: Sequence[Unit], model: nn.Module | None = None) -> None:
+        self._units, self._model, self._is_first = units, model, True
+        self._guard: Guard | None = None
+        self._sampled: list[tuple[Unit, str, bool]] = []  # for each row of the samples; the last says if it is FP32
+        self._views: list[Tensor] = []
+        self._copy: Tensor | None = None
+        self._copied: torch.cuda.Event | None = None
+        self._due: dict[Unit, list[str]] = {}
+
+    def sample(self) -> None:
+        """Starts to copy a sample of each master to the host. They lie on one device."""
+        self._copy, self._due = None, {}
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return
+        of_units = {unit: unit.masters() for unit in self._units}
+        masters = [master for each in of_units.values() for master in each.values()]
+        # A master's new storage may take the address of a freed one, which a view still reads.
+        if not self._views or self._guard is None or self._guard.have_moved(masters + self._views):
+            self._make_views(of_units)
+            self._guard = Guard(masters + self._views)
+        if self._views:
+            joined = torch.cat(self._views).float()
+            self._copy = joined.to("cpu", non_blocking=True)
+            self._copied = torch.cuda.current_stream(joined.device).record_event() if joined.is_cuda else None
+
+    def prepare(self, unit: Unit) -> None:
+        """Readies those of the unit's masters whose samples look loaded."""
+        if self._copy is not None:
+            self._examine(self._copy)
+        if due := self._due.pop(unit, None):
+            masters, pieces = unit.masters(), functools.cache(unit.pieces)
+            for name in due:
+                self._prepare(unit, name, masters[name], pieces)
+
+    def prepare_now(self) -> None:
+        """Both of those for every unit, which waits for the device."""
+        self.sample()
+        for unit in self._units:
+            self.prepare(unit)
+
+    def _prepare(self, unit: Unit, name: str, master: Tensor, pieces: Callable[[], dict[str, list[CastPiece]]]) -> None:
+        indexer = functools.cache(lambda: unit.indexer(name, pieces()[name][0]))
+        draw = draws_for(name, self._model, lambda indices: indexer()(indices))
+        prepare_master(master, unit.recipe, lambda: pieces()[name], draw)
+
+    def _make_views(self, of_units: dict[Unit, dict[str, Tensor]]) -> None:
+        views: list[Tensor] = []
+        self._sampled, self._views, self._on_release = [], views, []
+
+        def release(_: object) -> None:
+            """The views must not keep the memory of a model that has left the device."""
+            views.clear()
+
+        for unit, masters in of_units.items():
+            for name, master in masters.items():
+                if master.data_ptr() and master.is_contiguous():  # the cast reports one that is unsound, on all ranks
+                    sample = samples.sample_of(master)
+                    views += [each for each in (sample, sample.new_zeros(SAMPLES - len(sample))) if len(each)]
+                    self._sampled.append((unit, name, master.dtype == torch.float32))
+                    self._on_release.append(weakref.ref(master, release))
+
+    def _examine(self, copy: Tensor) -> None:
+        if self._copied is not None:
+            self._copied.synchronize()
+        rows, recipe = copy.view(torch.int32).view(-1, SAMPLES).numpy(), self._units[0].recipe
+        is_narrow, is_quantized = samples.came_from_16_bits(rows, recipe), samples.is_on_fp8_values(rows, recipe)
+        for row in np.flatnonzero(is_narrow | is_quantized | self._is_first):
+            unit, name, is_fp32 = self._sampled[row]
+            if is_fp32 or is_quantized[row] or self._is_first:
+                self._due.setdefault(unit, []).append(name)
+        self._copy, self._is_first = None, False
