@@ -177,6 +177,7 @@ def test_qwen3_vl_moe_has_its_experts_transposed(inner_size, tmp_path):
     assert_same_values(type(model).from_pretrained(tmp_path / "out"), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_transposed", [False, True], ids=["as saved", "as published"])
 def test_the_cast_transposes_those_experts_once(is_transposed, tmp_path):
     model, stacks = qwen3_vl_moe(96)
@@ -211,6 +212,17 @@ def test_the_cast_carries_draft_layers_over(layer, tmp_path):
     config = config_of(tmp_path / "out")
     assert config["num_nextn_predict_layers"] == 1
     assert is_left_out(f"{layer}.self_attn.o_proj", config["quantization_config"])
+
+
+def test_the_cast_refuses_a_source_that_lacks_a_norm(tmp_path):
+    model = small_model("llama")
+    model.config.save_pretrained(tmp_path)
+    save_file(
+        {name: x for name, x in model.state_dict().items() if name != "model.norm.weight"},
+        tmp_path / "model.safetensors",
+    )
+    result = forked(1, "mxshard.cast_checkpoint", tmp_path, "--format", "mxfp8", "--output", tmp_path / "out")
+    assert "lacks model.norm.weight" in result.refusal()
 
 
 @pytest.mark.parametrize("is_zero", [False, True], ids=["plain", "zero"])

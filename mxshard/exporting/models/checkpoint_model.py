@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -136,7 +137,8 @@ def _as_stored(in_memory: CheckpointModel, model: Any) -> CheckpointModel:
         if not is_covered and in_memory.buffers.isdisjoint(route.inputs):
             missing = min(route.outputs.keys() - keys)
             lacking.append(f"the source lacks {missing}, which the model of its {CONFIG} has")
-            if len(route.outputs[missing]) > 1:  # some vectors are only for training, and `from_pretrained` makes them
+            # Some bare vectors are only for training, and `from_pretrained` makes them. A layer's own are needed.
+            if len(route.outputs[missing]) > 1 or re.search(r"\.weight$|\.\d+\.", missing):
                 raise ValueError(f"{lacking[-1]}; {_NAME_THE_MODEL}")
     routes, kept_in_fp32, buffers = [], set(), set()
     unknown = []
