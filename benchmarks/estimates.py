@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from benchmarks import fp8_steps, host_bound, training, whole_models
+from benchmarks import fp8_steps, host_bound, set_ups, training, whole_models
 from benchmarks.simulated_ranks import next_token_loss
 from benchmarks.timing import Row
 from benchmarks.whole_models import Case
@@ -27,8 +27,8 @@ from mxshard.cli.step_model import Options, Step, Workload, estimate
 MEASURED = Path(__file__).parent.parent / "docs" / "results"
 BF16 = Options(is_on=False)
 OPTIONS = {
-    **{name: BF16 if keywords is None else Options(**keywords) for name, keywords in whole_models.SET_UPS.items()},
-    **dict.fromkeys(("BF16 eager", "bf16", "BF16, FP32 reduction", "full-bf16", "lora-bf16"), BF16),
+    **{name: Options(**keywords) for name, keywords in set_ups.KEYWORDS.items()},
+    **dict.fromkeys(("BF16", "BF16 eager", "bf16", "BF16, FP32 reduction", "full-bf16", "lora-bf16"), BF16),
     **dict.fromkeys(("weights", "full-mxfp8", "lora-mxfp8"), Options()),
     **dict.fromkeys(("weights and gradients", "full-gradients"), Options(gradients="mxfp8")),
     "mxshard eager": Options("fp8"),
@@ -78,8 +78,8 @@ def _built_in(config: LlamaConfig, tokens: int, sequence: int) -> Trace:
 
 
 def measured_steps() -> Iterator[Steps]:
-    qwen3 = jobs_of({name: case for name, case in whole_models.MODELS.items() if name.startswith("Qwen3")})
-    others = jobs_of({name: case for name, case in whole_models.MODELS.items() if not name.startswith("Qwen3")})
+    qwen3 = jobs_of({name: case for name, case in whole_models.FITTED.items() if name.startswith("Qwen3")})
+    others = jobs_of({name: case for name, case in whole_models.FITTED.items() if not name.startswith("Qwen3")})
     yield from whole_model_steps("whole-models-fitted", qwen3, "Qwen3, **fitted**")
     yield from whole_model_steps("whole-models-fitted", others, "Llama, Phi-4")
     for name in ("1B", "8B"):
@@ -134,8 +134,8 @@ def _table_of_errors(rows: list[Row]) -> Iterator[list[str]]:
 def _modelled() -> Iterator[list[str]]:
     trace = Trace(build(Case("Llama", (4096, 14336, 32, 32, 128256), ()).config()), 4096, 4096)
     for ranks, link, network in LINKS:
-        set_ups = BF16, Options(), Options(gradients="mxfp8"), Options("auto", "mxfp8")
-        baseline, *others = (_step(trace, Workload(ranks, network=network), each).expected for each in set_ups)
+        options = BF16, Options(), Options(gradients="mxfp8"), Options("auto", "mxfp8")
+        baseline, *others = (_step(trace, Workload(ranks, network=network), each).expected for each in options)
         yield [f"{ranks:,}", link, f"{1e3 * baseline:,.0f} ms", *(f"{baseline / other:.2f}" for other in others)]
 
 

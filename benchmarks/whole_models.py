@@ -1,7 +1,8 @@
-"""Whole transformers models under FSDP2 on one rank: a step, and `generate()`, under each `compute` against BF16.
+"""Training steps of whole transformers models, as one rank of 8 or on one GPU: mxshard against its peers and BF16.
 
 python -m benchmarks.whole_models
-python -m benchmarks.whole_models --held-out
+python -m benchmarks.whole_models --models Qwen3-8B --tokens 4096 --set-ups BF16 auto --profile
+python -m benchmarks.whole_models --suite held-out
 """
 
 from __future__ import annotations
@@ -12,31 +13,23 @@ import functools
 import gc
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.profiler import DeviceType, ProfilerActivity
 
 import mxshard as mx
+from benchmarks.set_ups import RANKS, SET_UPS, Trainer, first_rank_of
 from benchmarks.steps import save
-from benchmarks.timing import Row
-from mxshard.cli.world import Parser, Refusal, World, positive, run
+from benchmarks.timing import Call, Row, environment
 
-SEQUENCE, NEW_TOKENS = 2048, 12
-# The keywords of `enable_fsdp`, or None where it is not called.
-SET_UPS: dict[str, Any] = {
-    "BF16": None,
-    "decoded": {},
-    "fp8": {"compute": "fp8"},
-    "auto": {"compute": "auto"},
-    "frozen": {"frozen": "mxfp8"},
-    "frozen-nvfp4": {"frozen": "nvfp4"},
-    "frozen-auto": {"frozen": "mxfp8", "compute": "auto"},
-}
+SEQUENCE = 2048
+NEW_TOKENS = 12
+_KERNELS_SHOWN = 30
 
 
 class Case(NamedTuple):
@@ -49,6 +42,7 @@ class Case(NamedTuple):
     set_ups: tuple[str, ...] = ("BF16", "decoded", "fp8", "auto")
     lora: int | None = None
     checkpointing: bool = False
+    sharding: str = "fsdp2"
 
     def config(self) -> Any:
         names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"
@@ -57,18 +51,42 @@ class Case(NamedTuple):
 
     def shrunk(self) -> Case:
         heads = self.sizes[3]
-        return self._replace(sizes=(8 * heads, 64, 2, heads, 256), tokens=(32,))
+        small = {"head_dim": 16, "moe_intermediate_size": 64, "num_experts": 16, "num_local_experts": 8}
+        settings = {name: small.get(name, value) for name, value in self.settings.items()}
+        return self._replace(sizes=(8 * heads, 64, 2, heads, 256), tokens=(32,), settings=settings)
 
 
 _TIED = {"tie_word_embeddings": True}
 _QWEN3_EXPERTS = {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
 _QWEN3_EXPERTS |= {"num_key_value_heads": 4, "head_dim": 128}
-MODELS = {
+_PHI = {"num_key_value_heads": 10, "eos_token_id": 1}
+_GPT_OSS = {"num_local_experts": 32}
+
+_WITH_PEERS = {
+    "Qwen3-8B": Case("Qwen3", (4096, 12288, 36, 32, 151936), (2048, 4096, 8192)),
+    "Qwen3-1.7B": Case("Qwen3", (2048, 6144, 28, 16, 151936), (4096, 16384), _TIED),
+    "Qwen3-30B-A3B/4": Case("Qwen3Moe", (2048, 768, 12, 32, 37984), (4096, 16384), _QWEN3_EXPERTS),
+    # Tune nothing to these.
+    "Llama-3-8B/4": Case("Llama", (4096, 14336, 8, 32, 32064), (8192,)),
+    "Gemma-2-9B/7": Case("Gemma2", (3584, 14336, 6, 16, 36608), (8192,)),
+    "Gemma-3-12B/8": Case("Gemma3Text", (3840, 15360, 6, 16, 32776), (8192,), {"sliding_window": 1024}),
+    "Phi-4/4": Case("Phi3", (5120, 17920, 10, 40, 25088), (8192,), _PHI),
+    "gpt-oss-20b/6": Case("GptOss", (2880, 2880, 4, 64, 33512), (8192,), _GPT_OSS),
+}
+_IN_FULL = {"sharding": "one-of-8", "set_ups": ("BF16", "Liger", "best", "auto")}
+_LORA = {"sharding": "plain", "lora": 16, "set_ups": ("BF16", "Liger", "best", "frozen-auto", "frozen-nvfp4-auto")}
+PEERS = {name: case._replace(**_IN_FULL) for name, case in _WITH_PEERS.items()} | {
+    "Qwen3-8B+LoRA": _WITH_PEERS["Qwen3-8B"]._replace(tokens=(4096, 8192), **_LORA),
+    "Llama-3-8B/4+LoRA": _WITH_PEERS["Llama-3-8B/4"]._replace(**_LORA),
+}
+
+# The estimator is fitted to those of Qwen3.
+FITTED = {
     "Qwen3-1.7B": Case("Qwen3", (2048, 6144, 28, 16, 151936), (128, 1024, 4096, 8192), _TIED),
     "Qwen3-8B/4": Case("Qwen3", (4096, 12288, 9, 32, 37984), (128, 1024, 4096, 16384)),
     "Qwen3-30B-A3B/16": Case("Qwen3Moe", (2048, 768, 3, 32, 9496), (128, 4096, 16384), _QWEN3_EXPERTS),
     "Llama-3.2-3B/2": Case("Llama", (3072, 8192, 14, 24, 64128), (2048, 8192), _TIED),
-    "Phi-4/8": Case("Phi3", (5120, 17920, 5, 40, 12544), (2048, 8192), {"num_key_value_heads": 10, "eos_token_id": 1}),
+    "Phi-4/8": Case("Phi3", (5120, 17920, 5, 40, 12544), (2048, 8192), _PHI),
 }
 
 # These check the estimator, so fit nothing to them. Those that compile kernels of their own come last.
@@ -81,145 +99,201 @@ HELD_OUT = {
     "Pythia-6.9B/8": Case("GPTNeoX", (4096, 16384, 4, 32, 6304), (8192,), set_ups=_TWO),
     "Gemma-2-9B/7": Case("Gemma2", (3584, 14336, 6, 16, 36608), (8192,), set_ups=_TWO),
     "Mixtral-8x7B/32": Case("Mixtral", (4096, 14336, 1, 32, 1000), (16384,), set_ups=_TWO),
-    "gpt-oss-20b/12": Case("GptOss", (2880, 2880, 2, 64, 16768), (8192,), {"num_local_experts": 32}, _TWO),
+    "gpt-oss-20b/12": Case("GptOss", (2880, 2880, 2, 64, 16768), (8192,), _GPT_OSS, _TWO),
 }
+SUITES = {"peers": PEERS, "fitted": FITTED, "held-out": HELD_OUT}
 
 
-class Trainer:
-    """One model. mxshard is switched on for a round at a time, so all set-ups share its memory."""
-
-    def __init__(self, case: Case, device: torch.device, liger: bool = False) -> None:
-        torch.manual_seed(0)
-        with device:
-            dtype = torch.bfloat16 if case.lora else torch.float32
-            model = transformers.AutoModelForCausalLM.from_config(case.config(), dtype=dtype).train()
-        layers = model.base_model.layers
-        if liger:
-            from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-            _apply_liger_kernel_to_instance(model)
-        if case.checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-        if case.lora:
-            import peft
-
-            model = peft.get_peft_model(model, peft.LoraConfig(r=case.lora, target_modules="all-linear"))
-        mesh = init_device_mesh(device.type, (1,))
-        for module in (*layers, model):
-            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-        self.model, self.device = model, device
-        self._optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-6, fused=True)
-
-    def batch(self, tokens: int) -> torch.Tensor:
-        shape = max(tokens // SEQUENCE, 1), min(tokens, SEQUENCE)
-        return torch.randint(1, self.model.config.vocab_size, shape, device=self.device)
-
-    def step(self, ids: torch.Tensor) -> None:
-        self.loss = self.model(ids, labels=ids).loss
-        self.loss.backward()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-
-    def generate(self, ids: torch.Tensor) -> None:
-        self.model.generate(ids, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, use_cache=True)
-        self.model.reshard()
-
-    @contextlib.contextmanager
-    def set_up(self, name: str) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            if SET_UPS[name] is not None:
-                undo.callback(mx.enable_fsdp(self.model, **SET_UPS[name]).remove)
-            yield
+def _allocated(device: torch.device) -> int:
+    return torch.cuda.memory_allocated() if device.type == "cuda" else 0
 
 
-def measure(call: Callable[[], None], count: int, device: torch.device) -> tuple[list[float], int]:
-    """The milliseconds of `count` calls after one that is not timed, and on a GPU their peak memory."""
-    call()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    times, synchronize = [], torch.get_device_module(device).synchronize
+def _batch(tokens: int, case: Case, device: torch.device) -> torch.Tensor:
+    shape = max(tokens // SEQUENCE, 1), min(tokens, SEQUENCE)
+    return torch.randint(1, case.sizes[4], shape, generator=torch.Generator().manual_seed(tokens)).to(device)
+
+
+def time_calls(call: Call, count: int, device: torch.device) -> list[float]:
+    """In milliseconds."""
+    synchronize = torch.get_device_module(device).synchronize
+    times = []
     for _ in range(count):
         synchronize()
         began = time.perf_counter()
         call()
         synchronize()
         times.append(round(1e3 * (time.perf_counter() - began), 1))
-    return times, torch.cuda.max_memory_allocated() if device.type == "cuda" else 0
+    return times
 
 
-def compare(trainer: Trainer, counts: tuple[int, ...], names: Sequence[str], rounds: int, generates: bool) -> Row:
-    """Set-ups take turns, and the first step after a change is not timed. A shared host drifts, so the best counts."""
-    calls = {f"{count} tokens": functools.partial(trainer.step, trainer.batch(count)) for count in counts}
-    if generates:
-        calls["generate"] = functools.partial(trainer.generate, trainer.batch(16))
-    times: dict[tuple[str, str], list[float]] = {(case, name): [] for case in calls for name in names}
-    peaks = {}
-    for name in [*names] * rounds:
-        with trainer.set_up(name):
-            trainer.step(trainer.batch(counts[0]))
-            gc.collect()
-            for case, call in calls.items():
-                more, peaks[case, name] = measure(call, 1 if case == "generate" else 2, trainer.device)
-                times[case, name] += more
-        if not trainer.loss.isfinite():
-            raise Refusal(f"{name} gave a loss of {trainer.loss}")
+def profile_kernels(call: Call, device: torch.device) -> Row:
+    """The kernels, copies and fills of one call, the longest first. On the CPU, its operators."""
+    is_gpu = device.type == "cuda"
+    with torch.profiler.profile(activities=[ProfilerActivity.CUDA if is_gpu else ProfilerActivity.CPU]) as profile:
+        time_calls(call, 1, device)
+    microseconds: Counter[str] = Counter()
+    launches: Counter[str] = Counter()
+    for event in profile.events():
+        if (event.device_type == DeviceType.CUDA) == is_gpu and not event.is_user_annotation:
+            microseconds[event.name] += event.time_range.elapsed_us() if is_gpu else event.self_cpu_time_total
+            launches[event.name] += 1
+    longest = microseconds.most_common(_KERNELS_SHOWN)
     return {
-        case: {
-            name: {"ms": min(times[case, name]), "all_ms": times[case, name], "peak_bytes": peaks[case, name]}
-            for name in names
-        }
-        for case in calls
+        "gpu_ms": round(microseconds.total() / 1e3, 1),
+        "launches": launches.total(),
+        "kernels": [{"name": name, "ms": round(us / 1e3, 2), "launches": launches[name]} for name, us in longest],
     }
 
 
-def describe(model: str, cases: Row) -> str:
-    """Each set-up's speed-up and peak memory, against those of the first."""
-    lines = []
-    for case, row in cases.items():
-        first, *_ = row.values()
-        ratios = (
-            f"{name} {first['ms'] / each['ms']:.3f} ({each['peak_bytes'] / (first['peak_bytes'] or 1):.3f})"
-            for name, each in row.items()
-        )
-        lines.append(f"{model:35}{case:13}{first['ms']:7.1f} ms  " + "  ".join(list(ratios)[1:]))
-    return "\n".join(lines)
+class Benchmark:
+    """Builds each set-up anew, and frees it before the next. One that fails is reported, and the others go on.
 
+    Attributes:
+        results: By the model, the job (such as "4096 tokens") and the set-up. They are saved after each line.
+    """
 
-def main(args: argparse.Namespace, world: World) -> None:
-    """Results are saved after each model, and one that fails does not stop the others."""
-    if world.size > 1:
-        raise Refusal("this benchmark needs one rank")
-    if world.device.type != "cuda" and not args.shrink:
-        raise Refusal("this benchmark needs a CUDA device; pass --shrink to try it on the CPU")
-    cases = HELD_OUT if args.held_out else MODELS
-    if unknown := set(args.models or ()) - cases.keys():
-        raise Refusal(f"--models has {sorted(unknown)}; choose from {list(cases)}")
-    name = f"whole-models{'-held-out' * args.held_out}{'-liger' * args.liger}{'-shrunk' * args.shrink}.json"
-    results: dict[str, Any] = {"new_tokens": NEW_TOKENS}
-    gc.freeze()  # so that collections skip what has been imported
-    for model in args.models or cases:
-        gc.collect()
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        self._device = torch.device(args.device)
+        self._path = args.output / f"whole-models-{args.suite}{'-shrunk' * args.shrink}.json"
+        self._left_over = 0  # the memory that earlier set-ups and cuBLAS still hold
+        self.results: dict[str, Any] = {"new_tokens": NEW_TOKENS, "optimizer": args.optimizer, "failures": []}
+
+    def run(self, model: str, case: Case, measure: Callable[[Call, Trainer, Row, Row], str]) -> None:
+        with first_rank_of(RANKS[case.sharding], self._device):
+            for set_up in case.set_ups:
+                self._free_memory()
+                try:
+                    self._run_set_up(model, case, set_up, measure)
+                except Exception as error:
+                    if not isinstance(error, torch.OutOfMemoryError):
+                        traceback.print_exc()
+                    failure = f"{model}, {set_up}: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+                    self.results["failures"].append(failure)
+                    self._say(f"FAILED {failure}")
+
+    def _run_set_up(
+        self, model: str, case: Case, set_up: str, measure: Callable[[Call, Trainer, Row, Row], str]
+    ) -> None:
+        with contextlib.ExitStack() as undo:
+            began = time.perf_counter()
+            trainer = Trainer(case, set_up, self._args.optimizer, self._device, undo)
+            jobs = {
+                f"{tokens} tokens": functools.partial(trainer.step, _batch(tokens, case, self._device))
+                for tokens in sorted(case.tokens)
+            }
+            if self._args.generate and set_up != "best":  # its head gives no logits
+                jobs["generate"] = functools.partial(trainer.generate, _batch(16, case, self._device), NEW_TOKENS)
+            for job, call in jobs.items():
+                call()
+                seconds_to_start = time.perf_counter() - began
+                rows = self.results.setdefault(model, {}).setdefault(job, {})
+                row = rows.get(set_up, {})
+                line = measure(call, trainer, row, row if set_up == "BF16" else rows.get("BF16", {}))
+                rows[set_up] = row
+                self._say(f"{model:24} {job:>12}  {set_up:17} started in {seconds_to_start:3.0f} s  {line}")
+                began = time.perf_counter()
+            if not trainer.loss.isfinite():
+                raise FloatingPointError(f"the loss is {trainer.loss.item()}")
+
+    def time(self, call: Call, trainer: Trainer, row: Row, baseline: Row) -> str:
+        """A shared host drifts, so the best step counts."""
+        is_gpu = self._device.type == "cuda"
+        if is_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        times = row.get("all_ms", []) + time_calls(call, self._args.steps, self._device)
+        peak = torch.cuda.max_memory_allocated() - self._left_over if is_gpu else 0
+        row.update(ms=min(times), all_ms=times, peak_bytes=peak, loss=round(trainer.loss.item(), 4))
+        line = f"loss {row['loss']:7.3f} {row['ms']:8.1f} ms {peak / 1e9:6.1f} GB"
+        if baseline:
+            line += f"  speed-up {baseline['ms'] / row['ms']:.2f}  memory {peak / (baseline['peak_bytes'] or 1):.2f}"
+        return line
+
+    def profile(self, call: Call, trainer: Trainer, row: Row, baseline: Row) -> str:
+        call()  # the first step also makes the optimizer's state, and the second may still prepare things
+        row.update(profile_kernels(call, self._device))
+        lines = [f"{row['gpu_ms']} ms in {row['launches']} launches"]
+        for kernel in row["kernels"]:
+            name = kernel["name"].replace("at::native::", "").replace("(anonymous namespace)::", "")
+            lines.append(f"{kernel['ms']:9.2f} ms {kernel['launches']:5}  {name.removeprefix('void ')[:100]}")
+        return "\n".join(lines)
+
+    def _free_memory(self) -> None:
+        while gc.collect():  # a cycle may be held by a tensor of another
+            pass
         torch.cuda.empty_cache()
-        case = cases[model].shrunk() if args.shrink else cases[model]
-        how = args.set_ups or case.set_ups, args.rounds or (1 if args.held_out else 3), not args.held_out
-        try:
-            results[model] = compare(Trainer(case, world.device, args.liger), case.tokens, *how)
-        except Exception:
-            traceback.print_exc()
-        else:
-            world.say(describe(model, results[model]))
-            save(args.output / name, results)
-    if failed := [model for model in args.models or cases if model not in results]:
-        raise Refusal(f"these models failed: {failed}")
+        left_over = _allocated(self._device)
+        if left_over > self._left_over + 1e9:
+            print(f"Earlier set-ups still hold {left_over / 1e9:.1f} GB, which is not counted.", flush=True)
+        self._left_over = left_over
+
+    def _say(self, line: str) -> None:
+        print(line, flush=True)
+        save(self._path, self.results)
+
+
+def chosen_cases(args: argparse.Namespace) -> dict[str, Case]:
+    """A case is named after its model, and after its sharding if that is not the model's own."""
+    cases = {}
+    for model in args.models or SUITES[args.suite]:
+        case = SUITES[args.suite][model]
+        case = case.shrunk() if args.shrink else case
+        case = case._replace(tokens=args.tokens or case.tokens, set_ups=args.set_ups or case.set_ups)
+        for sharding in args.shardings or [case.sharding]:
+            cases[model if sharding == case.sharding else f"{model}, {sharding}"] = case._replace(sharding=sharding)
+    return cases
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.whole_models", description=__doc__)
+    add = parser.add_argument
+    add("--suite", choices=SUITES, default="peers", help="the other two are the estimator's (default: peers)")
+    add("--models", nargs="+", metavar="NAME", help="default: all of the suite")
+    add("--tokens", nargs="+", type=int, metavar="COUNT", help="default: each model's own")
+    add("--set-ups", nargs="+", choices=SET_UPS, help="default: each model's own")
+    add("--shardings", nargs="+", choices=RANKS, help="default: each model's own")
+    add(
+        "--optimizer",
+        default="torch",
+        metavar="NAME",
+        help="one of mxshard's, for its set-ups (default: torch's AdamW)",
+    )
+    add("--steps", type=int, default=4, help="timed in a round, after one that is not (default: 4)")
+    add("--rounds", type=int, default=1, help="how often the set-ups take turns; 0 only profiles (default: 1)")
+    add("--generate", action="store_true", help="also time generate()")
+    add("--profile", action="store_true", help="after all the timing, list the kernels of a step")
+    add("--shrink", action="store_true", help="make the models tiny, to try the command")
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--output", type=Path, default=Path("results"), metavar="FOLDER")
+    args = parser.parse_args()
+    if args.device != "cuda" and not args.shrink:
+        parser.error("this benchmark needs a CUDA device; pass --shrink to try it on the CPU")
+    if unknown := set(args.models or ()) - SUITES[args.suite].keys():
+        parser.error(f"--models has {sorted(unknown)}; choose from {list(SUITES[args.suite])}")
+    if any(tokens < 2 or (tokens > SEQUENCE and tokens % SEQUENCE) for tokens in args.tokens or ()):
+        parser.error(f"--tokens must be from 2 to {SEQUENCE}, or multiples of {SEQUENCE}")
+    if args.optimizer != "torch" and not hasattr(mx, args.optimizer):
+        parser.error(f"--optimizer is {args.optimizer}, which mxshard does not have; name one of its optimizers")
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    print(environment(), f"transformers {transformers.__version__}, mxshard in {mx.__path__[0]}", flush=True)
+    benchmark = Benchmark(args)
+    cases = chosen_cases(args)
+    gc.freeze()  # so that collections skip what has been imported
+    for model, case in cases.items():
+        for _ in range(args.rounds):
+            benchmark.run(model, case, benchmark.time)
+    # Once the profiler has run, every launch of the process costs more host time.
+    for model, case in cases.items() if args.profile else ():
+        benchmark.run(model, case, benchmark.profile)
+    if failures := benchmark.results["failures"]:
+        raise SystemExit("\n".join(["These failed:", *failures]))
 
 
 if __name__ == "__main__":
-    parser = Parser("benchmarks.whole_models", __doc__)
-    parser.add_argument("--held-out", action="store_true", help="run the models that check the estimator")
-    parser.add_argument("--models", nargs="+", metavar="NAME", help="default: all")
-    parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, help="default: each model's own")
-    parser.add_argument("--rounds", type=positive, help="default: 3, or 1 with --held-out")
-    parser.add_argument("--liger", action="store_true", help="patch every set-up with Liger's kernels")
-    parser.add_argument("--shrink", action="store_true", help="make the models tiny, to try the command")
-    parser.add_argument("--output", type=Path, default=Path("results"), metavar="FOLDER")
-    run(parser, main)
+    main()

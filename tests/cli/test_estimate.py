@@ -278,7 +278,7 @@ def test_the_docs_name_the_card_and_keep_to_nvlinks_limit():
 
 @pytest.mark.slow
 def test_the_held_out_benchmark_writes_what_the_check_reads(tmp_path, monkeypatch):
-    flags = "--held-out", "--shrink", "--device", "cpu", "--output", tmp_path
+    flags = "--suite", "held-out", "--steps", "1", "--shrink", "--device", "cpu", "--output", tmp_path
     command(sys.executable, "-m", "benchmarks.whole_models", *flags, cwd=ROOT).ok()
     monkeypatch.setattr(estimates, "MEASURED", tmp_path)
     cases = {name: case.shrunk() for name, case in whole_models.HELD_OUT.items()}
