@@ -20,7 +20,7 @@ from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.unpack import Unpacker
 from mxshard.tensors import grouped, routing
-from mxshard.tensors.operands import cast_tokens, largest_scale, shift_weights, transpose_tokens
+from mxshard.tensors.operands import Matrix, cast_tokens, largest_scale, shift_weights, transpose_tokens
 
 
 def unpacking(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
@@ -41,25 +41,25 @@ def unpacking(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
 
 
 def shifts(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
-    largest, none = largest_scale(scales), (None, None, None)
+    largest = largest_scale(scales)
     decoded = mx.Plane.of_bytes(data, scales, SQUARE_FORMAT).dequantize(torch.bfloat16)
-    expected = shift_weights(data.cpu(), scales.cpu(), largest.cpu(), *none, 1, None)[0].T
+    expected = shift_weights([Matrix(data.cpu(), scales.cpu(), largest.cpu())], 1, largest.cpu()).codes.T
     for name, weight in (("plane", (data, scales, largest)), ("BF16 weight", (decoded, None, 448 * largest))):
         for transpose in (False, True):
-            call = functools.partial(shift_weights, *weight, *none, int(not transpose), None)
+            call = functools.partial(shift_weights, [Matrix(*weight)], int(not transpose), largest)
             check_bytes("the shift against the torch path", call()[0] if transpose else call()[0].T, expected)
             moved = SIZE * (1 + weight[0].itemsize)
             yield row(f"shift a {name} to one scale{', transposed' * transpose}", call, moved, bandwidth)
 
 
 def activations(x: Tensor, bandwidth: float) -> Iterator[Row]:
-    cast = cast_tokens(x, None, "")
-    check_bytes("tokens against the torch path", cast[0][:64], cast_tokens(x[:64].cpu(), None, "")[0])
-    yield row("cast tokens", functools.partial(cast_tokens, x, None, ""), 3 * SIZE, bandwidth)
+    cast = cast_tokens(x)
+    check_bytes("tokens against the torch path", cast[0][:64], cast_tokens(x[:64].cpu())[0])
+    yield row("cast tokens", functools.partial(cast_tokens, x), 3 * SIZE, bandwidth)
     hidden = torch.cat([x, x.flip(0)], 1)
     for name, grad, moved in (("SwiGLU", None, 5), ("SwiGLU's derivative", x, 8)):
-        yield row(f"cast {name}", functools.partial(cast_tokens, hidden, grad, "silu"), moved * SIZE, bandwidth)
-    call = functools.partial(transpose_tokens, *cast, *cast_tokens(x.flip(0), None, ""))
+        yield row(f"cast {name}", functools.partial(cast_tokens, hidden, grad, Gate("silu")), moved * SIZE, bandwidth)
+    call = functools.partial(transpose_tokens, *cast, *cast_tokens(x.flip(0)))
     yield row("transpose two operands", call, 4 * SIZE, bandwidth)
 
 
@@ -70,13 +70,13 @@ def experts(x: Tensor, bandwidth: float) -> Iterator[Row]:
     ends, pairs, rows = routing.route(index, 48)
     tables, (_, codes, scales) = grouped.tile_groups(ends, len(pairs)), routing.cast_to_rows(x, rows)
     hidden, factors = x.repeat(2, 1), grouped.scale_groups(scales, scales, tables[0])[1]
-    grad, interleaved = hidden[:, :1024].contiguous(), Gate("silu", 1.702, 7, 1, is_interleaved=True).name
+    grad, interleaved = hidden[:, :1024].contiguous(), Gate("silu", 1.702, 7, 1, is_interleaved=True)
     partial = functools.partial
     for name, call, moved in (
         ("cast tokens, and copy them to their rows", partial(routing.cast_to_rows, x, rows), 6),
         ("sum each token's rows", partial(routing.sum_rows, hidden, rows, x.dtype), 6),
-        ("cast rows' SwiGLU", partial(routing.cast_weighted, hidden, None, "silu", pairs, weights), 5),
-        ("cast its derivative", partial(routing.cast_weighted, hidden, grad, "silu", pairs, weights), 8),
+        ("cast rows' SwiGLU", partial(routing.cast_weighted, hidden, None, Gate("silu"), pairs, weights), 5),
+        ("cast its derivative", partial(routing.cast_weighted, hidden, grad, Gate("silu"), pairs, weights), 8),
         ("cast gpt-oss's gate", partial(routing.cast_weighted, hidden, None, interleaved, pairs, weights), 5),
         ("cast that derivative", partial(routing.cast_weighted, hidden, grad, interleaved, pairs, weights), 8),
         ("shift a stack", partial(grouped.shift_stack, *stack, tables[0], 1), 8),

@@ -42,7 +42,8 @@ class GatheredStack(NamedTuple):
     global_scales: int  # where NVFP4's start, in every packet
     weight: int = 0  # the number of the weight that it is, or is a part of
     product: int = -1  # if it can be left ready for a GEMM: the number of that product, and its place there
-    partner: int = 0  # the product's other weight, or else this one
+    partner: int = 0  # the product's other weights; or this one, where it has fewer than three
+    second_partner: int = 0
     ready: int = 0  # where the product's codes and scales start
     ready_scales: int = 0
     ready_top: int = 0  # the rows of the product above it, and in all
@@ -74,11 +75,12 @@ def _load_job(row: tl.tensor) -> GatheredStack:
         tl.load(row + 12).to(tl.int32),
         tl.load(row + 13).to(tl.int32),
         tl.load(row + 14).to(tl.int32),
-        tl.load(row + 15),
-        tl.load(row + 16).to(tl.int32),
+        tl.load(row + 15).to(tl.int32),
+        tl.load(row + 16),
         tl.load(row + 17).to(tl.int32),
         tl.load(row + 18).to(tl.int32),
         tl.load(row + 19).to(tl.int32),
+        tl.load(row + 20).to(tl.int32),
     )
 
 
@@ -94,10 +96,12 @@ def _grid_row_of(row: tl.tensor, rows: tl.tensor, HEIGHT: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _largest_of(largest: tl.tensor, weight: tl.tensor, partner: tl.tensor) -> tl.tensor:
+def _largest_of(largest: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
     parts = largest + tl.arange(0, PARTS)
-    first, second = tl.load(parts + weight * LARGEST_FIELDS), tl.load(parts + partner * LARGEST_FIELDS)
-    return formats.as_float(tl.max(tl.maximum(formats.as_bits(first), formats.as_bits(second))))
+    most = formats.as_bits(tl.load(parts + first * LARGEST_FIELDS))
+    most = tl.maximum(most, formats.as_bits(tl.load(parts + second * LARGEST_FIELDS)))
+    most = tl.maximum(most, formats.as_bits(tl.load(parts + third * LARGEST_FIELDS)))
+    return formats.as_float(tl.max(most))
 
 
 @triton.jit(do_not_specialize=["wanted", "packet_size"])
@@ -176,12 +180,12 @@ def unpack_kernel(
         tl.store(target, formats.narrow(tl.reshape(x, (32, WIDTH)), out.dtype.element_ty, FORMAT.native), inside)
     if largest is not None:  # noqa: SIM102
         if tile == 0:
-            own = _largest_of(largest, job.weight, job.weight)
+            own = _largest_of(largest, job.weight, job.weight, job.weight)
             tl.store(largest + job.weight * LARGEST_FIELDS + PARTS, own)
             tl.store(largest + job.weight * LARGEST_FIELDS + BOUND, own * 448.0)
     if ready is not None:  # noqa: SIM102
         if job.product >= 0 and (wanted >> job.product & 1) == 1:
-            scale = _largest_of(largest, job.weight, job.partner)
+            scale = _largest_of(largest, job.weight, job.partner, job.second_partner)
             row = _aligned(job.ready_top, True) + top + tl.arange(0, 32)
             shifted, start = shift_codes(code, byte, scale, FORMAT), ready + _aligned(job.ready, True)
             if TRANSPOSE:

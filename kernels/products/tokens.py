@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,13 +24,31 @@ ROWS = {"cast": (32768, 1024), "activation": (32768, 1024), "derivative": (16384
 _LOOPED_AT_ONCE = 4096
 
 
+class Operand(NamedTuple):
+    """One side of a GEMM: E4M3 codes, and their float32 scales."""
+
+    codes: Tensor
+    scales: Tensor
+
+    @property
+    def over_tokens(self) -> Operand:
+        """What a weight's gradient needs of a cast of tokens. With a scale for each token, that is the same cast."""
+        return self
+
+
+# `Operand(*pair)` in a third of the host time, for code that is never traced.
+as_operand: Callable[[tuple[Tensor, Tensor]], Operand] = functools.partial(tuple.__new__, Operand)
+
+
 class KernelGate(KernelConstant):
     """A `Gate` as kernels see it: the constant `GATE`."""
 
 
 @functools.cache
-def gate_of(activation: str) -> KernelGate | None:
-    return KernelGate(**Gate.named(activation)._asdict()) if activation else None
+def gate_of(gate: Gate | None) -> KernelGate | None:
+    if gate is None:
+        return None
+    return KernelGate(**{each.name: getattr(gate, each.name) for each in dataclasses.fields(gate) if each.init})
 
 
 @triton.jit
@@ -200,32 +219,32 @@ def aligned(x: Tensor) -> Tensor:
     return x.clone() if x.data_ptr() % 16 else x
 
 
-def cast_pitch(width: int, activation: str, has_grad: bool) -> int:
+def cast_pitch(width: int, gate: Gate | None, has_grad: bool) -> int:
     """The length of a row of codes."""
-    return width // 2 if activation and not has_grad else (width + 15) // 16 * 16
+    return width // 2 if gate and not has_grad else (width + 15) // 16 * 16
 
 
-def token_caster(device: torch.device, width: int, activation: str, *dtypes: torch.dtype) -> Callable[..., Any]:
+def token_caster(device: torch.device, width: int, gate: Gate | None, *dtypes: torch.dtype) -> Callable[..., Any]:
     """Does what `cast_tokens` does, while the current device stays. `dtypes` are those of `x` and any `grad`."""
-    run = cast_launch(device, width // (2 if activation else 1), activation, len(dtypes) > 1, *dtypes).over
-    new, pitch = allocator_on(device), cast_pitch(width, activation, len(dtypes) > 1)
+    run = cast_launch(device, width // (2 if gate else 1), gate, len(dtypes) > 1, *dtypes).over
+    new, pitch = allocator_on(device), cast_pitch(width, gate, len(dtypes) > 1)
 
-    def cast(x: Tensor, grad: Tensor | None, _: str) -> tuple[Tensor, Tensor]:
+    def cast(x: Tensor, grad: Tensor | None = None) -> Operand:
         tokens = x.numel() // width
         codes, scales = new((tokens, pitch), (pitch, 1), E4M3), new((tokens, 1), (1, 1), FP32)
         run(tokens, aligned(x), grad if grad is None else aligned(grad), codes, scales, None, None, None)
-        return codes, scales
+        return as_operand((codes, scales))
 
     return cast
 
 
 @functools.cache
-def cast_launch(device: torch.device, cols: int, activation: str, has_grad: bool, *dtypes: Any) -> Prepared:
+def cast_launch(device: torch.device, cols: int, gate: Gate | None, has_grad: bool, *dtypes: Any) -> Prepared:
     """`dtypes` tell apart the calls whose buffers differ."""
     assert cols > 1  # Triton would fold that in, and ptxas 12.8 then garbles the padding
-    held, for_each_warp = ROWS["derivative" if has_grad else "activation" if activation else "cast"]
+    held, for_each_warp = ROWS["derivative" if has_grad else "activation" if gate else "cast"]
     head = min(max(1 << (cols.bit_length() - 1), 256), held)
     tail = max(triton.next_power_of_2(cols - head), 256) if head < min(cols, held) else 0
     looped, warps = _LOOPED_AT_ONCE * (head + tail < cols), min(max(max(head, 2 * tail) // for_each_warp, 1), 32)
-    constants: dict[str, Any] = {"GATE": gate_of(activation), "FORMAT": format_of(SQUARE, device)}
+    constants: dict[str, Any] = {"GATE": gate_of(gate), "FORMAT": format_of(SQUARE, device)}
     return Prepared(cast_tokens_kernel, (), device, cols, **constants, HEAD=head, TAIL=tail, LOOPED=looped, warps=warps)

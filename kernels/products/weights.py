@@ -35,6 +35,8 @@ def shift_weights_kernel(
     groups: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
+    above: tl.tensor,
+    all_rows: tl.tensor,
     TRANSPOSE: tl.constexpr,
     FORMAT: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -43,6 +45,7 @@ def shift_weights_kernel(
 ) -> None:
     """One weight, or two below each other. Without grids they are plain values, and `largest` is a magnitude.
 
+    They go below the first `above` of the result's `all_rows` rows.
     With `groups`, `a` is a stack whose matrices each have a largest scale byte. Those with no rows are left out.
     """
     if groups is not None:
@@ -69,22 +72,23 @@ def shift_weights_kernel(
         byte = tl.load(grid + (row >> 5).to(tl.int64) * tl.cdiv(cols, 32) + block, is_inside, other=0)
         code = shift_codes(x, byte, scale, FORMAT)
     rows, cols = tl.cdiv(rows, 16) * 16, tl.cdiv(cols, 16) * 16
+    above += part * rows
     if TRANSPOSE:
-        store_tile(out + part * rows, tl.trans(code), left, top, cols, rows, rows * tl.num_programs(1))
+        store_tile(out + above, tl.trans(code), left, top, cols, rows, all_rows)
         outer = left + tl.arange(0, WIDTH)
-        if groups is None and top + part == 0:
+        if groups is None and top + above == 0:
             tl.store(out_scales + outer, scale, outer < cols)
     else:
-        store_tile(out + (part * rows).to(tl.int64) * cols, code, top, left, rows, cols, cols)
+        store_tile(out + above.to(tl.int64) * cols, code, top, left, rows, cols, cols)
         outer = top + tl.arange(0, HEIGHT)
         if groups is None and left == 0:
-            tl.store(out_scales + part * rows + outer, scale, outer < rows)
+            tl.store(out_scales + above + outer, scale, outer < rows)
 
 
 @functools.cache
 def weight_shifter(
-    device: torch.device, dtype: torch.dtype, shape: torch.Size, parts: int, transpose: bool
+    device: torch.device, dtype: torch.dtype, shape: torch.Size, parts: int, transpose: bool, above: int, all_rows: int
 ) -> Prepared:
     job, (*stack, rows, cols) = "shift and transpose" if transpose else "shift", shape
     grid = ceil_div(rows, SHAPES[job][0]) * ceil_div(cols, SHAPES[job][1]), parts, *stack
-    return tiled_launch(shift_weights_kernel, job, grid, device, rows, cols, TRANSPOSE=transpose)
+    return tiled_launch(shift_weights_kernel, job, grid, device, rows, cols, above, all_rows, TRANSPOSE=transpose)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -55,6 +56,12 @@ def can_read(x: Any, *weights: Any) -> bool:
         elif type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_traced(weight):
             return False
     return True
+
+
+def can_join(weights: Sequence[Tensor], native: bool = False) -> bool:
+    """Whether they can be one product: held alike, and with no padding between their rows."""
+    kinds = {(isinstance(each, ByteBacked), each.dtype, each.device, each.shape[1]) for each in weights}
+    return len(kinds) == 1 and all(each.shape[0] % (32 if native else 16) == 0 for each in weights)
 
 
 def can_multiply(x: Tensor, weight: Tensor, bias: Tensor | None, summed_dim: int) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mxshard.compute.nodes import NOT_KEPT, unflattened
 from mxshard.compute.products import refuse_other_derivatives
+from mxshard.formats.gates import Gate
 from mxshard.tensors.grouped import multiply_groups, stack_gradient, tile_groups
 from mxshard.tensors.operands import cast_tokens
 from mxshard.tensors.routing import cast_to_rows, cast_weighted, route, sum_rows
@@ -22,7 +23,7 @@ class GroupedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, stack: ByteBacked, ends: Tensor, summed_dim: int) -> Tensor:
         """`summed_dim` is that of the stored matrices: it is 1 if `stack` is their transpose."""
         plane, tables = (stack.codes, stack.scales), tile_groups(ends, x.shape[0])
-        cast = cast_tokens(x.contiguous(), None, "")
+        cast = cast_tokens(x.contiguous())
         ctx.save_for_backward(*(cast if ctx.needs_input_grad[1] else NOT_KEPT), *plane, *tables)
         ctx.summed_dim = summed_dim
         return unflattened(multiply_groups(*cast, *plane, summed_dim, None, *tables, x.dtype), x.shape)
@@ -31,7 +32,8 @@ class GroupedLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         refuse_other_derivatives(grad)
         (x, x_scales, codes, grid, *tables), summed_dim = ctx.saved_tensors, ctx.summed_dim
-        cast, grad_x, grad_stack = cast_tokens(grad.contiguous(), None, ""), None, None
+        cast = cast_tokens(grad.contiguous())
+        grad_x = grad_stack = None
         if ctx.needs_input_grad[0]:
             grad_x = multiply_groups(*cast, codes, grid, 1 - summed_dim, None, *tables, grad.dtype)
         if ctx.needs_input_grad[1]:
@@ -55,7 +57,7 @@ class Experts(torch.autograd.Function):
         down: ByteBacked,
         bias: Tensor | None,
         index: Tensor,
-        activation: str,
+        gate: Gate,
         summed_dim: int,
         dtype: torch.dtype,
     ) -> Tensor:
@@ -67,10 +69,10 @@ class Experts(torch.autograd.Function):
         of_tokens, *rows = cast_to_rows(x.contiguous(), row_of_pair)
         hidden = multiply_groups(*rows, *inner, summed_dim, None if bias is None else bias.detach(), *tables, dtype)
         kept = (of_tokens, rows[1]) if wants_gate_up else NOT_KEPT
-        *rows, _ = cast_weighted(hidden, None, activation, pair_of_row, weights)
+        *rows, _ = cast_weighted(hidden, None, gate, pair_of_row, weights)
         kept += tuple(rows) if wants_down else NOT_KEPT
         ctx.save_for_backward(hidden, weights, pair_of_row, row_of_pair, *kept, *inner, *outer, *tables)
-        ctx.facts = activation, summed_dim, gate_up.dtype, None if bias is None else bias.dtype
+        ctx.facts = gate, summed_dim, gate_up.dtype, None if bias is None else bias.dtype
         results = multiply_groups(*rows, *outer, summed_dim, None, *tables, dtype)
         return unflattened(sum_rows(results, row_of_pair, x.dtype), x.shape)
 
@@ -78,12 +80,8 @@ class Experts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         refuse_other_derivatives(grad)
         hidden, weights, pair_of_row, row_of_pair, x, x_scales, activated, activated_scales, *rest = ctx.saved_tensors
-        (activation, summed_dim, stack_dtype, bias_dtype), inner, outer, tables = (
-            ctx.facts,
-            rest[:2],
-            rest[2:4],
-            rest[4:],
-        )
+        gate, summed_dim, stack_dtype, bias_dtype = ctx.facts
+        inner, outer, tables = rest[:2], rest[2:4], rest[4:]
         wants_x, _, wants_gate_up, wants_down, wants_bias, *_ = ctx.needs_input_grad
         grad_x = grad_gate_up = grad_down = grad_bias = None
         of_tokens, codes, scales = cast_to_rows(grad.contiguous(), row_of_pair)
@@ -92,7 +90,7 @@ class Experts(torch.autograd.Function):
         if wants_down:
             operands = of_tokens, scales, pair_of_row, activated, activated_scales, None
             grad_down = stack_gradient(*operands, *tables, summed_dim, stack_dtype)
-        *cast, grad_weights = cast_weighted(hidden, results, activation, pair_of_row, weights)
+        *cast, grad_weights = cast_weighted(hidden, results, gate, pair_of_row, weights)
         del results
         if wants_x:
             results = multiply_groups(*cast, *inner, 1 - summed_dim, None, *tables, hidden.dtype)
@@ -101,7 +99,7 @@ class Experts(torch.autograd.Function):
         if wants_gate_up:
             grad_gate_up = stack_gradient(*cast, None, x, x_scales, pair_of_row, *tables, summed_dim, stack_dtype)
         if wants_bias:  # a bias is the weight of an input of ones
-            ones = cast_tokens(hidden.new_ones(hidden.shape[0], 32), None, "")
+            ones = cast_tokens(hidden.new_ones(hidden.shape[0], 32))
             grad_bias = stack_gradient(*cast, None, *ones, None, *tables, 0, bias_dtype)[:, 0].contiguous()
         return grad_x, grad_weights, grad_gate_up, grad_down, grad_bias, None, None, None, None
 

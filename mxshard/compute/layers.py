@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as all_modules
 
-from mxshard.compute.arguments import can_multiply, can_read, context_of, is_inference, result_dtype
+from mxshard.compute.arguments import can_join, can_multiply, can_read, context_of, is_inference, result_dtype
 from mxshard.compute.nodes import GatedMLP, Linear
 from mxshard.compute.products import prepare
 from mxshard.compute.reading import Reading
@@ -118,13 +118,14 @@ class GatedBinding(FusedBinding):
     ) -> None:
         super().__init__(module, fewest_elements, decodes_fp16, reading)
         self.form = form
+        self.layers = form.down, *form.inner
         self.input_name = self.class_forward.__code__.co_varnames[1]
 
     def obstacle(self, module: nn.Module) -> str | None:
         """Compiled code compares the types of children, and not their identities. A new layer has no binding."""
         obstacle = super().obstacle(module)
         if not obstacle and torch.compiler.is_compiling():
-            for name in (*self.form.inner, self.form.down):
+            for name in self.layers:
                 if getattr(module._modules[name], "_mxshard_binding", None) is None:
                     return CHANGED
         return obstacle
@@ -193,22 +194,27 @@ def _forward_of_a_gated_mlp(module: Any, *args: Any, **kwargs: Any) -> Tensor:
         x = args[0] if args else kwargs.get(binding.input_name)
     if not isinstance(x, Tensor) or x.numel() < binding.fewest_elements or binding.obstacle_in_this_call(module):
         return type(module).forward(module, *args, **kwargs)
-    form, layers = binding.form, module._modules
-    gate, up, down = (
-        layers[form.inner[0]].weight,
-        layers[form.inner[1]].weight if form.inner[1:] else None,
-        layers[form.down].weight,
-    )
-    if (context := context_of(x, gate, up, down)) is not None and context == binding.context:
-        return _apply_gated_mlp(x, gate, up, down, *binding.prepared)
-    first = (gate,) if up is None else (gate, up)
-    if not (gate.dtype == first[-1].dtype == down.dtype and binding.can_take(x, (*first, down), None)):
+    layers = module._modules
+    weights = [layers[name].weight for name in binding.layers]
+    if (context := context_of(x, *weights)) is not None and context == binding.context:
+        return _apply_gated_mlp(x, *binding.prepared, *weights)
+    down, *inner = weights
+    if not (_fit_together(down, inner) and binding.can_take(x, (*inner, down), None)):
         return type(module).forward(module, *args, **kwargs)
-    dtype, activation = result_dtype(x, x.dtype), form.gate.function
-    prepared = prepare(x, first, dtype, after=activation), prepare(x, (down,), dtype, before=activation), activation
+    dtype, gate = result_dtype(x, x.dtype), binding.form.gate
+    prepared = prepare(x, inner, dtype, after=gate), prepare(x, (down,), dtype, before=gate)
     if context is not None:
-        binding.context, binding.prepared, binding.tensors = context, prepared, (*first, down)
-    return GatedMLP.apply(x, gate, up, down, *prepared)
+        binding.context, binding.prepared, binding.tensors = context, prepared, weights
+    return GatedMLP.apply(x, *prepared, *weights)
+
+
+def _fit_together(down: Tensor, inner: Sequence[Tensor]) -> bool:
+    """A weight may have been replaced since the plan saw it, as by pruning."""
+    if not all(isinstance(each, Tensor) and each.dim() == 2 for each in (down, *inner)):
+        return False
+    halves_agree = all(each.shape[0] * len(inner) == 2 * down.shape[1] for each in inner)
+    is_regular = all(side % 16 == 0 for side in (*down.shape, inner[0].shape[1]))
+    return halves_agree and is_regular and down.dtype == inner[0].dtype and can_join(inner)
 
 
 # `Function.apply` first does in Python what `torch.func` needs, which `context_of` has ruled out.

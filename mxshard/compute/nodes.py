@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxshard.compute.products import Product, for_backward, matrices_of, times_weight, weight_gradient
+from mxshard.compute.products import Product, for_backward, matrices_of, times_weights, weight_gradients
+from mxshard.tensors.operands import Matrix, Operand
 
 _unsafe_view = torch.ops.aten._unsafe_view.default._op
 NOT_KEPT: Any = None, None  # in place of a cast that no weight's gradient needs
@@ -27,23 +28,26 @@ class Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, product: Product, is_transposed: bool
     ) -> Tensor:
         """`is_transposed` says that `weight` is the transpose of the matrix that is stored."""
-        matrices, cast = product.matrices or matrices_of((weight,)), product.cast_input(x.contiguous(), None, "")
-        ctx.save_for_backward(*(cast[-2:] if ctx.needs_input_grad[1] else NOT_KEPT), *matrices)
+        matrices = product.matrices or matrices_of((weight,))
+        cast = product.cast_input(x.contiguous())
+        ctx.save_for_backward(*(cast.over_tokens if ctx.needs_input_grad[1] else NOT_KEPT), *matrices[0])
         ctx.facts = product, x.shape, is_transposed
         bias = None if bias is None else bias.to(product.dtype).contiguous()
-        return unflattened(times_weight(product, cast, matrices, product.in_dim, bias), x.shape)
+        return unflattened(times_weights(product, cast, matrices, product.in_dim, bias), x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        (product, shape, is_transposed), (x_codes, x_scales, *matrices) = ctx.facts, ctx.saved_tensors
+        product, shape, is_transposed = ctx.facts
+        x_codes, x_scales, data, grid, largest = ctx.saved_tensors
         wants_x, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
-        product, grad_x, grad_weight = for_backward(product, grad), None, None
+        (product,) = for_backward(grad, product)
+        grad_x = grad_weight = None
         if wants_x or wants_weight:
-            cast = product.cast_grad(grad.contiguous(), None, "")
+            cast = product.cast_grad(grad.contiguous())
         if wants_x:
-            grad_x = times_weight(product, cast, matrices, 1 - product.in_dim).view(shape)
+            grad_x = times_weights(product, cast, (Matrix(data, grid, largest),), 1 - product.in_dim).view(shape)
         if wants_weight:
-            grad_weight = weight_gradient(product, cast, (x_codes, x_scales))
+            (grad_weight,) = weight_gradients(product, cast.over_tokens, Operand(x_codes, x_scales))
             grad_weight = grad_weight.t() if is_transposed else grad_weight
         return grad_x, grad_weight, grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None, None, None
 
@@ -52,45 +56,35 @@ class GatedMLP(torch.autograd.Function):
     """Gate and up are one GEMM, whose result is kept, and the activation and its derivative are fused into casts."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        gate: Tensor,
-        up: Tensor | None,
-        down: Tensor,
-        inner: Product,
-        outer: Product,
-        activation: str,
-    ) -> Tensor:
-        """With no `up`, it is the second half of `gate`. All sides are multiples of 16."""
-        of_inner = inner.matrices or matrices_of((gate,) if up is None else (gate, up))
+    def forward(ctx: Any, x: Tensor, inner: Product, outer: Product, down: Tensor, *gate_and_up: Tensor) -> Tensor:
+        """`gate_and_up` are two weights, or the halves of one. All sides are multiples of 16."""
+        of_inner = inner.matrices or matrices_of(gate_and_up)
         of_outer = outer.matrices or matrices_of((down,))
-        _, wants_gate, wants_up, wants_down, *_ = ctx.needs_input_grad
-        cast_x = inner.cast_input(x.contiguous(), None, "")
-        hidden = times_weight(inner, cast_x, of_inner, 1)
-        cast = outer.cast_input(hidden, None, activation)
-        kept = *(cast_x if wants_gate or wants_up else NOT_KEPT), *(cast if wants_down else NOT_KEPT)
-        ctx.save_for_backward(hidden, *kept, *of_inner, *of_outer)
-        ctx.facts = inner, outer, activation, x.shape, up is not None
-        return unflattened(times_weight(outer, cast, of_outer, 1), x.shape)
+        _, _, _, wants_down, *wants_inner = ctx.needs_input_grad
+        cast_x = inner.cast_input(x.contiguous())
+        hidden = times_weights(inner, cast_x, of_inner, 1)
+        activated = outer.cast_input(hidden)
+        kept = *(cast_x if any(wants_inner) else NOT_KEPT), *(activated if wants_down else NOT_KEPT)
+        ctx.save_for_backward(hidden, *kept, *sum(of_inner, of_outer[0]))
+        ctx.facts = inner, outer, x.shape
+        return unflattened(times_weights(outer, activated, of_outer, 1), x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        inner, outer, activation, shape, has_up = ctx.facts
-        hidden, x_codes, x_scales, activated_codes, activated_scales, *matrices = ctx.saved_tensors
-        of_inner, of_outer = matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
-        inner, outer = for_backward(inner, grad), for_backward(outer, grad)
-        wants_x, wants_gate, wants_up, wants_down, *_ = ctx.needs_input_grad
-        grad_x = grad_gate = grad_up = grad_down = None
-        cast = outer.cast_grad(grad.contiguous(), None, "")
+        inner, outer, shape = ctx.facts
+        hidden, x_codes, x_scales, activated_codes, activated_scales, *saved = ctx.saved_tensors
+        of_down, *of_inner = map(Matrix, saved[::3], saved[1::3], saved[2::3])
+        inner, outer = for_backward(grad, inner, outer)
+        wants_x, _, _, wants_down, *wants_inner = ctx.needs_input_grad
+        grad_x = grad_down = None
+        grads_inner: Any = [None] * len(of_inner)
+        cast = outer.cast_grad(grad.contiguous())
         if wants_down:
-            grad_down = weight_gradient(outer, cast, (activated_codes, activated_scales))
-        if wants_x or wants_gate or wants_up:
-            cast = inner.cast_grad(hidden, times_weight(outer, cast, of_outer, 0), activation)
+            (grad_down,) = weight_gradients(outer, cast, Operand(activated_codes, activated_scales))
+        if wants_x or any(wants_inner):
+            cast = inner.cast_grad(hidden, times_weights(outer, cast, (of_down,), 0))
         if wants_x:
-            grad_x = times_weight(inner, cast, of_inner, 0).view(shape)
-        if wants_gate or wants_up:
-            grad_gate = weight_gradient(inner, cast, (x_codes, x_scales))
-            if has_up:
-                grad_gate, grad_up = grad_gate.chunk(2)
-        return grad_x, grad_gate, grad_up, grad_down, None, None, None
+            grad_x = times_weights(inner, cast, of_inner, 0).view(shape)
+        if any(wants_inner):
+            grads_inner = weight_gradients(inner, cast, Operand(x_codes, x_scales))
+        return grad_x, None, None, grad_down, *grads_inner

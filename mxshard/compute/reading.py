@@ -98,6 +98,7 @@ class _Object(_Symbol):
 class _Tensor(_Symbol):
     def __init__(self, reading: Reading, *expression: Any) -> None:
         self.__symbol__ = reading, expression
+        reading.unused[id(self)] = self
 
     def __getattr__(self, name: str) -> Any:
         if name not in _OPERATIONS or not hasattr(Tensor, name):
@@ -140,7 +141,8 @@ class Reading:
     """Of `module.method(input)`. The caller also depends on the attributes named in `settings`.
 
     Attributes:
-        expression: None if the method cannot be read; `refusal` then says why.
+        expression: None if the method cannot be read; `refusal` then says why. Every tensor that the method read is in
+            it, and is no fact: FSDP2 swaps parameters at each pass, so the caller looks them up at each call.
     """
 
     def __init__(self, module: nn.Module, method: str, settings: tuple[str, ...] = ()) -> None:
@@ -151,13 +153,13 @@ class Reading:
         self._called_modules: list[nn.Module] = []
         self.expression: Any = None
         self.refusal = ""
-        self._unused: dict[int, _Tensor] = {}
+        self.unused: dict[int, _Tensor] = {}
         root, x = _Object(self, module, 0, ()), _Tensor(self, "input")
         try:
             for name in settings:
                 self._note(module, 0, name)
             result = self._forward(root)(x) if method == "forward" else self.attribute(root, method)(x)
-            if [*self._unused] != [id(result)]:  # another operation might write in place
+            if [*self.unused] != [id(result)]:  # another operation might write in place
                 raise Unreadable("a tensor that is not part of its result")
             self.expression = result.__symbol__[1]
         except Exception as error:  # whatever else it raises on symbols, it needs more than they give
@@ -183,9 +185,7 @@ class Reading:
         value = expected = getattr(owner, name, _MISSING)
         is_own = type(place) is int and not isinstance(value, _CODE)
         test: Callable[[Any, Any], bool] = _is_counterpart if is_own else operator.is_
-        if isinstance(value, Tensor):  # FSDP2 swaps a parameter at each pass
-            test, expected = isinstance, Tensor
-        elif isinstance(value, MethodType):
+        if isinstance(value, MethodType):
             test = _is_same_method
         elif type(value) in (*_SETTINGS, tuple, dict):
             test, expected = _is_equal, dict(value) if type(value) is dict else value
@@ -196,10 +196,8 @@ class Reading:
         return value, self._numbers[key] if is_own else value
 
     def _symbol(self, value: Any, place: Any, path: tuple[str, ...] = ()) -> Any:
-        if value is _MISSING or (isinstance(value, Tensor) and type(place) is not int):
+        if value is _MISSING or isinstance(value, Tensor):
             raise Unreadable("something from outside the module")
-        if isinstance(value, Tensor):
-            return _Tensor(self, "tensor", *path)
         return value if type(value) in _SETTINGS else _Object(self, value, place, path)
 
     def attribute(self, owner: _Object, name: str) -> Any:
@@ -209,6 +207,8 @@ class Reading:
         is_computed = hasattr(type(stored), "__get__") and not isinstance(stored, (FunctionType, staticmethod))
         if (is_computed and not isinstance(stored, functools.partial)) or (stored is _MISSING and not is_member):
             raise Unreadable(name)
+        if type(place) is int and isinstance(getattr(real, name), Tensor):
+            return _Tensor(self, "tensor", *path, name)
         value, place = self._note(real, place, name)
         if isinstance(value, MethodType) and value.__self__ is real:
             return MethodType(self._symbol(value.__func__, value.__func__), owner)
@@ -258,10 +258,9 @@ class Reading:
             raise Unreadable(name)
         arguments = _OPERATIONS[name](*args, **kwargs)
         for each in arguments:
-            self._unused.pop(id(each), None)
+            self.unused.pop(id(each), None)
         repr([each for each in arguments if not isinstance(each, _Tensor)])  # raises for a symbol among the constants
         expression = name, *(each.__symbol__[1] if isinstance(each, _Tensor) else each for each in arguments)
         parts = [("part", index, expression) for index in range(arguments[1])] if name == "chunk" else [expression]
         results = [_Tensor(self, *part) for part in parts]
-        self._unused |= {id(each): each for each in results}
         return tuple(results) if name == "chunk" else results[0]

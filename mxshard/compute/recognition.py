@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -47,13 +48,13 @@ def _gate_of(activated: Any, up: Any) -> Gate | None:
         return None
     match up:
         case ("add", term, int(offset) | float(offset)):
-            form, up = form._replace(offset=offset), term
+            form, up = replace(form, offset=offset), term
     match gate, up:
         case ("clamp", whole_gate, None, int(limit) | float(limit)), ("clamp", whole_up, low, high):
             if 0 < limit < torch.inf and (low, high) == (-limit, limit):
-                form, gate, up = form._replace(limit=limit), whole_gate, whole_up
+                form, gate, up = replace(form, limit=limit), whole_gate, whole_up
     if up == ("getitem", _INPUT, _ODD) and any(gate == ("getitem", _INPUT, even) for even in _EVEN):
-        return form._replace(is_interleaved=True)
+        return replace(form, is_interleaved=True)
     return form if _whole_of(gate, up) == _INPUT else None
 
 

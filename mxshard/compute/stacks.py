@@ -40,6 +40,8 @@ _UNDERSTOOD |= {"_apply_post_expert_norm", "gate_up_proj", "gate_up_proj_bias", 
 _FEW_PAIRS = 2  # for each expert. Up to here, reading a matrix for each pair costs less than shifting the stack.
 _INPUTS = "hidden_states", "top_k_index", "top_k_weights"
 _GROUPED_MM = {"_grouped_mm", "grouped_mm"}
+# `Function.apply` first does in Python what `torch.func` needs, which `can_read` has ruled out.
+_apply_experts = super(torch.autograd.Function, Experts).apply  # type: ignore[misc]
 
 
 def is_transformers_experts(module: nn.Module) -> bool:
@@ -149,7 +151,6 @@ class ExpertsBinding(FusedBinding):
     def __init__(self, module: Any, casts_both: bool, is_auto: bool) -> None:
         super().__init__(module, 0, False, Reading(module, "_apply_gate", _FLAGS))
         self.gate = experts_gate(self.reading.expression)
-        self.activation = self.gate and self.gate.name
         names = [*inspect.signature(type(module).forward).parameters][1:4], _INPUTS
         self.places = {name: place for each in names for place, name in enumerate(each)}
         self.is_decoded = False
@@ -218,12 +219,15 @@ def _forward_of_experts(module: Any, *args: Any, **kwargs: Any) -> Tensor:
         with _reparametrize_module(module, {name: _plain(each) for name, each in module.named_parameters()}):
             return own(module, *args, **kwargs)
     x, index, weights = inputs
-    if obstacle or not _fit(module, x, index, weights):
+    stacks = None if obstacle else (module.gate_up_proj, module.down_proj)
+    if stacks is None or not _fit(*stacks, module.is_transposed, x, index, weights):
         return _implementations()["grouped_mm"](module, x, index, weights)
-    index, weights, gate_up, down = _plain(index), _plain(weights), module.gate_up_proj, module.down_proj
+    gate_up, down = stacks
+    index, weights = _plain(index), _plain(weights)
     biases = map(_plain, (module.gate_up_proj_bias, module.down_proj_bias)) if module.has_bias else (None, None)
     inner_bias, outer_bias = biases
-    activation, summed_dim, dtype = binding.activation, int(not module.is_transposed), result_dtype(x, down.dtype)
+    summed_dim = int(not module.is_transposed)
+    dtype = result_dtype(x, down.dtype)
     if (
         binding.decodes_few_tokens
         and is_eager(x)
@@ -232,8 +236,9 @@ def _forward_of_experts(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     ):
         hidden = multiply_pairs(x, (gate_up.codes, gate_up.scales), summed_dim, inner_bias, index, dtype)
         plane = down.codes, down.scales
-        return multiply_pairs(hidden, plane, summed_dim, outer_bias, index, x.dtype, activation, weights)
-    y = Experts.apply(x, weights, gate_up, down, inner_bias, index, activation, summed_dim, dtype)
+        return multiply_pairs(hidden, plane, summed_dim, outer_bias, index, x.dtype, binding.gate, weights)
+    apply = _apply_experts if is_eager(x) else Experts.apply
+    y = apply(x, weights, gate_up, down, inner_bias, index, binding.gate, summed_dim, dtype)
     return y if outer_bias is None else y + weighted_biases(index, weights, outer_bias).to(y.dtype)
 
 
@@ -242,15 +247,14 @@ def _plain(x: Tensor) -> Tensor:
     return x.clone() if isinstance(x, (ByteBacked, AsyncCollectiveTensor)) else x
 
 
-def _fit(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> bool:
+def _fit(gate_up: Any, down: Any, is_transposed: bool, x: Tensor, index: Tensor, weights: Tensor) -> bool:
     """What does not is left to torch, which refuses it in its own words."""
-    gate_up, down = module.gate_up_proj, module.down_proj
     if not all(isinstance(each, ByteBacked) and each.is_transposed is False for each in (gate_up, down)):
         return False
     shapes_agree = x.dim() == 2 == index.dim() and index.shape == weights.shape and index.shape[0] == x.shape[0]
     return (
         shapes_agree
-        and x.shape[1] == gate_up.codes.shape[1 if module.is_transposed else 2]
+        and x.shape[1] == gate_up.codes.shape[1 if is_transposed else 2]
         and all(can_read(each) and each.device == gate_up.codes.device for each in (x, index, weights))
         and x.dtype in INPUTS
         and weights.dtype in INPUTS

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 
-class Gate(NamedTuple):
+@dataclass(frozen=True)
+class Gate:
     """`function(gate) * (up + offset)`, where the gate and up are the halves of a row.
 
     Attributes:
@@ -14,6 +15,7 @@ class Gate(NamedTuple):
         sharpness: What "silu" multiplies the argument of its sigmoid by.
         limit: Unless it is 0, the gate is first cut off above it, and up on both sides.
         is_interleaved: Whether the halves are a row's even and odd elements.
+        name: The gate as an argument of a torch operator, which cannot take an object.
     """
 
     function: str
@@ -21,15 +23,18 @@ class Gate(NamedTuple):
     limit: float = 0.0
     offset: float = 0.0
     is_interleaved: bool = False
+    name: str = field(init=False, repr=False, compare=False)
 
-    @property
-    def name(self) -> str:
-        """An operator's argument cannot be a tuple of mixed types."""
-        return " ".join([self.function, *(str(float(each)) for each in self[1:])])
+    def __post_init__(self) -> None:
+        numbers = self.sharpness, self.limit, self.offset, self.is_interleaved
+        object.__setattr__(self, "name", " ".join([self.function, *(str(float(each)) for each in numbers)]))
 
-    @staticmethod
-    @functools.cache
-    def named(name: str) -> Gate:
-        """A function's name alone will do."""
-        function, *numbers = name.split()
-        return Gate(function, *map(float, numbers))  # type: ignore[arg-type]
+
+@functools.cache
+def gate_named(name: str) -> Gate | None:
+    """An empty name stands for no gate."""
+    if not name:
+        return None
+    function, *numbers = name.split()
+    sharpness, limit, offset, is_interleaved = map(float, numbers)
+    return Gate(function, sharpness, limit, offset, bool(is_interleaved))

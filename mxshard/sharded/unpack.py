@@ -16,18 +16,20 @@ from mxshard.formats.format import ROW_BLOCK, SQUARE_FORMAT, Format
 from mxshard.formats.ranges import round_up
 from mxshard.formats.recipe import Recipe
 from mxshard.kernels import unpack as unpack_kernel
+from mxshard.kernels.products.tokens import Operand, as_operand
 from mxshard.kernels.unpack import BOUND, LARGEST_FIELDS, PARTS, GatheredStack
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.assembly import view_at
 from mxshard.sharded.packet import ChunkPlace, global_scales_in
-from mxshard.tensors.operands import largest_scale, shift_weights
+from mxshard.tensors.operands import Matrix, largest_scale, shift_weights
 from mxshard.tensors.planes import Plane
 
 Products = Sequence[tuple[int, ...]]
 
 _ALIGNMENT = 256  # elements
 _MOST_PRODUCTS = 16  # a group with more is not one block, and a second copy of its weights would take too much memory
+_MOST_JOINED = 3  # as q, k and v are. A product of more weights shifts them itself.
 
 
 class Slot(NamedTuple):
@@ -41,7 +43,7 @@ class Unpacker:
     """Fills a buffer of `dtype` with decoded weights; or, if that is uint8, with their square planes as they are.
 
     Args:
-        products: For weights that are multiplied in FP8: the indices of each product's, one or two of one shape.
+        products: For weights that are multiplied in FP8: the indices of each product's, which have equal columns.
 
     Attributes:
         products: Those that a call can leave ready for their GEMM.
@@ -71,8 +73,12 @@ class Unpacker:
     def _plan_products(self, products: Products, device: torch.device) -> None:
         chunks = [place.chunks for place in self._places]
         is_regular = [not (each.by_columns or each.shape[0] % BAND or each.shape[1] % 16) for each in chunks]
-        self.products = [product for product in products if all(is_regular[index] for index in product)]
-        self._shapes = [(len(each) * chunks[each[0]].shape[0], chunks[each[0]].shape[1]) for each in self.products]
+        self.products = [
+            each for each in products if len(each) <= _MOST_JOINED and all(is_regular[index] for index in each)
+        ]
+        self._shapes = [
+            (sum(chunks[index].shape[0] for index in each), chunks[each[0]].shape[1]) for each in self.products
+        ]
         *self._codes_at, self.ready_size = itertools.accumulate(map(math.prod, self._shapes), initial=0)
         *self._scales_at, size = itertools.accumulate(map(max, self._shapes), initial=0)
         # By the summed dimension. They are small, and views that are made once cost a layer nothing.
@@ -82,11 +88,11 @@ class Unpacker:
             for dim, scales in enumerate(self._ready_scales)
         ]
 
-    def ready_operand(self, ready: Tensor, number: int, summed_dim: int) -> tuple[Tensor, Tensor]:
+    def ready_operand(self, ready: Tensor, number: int, summed_dim: int) -> Operand:
         """What `shift_weights` would return for a product that a call has left in `ready`."""
         (rows, cols), scales = self._shapes[number], self._scale_views[summed_dim][number]
         shape, strides = ((cols, rows), (1, cols)) if summed_dim else ((rows, cols), (1, rows))
-        return ready.as_strided(shape, strides, self._codes_at[number]), scales
+        return as_operand((ready.as_strided(shape, strides, self._codes_at[number]), scales))
 
     def __call__(
         self,
@@ -117,14 +123,13 @@ class Unpacker:
     def _jobs_of_each_weight(self, packet_size: int) -> tuple[tuple[GatheredStack, ...], ...]:
         fields: list[dict[str, int]] = [{"weight": index} for index in range(len(self.slots))]
         for number, product in enumerate(self.products if self._largest is not None else ()):
-            rows, starts = (
-                self._shapes[number][0],
-                {"ready": self._codes_at[number], "ready_scales": self._scales_at[number]},
-            )
-            for part, (index, partner) in enumerate(zip(product, reversed(product), strict=True)):
-                fields[index].update(
-                    starts, product=number, partner=partner, ready_top=part * rows // 2, ready_rows=rows
-                )
+            top = 0
+            for index in product:
+                partner, second_partner, *_ = *(other for other in product if other != index), index, index
+                fields[index].update(product=number, partner=partner, second_partner=second_partner)
+                fields[index].update(ready=self._codes_at[number], ready_scales=self._scales_at[number])
+                fields[index].update(ready_top=top, ready_rows=self._shapes[number][0])
+                top += self._places[index].chunks.shape[0]
         return tuple(
             tuple(job._replace(**own) for job in _jobs(place, slot, packet_size))
             for place, slot, own in zip(self._places, self.slots, fields, strict=True)
@@ -145,13 +150,12 @@ class Unpacker:
                 global_scale = global_scales_of(place, packets[0], format)
                 Plane.of_bytes(data, scales, format, global_scale, shape[-1]).decode_into(elements)
             if self._largest is not None:
-                planes[index] = data, scales, largest_scale(scales)
-                self._largest[index, PARTS.value] = planes[index][2]
-                self._largest[index, BOUND.value] = planes[index][2] * torch.finfo(format.element).max
+                planes[index] = Matrix(data, scales, largest_scale(scales))
+                self._largest[index, PARTS.value] = planes[index].largest
+                self._largest[index, BOUND.value] = planes[index].largest * torch.finfo(format.element).max
         for number, product in enumerate(self.products) if ready is not None else ():
             if wanted >> number & 1:
-                second = planes[product[1]] if len(product) > 1 else (None, None, None)
-                shifted = shift_weights(*planes[product[0]], *second, summed_dim, None)
+                shifted = shift_weights([planes[index] for index in product], summed_dim, packets)
                 torch._foreach_copy_(self.ready_operand(ready, number, summed_dim), shifted)  # type: ignore[arg-type]
 
 

@@ -60,7 +60,9 @@ def shift_stack(codes: Tensor, grid: Tensor, groups: Tensor, summed_dim: int) ->
     (count, *sides), largest = codes.shape, grid.amax((1, 2))
     out = codes.new_empty((count, sides[1 - summed_dim], sides[summed_dim]), dtype=E4M3)
     if uses_triton(codes.device):
-        shift = weight_shifter(codes.device, codes.dtype, codes.shape, 1, summed_dim == 0)
+        shift = weight_shifter(
+            codes.device, codes.dtype, codes.shape, 1, summed_dim == 0, 0, (sides[0] + 15) // 16 * 16
+        )
         shift(*(aligned(codes), grid, largest) * 2, out, None, groups)
         return out, largest
     for matrix in (groups[:, 0] < groups[:, 1]).nonzero().flatten().tolist():

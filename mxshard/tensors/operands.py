@@ -8,17 +8,20 @@ call of that takes half the host time.
 from __future__ import annotations
 
 import functools
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mxshard.formats.format import SQUARE_FORMAT
-from mxshard.formats.gates import Gate
+from mxshard.formats.gates import Gate, gate_named
+from mxshard.formats.ranges import round_up
 from mxshard.formats.recipe import SQUARE
 from mxshard.kernels.launcher import allocator_on
-from mxshard.kernels.products.tokens import aligned, cast_pitch, token_caster
+from mxshard.kernels.products.tokens import Operand, aligned, as_operand, cast_pitch, token_caster
 from mxshard.kernels.products.transposes import empty_transposes, token_transposer
 from mxshard.kernels.products.weights import weight_shifter
 from mxshard.runtime.checks import check_tensor
@@ -38,6 +41,14 @@ _SLOPES: dict[str, Any] = {
     "gelu": torch.ops.aten.gelu_backward,
     "gelu_tanh": functools.partial(torch.ops.aten.gelu_backward, approximate="tanh"),
 }
+
+
+class Matrix(NamedTuple):
+    """A square plane's codes, scales and largest scale; or its values, no scales, and a bound on the values."""
+
+    data: Tensor
+    grid: Tensor | None
+    largest: Tensor
 
 
 def padded(x: Tensor, multiple: int) -> Tensor:
@@ -75,24 +86,29 @@ def gated(rows: Tensor, grad: Tensor | None, form: Gate) -> Tensor:
     return torch.stack([of_gate, of_up], 2 if form.is_interleaved else 1).flatten(1)
 
 
-def empty_cast(x: Tensor, grad: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
-    tokens, pitch = x.numel() // x.shape[-1], cast_pitch(x.shape[-1], activation, grad is not None)
+def empty_cast(x: Tensor, grad: Tensor | None, gate_name: str) -> tuple[Tensor, Tensor]:
+    tokens, pitch = x.numel() // x.shape[-1], cast_pitch(x.shape[-1], gate_named(gate_name), grad is not None)
     return x.new_empty((tokens, pitch), dtype=E4M3), x.new_empty((tokens, 1), dtype=FP32)
 
 
-@operator(empty_cast)
-def cast_tokens(x: Tensor, grad: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
+def cast_tokens(x: Tensor, grad: Tensor | None = None, gate: Gate | None = None) -> Operand:
     """Each row of a contiguous tensor, cast as by `quantize_per_tensor`, and its scale; which is 0 for a row of zeros.
 
-    With an activation, a row holds a gate and as many elements to multiply it by, a multiple of 16. What is cast is
-    then their product, as the `Gate` of that name has it; or, given that product's `grad`, the gradient of the row.
+    With a gate, a row has two halves, each a multiple of 16 long. What is cast is then their gated product; or, given
+    that product's `grad`, the gradient of the row.
     """
+    return Operand(*_cast_tokens(x, grad, "" if gate is None else gate.name))
+
+
+@operator(empty_cast)
+def _cast_tokens(x: Tensor, grad: Tensor | None, gate_name: str) -> tuple[Tensor, Tensor]:
+    gate = gate_named(gate_name)
     if uses_triton(x.device):
         dtypes = (x.dtype,) if grad is None else (x.dtype, grad.dtype)
-        return token_caster(x.device, x.shape[-1], activation, *dtypes)(x, grad, activation)
+        return token_caster(x.device, x.shape[-1], gate, *dtypes)(x, grad)
     rows = x.view(-1, x.shape[-1]).float()
-    if activation:
-        rows = gated(rows, grad, Gate.named(activation))
+    if gate is not None:
+        rows = gated(rows, grad, gate)
     factors = scale_for(amax := rows.abs().amax(1, keepdim=True), E4M3)
     codes = reference.encode(F.pad(rows, (0, -rows.shape[1] % 16)) * factors, E4M3)
     return codes.view(E4M3), factors.reciprocal().masked_fill_(amax == 0, 0)
@@ -121,49 +137,65 @@ def largest_scale(scales: Tensor) -> Tensor:
     return reference.powers_of_two(scales.max())
 
 
+def shift_weights(matrices: Sequence[Matrix], summed_dim: int, after: Tensor) -> Operand:
+    """Weights below each other, under one scale: the right side of a GEMM, and that scale for each column.
+
+    Scales are powers of two, so an element keeps its value unless it falls below E4M3's normal range. `after` is not
+    read: it stops a compiled forward pass from making the backward pass's copy, and keeping it.
+    """
+    data, grids, largest = zip(*matrices, strict=True)
+    return Operand(*_shift_weights(after, data, grids, largest, summed_dim))
+
+
 def _empty_shifted(
-    a: Tensor, a_grid: Any, a_largest: Any, b: Tensor | None, b_grid: Any, b_largest: Any, summed_dim: int, after: Any
+    after: Tensor, data: Sequence[Tensor], grids: Any, largest: Any, summed_dim: int
 ) -> tuple[Tensor, Tensor]:
-    new, sides = (
-        allocator_on(a.device) if type(a) is Tensor else _allocator_like(a),
-        [(side + 15) // 16 * 16 for side in a.shape],
-    )
-    sides[0] *= 1 if b is None else 2
-    summed, outer = sides[summed_dim], sides[1 - summed_dim]
+    sides = sum(round_up(each.shape[0], 16) for each in data), round_up(data[0].shape[1], 16)
+    summed, outer, new = sides[summed_dim], sides[1 - summed_dim], _allocator_like(data[0])
     return new((summed, outer), (1, summed), E4M3), new((1, outer), (outer, 1), FP32)
 
 
 @operator(_empty_shifted)
-def shift_weights(
-    a: Tensor,
-    a_grid: Tensor | None,
-    a_largest: Tensor,
-    b: Tensor | None,
-    b_grid: Tensor | None,
-    b_largest: Tensor | None,
-    summed_dim: int,
-    after: Tensor | None,
+def _shift_weights(
+    after: Tensor, data: Sequence[Tensor], grids: Sequence[Tensor | None], largest: Sequence[Tensor], summed_dim: int
 ) -> tuple[Tensor, Tensor]:
-    """A weight, or two below each other, under one scale: the right side of a GEMM, and that scale for each column.
-
-    A weight is a square plane's codes and scales, with the largest scale; or its decoded values, no scales, and their
-    largest magnitude. Scales are powers of two, so an element keeps its value unless it falls below E4M3's normal
-    range. `after` is not read: it stops a compiled forward pass from making the backward pass's copy, and keeping it.
-    """
-    check_not_freed(a)
-    codes, scales = _empty_shifted(a, a_grid, a_largest, b, b_grid, b_largest, summed_dim, after)
-    parts = [(aligned(a), a_grid, a_largest)] + ([] if b is None else [(aligned(b), b_grid, b_largest)])
-    if uses_triton(device := a.device):
-        shift = weight_shifter(device, a.dtype, a.shape, len(parts), summed_dim == 0)
-        shift(*parts[0], *parts[-1], codes, scales, None)
-        return codes, scales
-    largest = a_largest if b_largest is None else torch.maximum(a_largest, b_largest)
-    byte = (
-        reference.scale_bytes(largest, SQUARE) if a_grid is None else largest.to(SQUARE_FORMAT.scale).view(torch.uint8)
-    )
-    shifted = torch.cat([padded(under_scale(data, grid, byte), 16) for data, grid, _ in parts])
+    if uses_triton(device := after.device):
+        shift = matrix_shifter(device, data[0].dtype, *[each.shape for each in data])
+        return shift([*zip(data, grids, largest, strict=True)], summed_dim, after)
+    check_not_freed(data[0])
+    codes, scales = _empty_shifted(after, data, grids, largest, summed_dim)
+    most = torch.stack([*largest]).amax()
+    byte = reference.scale_bytes(most, SQUARE) if grids[0] is None else most.to(SQUARE_FORMAT.scale).view(torch.uint8)
+    shifted = torch.cat([padded(under_scale(*each, byte), 16) for each in zip(data, grids, strict=True)])
     codes.view(torch.uint8).copy_(reference.encode(shifted if summed_dim == 0 else shifted.T, E4M3))
     return codes, scales.fill_(reference.powers_of_two(byte))
+
+
+@functools.cache
+def matrix_shifter(device: torch.device, dtype: torch.dtype, *shapes: torch.Size) -> Callable[..., Operand]:
+    """Does what `shift_weights` does. A launch takes one weight, or two neighbours of one shape."""
+    *tops, rows = itertools.accumulate((round_up(shape[0], 16) for shape in shapes), initial=0)
+    sides = rows, round_up(shapes[0][1], 16)
+    launches, first = [], 0
+    while first < len(shapes):
+        count = 2 if shapes[first + 1 : first + 2] == (shapes[first],) else 1
+        by_dim = [weight_shifter(device, dtype, shapes[first], count, dim == 0, tops[first], rows) for dim in (0, 1)]
+        launches.append((first, first + count - 1, by_dim))
+        first += count
+
+    def shift(matrices: Sequence[Matrix], summed_dim: int, _: Tensor) -> Operand:
+        check_not_freed(matrices[0][0])
+        summed, outer, new = sides[summed_dim], sides[1 - summed_dim], allocator_on(device)
+        codes, scales = new((summed, outer), (1, summed), E4M3), new((1, outer), (outer, 1), FP32)
+        if len(launches) > 1:  # a launch sees only its own weights
+            most = torch.stack([largest for _, _, largest in matrices]).amax()
+            matrices = [Matrix(data, grid, most) for data, grid, _ in matrices]
+        for first, last, by_dim in launches:
+            (a, a_grid, a_largest), (b, b_grid, b_largest) = matrices[first], matrices[last]
+            by_dim[summed_dim](aligned(a), a_grid, a_largest, aligned(b), b_grid, b_largest, codes, scales, None)
+        return as_operand((codes, scales))
+
+    return shift
 
 
 def under_scale(data: Tensor, grid: Tensor | None, byte: Tensor) -> Tensor:

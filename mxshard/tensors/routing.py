@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxshard.formats.gates import Gate
+from mxshard.formats.gates import Gate, gate_named
 from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import SQUARE
 from mxshard.kernels.launcher import format_of, launch
@@ -58,7 +58,7 @@ def _empty_rows(x: Tensor, row_of_pair: Tensor) -> tuple[Tensor, Tensor]:
 @operator(lambda x, row_of_pair: (x.new_empty(x.shape, dtype=E4M3), *_empty_rows(x, row_of_pair)))
 def cast_to_rows(x: Tensor, row_of_pair: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The codes of the tokens, which are the smaller to keep; and the codes and scales of the rows."""
-    (codes, scales), (out, out_scales) = cast_tokens(x, None, ""), _empty_rows(x, row_of_pair)
+    (codes, scales), (out, out_scales) = cast_tokens(x), _empty_rows(x, row_of_pair)
     given, rows = codes.view(torch.uint8), out.view(torch.uint8)
     if uses_triton(x.device):
         (tokens, cols), top, arguments = x.shape, row_of_pair.shape[1], (given, scales, row_of_pair, rows, out_scales)
@@ -70,30 +70,35 @@ def cast_to_rows(x: Tensor, row_of_pair: Tensor) -> tuple[Tensor, Tensor, Tensor
     return codes, out, out_scales
 
 
+def cast_weighted(
+    hidden: Tensor, grad: Tensor | None, gate: Gate, pair_of_row: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`cast_tokens` of rows, with each scale times its pair's weight; and, given `grad`, the weights' gradient."""
+    return _cast_weighted(hidden, grad, gate.name, pair_of_row, weights)
+
+
 def _empty_weighted(
-    hidden: Tensor, grad: Tensor | None, activation: str, pair_of_row: Tensor, weights: Tensor
+    hidden: Tensor, grad: Tensor | None, gate_name: str, pair_of_row: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     of_weights = weights.new_empty(0) if grad is None else weights.new_zeros(weights.shape)
-    return *empty_cast(hidden, grad, activation), of_weights
+    return *empty_cast(hidden, grad, gate_name), of_weights
 
 
 @operator(_empty_weighted)
-def cast_weighted(
-    hidden: Tensor, grad: Tensor | None, activation: str, pair_of_row: Tensor, weights: Tensor
+def _cast_weighted(
+    hidden: Tensor, grad: Tensor | None, gate_name: str, pair_of_row: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`cast_tokens` of rows, with each scale times its pair's weight; and, given `grad`, the weights' gradient."""
-    codes, scales, of_weights = results = _empty_weighted(hidden, grad, activation, pair_of_row, weights)
+    gate: Any = gate_named(gate_name)
+    codes, scales, of_weights = results = _empty_weighted(hidden, grad, gate_name, pair_of_row, weights)
     if uses_triton(hidden.device):
         has_grad = grad is not None
-        cast = cast_launch(
-            hidden.device, hidden.shape[1] // 2, activation, has_grad, hidden.dtype, weights.dtype, "rows"
-        )
+        cast = cast_launch(hidden.device, hidden.shape[1] // 2, gate, has_grad, hidden.dtype, weights.dtype, "rows")
         routed = pair_of_row, weights.contiguous(), of_weights if has_grad else None
         cast.over(len(hidden), aligned(hidden), grad if grad is None else aligned(grad), codes, scales, *routed)
         return results
-    codes, scales = cast_tokens(hidden, grad, activation)
+    codes, scales = cast_tokens(hidden, grad, gate)
     if grad is not None:
-        sums = (gated(hidden.float(), None, Gate.named(activation)) * grad).sum(1)
+        sums = (gated(hidden.float(), None, gate) * grad).sum(1)
         of_weights.view(-1)[pair_of_row[pair_of_row >= 0]] = sums[pair_of_row >= 0].to(weights.dtype)
     return codes, scales * weights.reshape(-1, 1)[pair_of_row].float(), of_weights
 
@@ -125,27 +130,27 @@ def multiply_pairs(
     bias: Tensor | None,
     index: Tensor,
     dtype: torch.dtype,
-    activation: str = "",
+    gate: Gate | None = None,
     weights: Tensor | None = None,
 ) -> Tensor:
     """Each pair's token times its expert's decoded matrix, in FP32. A skipped pair gives zeros.
 
-    With an activation, `x` holds such results, and their gated products are multiplied, weighted, and summed by token.
+    With a gate, `x` holds such results, and their gated products are multiplied, weighted, and summed by token.
     """
     (codes, grid), (tokens, top), device = plane, index.shape, x.device
-    (experts, *sides), count = codes.shape, tokens if activation else tokens * top
+    (experts, *sides), count = codes.shape, tokens if gate else tokens * top
     check_not_freed(codes)
     if uses_triton(device):
         out, tile = x.new_empty((count, sides[1 - summed_dim]), dtype=dtype), few_tokens.TILES[summed_dim]
         tensors = [each if each is None else each.contiguous() for each in (x, codes, grid, bias, index, weights)]
-        constants: dict[str, Any] = {"TOP": top, "GATE": gate_of(activation), "SUMMED_DIM": summed_dim}
+        constants: dict[str, Any] = {"TOP": top, "GATE": gate_of(gate), "SUMMED_DIM": summed_dim}
         constants.update(FORMAT=format_of(SQUARE, device), HEIGHT=tile[0], WIDTH=tile[1])
         programs = ceil_div(sides[1 - summed_dim], tile[1 - summed_dim]), count
         launch(few_tokens.multiply_pairs_kernel, programs, device, *tensors, out, experts, *sides, warps=8, **constants)
         return out
     chosen, is_skipped = index.flatten().clamp(0, experts - 1), ((index < 0) | (index >= experts)).view(-1, 1)
     matrices = ops.dequantize(codes[chosen], grid[chosen], "square", E4M3, FP32)
-    rows = gated(x.float(), None, Gate.named(activation)) if activation else x.float().repeat_interleave(top, 0)
+    rows = gated(x.float(), None, gate) if gate else x.float().repeat_interleave(top, 0)
     results = (rows[:, None] @ (matrices.mT if summed_dim else matrices))[:, 0] + (0 if bias is None else bias[chosen])
     results = (results if weights is None else results * weights.reshape(-1, 1)).masked_fill(is_skipped, 0)
     return results.view(count, -1, results.shape[1]).sum(1).to(dtype)

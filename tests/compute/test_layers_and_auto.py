@@ -18,7 +18,8 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import mxshard as mx
-from mxshard.compute import choice, layers, products
+from mxshard.compute import arguments, choice, layers, products
+from mxshard.formats.gates import Gate
 from mxshard.tensors import operands
 
 FUSED = "FP8 GEMMs in a gated MLP"
@@ -99,8 +100,8 @@ def test_every_product_of_a_fused_mlp(device, kind, dtype, monkeypatch):
     y = model(x.requires_grad_())
     grad_x, *grads = torch.autograd.grad(y, [x, down.weight, *(layer.weight for layer in inner)], grad)
 
-    (_, cast_x), ((hidden, _, activation), product), (_, cast_grad), ((_, grad_product, _), grad_hidden) = casts
-    assert activation == ("silu" if kind is MLP else "gelu_tanh") and y.shape == x.shape
+    (_, cast_x), ((hidden,), product), (_, cast_grad), ((_, grad_product), grad_hidden) = casts
+    assert mlp._mxshard_binding.form.gate == Gate("silu" if kind is MLP else "gelu_tanh") and y.shape == x.shape
     first, second = (oracle_products.value_of(*oracle_products.shifted(master)) for master in masters)
 
     def as_bytes(cast):
@@ -121,6 +122,51 @@ def test_every_product_of_a_fused_mlp(device, kind, dtype, monkeypatch):
     optimizer.remove()
     (plain,) = torch.autograd.grad(model(x), x, grad)
     assert len(casts) == 4 and (plain - grad_x).norm() < 0.1 * plain.norm()
+
+
+@pytest.mark.parametrize("compute", ["fp8", "decoded"])
+def test_three_weights_of_unequal_rows_are_one_product_of_an_operand_that_is_already_cast(device, compute):
+    torch.manual_seed(0)
+    qkv = [nn.Linear(64, rows, bias=False) for rows in (96, 32, 32)]
+    qkv[1].weight.data *= 8
+    master = torch.cat([layer.weight.detach() for layer in qkv])
+    zero_model(*(layer.to(device) for layer in qkv), compute=compute)
+    weights, x, grad = [layer.weight for layer in qkv], randn(21, 64), randn(21, 160, seed=1)
+    assert arguments.can_join(weights) and not arguments.can_join([weights[0], torch.empty(24, 64, device=device)])
+    product, matrices = products.prepare(x.to(device), weights, torch.float32), products.matrices_of(weights)
+    of_x, of_grad = oracle_products.per_token(x), oracle_products.per_token(grad)
+    cast_x, cast_grad = (
+        operands.Operand(torch.from_numpy(codes).view(operands.E4M3).to(device), torch.from_numpy(scales).to(device))
+        for codes, scales in (of_x, of_grad)
+    )
+    value_of = oracle_products.value_of
+    joined = value_of(*oracle_products.shifted(master))
+    assert_is_product(products.times_weights(product, cast_x, matrices, 1), value_of(*of_x), joined.T)
+    assert_is_product(products.times_weights(product, cast_grad, matrices, 0), value_of(*of_grad), joined)
+    grads = products.weight_gradients(product, cast_grad, cast_x)
+    assert [each.shape for each in grads] == [each.shape for each in weights]
+    over_tokens = [value_of(*oracle_products.over_tokens(*each)) for each in (of_grad, of_x)]
+    assert_is_product(torch.cat(grads), over_tokens[0].T, over_tokens[1])
+
+
+def test_blackwells_joined_product_equals_those_of_its_weights():
+    weights, x = [randn(rows, 64, seed=rows) * rows for rows in (96, 32, 64)], randn(21, 64)
+
+    def times(weights):
+        product = products.prepare(x, weights, torch.float32, native=True)
+        return products.times_weights(product, product.cast_input(x), products.matrices_of(weights), 1)
+
+    torch.testing.assert_close(times(weights), torch.cat([times([each]) for each in weights], 1))
+
+
+@pytest.mark.parametrize("rows", [40, 96])
+def test_weights_that_were_replaced_and_no_longer_fit_together_are_not_fused(rows):
+    """The gate is still held as bytes, or the sides are no longer multiples of 16."""
+    zero_model(mlp := MLP())
+    mlp.b.weight, mlp.c.weight = nn.Parameter(randn(rows, 64)), nn.Parameter(randn(64, rows))
+    if rows != 96:
+        mlp.a.weight = nn.Parameter(randn(rows, 64, seed=1))
+    assert torch.equal(mlp(x := randn(5, 64)), MLP.forward(mlp, x))
 
 
 def test_hooks_adapters_and_patches_take_the_plain_path():
@@ -282,8 +328,8 @@ def test_auto_is_fp8_for_many_tokens_and_decoded_for_few_whatever_came_before(ba
 
 def ready_weights():
     choice.SHORTEST_SIDE, choice.fewest_tokens = 32, from_16_tokens
-    shifts, shift = [], operands.shift_weights
-    products.shift_weights = lambda *args: shifts.append(1) or shift(*args)
+    shifts = []
+    operands.check_not_freed = lambda weight: shifts.append(1)  # each shift calls it once
     for compute in ("fp8", "auto"):
         model = enabled("fsdp", compute)
         first = both_passes(model, 21)

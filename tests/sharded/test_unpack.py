@@ -93,17 +93,19 @@ def test_weights_leave_the_gather_ready_for_their_products(seed, device):
     rng, dtype = random.Random(seed), (torch.uint8, torch.bfloat16, torch.float32)[seed % 3]
     world, pair = rng.randint(1, 5), (32 * rng.randint(1, 4), 16 * rng.randint(2, 20))
     shapes = [pair, (50, 70), pair, (64, 32 * world), (4128 if seed == 0 else 96, 48), (32, 4144 if seed == 1 else 32)]
+    shapes += [(64, 48), (32, 48), (32, 48)]
     chunks = [Chunks.of(shape, int(index == 3), world) for index, shape in enumerate(shapes)]
     weights = [samples.weight(shape, seed=seed + index) * 3**index for index, shape in enumerate(shapes)]
     weights[4][-1, -1] = weights[5][-1, -1] = weights[3][0, -1] = 1e5
+    weights[6 + seed % 3][-1, -1] = 1e7
     packing = pack_evenly(chunks, mx.SQUARE.formats)
     packets = packets_of([Rank(rank, weights, packing, mx.SQUARE, device) for rank in range(world)], packing)
-    unpacker = Unpacker(packing.places, dtype, device, [(5,), (1,), (4,), (2, 0)])
-    assert unpacker.products == [(5,), (4,), (2, 0)]
+    unpacker = Unpacker(packing.places, dtype, device, [(5,), (1,), (4,), (2, 0), (6, 7, 8)])
+    assert unpacker.products == [(5,), (4,), (2, 0), (6, 7, 8)]
     out = torch.empty(unpacker.size, dtype=dtype, device=device)
     for summed_dim in (0, 1):
         ready = torch.full((unpacker.ready_size,), 0x55, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
-        unpacker(packets, mx.SQUARE, out, ready, 0b110, summed_dim)
+        unpacker(packets, mx.SQUARE, out, ready, 0b1110, summed_dim)
         assert (oracle.raw(unpacker.ready_operand(ready, 0, summed_dim)[0]) == 0x55).all()
         for number, product in list(enumerate(unpacker.products))[1:]:
             data, scale = oracle_products.shifted(torch.cat([weights[index] for index in product]))

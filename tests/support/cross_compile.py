@@ -72,8 +72,8 @@ def launch_experts():
         hidden = grouped.multiply_groups(*cast, *plane, summed_dim, bias, *tables, dtype)
         grouped.stack_gradient(*cast, None, codes, cast[1], pairs, *tables, summed_dim, dtype)
     for grad in (None, hidden[:, :128].contiguous()):
-        routing.cast_weighted(hidden, grad, Gate("silu", 1.702, 7, 1, True).name, pairs, x[:, :2])
-    for summed_dim, gate in ((0, Gate("silu", 1.702, 7, 1, True).name), (1, "silu")):
+        routing.cast_weighted(hidden, grad, Gate("silu", 1.702, 7, 1, True), pairs, x[:, :2])
+    for summed_dim, gate in ((0, Gate("silu", 1.702, 7, 1, True)), (1, Gate("silu"))):
         routing.multiply_pairs(x, plane, summed_dim, x[:3], rows_of_pairs, x.dtype)
         routing.multiply_pairs(x, plane, summed_dim, None, rows_of_pairs, x.dtype, gate, x[:, :2])
     routing.sum_rows(hidden, rows_of_pairs, x.dtype)
@@ -125,15 +125,15 @@ def launch_everything():
             unpacker(packets, mx.SQUARE, out, *prepared)
     exchange = SeamExchange(Plan(packing.own(0)[0], 0, mx.SQUARE.formats, "seams"), np.array([[16]]), x.device)
     exchange.adopt(packets[0], exchange.buffer)
-    cast = operands.cast_tokens(x, None, "")
+    cast = operands.cast_tokens(x)
     operands.transpose_tokens(*cast, *cast)
     for activation, cols in zip(operands.ACTIVATIONS, (28672, 384, 256), strict=True):
         for grad in (None, x.new_ones(2, cols)):
-            operands.cast_tokens(x.new_ones(2, 2 * cols), grad, activation)
+            operands.cast_tokens(x.new_ones(2, 2 * cols), grad, Gate(activation))
     data = cast[0].view(torch.uint8)
     for summed_dim in (0, 1):
         for weight in ((data, data[:2, :8].contiguous(), torch.ones(())), (x, None, torch.ones(()))):
-            operands.shift_weights(*weight, *weight, summed_dim, None)
+            operands.shift_weights([operands.Matrix(*weight)] * 3, summed_dim, x)
 
     layout, parts = PartLayout([Piece(256, True)]), x.view(4, 16, 256)
     sum_parts(parts, 1, cast_parts(parts, 1, layout), layout, torch.empty(16, 256), 1.0, 4.0)

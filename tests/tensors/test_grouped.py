@@ -71,7 +71,7 @@ def test_a_gate_and_its_derivatives_with_the_routers_weights(device, gate):
     product = first / (1 + (-inner).exp()) * (up + gate.offset)
     slopes = torch.autograd.grad(product, exact, grad[:5].double())[0]
     for given, expected in ((None, product), (grad.to(device), slopes)):
-        arguments = hidden.to(device), given, gate.name, pairs.to(device), weights.to(device, torch.float32)
+        arguments = hidden.to(device), given, gate, pairs.to(device), weights.to(device, torch.float32)
         codes, scales, of_weights = routing.cast_weighted(*arguments)
         data, expected_scales = per_token(expected)
         expected_scales *= oracle.values(weights.view(-1, 1)[pairs[:5]])
@@ -185,7 +185,9 @@ def test_offsets_past_2_to_the_31():
         for summed_dim in (0, 1):
             y = grouped.multiply_groups(*cast, codes, grid, summed_dim, None, *tables, x.dtype)
             found += y[last].clone(), routing.sum_rows(y, rows, x.dtype)[-25:].clone()
-            found.append(routing.cast_weighted(y, None, "silu", pairs, x[:, :top])[0][last].view(torch.uint8).clone())
+            found.append(
+                routing.cast_weighted(y, None, Gate("silu"), pairs, x[:, :top])[0][last].view(torch.uint8).clone()
+            )
             del y
         gradient = grouped.stack_gradient(*cast, None, of_tokens, cast[1], pairs, *tables, 1, x.dtype)
         return [*found, gradient[-1].clone()]

@@ -11,7 +11,8 @@ import samples
 import torch
 
 import mxshard as mx
-from mxshard.tensors.operands import cast_tokens, largest_scale, shift_weights, transpose_tokens
+from mxshard.formats.gates import Gate
+from mxshard.tensors.operands import Matrix, cast_tokens, largest_scale, shift_weights, transpose_tokens
 
 
 def random_matrix(seed, ragged):
@@ -32,7 +33,7 @@ def test_tokens_and_their_transposes(device, seed):
     a = random_matrix(seed, ragged=seed % 2)[:150]
     b = samples.weight((len(a), 48 + 101 * seed), a.dtype, seed + 9)
     a[::7], b[1::3] = 0, b[1::3] / 1000
-    casts = [cast_tokens(each.to(device), None, "") for each in (a, b)]
+    casts = [cast_tokens(each.to(device)) for each in (a, b)]
     left, left_scale, right, right_scale = transpose_tokens(*casts[0], *casts[1])
     for x, cast, transposed, scale in zip((a, b), casts, (left.T, right), (left_scale, right_scale), strict=True):
         data, expected = oracle_products.over_tokens(*assert_cast_of(cast, x))
@@ -46,7 +47,7 @@ def test_the_largest_element_of_a_token_is_found_wherever_it_lies(device, cols):
     for token, place in enumerate((0, cols // 2, cols * 4 // 5, cols - 1)):
         x[token, place] = -1e4
     misaligned = torch.cat([x.new_zeros(1), x.view(-1)]).to(device)[1:].view_as(x)
-    assert_cast_of(cast_tokens(misaligned, None, ""), x)
+    assert_cast_of(cast_tokens(misaligned), x)
 
 
 def test_the_largest_scale_is_found_among_many_tokens(device):
@@ -75,30 +76,35 @@ def test_an_activation_and_its_derivative_are_cast_from_their_exact_values(devic
     gate, up = (exact := hidden.double().requires_grad_()).chunk(2, 1)
     product = DEFINITIONS[activation](gate) * up
     for given, expected in ((None, product), (grad.to(device), torch.autograd.grad(product, exact, grad.double())[0])):
-        codes, scales = cast_tokens(hidden.to(device), given, activation)
+        codes, scales = cast_tokens(hidden.to(device), given, Gate(activation))
         data, expected_scales = oracle_products.per_token(expected)
         np.testing.assert_allclose(oracle.values(scales), expected_scales, 1e-5)
         ours, theirs = (each.view(oracle_products.CODE).astype(np.float32) for each in (oracle.raw(codes), data))
         assert (ours != theirs).mean() < 2e-3 and (abs(ours - theirs) <= abs(theirs) / 8 + 2**-9).all()
 
 
-@pytest.mark.parametrize("seed", range(12))
+JOINED_ROWS = [(64, 64), (128, 32, 32), (32, 96), (32, 32, 64, 32, 32)]
+
+
+@pytest.mark.parametrize("seed", range(8 + 4 * len(JOINED_ROWS)))
 def test_weights_under_one_scale(device, seed):
-    """From bytes and from decoded values; one weight, or two whose scales differ."""
-    has_two, from_values, transpose = seed >= 8, seed % 4 > 1, bool(seed % 2)
-    weight = random_matrix(seed, ragged=seed // 4 == 1).float()
-    weight = torch.cat([weight[:1].repeat(64, 1), weight[:1].repeat(64, 1) * 7]) if has_two else weight
-    weight[:32, :32] *= 2.0 ** -(9 * seed)
-    arguments = []
-    for part in weight.chunk(1 + has_two):
+    """From bytes and from decoded values; one weight, or several whose scales differ."""
+    from_values, transpose = seed % 4 > 1, bool(seed % 2)
+    parts = [random_matrix(min(seed, 8 + seed % 4), ragged=seed // 4 == 1).float()]
+    if seed >= 8:
+        generator, all_rows = torch.Generator().manual_seed(seed), JOINED_ROWS[seed // 4 - 2]
+        factors = [7 ** ((index + seed) % len(all_rows)) for index in range(len(all_rows))]
+        parts = [parts[0][:1] * torch.rand(rows, 1, generator=generator) * factors.pop() for rows in all_rows]
+    parts[0][:32, :32] *= 2.0 ** -(9 * (seed % 12))
+    weight, matrices = torch.cat(parts), []
+    for part in parts:
         data, scales = (
             torch.from_numpy(each).contiguous().to(device) for each in oracle.quantize(part, "square", mx.SQUARE)
         )
         decoded = oracle.round_trip(part, "square", mx.SQUARE, torch.bfloat16).contiguous().to(device)
-        arguments += (
-            (decoded, None, 448 * largest_scale(scales)) if from_values else (data, scales, largest_scale(scales))
-        )
-    shifted, scales = shift_weights(*(*arguments, None, None, None)[:6], int(not transpose), None)
+        largest = largest_scale(scales)
+        matrices.append(Matrix(decoded, None, 448 * largest) if from_values else Matrix(data, scales, largest))
+    shifted, scales = shift_weights(matrices, int(not transpose), largest)
     expected, expected_scale = oracle_products.shifted(weight)
     assert scales.tolist() == [[expected_scale] * shifted.shape[1]]
     expected = oracle_layouts.padded(expected.T if transpose else expected, (16, 16))
