@@ -146,7 +146,7 @@ def unbind(model: nn.Module) -> None:
 def has_own_forward(module: nn.Module) -> bool:
     """Whether it has its class's forward, or the one that is bound here."""
     forward = module.forward  # torch 2.11's compiler cannot read `__func__` through `getattr`
-    function = forward.__func__ if isinstance(forward, types.MethodType) else None
+    function = forward.__func__ if isinstance(forward, types.MethodType) and forward.__self__ is module else None
     return function is type(module).forward or function in (_forward_of_a_linear_layer, _forward_of_a_gated_mlp)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ class GatedMLP(torch.autograd.Function):
         hidden = times_weights(inner, cast_x, of_inner, 1)
         activated = outer.cast_input(hidden)
         kept = *(cast_x if any(wants_inner) else NOT_KEPT), *(activated if wants_down else NOT_KEPT)
-        ctx.save_for_backward(hidden, *kept, *sum(of_inner, of_outer[0]))
+        ctx.save_for_backward(hidden, *kept, *itertools.chain(*of_outer, *of_inner))
         ctx.facts = inner, outer, x.shape
         return unflattened(times_weights(outer, activated, of_outer, 1), x.shape)
 

@@ -74,36 +74,38 @@ class Unreadable(Exception):
 
 
 class _Symbol:
-    """Python would answer these from the symbol itself."""
+    """Its own attributes have names that the code being read may not use."""
 
     def __bool__(self, *_: Any) -> NoReturn:
         raise Unreadable("the value of a tensor or an object")
 
-    __eq__ = __repr__ = __iter__ = __imul__ = __iadd__ = __bool__
+    __eq__ = __repr__ = __iter__ = __imul__ = __iadd__ = __bool__  # which Python would answer without the real object
 
 
 class _Object(_Symbol):
     """`place` is its `Fact.owner`, and `path` the attribute names that lead to it from the module."""
 
     def __init__(self, reading: Reading, real: Any, place: Any, path: tuple[str, ...]) -> None:
-        self.__symbol__ = reading, real, place, path
+        self.__reading__ = reading
+        self.__origin__ = real, place, path
 
     def __getattr__(self, name: str) -> Any:
-        return self.__symbol__[0].attribute(self, name)
+        return self.__reading__.attribute(self, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__symbol__[0].call(self, args, kwargs)
+        return self.__reading__.call(self, args, kwargs)
 
 
 class _Tensor(_Symbol):
     def __init__(self, reading: Reading, *expression: Any) -> None:
-        self.__symbol__ = reading, expression
+        self.__reading__ = reading
+        self.__expression__ = expression
         reading.unused[id(self)] = self
 
     def __getattr__(self, name: str) -> Any:
         if name not in _OPERATIONS or not hasattr(Tensor, name):
             raise Unreadable(f"a tensor's {name}")
-        return MethodType(_Object(self.__symbol__[0], getattr(torch._C._VariableFunctions, name), None, ()), self)
+        return MethodType(_Object(self.__reading__, getattr(torch._C._VariableFunctions, name), None, ()), self)
 
     def __mul__(self, other: Any) -> Any:
         return self.mul(other)
@@ -112,7 +114,7 @@ class _Tensor(_Symbol):
         return self.add(other)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.__symbol__[0].operation("getitem", self, index)
+        return self.__reading__.operation("getitem", self, index)
 
     __rmul__, __radd__ = __mul__, __add__
 
@@ -161,15 +163,15 @@ class Reading:
             result = self._forward(root)(x) if method == "forward" else self.attribute(root, method)(x)
             if [*self.unused] != [id(result)]:  # another operation might write in place
                 raise Unreadable("a tensor that is not part of its result")
-            self.expression = result.__symbol__[1]
+            self.expression = result.__expression__
         except Exception as error:  # whatever else it raises on symbols, it needs more than they give
-            used = error.name if isinstance(error, NameError) else error if isinstance(error, Unreadable) else None
+            used = error if isinstance(error, Unreadable) else getattr(error, "name", None)  # as of a builtin
             self.refusal = f"uses {used or 'another operation'}, which cannot be checked"
 
     def modules_called(self, module: nn.Module) -> list[nn.Module] | None:
         """None if a fact no longer holds. The caller checks their hooks, and any `forward` of their instances."""
         if torch.compiler.is_compiling():  # blocks share one graph, so its guards must start from the given module
-            values = [module]
+            values: list[Any] = [module]
             for place, name, expected, test in self.facts:
                 values.append(getattr(values[place] if type(place) is int else place, name, _MISSING))
                 if not test(values[-1], expected):
@@ -201,7 +203,7 @@ class Reading:
         return value if type(value) in _SETTINGS else _Object(self, value, place, path)
 
     def attribute(self, owner: _Object, name: str) -> Any:
-        _, real, place, path = owner.__symbol__
+        real, place, path = owner.__origin__
         stored = inspect.getattr_static(real, name, _MISSING)
         is_member = isinstance(real, nn.Module) and name in real._modules | real._parameters | real._buffers  # type: ignore[operator]
         is_computed = hasattr(type(stored), "__get__") and not isinstance(stored, (FunctionType, staticmethod))
@@ -215,22 +217,21 @@ class Reading:
         return self._symbol(value, place, (*path, name))
 
     def _forward(self, module: _Object) -> MethodType:
-        kind, _ = self._note(*module.__symbol__[1:3], "__class__")
+        kind, _ = self._note(*module.__origin__[:2], "__class__")
         return MethodType(self._symbol(*self._note(kind, kind, "forward")), module)
 
     def call(self, callee: _Object, args: Any, kwargs: dict[str, Any]) -> Any:
-        _, real, place, path = callee.__symbol__
+        real, place, path = callee.__origin__
         if isinstance(real, nn.Module) and type(place) is int:
-            if self._note(type(real), type(real), "__call__")[0] is not nn.Module._wrapped_call_impl:
-                raise Unreadable(f"{type(real).__name__}.__call__")
+            for name in ("__call__", "_call_impl"):
+                method, _ = self._note(type(real), type(real), name)
+                if getattr(method, "__globals__", None) is not vars(nn.modules.module):
+                    raise Unreadable(f"{type(real).__name__}.{name}")
             self._called.append(place)
             self._called_modules.append(real)
             return self._forward(callee)(*args, **kwargs)
-        if (
-            type(real) is functools.partial
-            and not real.args
-            and all(type(each) in _SETTINGS for each in real.keywords.values())
-        ):
+        is_partial = type(real) is functools.partial and not real.args
+        if is_partial and all(type(each) in _SETTINGS for each in real.keywords.values()):
             keywords, _ = self._note(real, place, "keywords")
             return self._symbol(*self._note(real, place, "func"))(*args, **keywords | kwargs)
         name = getattr(real, "__name__", ".".join(path))
@@ -246,12 +247,10 @@ class Reading:
         scope = _Globals(function)
         names = sorted(_globals_named_in(code) & function.__globals__.keys())
         symbols = {name: self._symbol(*self._note(scope, scope, name)) for name in names}
-        cells = [
-            CellType(self._symbol(*self._note(cell, cell, "cell_contents"))) for cell in function.__closure__ or ()
-        ]
+        contents = [self._symbol(*self._note(cell, cell, "cell_contents")) for cell in function.__closure__ or ()]
         defaults = function.__defaults__ and self._note(function, function, "__defaults__")[0]
         defaults = tuple(self._symbol(each, each) for each in defaults or ())
-        return FunctionType(code, symbols | {"__builtins__": {}}, None, defaults, tuple(cells))
+        return FunctionType(code, symbols | {"__builtins__": {}}, None, defaults, tuple(map(CellType, contents)))
 
     def operation(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if name not in _OPERATIONS:
@@ -260,7 +259,7 @@ class Reading:
         for each in arguments:
             self.unused.pop(id(each), None)
         repr([each for each in arguments if not isinstance(each, _Tensor)])  # raises for a symbol among the constants
-        expression = name, *(each.__symbol__[1] if isinstance(each, _Tensor) else each for each in arguments)
+        expression = name, *(each.__expression__ if isinstance(each, _Tensor) else each for each in arguments)
         parts = [("part", index, expression) for index in range(arguments[1])] if name == "chunk" else [expression]
         results = [_Tensor(self, *part) for part in parts]
         return tuple(results) if name == "chunk" else results[0]

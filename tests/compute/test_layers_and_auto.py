@@ -328,8 +328,8 @@ def test_auto_is_fp8_for_many_tokens_and_decoded_for_few_whatever_came_before(ba
 
 def ready_weights():
     choice.SHORTEST_SIDE, choice.fewest_tokens = 32, from_16_tokens
-    shifts = []
-    operands.check_not_freed = lambda weight: shifts.append(1)  # each shift calls it once
+    shifts, field = [], products.Product.shift
+    products.Product.shift = property(lambda product: shifts.append(1) or field.__get__(product))
     for compute in ("fp8", "auto"):
         model = enabled("fsdp", compute)
         first = both_passes(model, 21)

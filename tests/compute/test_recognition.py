@@ -216,6 +216,7 @@ CHANGES = {
     "a layer": lambda m: (m._modules, "b", nn.Linear(64, 96, bias=False)),
     "a child's class": lambda m: (m.act, "__class__", nn.Tanh),
     "a child's forward": lambda m: (vars(m.act), "forward", torch.tanh),
+    "another layer's forward": lambda m: (vars(m.a), "forward", m.b.forward),
     "an instance's method": lambda m: (vars(m), "gated", types.MethodType(other_code, m)),
     "a class's method": lambda m: (MLP, "gated", other_code),
     "a method's code": lambda m: (MLP.gated, "__code__", other_code.__code__),
