@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # of a frozen one, torch 2.11's compiler would trace every number
 class Gate:
     """`function(gate) * (up + offset)`, where the gate and up are the halves of a row.
 
@@ -27,7 +27,7 @@ class Gate:
 
     def __post_init__(self) -> None:
         numbers = self.sharpness, self.limit, self.offset, self.is_interleaved
-        object.__setattr__(self, "name", " ".join([self.function, *(str(float(each)) for each in numbers)]))
+        self.name = " ".join([self.function, *(str(float(each)) for each in numbers)])
 
 
 @functools.cache
