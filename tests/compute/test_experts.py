@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
 import mxshard as mx
-from mxshard.compute import choice
+from mxshard.compute import choice, stacks
 from mxshard.compute.reading import Reading
 from mxshard.compute.recognition import experts_gate
 from mxshard.formats.gates import Gate
@@ -123,15 +123,15 @@ def test_a_block_and_all_its_derivatives_against_transformers_own_loop(device, k
 def test_the_forward_pass_against_the_oracle():
     """On the CPU the sums are exact."""
     experts, (x, index, weights) = experts_of("Mixtral"), routed(30)
-    stacks = [[value_of(*oracle_products.shifted(each)) for each in stack] for stack in experts.parameters()]
+    matrices = [[value_of(*oracle_products.shifted(each)) for each in stack] for stack in experts.parameters()]
     zero(experts)
     y = experts(x, index, weights)
     for token, (chosen, own) in enumerate(zip(index, weights, strict=True)):
-        hidden = [(value_of(*per_token(x[token, None])) @ stacks[0][each].T).float().chunk(2, 1) for each in chosen]
+        hidden = [(value_of(*per_token(x[token, None])) @ matrices[0][each].T).float().chunk(2, 1) for each in chosen]
         activated = [
             value_of(*per_token(F.silu(gate) * up)) * weight for (gate, up), weight in zip(hidden, own, strict=True)
         ]
-        assert_is_product(y[token, None], torch.cat(activated, 1), torch.cat([stacks[1][each].T for each in chosen]))
+        assert_is_product(y[token, None], torch.cat(activated, 1), torch.cat([matrices[1][each].T for each in chosen]))
 
 
 @pytest.mark.parametrize("kind", ["Mixtral", "GptOss"])
@@ -372,12 +372,20 @@ def test_the_config_copies_and_removal_show_nothing_of_the_binding(tmp_path):
     optimizer = zero(model, "auto")
     assert set(optimizer.report().paths.values()) == {FUSED}
     assert (model.config.to_json_string(), model.config._experts_implementation) == (saved, implementation)
-    torch.save(model, file := io.BytesIO())
-    copies, in_fp8 = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)], model(ids)
+    copied, in_fp8 = copy.deepcopy(model), model(ids)
     optimizer.remove()
-    for each in (model, *copies):
+    copied.load_state_dict(model.state_dict())  # removal restores the masters
+    for each in (model, copied):
         assert each.model.layers[0].mlp.experts.config is each.config
         assert torch.equal(each(ids).logits, model(ids).logits) and not torch.equal(each(ids).logits, in_fp8.logits)
+
+
+def test_a_pickle_of_bound_experts_has_the_models_config():
+    config = (experts := experts_of("Qwen3Moe")).config
+    stacks.ExpertsBinding(experts, casts_both=True, is_auto=False).attach()
+    torch.save([config, experts], file := io.BytesIO())
+    config, loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert loaded.config is config and loaded._mxshard_binding is None
 
 
 def multiply_by_expert(x, stack, ends):

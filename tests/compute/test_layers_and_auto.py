@@ -222,15 +222,24 @@ def test_what_auto_leaves_to_torch_and_what_it_refuses(monkeypatch):
 
 
 @pytest.mark.parametrize("compute", ["fp8", "auto"])
-def test_copies_and_pickles_are_plain_and_removal_unbinds(compute, monkeypatch):
+def test_copies_are_plain_and_removal_unbinds(compute, monkeypatch):
     monkeypatch.setattr(choice, "fewest_tokens", from_16_tokens)
     model, optimizer = zero_model(JoinedMLP(), nn.Linear(64, 64), compute=compute)
-    torch.save(model, file := io.BytesIO())
-    x, copies = randn(20, 64), [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    x, copied = randn(20, 64), copy.deepcopy(model)
     in_fp8 = model(x)
     optimizer.remove()
-    assert not any("forward" in vars(module) for module in model.modules()) and not torch.equal(model(x), in_fp8)
-    assert all(torch.equal(each(x), model(x)) for each in copies)
+    copied.load_state_dict(model.state_dict())  # removal restores the masters
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert not torch.equal(model(x), in_fp8) and torch.equal(copied(x), model(x))
+
+
+def test_a_pickle_of_a_bound_layer_is_plain():
+    layer, x = nn.Linear(64, 64), randn(20, 64)
+    expected = layer(x)
+    layers.Binding(layer, 0, False).attach()
+    torch.save(layer, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(loaded(x), expected) and not torch.equal(layer(x), expected)
 
 
 def test_where_fp8_pays_on_a_hopper(monkeypatch):
