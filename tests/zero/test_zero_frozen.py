@@ -126,9 +126,9 @@ def refusals_and_removal():
         train(model, optimizer, steps=1)
     weight.requires_grad_(False)
 
-    loss = loss_of(model).item()
+    decoded = weight.clone()
     optimizer.remove()
-    assert type(weight) is nn.Parameter and model[0].up.weight is weight and loss_of(model).item() == loss
+    assert type(weight) is nn.Parameter and model[0].up.weight is weight and torch.equal(weight, decoded)
     weight.add_(1)
 
     optimizer_of(model := build())
