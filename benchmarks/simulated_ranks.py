@@ -12,18 +12,19 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from mxshard.weights.publisher import Publisher
-from mxshard.zero.plane_parameters import back_by_plane
 from torch import Tensor, nn
 
 import mxshard as mx
 from launch.llama import Llama
 from mxshard.compute import choice
+from mxshard.core.held_bytes import hold_as_bytes
 from mxshard.core.plan import Plan
+from mxshard.core.publisher import Publisher
 from mxshard.policy.options import Policy
 from mxshard.policy.selection import choose, weights_of
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
+from mxshard.weights.starts.preparing import Starts
 
 
 class Casting(NamedTuple):
@@ -47,23 +48,22 @@ class SimulatedRanks:
         self._is_cast = [casting.recipe is not None and each.name not in left_out for each in self._weights]
         skipped = {each.name: "" for each, is_cast in zip(self._weights, self._is_cast, strict=True) if not is_cast}
         with mock.patch.object(choice, "SHORTEST_SIDE", 1):
-            policy = Policy(compute="fp8" if casting.products else "decoded")
+            policy = Policy(casting.recipe, compute="fp8" if casting.products else "decoded")
             plan = Plan(policy, self._weights, skipped, choice.fp8_gemms_of(self._masters[0].device))
         plan.choice.attach()
-        for weight in itertools.compress(self._weights, self._is_cast) if casting.products else ():
-            back_by_plane(weight, mx.quantize(weight.param, mx.SQUARE), plan, torch.bfloat16)
+        params = {weight.name: weight.param for weight in self._weights}
+        hold_as_bytes(params, [name for name in plan.cast if name in plan.choice.as_bytes], plan)
         self._lengths = [master.numel() // ranks for master in self._masters]
         self._layout = PartLayout(map(Piece, self._lengths, self._is_cast))
         cast = list(itertools.compress(zip(self._weights, self._masters, strict=True), self._is_cast))
         shards = {weight.name: mx.Shard(master.data.view(-1), master.shape) for weight, master in cast}
         with mock.patch.object(torch.distributed, "is_initialized", lambda: False):  # this process holds them whole
-            self._publisher = Publisher({each.name: each.param for each, _ in cast}, shards, casting.recipe, Comm(None))
+            self._publishers = [Publisher(params, shards, plan, Comm(None))] if shards else []
 
     def move_ties(self) -> None:
         """As training does before its first update."""
         self.publish()
-        with self._publisher.preparing_masters():
-            pass
+        Starts(self._publishers).prepare_now()
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -71,7 +71,8 @@ class SimulatedRanks:
         for weight, master, is_cast in zip(self._weights, self._masters, self._is_cast, strict=True):
             if not is_cast:
                 weight.param.copy_(master)
-        self._publisher.fill(self._publisher.gather(cast=True))
+        for publisher in self._publishers:
+            publisher.fill(publisher.gather(cast=True))
 
     def backward(self, batches: Sequence[Tensor]) -> None:
         """Sets the masters' gradients to the average over the ranks, each of which has one of `batches`."""

@@ -4,6 +4,7 @@ from mxshard.exporting.exports import export, export_weights
 from mxshard.exporting.report import ExportReport
 from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE, Recipe
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
+from mxshard.integrations.enabling import enable
 from mxshard.optim.adamw import FusedAdamW
 from mxshard.optim.after_step import cast_after_step
 from mxshard.policy.report import Report
@@ -54,6 +55,7 @@ __all__ = [
     "dequantize_per_head",
     "dequantize_per_tensor",
     "dequantize_rows",
+    "enable",
     "enable_fsdp",
     "export",
     "export_weights",

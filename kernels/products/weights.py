@@ -15,9 +15,14 @@ from mxshard.kernels.products.tiles import SHAPES, store_tile, tiled_launch
 
 
 @triton.jit
+def _ratio(byte: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    return formats.as_float(tl.maximum(127 + byte.to(tl.int32) - (formats.as_bits(largest) >> 23), 0) << 23)
+
+
+@triton.jit
 def shift_codes(code: tl.tensor, byte: tl.tensor, largest: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """A tile of codes, moved from the scale `byte` of each 32 columns to the scale `largest`."""
-    factor = formats.as_float(tl.maximum(127 + byte.to(tl.int32) - (formats.as_bits(largest) >> 23), 0) << 23)
+    factor = _ratio(byte, largest)
     x = tl.reshape(formats.decode(code, FORMAT), (code.shape[0], code.shape[1] // 32, 32)) * factor[:, :, None]
     return formats.encode(tl.reshape(x, code.shape), FORMAT)
 
@@ -43,7 +48,8 @@ def shift_weights_kernel(
     WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """One weight, or two below each other. Without grids they are plain values, and `largest` is a magnitude.
+    """One weight, or two below each other. Without grids they are plain values, which are cast first, and `largest`
+    is a magnitude.
 
     They go below the first `above` of the result's `all_rows` rows.
     With `groups`, `a` is a stack whose matrices each have a largest scale byte. Those with no rows are left out.
@@ -64,8 +70,12 @@ def shift_weights_kernel(
     else:
         scale = formats.scale_value(tl.load(a_largest + matrix).to(tl.int32))
     if a_grid is None:
-        byte, factor = formats.choose_scale(scale, FORMAT)
-        code, scale = formats.encode(formats.widen(x) * factor, FORMAT), formats.scale_value(byte.to(tl.int32))
+        scale = formats.scale_value(formats.choose_scale(scale, FORMAT)[0].to(tl.int32))
+        blocks = tl.reshape(formats.widen(x), (HEIGHT // 32, 32, WIDTH // 32, 32))
+        amax = formats.amax(formats.amax(blocks, 1, FORMAT.native), 3, FORMAT.native)
+        byte, factor = formats.choose_scale(amax, FORMAT)
+        cast = formats.decode(formats.encode(blocks * factor, FORMAT), FORMAT)
+        code = formats.encode(tl.reshape(cast * _ratio(byte, scale), (HEIGHT, WIDTH)), FORMAT)
     else:
         block, grid = left // 32 + tl.arange(0, WIDTH // 32)[None, :], a_grid if part == 0 else b_grid
         is_inside = (row < rows) & (block * 32 < cols)

@@ -7,6 +7,7 @@ import sys
 
 # Each command is the function `main(argv)` of `mxshard.cli.<command>_program`.
 COMMANDS = {
+    "run": "run a training script as it is, with mxshard on",
     "cast": "cast or export a checkpoint",
     "estimate": "estimate the time and the memory of a job",
     "check": "print the versions and the device, and check exactness (the default)",

@@ -156,6 +156,11 @@ def is_plain_linear(module: nn.Module) -> bool:
     return is_torchs and type(module).forward is nn.Linear.forward and has_own_forward(module)
 
 
+def stored_weight(layer: nn.Module) -> Any:
+    """In a model that is not sharded this is the master, which an FP8 product casts as it shifts it."""
+    return layer._parameters.get("weight")
+
+
 def obstacle_inside(children: Iterable[Any]) -> str | None:
     """A fused node does not call the modules inside, so nothing may be attached to those calls."""
     for child in children:
@@ -171,11 +176,15 @@ def _forward_of_a_linear_layer(module: Any, input: Tensor) -> Tensor:
     binding, class_forward = module._mxshard_binding, type(module).forward
     if binding is None or class_forward is not binding.class_forward or input.numel() < binding.fewest_elements:
         return class_forward(module, input)
-    weight, bias = module.weight, module.bias
+    weight, bias = stored_weight(module), module.bias
+    if weight is None:
+        return class_forward(module, input)
     if (context := context_of(input, weight, bias)) is not None and context == binding.context:
         return _apply_linear(input, weight, bias, binding.prepared, False)
     if isinstance(input, DTensor) and isinstance(weight, DTensor):
         return local_linear(input, weight, bias, lambda x, local: _prepare_and_multiply(binding, None, x, local, None))
+    if not binding.can_take(input, (weight,), bias):
+        return class_forward(module, input)
     return _prepare_and_multiply(binding, context, input, weight, bias)
 
 
@@ -195,7 +204,7 @@ def _forward_of_a_gated_mlp(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     if not isinstance(x, Tensor) or x.numel() < binding.fewest_elements or binding.obstacle_in_this_call(module):
         return type(module).forward(module, *args, **kwargs)
     layers = module._modules
-    weights = [layers[name].weight for name in binding.layers]
+    weights = [stored_weight(layers[name]) for name in binding.layers]
     if (context := context_of(x, *weights)) is not None and context == binding.context:
         return _apply_gated_mlp(x, *binding.prepared, *weights)
     down, *inner = weights

@@ -216,7 +216,7 @@ def _forward_of_experts(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     inputs = binding.in_order(args, kwargs) if kwargs else args
     if obstacle == _DECODED or len(inputs) != 3:
         own = _implementations().get(_own_implementation(module), type(module).forward.__wrapped__)
-        with _reparametrize_module(module, {name: _plain(each) for name, each in module.named_parameters()}):
+        with _reparametrize_module(module, {name: _plain(each)[...] for name, each in module.named_parameters()}):
             return own(module, *args, **kwargs)
     x, index, weights = inputs
     stacks = None if obstacle else (module.gate_up_proj, module.down_proj)

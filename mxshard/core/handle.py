@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import warnings
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -25,6 +25,8 @@ class Handle(abc.ABC):
         is_attached: False after `remove()`.
     """
 
+    were_any_attached: ClassVar[bool] = False  # in this process
+
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self.model, self.plan, self.policy = model, plan, plan.policy
         self.is_attached = True
@@ -37,6 +39,7 @@ class Handle(abc.ABC):
         for module in self._holders:
             vars(module)[HANDLE] = self
             self._undo.callback(vars(module).pop, HANDLE)
+        Handle.were_any_attached = True
         self.plan.choice.attach()
         self._undo.callback(self.plan.choice.detach)
         for note in self.report().notes:

@@ -4,38 +4,37 @@ from __future__ import annotations
 
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+import lightning.pytorch
+from lightning.pytorch import LightningModule, Trainer
 
-from mxshard.integrations.fsdp_callback import FSDPCallback
+from mxshard.integrations.callback import Callback
 
 
-class MXShardCallback(FSDPCallback, Callback):
-    """Calls `enable_fsdp(module, **options)` before the first batch of any stage, and prints the report on rank 0.
+class MXShardCallback(Callback, lightning.pytorch.Callback):
+    """Calls `mxshard.enable(module, **options)` before the first batch of any stage, and prints the report on rank 0.
 
     The loggers get the summary of `handle.health()` at every logging step of training.
 
     Attributes:
-        handle: What `enable_fsdp` returned. None until the first stage starts.
+        handle: What the call returned. None until the first stage starts.
     """
-
-    _how_to_shard = (
-        "pass strategy=ModelParallelStrategy(...) to the Trainer, and call fully_shard in the module's "
-        "configure_model. FSDPStrategy is FSDP1"
-    )
 
     # `setup` comes before `configure_model`, and `on_fit_start` before a checkpoint is loaded. These follow both.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enable(pl_module)
+        self._enable_for(trainer, pl_module)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enable(pl_module)
+        self._enable_for(trainer, pl_module)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enable(pl_module)
+        self._enable_for(trainer, pl_module)
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enable(pl_module)
+        self._enable_for(trainer, pl_module)
+
+    def _enable_for(self, trainer: Trainer, module: LightningModule) -> None:
+        self._enable(getattr(trainer.strategy, "deepspeed_engine", None) or module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         # Only the count of steps decides: one rank alone may have a logger, or have set `should_stop`.
@@ -44,3 +43,13 @@ class MXShardCallback(FSDPCallback, Callback):
             figures = self._health_figures()
             for logger in trainer.loggers if figures else ():
                 logger.log_metrics(figures, step=step)
+
+
+def add_to(trainer: Trainer, options: dict[str, Any]) -> None:
+    """For `mxshard run`."""
+    strategy: Any = trainer.strategy
+    starts_scripts = type(strategy.launcher).__name__ == "_SubprocessScriptLauncher"
+    if starts_scripts and trainer.world_size > 1 and not strategy.cluster_environment.creates_processes_externally:
+        raise ValueError("Lightning would start its other ranks without mxshard; start all of them with torchrun")
+    if not any(isinstance(callback, MXShardCallback) for callback in trainer.callbacks):
+        trainer.callbacks.append(MXShardCallback(**options))

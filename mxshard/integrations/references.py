@@ -10,10 +10,11 @@ from torch import nn
 
 from mxshard.compute.layers import fused_binding
 from mxshard.compute.stacks import ExpertsBinding
-from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
+from mxshard.core.handle import Handle
+from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.groups import reshard
-from mxshard.integrations.fsdp_callback import attached_handle, sharded_modules
-from mxshard.policy.options import Policy
+from mxshard.integrations.callback import attached_handle, enable_on_all_ranks
+from mxshard.integrations.enabling import is_deepspeed_engine
 from mxshard.policy.selection import weights_of
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
@@ -27,22 +28,14 @@ def check_settings(args: Any) -> None:
         )
 
 
-def check_sharded(reference: nn.Module | None) -> None:
-    if reference is not None and not sharded_modules(reference):
-        raise ValueError(
-            "ref_model is not under FSDP2, so it cannot be cast like its policy; pass it to the trainer's constructor, "
-            'with fsdp=True and fsdp_config={"version": 2}'
-        )
-
-
 def is_synchronized(args: Any) -> bool:
     return getattr(args, "sync_ref_model", False)
 
 
-def check_sync_is_exact(model: nn.Module, reference: nn.Module, policy: Policy) -> None:
+def check_sync_is_exact(model: nn.Module, reference: nn.Module, recipe: Recipe) -> None:
     reshard(reference)  # after an evaluation, its parameters may not be its masters
     for master, copy in zip(model.parameters(), reference.parameters(), strict=False):
-        if policy.recipe and copy.itemsize < master.itemsize and copy.dtype != policy.recipe.round_through:
+        if copy.itemsize < master.itemsize and copy.dtype != recipe.round_through:
             raise ValueError(
                 f"sync_ref_model=True would round the policy's masters to ref_model's {copy.dtype}, and the two would "
                 f"then be cast to different values; load model, and any ref_model, with dtype={master.dtype}"
@@ -52,13 +45,15 @@ def check_sync_is_exact(model: nn.Module, reference: nn.Module, policy: Policy) 
 def check_both_or_neither_cast(model: nn.Module, reference: nn.Module | None) -> None:
     if reference is not None and bool(attached_handle(model)) != bool(attached_handle(reference)):
         raise ValueError(
-            "only one of model and ref_model is cast, so they cannot be compared; evaluate inside train() with "
-            "eval_on_start=True, or call remove() on both callback.handle and callback.reference_handle"
+            "only one of model and ref_model is cast, so they cannot be compared; call remove() on both "
+            "callback.handle and callback.reference_handle"
         )
 
 
-def cast_like(reference: nn.Module, model: Any, handle: FSDPHandle) -> FSDPHandle:
+def cast_like(reference: nn.Module, model: Any, handle: Handle) -> Handle:
     """Collective. The reference keeps its masters, since `sync_ref_model` writes to them, and has no gradients."""
+    if is_deepspeed_engine(reference):  # it has no optimizer, and so no masters but its parameters
+        reference = reference.get_submodule("module")
     if earlier := attached_handle(reference):
         earlier.remove()
     options = dataclasses.replace(handle.policy, frozen="masters", gradients="exact", ranks_per_node=None)
@@ -75,11 +70,11 @@ def cast_like(reference: nn.Module, model: Any, handle: FSDPHandle) -> FSDPHandl
     # Adapters change the names that `select` and `exclude` see, so only another architecture is given those.
     if is_alike := all(weight.name in twins for weight in weights_of(reference)):
         options = dataclasses.replace(options, select=lambda name, _: id(twins[name].param) in cast, exclude=())
-    reference_handle = enable_fsdp(reference, **vars(options))
+    reference_handle = enable_on_all_ranks(reference, **vars(options))
     for weight in weights_of(reference) if is_alike else ():
         # An MLP with adapters is not fused, and so rounds otherwise.
         if (binding := fused_binding(weight.uses[0].parent)) and not fused_binding(twins[weight.name].uses[0].parent):
-            binding.reason_not_to_fuse = "its policy's is not"
+            binding.reason_not_to_fuse = "the same module of its policy is not fused"
         experts = vars(weight.uses[0].module).get("_mxshard_binding")
         if isinstance(experts, ExpertsBinding) and id(twins[weight.name].param) in decoded:
             experts.is_decoded = True

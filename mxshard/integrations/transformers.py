@@ -11,66 +11,90 @@ from typing import Any
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
-from mxshard.fsdp.enable import FSDPHandle
+from mxshard.core.handle import Handle
+from mxshard.formats.recipe import SQUARE
 from mxshard.fsdp.private.groups import reshard
 from mxshard.integrations import references
-from mxshard.integrations.fsdp_callback import FSDPCallback, attached_handle
-from mxshard.policy.options import Policy
+from mxshard.integrations.callback import Callback, attached_handle
+from mxshard.integrations.rollouts import send_cast_weights
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
 
 
-class MXShardCallback(FSDPCallback, TrainerCallback):
-    """Calls `enable_fsdp(model, **options)` when training begins, and prints the report on rank 0.
+class MXShardCallback(Callback, TrainerCallback):
+    """Calls `mxshard.enable(model, **options)` before the model first runs, and prints the report on rank 0.
 
-    A trainer's `ref_model` is cast like its model. Under DeepSpeed, the call is `enable(engine, **options)`. The log
-    of each logging step gains the summary of `handle.health()`.
+    A trainer's `ref_model` is cast like its model, and vLLM is sent the cast weights. The log of each logging step
+    gains the summary of `handle.health()`.
 
     Attributes:
-        handle: What the call returned. None until the first `train()`.
+        handle: What the call returned. None until the first `train()`, `evaluate()` or `predict()`.
     """
-
-    _how_to_shard = (
-        'pass fsdp=True and fsdp_config={"version": 2} to TrainingArguments, and start the ranks with torchrun. '
-        "Accelerate applies that setting on GPUs only"
-    )
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._reference_handle: weakref.ref[FSDPHandle] | None = None
+        self._reference_handle: weakref.ref[Handle] | None = None
         self._log = _HealthLog()
+        self._served: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     @property
-    def reference_handle(self) -> FSDPHandle | None:
+    def reference_handle(self) -> Handle | None:
         """The handle of the trainer's `ref_model`, if it has one."""
         return self._reference_handle() if self._reference_handle else None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         references.check_settings(args)
+        if trainer := _calling_trainer():
+            self._precede_evaluation(trainer)
+
+    def _precede_evaluation(self, trainer: Any) -> None:
+        """No event comes between the preparation of the model and its first batch of an evaluation."""
+        prediction_step = trainer.prediction_step
+
+        @functools.wraps(prediction_step)
+        def enable_and_predict(*args: Any, **kwargs: Any) -> Any:
+            if trainer.model not in self._served and self in trainer.callback_handler.callbacks:
+                self._serve(trainer, trainer.model, trainer.args)
+            return prediction_step(*args, **kwargs)
+
+        trainer.prediction_step = enable_and_predict
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, *, model: nn.Module, **others: Any) -> None:
+        if model not in self._served and not attached_handle(model):
+            raise ValueError(
+                "this evaluation is not cast, since MXShardCallback was added after the Trainer was built; pass it as "
+                "Trainer(callbacks=[...]), or call train() first"
+            )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: nn.Module, **others: Any) -> None:
         """The first event after `Trainer` has sharded the model and loaded a checkpoint."""
-        trainer = _calling_trainer()
+        self._serve(trainer := _calling_trainer(), model, args)
+        if trainer and self._log not in (handler := trainer.callback_handler).callbacks:
+            handler.callbacks = [self._log, *handler.callbacks]  # a new list, since this event is walking the old one
+
+    def _serve(self, trainer: Any, model: nn.Module, args: Any) -> None:
         reference = getattr(trainer, "ref_model", None)
         references.check_settings(args)
 
-        def check_reference() -> None:
-            references.check_sharded(reference)
+        def check() -> None:
+            if args.n_gpu > 1:
+                raise ValueError(
+                    "Trainer would use DataParallel; start a rank for each GPU with torchrun, or show it one"
+                )
             if reference is not None and references.is_synchronized(args):
-                references.check_sync_is_exact(model, reference, Policy(**self._options))
+                references.check_sync_is_exact(model, reference, self._options.get("recipe", SQUARE))
 
-        agree(Comm(None), check_reference)
+        agree(Comm(None), check)
+        if generation := getattr(trainer, "vllm_generation", None):
+            send_cast_weights(generation)
         if trainer and trainer.is_deepspeed_enabled:
-            from mxshard.integrations.deepspeed import enable
-
-            self._enable(trainer.deepspeed, enable)
+            self._enable(trainer.deepspeed)
             trainer.accelerator.get_state_dict = functools.partial(_uncast_state_dict, trainer.accelerator)
         else:
             self._enable(model)
         if reference is not None:
             self._reference_handle = weakref.ref(references.cast_like(reference, model, self.handle))
-        if trainer and self._log not in (handler := trainer.callback_handler).callbacks:
-            handler.callbacks = [self._log, *handler.callbacks]  # a new list, since this event is walking the old one
+        self._served.add(model)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         """TRL's sync comes next, and needs the reference's shards. No backward pass has put those back."""
@@ -91,9 +115,13 @@ class MXShardCallback(FSDPCallback, TrainerCallback):
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **others: Any) -> None:
         self.on_evaluate(args, state, control, **others)
 
-    def _check_sharded(self, model: nn.Module) -> None:
-        if not getattr(_calling_trainer(), "is_deepspeed_enabled", False):
-            super()._check_sharded(model)
+
+def add_to(trainer: Any, options: dict[str, Any]) -> None:
+    """For `mxshard run`."""
+    if not any(isinstance(callback, MXShardCallback) for callback in trainer.callback_handler.callbacks):
+        references.check_settings(trainer.args)
+        trainer.add_callback(callback := MXShardCallback(**options))
+        callback._precede_evaluation(trainer)
 
 
 class _HealthLog(TrainerCallback):

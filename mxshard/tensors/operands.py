@@ -26,7 +26,7 @@ from mxshard.kernels.products.transposes import empty_transposes, token_transpos
 from mxshard.kernels.products.weights import weight_shifter
 from mxshard.runtime.checks import check_tensor
 from mxshard.runtime.dispatch import operator, uses_triton
-from mxshard.tensors import reference
+from mxshard.tensors import ops, reference
 from mxshard.tensors.per_tensor import scale_for
 from mxshard.tensors.scale_layouts import repeat_square
 
@@ -44,7 +44,7 @@ _SLOPES: dict[str, Any] = {
 
 
 class Matrix(NamedTuple):
-    """A square plane's codes, scales and largest scale; or its values, no scales, and a bound on the values."""
+    """A square plane's codes, scales and largest scale; or values to cast to one, no scales, and a bound on them."""
 
     data: Tensor
     grid: Tensor | None
@@ -200,7 +200,7 @@ def matrix_shifter(device: torch.device, dtype: torch.dtype, *shapes: torch.Size
 
 def under_scale(data: Tensor, grid: Tensor | None, byte: Tensor) -> Tensor:
     if grid is None:
-        return data.float() * reference.powers_of_two(254 - byte)
+        data, grid = ops.quantize(data, "square", E4M3, SQUARE.rounding, None)
     factors = repeat_square(torch.exp2((grid.int() - byte).float()), "rowwise", data.shape[0])
     return data.view(E4M3).float() * repeat_square(factors, "colwise", data.shape[1])
 

@@ -97,11 +97,13 @@ def check_logging(callback_type, module_type):
     assert len(received) == 2 * len(ours) and all(0.02 < each["mxshard/error_mean"] < 0.03 for each in ours.values())
 
 
-def check_refusal(callback_type, module_type):
-    module = module_type(llama())
+def check_ddp(callback_type, module_type):
+    module, callback = module_type(llama()), callback_type()
     module.configure_model = lambda: None
-    with pytest.raises(ValueError, match=r"needs a model under FSDP2.*ModelParallelStrategy"):
-        trainer_of(callback_type(), strategy="ddp").fit(module, loader())
+    trainer_of(callback, strategy="ddp").fit(module, loader())
+    layer, x = module.model.model.layers[0].mlp.up_proj, torch.eye(80)
+    assert torch.equal(layer(x).T, mx.quantize(layer.weight.detach(), mx.SQUARE).dequantize())
+    assert not torch.equal(layer.weight, llama().model.layers[0].mlp.up_proj.weight)
 
 
 def check_fabric():
@@ -122,7 +124,7 @@ def train_in_every_way(folder):
     module_type = check_the_example_and_a_second_fit(MXShardCallback)
     check_every_stage_and_resuming(MXShardCallback, module_type)
     check_logging(MXShardCallback, module_type)
-    check_refusal(MXShardCallback, module_type)
+    check_ddp(MXShardCallback, module_type)
     act_as_launched(folder)  # a Trainer deletes WORLD_SIZE when it ends
     check_fabric()
 

@@ -81,8 +81,6 @@ def check_saving_and_resuming(callback_type):
 def check_refusals(callback_type):
     with pytest.raises(TypeError, match="has no option 'excludes'; use recipe, select, exclude"):
         callback_type(excludes=["x"])
-    with pytest.raises(ValueError, match=r"needs a model under FSDP2.*fsdp=True"):
-        trainer_of(llama(), callback_type(), fsdp=None, fsdp_config=None).train()
     callback = callback_type(exclude=["no_such_layer"] * dist.get_rank())
     with pytest.raises(ValueError, match="on rank 1: exclude has 'no_such_layer'"):
         trainer_of(llama(), callback).train()
@@ -178,7 +176,7 @@ def check_evaluating_first(callback_type):
     witness = Witness(model := llama())
     trainer = trainer_of(model, callback_type())
     trainer.evaluate()
-    witness.assert_saw(cast=False, trained=False)
+    witness.assert_saw(cast=True, trained=False)
     trainer.train()
     witness.assert_saw(cast=True, trained=True)
 

@@ -194,12 +194,6 @@ def check_refusals():
     with pytest.raises(ValueError, match=r"sync_ref_model=True would round.*dtype=torch.float32"):
         trainer.train()
     assert callback.handle is None
-    trainer, callback = trainer_of("DPO", pretrained())
-    if dist.get_rank():
-        trainer.ref_model = pretrained()
-    with pytest.raises(ValueError, match="on rank 1: ref_model is not under FSDP2"):
-        trainer.train()
-    assert callback.handle is None
 
 
 def train_in_every_way(folder, longer_checks):

@@ -19,7 +19,7 @@ LAYERS = [
     ["weights"],
     ["compute", "optim"],
     ["core"],
-    ["fsdp", "zero"],
+    ["fsdp", "zero", "plain"],
     ["sources"],
     ["exporting"],
     ["integrations"],

@@ -1,4 +1,4 @@
-"""Weights that drift by a known amount in each step, under FSDP2 or ZeRO."""
+"""Weights that drift by a known amount in each step, under FSDP2, ZeRO or neither."""
 
 import copy
 
@@ -45,7 +45,8 @@ class Run:
         if kind == "zero":
             self.source = self.handle = self.optimizer = mx.ZeroOptimizer(self.model, torch.optim.SGD, recipe, lr=lr)
         else:
-            self.source, self.handle = self.model, mx.enable_fsdp(shard(self.model, **options), recipe)
+            self.source = self.model if kind == "plain" else shard(self.model, **options)
+            self.handle = mx.enable(self.source, recipe, compute="decoded")
             self.optimizer = torch.optim.SGD(self.model.parameters(), lr=lr)
 
     def step(self):
@@ -56,13 +57,18 @@ class Run:
         return {layer.name: layer.seen for layer in self.model}
 
     def masters(self):
-        return self.optimizer.full_state_dict() if self.kind == "zero" else copy.deepcopy(masters_of(self.model))
+        if self.kind == "zero":
+            return self.optimizer.full_state_dict()
+        return copy.deepcopy(self.model.state_dict() if self.kind == "plain" else masters_of(self.model))
 
     def load(self, values):
-        """Under FSDP2, in a way that changes no version counter and calls no hook."""
+        """Except under ZeRO, in a way that changes no version counter and calls no hook."""
         if self.kind == "zero":
             return self.optimizer.load_full_state_dict(values)
         for name, param in self.model.named_parameters():
+            if self.kind == "plain":
+                param.data.copy_(values[name])
+                continue
             part = distribute_tensor(values[name], param.device_mesh, param.placements, src_data_rank=None)
             param.data.to_local().data.copy_(part.to_local())
 

@@ -62,7 +62,7 @@ class Starts:
         self._due: dict[Unit, list[str]] = {}
 
     def sample(self) -> None:
-        """Starts to copy a sample of each master to the host. They lie on one device."""
+        """Starts to copy a sample of each master to the host."""
         self._copy, self._due = None, {}
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
@@ -72,8 +72,11 @@ class Starts:
         if not self._views or self._guard is None or self._guard.have_moved(masters + self._views):
             self._make_views(of_units)
             self._guard = Guard(masters + self._views)
+            self._is_on_one_device = len({view.device for view in self._views}) == 1
         if self._views:
-            joined = torch.cat(self._views).float()
+            device = self._views[0].device
+            views = self._views if self._is_on_one_device else [view.to(device) for view in self._views]
+            joined = torch.cat(views).float()
             self._copy = joined.to("cpu", non_blocking=True)
             self._copied = torch.cuda.current_stream(joined.device).record_event() if joined.is_cuda else None
 
@@ -86,11 +89,14 @@ class Starts:
             for name in due:
                 self._prepare(unit, name, masters[name], pieces)
 
-    def prepare_now(self) -> None:
-        """Both of those for every unit, which waits for the device."""
-        self.sample()
+    def prepare_all(self) -> None:
         for unit in self._units:
             self.prepare(unit)
+
+    def prepare_now(self) -> None:
+        """With new samples, which makes the host wait for the device."""
+        self.sample()
+        self.prepare_all()
 
     def _prepare(self, unit: Unit, name: str, master: Tensor, pieces: Callable[[], dict[str, list[CastPiece]]]) -> None:
         indexer = functools.cache(lambda: unit.indexer(name, pieces()[name][0]))
@@ -117,7 +123,8 @@ class Starts:
         if self._copied is not None:
             self._copied.synchronize()
         rows, recipe = copy.view(torch.int32).view(-1, SAMPLES).numpy(), self._units[0].recipe
-        is_narrow, is_quantized = samples.came_from_16_bits(rows, recipe), samples.is_on_fp8_values(rows, recipe)
+        is_narrow = samples.came_from_16_bits(rows, recipe)
+        is_quantized = samples.is_on_fp8_values(rows, recipe) | samples.repeats_mantissas(rows)
         for row in np.flatnonzero(is_narrow | is_quantized | self._is_first):
             unit, name, is_fp32 = self._sampled[row]
             if is_fp32 or is_quantized[row] or self._is_first:

@@ -58,6 +58,12 @@ def is_on_fp8_values(samples: Ints, recipe: Recipe) -> Ints:
     return samples.any(-1) & ~(samples & (step_of(recipe) - 1)).any(-1)
 
 
+def repeats_mantissas(samples: Ints) -> Ints:
+    """For each row of float32 bits: whether neighbours often share one, as they do in NVFP4."""
+    mantissas = samples & MANTISSA
+    return ((mantissas[:, 1:] == mantissas[:, :-1]) & (mantissas[:, 1:] & BELOW_FP16 != 0)).sum(-1) > 3
+
+
 def was_quantized(runs: Tensor, recipe: Recipe) -> bool:
     """Whether float32 runs hold values so few, though of many sizes, that small updates would leave their cast alone.
 

@@ -1,36 +1,37 @@
-"""What the callbacks share: `enable_fsdp`'s options, applied once to the model that a framework has sharded."""
+"""What the callbacks share: the options of `enable`, applied once to the model that a framework has prepared."""
 
 from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from mxshard.core.handle import handles_of
-from mxshard.fsdp.enable import enable_fsdp
+from mxshard.integrations.enabling import enable, is_deepspeed_engine, is_sharded, obstacle_to_fp8
 from mxshard.policy.options import Policy
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
-
-
-def sharded_modules(model: nn.Module) -> list[Any]:
-    """The outermost comes first."""
-    return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
 def attached_handle(model: nn.Module) -> Any:
     return next(iter(handles_of(model)), None)
 
 
-class FSDPCallback:
-    """A framework's callback derives from this, and calls `_enable` whenever the model is about to run."""
+def enable_on_all_ranks(model: nn.Module, **options: Any) -> Any:
+    """A framework keeps DDP's wrapper to itself, so the call on its model would not know of the other ranks."""
+    with torch.inference_mode(False):  # evaluation may come first, and training reuses the buffers
+        if is_sharded(model) or is_deepspeed_engine(model):
+            return enable(model, **options)
+        return agree(
+            Comm(None), lambda: enable(model, **options), lambda handle: handle.policy.facts() | handle.plan.cast
+        )
 
-    _how_to_shard: str
+
+class Callback:
+    """A framework's callback derives from this, and calls `_enable` whenever the model is about to run."""
 
     def __init__(self, **options: Any) -> None:
         names = [field.name for field in dataclasses.fields(Policy)]
@@ -44,12 +45,11 @@ class FSDPCallback:
         """The handle of the latest model, or None. It is held weakly, so that a callback keeps no model alive."""
         return self._handle() if self._handle else None
 
-    def _enable(self, model: nn.Module, enable: Callable[..., Any] = enable_fsdp) -> None:
+    def _enable(self, model: nn.Module) -> None:
         comm = Comm(None)
         handle = agree(comm, lambda: self._earlier_handle(model), lambda found: {"whether mxshard is on": bool(found)})
         if handle is None:
-            with torch.inference_mode(False):  # evaluation may come first, and training reuses the buffers
-                handle = enable(model, **self._options)
+            handle = enable_on_all_ranks(model, **self._options)
             if not comm.rank:
                 print(handle, flush=True)
         self._handle = weakref.ref(handle)
@@ -59,19 +59,16 @@ class FSDPCallback:
         summary = self.handle.health().summary() if self.handle and self.handle.is_attached else {}
         return {f"mxshard/{name}": value for name, value in summary.items()}
 
-    def _check_sharded(self, model: nn.Module) -> None:
-        if not sharded_modules(model):
-            name = type(self).__name__
-            raise ValueError(f"{name} needs a model under FSDP2, and this one is not; {self._how_to_shard}")
-
     def _earlier_handle(self, model: nn.Module) -> Any:
-        self._check_sharded(model)
+        """A model outlives its trainer and that trainer's callbacks."""
         if (handle := attached_handle(model)) is None:
             return None
-        for name, value in vars(Policy(**self._options)).items():
-            if value != (earlier := getattr(handle.policy, name)):
+        for name, value in self._options.items():
+            earlier = getattr(handle.policy, name)
+            is_decoded_anyway = (name, value) == ("compute", "auto") and obstacle_to_fp8(model, handle.policy.recipe)
+            if (tuple(value) if isinstance(value, list) else value) != earlier and not is_decoded_anyway:
                 raise ValueError(
-                    f"{name} is {value!r}, but an earlier callback turned mxshard on for this model with "
-                    f"{earlier!r}; use the same, or call remove() on that callback's handle first"
+                    f"{name} is {value!r}, but mxshard is already on for this model with {earlier!r}; use the same, "
+                    "or call remove() on its handle first"
                 )
         return handle

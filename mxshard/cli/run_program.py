@@ -1,0 +1,111 @@
+"""Runs a script or a module as it is, with mxshard's callback on every Trainer of transformers, TRL or Lightning.
+
+mxshard run train.py ARGUMENTS
+mxshard run --frozen mxfp8 -m trl.scripts.sft --config sft.yaml
+torchrun --nproc-per-node gpu -m mxshard run train.py ARGUMENTS
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib.abc
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+from mxshard.core.handle import Handle
+from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE
+from mxshard.policy.options import Policy
+
+_RECIPES = {"square": SQUARE, "nvfp4": NVFP4, "nvfp4-square": NVFP4_SQUARE, "mxfp4": MXFP4}
+# The module that defines each framework's `Trainer`, and the one that has its callback.
+_TRAINERS = {
+    "transformers.trainer": "mxshard.integrations.transformers",
+    "lightning.pytorch.trainer.trainer": "mxshard.integrations.lightning",
+}
+_NOTHING_CAST = (
+    "mxshard: no model was cast, since no Trainer of transformers, TRL or Lightning ran in this process. For a loop of "
+    "your own, add mxshard.enable(model) to it."
+)
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """The script imports its framework itself, since it may first set variables that the import reads."""
+
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        if name != self._name or self not in sys.meta_path:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        sys.meta_path.insert(0, self)
+        if spec is not None:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), self._action(module))
+        return spec
+
+
+def _add_the_callback(module: Any, options: dict[str, Any]) -> None:
+    initialise = module.Trainer.__init__
+
+    @functools.wraps(initialise)
+    def initialise_with_the_callback(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        importlib.import_module(_TRAINERS[module.__name__]).add_to(self, options)
+
+    module.Trainer.__init__ = initialise_with_the_callback
+
+
+def _parser() -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser("mxshard run", None, __doc__, formatter_class=formatter, allow_abbrev=False)
+    parser.add_argument("--recipe", choices=_RECIPES, help="default: square")
+    parser.add_argument("--exclude", action="append", metavar="GLOB", help="weights that are not cast; may be repeated")
+    parser.add_argument("--compute", choices=["auto", "fp8", "decoded"], help="default: auto")
+    parser.add_argument("--gradients", choices=["exact", "mxfp8"], help="default: exact")
+    parser.add_argument("--frozen", choices=["masters", "mxfp8", "nvfp4", "mxfp4"], help="default: masters")
+    parser.add_argument("--ranks-per-node", type=int, metavar="N", help="for the two hops of MXFP8 gradients")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, and not a script")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGUMENTS]")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = _parser()
+    options = {name: value for name, value in vars(parser.parse_args(argv)).items() if value is not None}
+    is_module, command = options.pop("is_module"), options.pop("command")
+    command = command[command[:1] == ["--"] :]
+    if not command or not (is_module or Path(command[0]).is_file()):
+        parser.error(f"{command[0]} is not a file; for a module, use -m" if command else "name a script, or -m MODULE")
+    if "recipe" in options:
+        options["recipe"] = _RECIPES[options["recipe"]]
+    try:
+        Policy(**options | ({"compute": "decoded"} if options.get("compute") == "auto" else {}))
+    except ValueError as error:
+        parser.error(str(error))
+    add = functools.partial(_add_the_callback, options=options)
+    for name in _TRAINERS:
+        if name in sys.modules:
+            add(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, _AfterImport(name, add))
+    sys.argv = command
+    sys.path.insert(0, os.getcwd() if is_module else str(Path(command[0]).resolve().parent))
+    try:
+        if is_module:
+            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(command[0], run_name="__main__")
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    if not Handle.were_any_attached and os.environ.get("LOCAL_RANK", "0") == "0":
+        print(_NOTHING_CAST, file=sys.stderr)

@@ -1,0 +1,111 @@
+"""While a module runs, reading its weight gives the cast of that parameter. At any other time it gives the parameter.
+
+So code of any kind computes with the cast, while optimizers, `state_dict()` and `parameters()` see the masters. There
+are no hooks: a read looks up the stack for a call of the module, or of one that contains it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mxshard.compute.fp8_weight import FP8Weight
+from mxshard.formats.recipe import Recipe
+from mxshard.runtime.dispatch import never_traced
+from mxshard.tensors.planes import MXTensor, quantize, shared_amax
+
+Place = tuple[nn.Module, str]
+
+_CALLS = "forward", "_call_impl"
+_GET_ATTRIBUTE = nn.Module.__getattr__.__code__
+
+
+def master_at(place: Place) -> Tensor:
+    return place[0]._parameters.get(place[1])  # type: ignore[return-value]
+
+
+class Cast:
+    """How one weight is cast. `sharing` has the places of the weights that share its global scale, if any others do."""
+
+    def __init__(self, recipe: Recipe, sharing: Sequence[Place], *, as_bytes: bool) -> None:
+        self.recipe, self.sharing, self.as_bytes = recipe, sharing, as_bytes
+
+    def planes(self, master: Tensor) -> MXTensor:
+        amax = None
+        if self.sharing:
+            amax = shared_amax([master_at(place).detach().contiguous() for place in self.sharing], self.recipe)
+        return quantize(master.detach().contiguous(), self.recipe, amax=amax)
+
+    def __call__(self, master: Tensor) -> Tensor:
+        """A tensor that was put in the parameter's place is for code that cannot multiply bytes."""
+        is_bytes = self.as_bytes and isinstance(master, nn.Parameter)
+        return _as_bytes(master, self) if is_bytes else _Decoded.apply(master, self)
+
+
+class _Decoded(torch.autograd.Function):
+    """The gradient passes straight through."""
+
+    @staticmethod
+    def forward(ctx: Any, master: Tensor, cast: Cast) -> Tensor:
+        return cast.planes(master).dequantize(master.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad, None
+
+
+class _Bytes(_Decoded):
+    @staticmethod
+    def forward(ctx: Any, master: Tensor, cast: Cast) -> Tensor:
+        return FP8Weight.of(cast.planes(master).square, master.dtype)  # type: ignore[arg-type]
+
+
+@never_traced
+def _as_bytes(master: Tensor, cast: Cast) -> Tensor:
+    """The compiler takes such a weight as an input, but cannot make one."""
+    return _Bytes.apply(master, cast)
+
+
+class CastParameters(dict[str, Any]):
+    """A module's `_parameters`. A copy or a pickle of it is a plain dict."""
+
+    def __init__(self, module: nn.Module, casts: dict[str, Cast]) -> None:
+        super().__init__(module._parameters)
+        self.module, self.casts = module, casts
+
+    def __getitem__(self, name: str) -> Any:
+        master: Any = self.get(name)
+        if name not in self.casts or master is None:
+            return super().__getitem__(name)
+        if torch.compiler.is_compiling():
+            return self.casts[name](master)
+        reader = sys._getframe(1)
+        if reader.f_code is not _GET_ATTRIBUTE:  # whoever goes to the table itself may put the result back
+            return master
+        if (call := _call_around(self.module, reader)) is not None:
+            # A call may read a weight many times, as in a loop over experts. Its casts last as long as its frame.
+            casts = call.f_locals.setdefault("mxshard casts", {})
+            key = id(master), 0 if master.is_inference() else master._version, torch.is_grad_enabled()
+            if key not in casts:
+                casts[key] = self.casts[name](master)
+            return casts[key]
+        is_recomputed = torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1  # by a checkpoint
+        return self.casts[name](master) if is_recomputed else master
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+
+def _call_around(module: nn.Module, frame: FrameType | None) -> FrameType | None:
+    while frame is not None:
+        if frame.f_code.co_name in _CALLS:
+            caller = frame.f_locals.get("self")
+            if caller is module or (isinstance(caller, nn.Module) and module in caller.modules()):
+                return frame
+        frame = frame.f_back
+    return None

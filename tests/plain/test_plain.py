@@ -1,0 +1,217 @@
+"""`enable` on a model that is not sharded: alone, and under DDP on real ranks."""
+
+import copy
+import pickle
+
+import four_bit_models
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from exported import assert_same_entries
+from ranks import BACKENDS, rank_device, run_ranks
+from sharding import shard
+from starts import Run, assert_equal, cast, movement, weights
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import mxshard as mx
+from mxshard.compute import choice
+
+
+class Model(nn.Module):
+    """It reads its weights in every way that models do."""
+
+    def __init__(self, checkpoints=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.checkpoints = checkpoints
+        self.called, self.read, self.tied = nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 64)
+        self.tied.weight = self.called.weight
+        self.attention = nn.MultiheadAttention(64, 2)
+        self.stack = nn.Parameter(torch.randn(3, 64, 64) / 8)
+
+    def block(self, x):
+        x = F.linear(self.tied(self.called(x).tanh()), self.read.weight)
+        return sum(x @ self.stack[index] for index in range(3))
+
+    def forward(self, x):
+        x = self.block(x) if self.checkpoints is None else checkpoint(self.block, x, use_reentrant=self.checkpoints)
+        return self.attention(x, x, x)[0].square().mean()
+
+
+def inputs(device="cpu", seed=0):
+    return torch.randn(5, 64, generator=torch.Generator().manual_seed(seed)).to(device).requires_grad_()
+
+
+def twin_of(model, recipe=mx.SQUARE):
+    """A plain model that holds the oracle's cast."""
+    twin = copy.deepcopy(model)
+    for param in twin.parameters():
+        if param.dim() > 1:
+            param.data = oracle.round_trip(param, recipe.planes[0], recipe, param.dtype).to(param.device)
+    return twin
+
+
+def assert_same_gradients(model, twin):
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert ours.grad is theirs.grad is None or torch.equal(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize("checkpoints", [None, True, False])
+@pytest.mark.parametrize("recipe", [mx.SQUARE, mx.MXFP4, mx.NVFP4], ids=["MXFP8", "MXFP4", "NVFP4"])
+def test_every_read_in_a_pass_sees_the_cast_of_the_current_master(device, recipe, checkpoints):
+    model = Model(checkpoints).to(device)
+    mx.enable(model, recipe)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    for _ in range(2):
+        twin = twin_of(model, recipe)
+        losses = [each(inputs(device)) for each in (model, twin)]
+        for loss in losses:
+            loss.backward()
+        assert torch.equal(*losses)
+        assert_same_gradients(model, twin)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_outside_a_pass_the_parameters_are_the_masters():
+    model, original = Model(), Model()
+    params = list(model.parameters())
+    handle = mx.enable(model)
+    assert model.called.weight is params[1] and all(a is b for a, b in zip(model.parameters(), params, strict=True))
+    assert_equal(model.state_dict(), original.state_dict())
+    assert torch.equal(model.called(inputs()), twin_of(model).called(inputs()))
+    assert torch.equal(model.forward(inputs()), twin_of(model)(inputs()))
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(each(inputs()), original(inputs()))
+    with pytest.raises(ValueError, match="already on"):
+        mx.enable(model)
+    with pytest.raises(ValueError, match="already on"):
+        mx.ZeroOptimizer(model, torch.optim.SGD)
+    handle.remove()
+    assert torch.equal(model(inputs()), original(inputs())) and type(model.called._parameters) is dict
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_weights_that_are_loaded_later_are_cast(assign):
+    mx.enable(model := Model())
+    model.load_state_dict({name: -value for name, value in Model().state_dict().items()}, assign=assign)
+    with torch.inference_mode():
+        assert torch.equal(model(inputs()), twin_of(model)(inputs()))
+
+
+def test_under_autocast_and_the_compiler():
+    mx.enable(model := Model())
+    twin = twin_of(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(model(inputs()), twin(inputs()))
+    for each in (model, twin):
+        torch.compile(each.block, backend="aot_eager", fullgraph=True)(inputs()).sum().backward()
+    assert_same_gradients(model, twin)
+
+
+def shares_global_scales():
+    mx.enable(model := four_bit_models.build(), mx.NVFP4)
+    (twin := copy.deepcopy(model)).load_state_dict(
+        four_bit_models.decoded(
+            {name: each for name, each in model.state_dict().items() if each.dim() > 1}, mx.NVFP4, torch.float32
+        ),
+        strict=False,
+    )
+    x = four_bit_models.inputs(0, torch.float32)
+    assert torch.equal(model(x), twin(x))
+
+
+def test_fused_layers_share_their_global_scale():
+    run_ranks(1, shares_global_scales)
+
+
+def starts_as_under_zero():
+    for recipe in (mx.SQUARE, mx.NVFP4):
+        for start in (weights(), {name: cast(each, recipe) for name, each in weights().items()}):
+            plain, zero = (Run(kind, start, 1e-4, recipe) for kind in ("plain", "zero"))
+            for _ in range(2):
+                assert_equal(first := plain.step(), zero.step())
+                assert_equal(plain.masters(), zero.masters())
+                assert 0.7 < movement(first, plain.step(), 1e-4) < 1.3
+                for run in (plain, zero):
+                    run.load(start)
+            assert plain.handle.health() == zero.handle.health()
+            format = "nvfp4" if recipe is mx.NVFP4 else "mxfp8"
+            assert_same_entries(*(dict(mx.export_weights(run.source, format=format)) for run in (plain, zero)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_loaded_masters_health_and_exports_are_as_under_zero(backend):
+    run_ranks(1, starts_as_under_zero, backend=backend)
+
+
+def multiplies_as_under_fsdp():
+    from frameworks import llama
+
+    choice.SHORTEST_SIDE = 32
+    tokens, results = torch.arange(24, device=rank_device()).view(2, 12), []
+    for is_sharded in (False, True):
+        model = llama().to(rank_device(), torch.bfloat16)
+        model.model.layers[0].mlp.requires_grad_(False)
+        if is_sharded:
+            model.blocks = [*model.model.layers]
+            shard(model)
+        assert len(mx.enable(model, compute="fp8", frozen="mxfp8").report().fp8) == 14
+        (loss := model(tokens, labels=tokens).loss).backward()
+        grads = [param.grad for param in model.parameters() if param.requires_grad]
+        results.append([loss, *(grad.to_local() if is_sharded else grad for grad in grads)])
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_fp8_products_are_those_of_fsdp(backend):
+    run_ranks(1, multiplies_as_under_fsdp, backend=backend)
+
+
+def trains_under_ddp():
+    rank, device = dist.get_rank(), rank_device()
+    for is_wrapped_first in (True, False):
+        model = Model().to(device)
+        model.read.requires_grad_(False)
+        twin = DistributedDataParallel(twin_of(model))
+        wrapped = DistributedDataParallel(model) if is_wrapped_first else None
+        handle = mx.enable(wrapped or model, frozen="mxfp8")
+        wrapped = wrapped or DistributedDataParallel(model)
+        assert handle.report().frozen == ("read.weight",)
+        for each in (wrapped, twin):
+            each(inputs(device, rank)).backward()
+        assert_same_gradients(model, twin)
+        torch.optim.AdamW(model.parameters()).step()
+        assert torch.equal(wrapped(inputs(device)), twin_of(model)(inputs(device)))
+        handle.remove()
+        assert torch.equal(model.read.weight, twin.module.read.weight)
+    with pytest.raises(ValueError, match="on rank 1: exclude has 'nothing'"):
+        mx.enable(wrapped, exclude=["nothing"] * rank)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_under_ddp(backend):
+    run_ranks(2, trains_under_ddp, backend=backend)
+
+
+REFUSALS = {
+    "needs FSDP2 or ZeroOptimizer": {"gradients": "mxfp8"},
+    "two planes need FSDP2": {"recipe": mx.Recipe()},
+    "products of NVFP4 weights are decoded": {"recipe": mx.NVFP4, "compute": "fp8"},
+    "no weight is selected": {"exclude": ["*"]},
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals(message):
+    with pytest.raises(ValueError, match=message):
+        mx.enable(model := Model(), **REFUSALS[message])
+    assert torch.equal(model(inputs()), Model()(inputs()))
+
+
+def test_the_report_says_why_auto_decodes():
+    assert "Products are decoded: FP8 products need" in str(mx.enable(Model(), mx.NVFP4))
