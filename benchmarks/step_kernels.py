@@ -20,6 +20,7 @@ from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.unpack import Unpacker
 from mxshard.tensors import grouped, routing
+from mxshard.tensors.cross_entropy import token_loss_gradient, token_losses
 from mxshard.tensors.operands import Matrix, cast_tokens, largest_scale, shift_weights, transpose_tokens
 
 
@@ -124,6 +125,19 @@ def copy_in(x: Tensor, bandwidth: float) -> Iterator[Row]:
     yield row("pack gradients, as FSDP2 does", theirs, 6 * SIZE, bandwidth)
 
 
+def loss(bandwidth: float) -> Iterator[Row]:
+    """4,096 tokens, with the vocabularies of Qwen3 and GPT-2."""
+    for vocabulary in (151936, 50257):
+        logits = torch.randn(4096, vocabulary, device="cuda", dtype=torch.bfloat16)
+        labels = torch.randint(vocabulary, (4096,), device="cuda")
+        forward = functools.partial(token_losses, logits, labels, -100)
+        losses, normalizers = forward()
+        torch.testing.assert_close(losses, torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none"))
+        backward = functools.partial(token_loss_gradient, logits, labels, torch.ones_like(losses), normalizers, -100)
+        yield row(f"loss over {vocabulary:,} logits", forward, logits.nbytes, bandwidth)
+        yield row(f"its gradient over {vocabulary:,} logits", backward, 2 * logits.nbytes, bandwidth)
+
+
 def ragged(bandwidth: float) -> Iterator[Row]:
     x = torch.randn(ROWS, COLS + 3, device="cuda")
     for dtype, recipe in ((torch.float32, mx.Recipe()), (torch.float32, mx.SQUARE), (torch.bfloat16, mx.Recipe())):
@@ -145,4 +159,5 @@ def run(bandwidth: float, _: Peers) -> Iterator[Row]:
     yield from experts(x, bandwidth)
     yield from copy_in(x, bandwidth)
     yield from gradients(bandwidth)
+    yield from loss(bandwidth)
     yield from ragged(bandwidth)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from mxshard.compute.loss import FusedLoss, fused_losses
 from mxshard.core.plan import Plan
 from mxshard.policy.report import Report
 from mxshard.weights.health import Health, HealthCheck
@@ -33,6 +34,7 @@ class Handle(abc.ABC):
         self._health = HealthCheck()
         self._holders = [module for module in model.modules() if module._parameters]
         self._undo = contextlib.ExitStack()
+        self._losses: list[FusedLoss] = []
 
     def _attach(self) -> None:
         """The last step of construction."""
@@ -42,6 +44,10 @@ class Handle(abc.ABC):
         Handle.were_any_attached = True
         self.plan.choice.attach()
         self._undo.callback(self.plan.choice.detach)
+        self._losses = fused_losses(self.model, self.policy.compute)
+        for loss in self._losses:
+            loss.attach()
+            self._undo.callback(loss.detach)
         for note in self.report().notes:
             warnings.warn(note, stacklevel=4)
 
@@ -54,7 +60,8 @@ class Handle(abc.ABC):
 
     def report(self) -> Report:
         """Which weights are cast, which are not and why, and the bytes of a step against BF16."""
-        return self.plan.report(**self._traffic())
+        loss = "; ".join(dict.fromkeys(each.path() for each in self._losses))
+        return self.plan.report(loss=loss, **self._traffic())
 
     def health(self) -> Health:
         """Whether quantization is hurting: print it for the worst few weights. Call it on every rank, between steps."""

@@ -28,6 +28,7 @@ class Report:
         paths: For each of `fp8`, how it is multiplied now, and from how many tokens under `compute="auto"`.
         node_size: Under `gradients="mxfp8"`, how many ranks of a shard group were taken to share a node; otherwise 0.
         formats: For each cast weight that has four bits: "NVFP4" or "MXFP4".
+        loss: Under `compute="fp8"` or `"auto"`, whether a transformers model's loss is "fused", or why it is not.
     """
 
     cast: dict[str, tuple[int, ...]]
@@ -45,6 +46,7 @@ class Report:
     node_size: int = 0
     paths: dict[str, str] = field(default_factory=dict)
     formats: dict[str, str] = field(default_factory=dict)
+    loss: str = ""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"decoded": {}, "paths": {}, "formats": {}} | state)  # earlier releases' pickles lack these
@@ -58,6 +60,8 @@ class Report:
         uses |= {name: "  held as bytes" + uses.get(name, "") for name in self.frozen}
         lines += _rows({name: "×".join(map(str, shape)) + uses.get(name, "") for name, shape in self.cast.items()})
         lines += [f"Left as they are: {len(self.skipped)}", *_rows(self.skipped)]
+        if self.loss:
+            lines.append(f"Loss: {self.loss}.")
         if self.bf16_bytes:
             lines.append(
                 f"All-gather of the cast weights, each step: {self.mxfp8_bytes:,} bytes against {self.bf16_bytes:,} in "

@@ -28,7 +28,7 @@ from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.plan import Plan
 from mxshard.sharded.unpack import Unpacker
-from mxshard.tensors import block_fp8, grouped, operands, per_head, per_tensor, routing, rows
+from mxshard.tensors import block_fp8, cross_entropy, grouped, operands, per_head, per_tensor, routing, rows
 
 NEED_FP8_TENSOR_CORES = {"multiply_groups_kernel", "sum_over_groups_kernel"}
 
@@ -142,6 +142,10 @@ def launch_everything():
     for plane in mx.quantize(torch.ones(128, 256), mx.Recipe(("rowwise", "square"))).planes.values():
         block_fp8.to_blocks(plane, torch.tensor(0))
     guard.checksums([x, x[1:]])
+
+    labels = torch.zeros(64, dtype=torch.int64)
+    for logits in (x, ragged, ragged.half()):
+        cross_entropy.token_loss_gradient(logits, labels, *cross_entropy.token_losses(logits, labels, -100), -100)
 
     rows.dequantize_rows(*rows.quantize_rows(x), torch.bfloat16)
     per_tensor.quantize_per_tensor(x, 2.0)
