@@ -74,7 +74,7 @@ def causal_lm_loss(
 class FusedLoss:
     """A transformers model's `loss_function`. In a deep copy or a pickle, it is the model's own function again."""
 
-    def __init__(self, model: nn.Module, compute: str) -> None:
+    def __init__(self, model: Any, compute: str) -> None:
         self._model = model
         self._needs_gpu = compute == "auto"
         self._transformers = sys.modules["transformers.loss.loss_utils"]
@@ -87,7 +87,7 @@ class FusedLoss:
         if self._obstacle is None and list(inspect.signature(self._own()).parameters) != _PARAMETERS:
             self._obstacle = "this release of transformers gives it other arguments"
         if self._obstacle is None:
-            self._model.loss_function = self  # type: ignore[assignment]
+            self._model.loss_function = self
             self._is_attached = True
             if self._needs_gpu and not any(uses_triton(param.device) for param in self._model.parameters()):
                 self._obstacle = 'compute="auto" fuses it only on a GPU'

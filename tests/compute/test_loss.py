@@ -193,10 +193,6 @@ def llama(device="cpu"):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=37, **sizes)).to(device)
 
 
-def enable(model, compute):
-    return mx.ZeroOptimizer(model, torch.optim.SGD, lr=0.1, compute=compute).handle
-
-
 def output_of(model):
     ids = torch.arange(8, device=next(model.parameters()).device).view(2, 4)
     return model(input_ids=ids, labels=ids, use_cache=False)
@@ -210,7 +206,7 @@ def is_fused(loss):
 def test_a_model_gets_it_where_it_pays_until_mxshard_is_removed(compute):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = llama(device)
-    handle = enable(model, compute=compute)
+    handle = mx.enable(model, compute=compute)
     output = output_of(model)
     expected = compute == "fp8" or (compute == "auto" and device == "cuda")
     assert is_fused(output.loss) == (handle.report().loss == "fused") == expected
@@ -221,13 +217,13 @@ def test_a_model_gets_it_where_it_pays_until_mxshard_is_removed(compute):
     assert "_loss_function" not in vars(model)
 
 
-def test_a_copy_has_the_own_loss_and_can_be_fused_in_turn():
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_has_the_own_loss_and_can_be_fused_in_turn(duplicate):
     model = llama()
-    enable(model, compute="fp8")
-    assert pickle.loads(pickle.dumps(model.loss_function)) is loss_utils.ForCausalLMLoss
-    twin = copy.deepcopy(model)
+    mx.enable(model, compute="fp8")
+    twin = duplicate(model)
     assert twin.loss_function is loss_utils.ForCausalLMLoss
-    handle = enable(twin, compute="fp8")
+    handle = mx.enable(twin, compute="fp8")
     assert is_fused(output_of(twin).loss) and is_fused(output_of(model).loss)
     handle.remove()
     assert twin.loss_function is loss_utils.ForCausalLMLoss
@@ -236,7 +232,7 @@ def test_a_copy_has_the_own_loss_and_can_be_fused_in_turn():
 def test_it_works_through_peft():
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
-    enable(model, compute="fp8")
+    mx.enable(model, compute="fp8")
     assert is_fused(output_of(model).loss)
 
 
@@ -244,7 +240,7 @@ def test_it_works_through_peft():
 @pytest.mark.parametrize("target", ["cross_entropy", "fixed_cross_entropy", "LOSS_MAPPING", "loss_function"])
 def test_a_patched_loss_stays_in_use(monkeypatch, target, is_patched_first):
     model = llama()
-    handle = None if is_patched_first else enable(model, compute="fp8")
+    handle = None if is_patched_first else mx.enable(model, compute="fp8")
     patched = functools.wraps(loss_utils.ForCausalLMLoss)(lambda *_, **__: torch.tensor(-1.0))
     if target == "LOSS_MAPPING":
         monkeypatch.setitem(loss_utils.LOSS_MAPPING, "ForCausalLM", patched)
@@ -252,7 +248,7 @@ def test_a_patched_loss_stays_in_use(monkeypatch, target, is_patched_first):
         model.loss_function = patched
     else:
         monkeypatch.setattr(F if target == "cross_entropy" else loss_utils, target, patched)
-    handle = handle or enable(model, compute="fp8")
+    handle = handle or mx.enable(model, compute="fp8")
     assert output_of(model).loss == -1
     assert handle.report().loss.startswith("not fused: ")
     handle.remove()
@@ -262,14 +258,14 @@ def test_a_patched_loss_stays_in_use(monkeypatch, target, is_patched_first):
 def test_a_forward_with_its_own_head_is_not_reported_as_fused():
     model = llama()
     model.forward = types.MethodType(lambda self, input_ids, **_: self.model(input_ids), model)
-    handle = enable(model, compute="fp8")
+    handle = mx.enable(model, compute="fp8")
     output_of(model)
     assert handle.report().loss.startswith("fused once the model calls its loss_function")
 
 
 def test_the_compiler_gets_transformers_own_code_in_one_graph():
     model = llama()
-    enable(model, compute="fp8")
+    mx.enable(model, compute="fp8")
     logits, labels = sample("cpu")
     compiled = torch.compile(
         lambda x: model.loss_function(x, None, 37, shift_labels=labels), backend="aot_eager", fullgraph=True
@@ -279,7 +275,7 @@ def test_the_compiler_gets_transformers_own_code_in_one_graph():
 
 def sharded_logits():
     model = llama()
-    handle = enable(model, compute="fp8")
+    handle = mx.enable(model, compute="fp8")
     mesh = init_device_mesh("cpu", (1,))
     logits, labels = sample("cpu")
     sharded = [DTensor.from_local(each, mesh, [Replicate()]) for each in (logits, labels)]
