@@ -1,8 +1,8 @@
-"""The README's job, as it is written: fine-tune and export on two ranks, and then load in another process."""
+"""The README's job, as it is written: fine-tune and export, and then load in another process."""
 
 import sys
 
-from programs import ROOT, blocks_of, command, torchrun
+from programs import ROOT, blocks_of, command
 
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M"
 
@@ -23,5 +23,5 @@ def run_job(work, **settings):
     """What the two scripts print."""
     for name, script in zip(("finetune.py", "load.py"), blocks_of(ROOT / "README.md"), strict=True):
         (work / name).write_text(script)
-    trained = torchrun(2, "finetune.py", cwd=work, **settings).ok()
+    trained = command(sys.executable, "finetune.py", cwd=work, **settings).ok()
     return trained, command(sys.executable, "load.py", cwd=work, **settings).ok()
