@@ -22,6 +22,7 @@ from mxshard.kernels.products.tiles import E4M3, FP32
 # The most columns that stay in registers, and the columns for each warp.
 ROWS = {"cast": (32768, 1024), "activation": (32768, 1024), "derivative": (16384, 512)}
 _LOOPED_AT_ONCE = 4096
+_ONLY_THE_CAST = (None,) * 8
 
 
 class Operand(NamedTuple):
@@ -73,10 +74,20 @@ def _columns(start: tl.tensor, COUNT: tl.constexpr, AT_ONCE: tl.constexpr) -> tl
 
 @triton.jit
 def _load(
-    row: tl.tensor, start: tl.tensor, cols: tl.tensor, COUNT: tl.constexpr, AT_ONCE: tl.constexpr = 8
+    row: tl.tensor,
+    start: tl.tensor,
+    cols: tl.tensor,
+    COUNT: tl.constexpr,
+    AT_ONCE: tl.constexpr = 8,
+    scale: tl.tensor = None,
+    FORMAT: tl.constexpr = None,
 ) -> tl.tensor:
+    """With a scale, the row holds codes."""
     col = _columns(start, COUNT, AT_ONCE)
-    return formats.widen(tl.load(row + col, col < cols, other=0.0))
+    if scale is None:
+        return formats.widen(tl.load(row + col, col < cols, other=0.0))
+    else:
+        return formats.decode(tl.load(row + col, col < cols, other=0), FORMAT) * tl.load(scale)
 
 
 @triton.jit
@@ -88,68 +99,121 @@ def values_to_cast(
     COUNT: tl.constexpr,
     GATE: tl.constexpr,
     AT_ONCE: tl.constexpr = 8,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """What is cast at these columns of a token. Only a derivative has two halves; otherwise they are the same.
+    scale: tl.tensor = None,
+    FORMAT: tl.constexpr = None,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """At these columns of a token: the two halves of the result, those of the side result, and a term of a sum.
 
-    The third result, for a derivative, is the gated product times its gradient.
+    Only a derivative has two halves; otherwise they are the same. Its side result is the gated product, and its term
+    is that times its gradient. The side result of a gated product is the gate and up themselves.
     """
     if GATE is None:
         x = _load(source, start, cols, COUNT)
-        return x, x, x
+        return x, x, x, x, x
     else:
         if GATE.is_interleaved != 0:
-            gate, up = tl.split(tl.reshape(_load(source, 2 * start, 2 * cols, 2 * COUNT, 2 * AT_ONCE), (COUNT, 2)))
+            both = _load(source, 2 * start, 2 * cols, 2 * COUNT, 2 * AT_ONCE, scale, FORMAT)
+            given_gate, given_up = tl.split(tl.reshape(both, (COUNT, 2)))
         else:
-            gate, up = _load(source, start, cols, COUNT), _load(source + cols, start, cols, COUNT)
+            given_gate = _load(source, start, cols, COUNT, 8, scale, FORMAT)
+            given_up = _load(source + cols, start, cols, COUNT, 8, scale, FORMAT)
+        gate, up = given_gate, given_up
         if GATE.limit != 0:
-            is_gate_cut, is_up_cut = gate > GATE.limit, tl.abs(up) > GATE.limit
             gate = tl.minimum(gate, GATE.limit, tl.PropagateNan.ALL)
             up = tl.clamp(up, -GATE.limit, GATE.limit, tl.PropagateNan.ALL)
         if GATE.offset != 0:
             up += GATE.offset
         value, slope = _activate(gate, GATE)
+        product = value * up
         if grad is None:
-            return value * up, value * up, up
+            return product, product, given_gate, given_up, up
         else:
             g = _load(grad, start, cols, COUNT, AT_ONCE)
             of_gate, of_up = g * up * slope, g * value
+            term = of_up * up
             if GATE.limit != 0:
-                return tl.where(is_gate_cut, 0.0, of_gate), tl.where(is_up_cut, 0.0, of_up), of_up * up
-            else:
-                return of_gate, of_up, of_up * up
+                of_gate = tl.where(given_gate > GATE.limit, 0.0, of_gate)
+                of_up = tl.where(tl.abs(given_up) > GATE.limit, 0.0, of_up)
+            return of_gate, of_up, product, product, term
 
 
 @triton.jit
-def _largest_of(values: tl.tuple) -> tl.tensor:
-    return tl.maximum(formats.magnitude(values[0]), formats.magnitude(values[1]))
+def _largest_of(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(formats.magnitude(first), formats.magnitude(second))
 
 
 @triton.jit
-def _store(
-    row: tl.tensor, x: tl.tensor, start: tl.tensor, pitch: tl.tensor, AT_ONCE: tl.constexpr, FORMAT: tl.constexpr
-) -> None:
-    col = _columns(start, x.shape[0], AT_ONCE)
-    tl.store(row + col, formats.encode(x, FORMAT), col < pitch)
+def store_values(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr) -> None:
+    """FP32 values, as codes if the pointers are to bytes."""
+    if pointers.dtype.element_ty == tl.uint8:
+        tl.store(pointers, formats.encode(x, FORMAT), mask)
+    else:
+        tl.store(pointers, formats.narrow(x, pointers.dtype.element_ty, FORMAT.native), mask)
 
 
 @triton.jit
-def _store_codes(
-    codes: tl.tensor,
-    values: tl.tuple,
-    factor: tl.tensor,
+def store_scale(pointer: tl.tensor, largest: tl.tensor, FORMAT: tl.constexpr, weight: tl.tensor = 1.0) -> tl.tensor:
+    """Stores a token's scale times `weight`, given the bits of its amax. Returns what its values are multiplied by."""
+    factor = scale_for(formats.as_float(largest), FORMAT)
+    tl.store(pointer, tl.where(largest == 0, 0.0, tl.div_rn(1.0, factor)) * weight)
+    return factor
+
+
+@triton.jit
+def _store_halves(
+    out: tl.tensor,
+    token: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
     start: tl.tensor,
-    pitch: tl.tensor,
+    cols: tl.tensor,
     BOTH: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     FORMAT: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
+    """A row of codes is padded to a multiple of 16."""
+    pitch = cols
+    if out.dtype.element_ty == tl.uint8:
+        pitch = tl.cdiv(cols, 16) * 16
+    row = out + token * pitch * (2 if BOTH else 1)
     if BOTH and INTERLEAVED:
-        _store(codes, tl.interleave(values[0], values[1]) * factor, 2 * start, 2 * pitch, 2 * AT_ONCE, FORMAT)
+        col = _columns(2 * start, 2 * first.shape[0], 2 * AT_ONCE)
+        store_values(row + col, tl.interleave(first, second), col < 2 * pitch, FORMAT)
     else:
-        _store(codes, values[0] * factor, start, pitch, AT_ONCE, FORMAT)
+        col = _columns(start, first.shape[0], AT_ONCE)
+        store_values(row + col, first, col < pitch, FORMAT)
         if BOTH:
-            _store(codes + pitch, values[1] * factor, start, pitch, AT_ONCE, FORMAT)
+            store_values(row + pitch + col, second, col < pitch, FORMAT)
+
+
+@triton.jit
+def _store_results(
+    codes: tl.tensor,
+    values: tl.tensor,
+    side_codes: tl.tensor,
+    side_values: tl.tensor,
+    token: tl.tensor,
+    results: tl.tuple,
+    factor: tl.tensor,
+    side_factor: tl.tensor,
+    start: tl.tensor,
+    cols: tl.tensor,
+    BOTH: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    FORMAT: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    if codes is not None:
+        first, second = results[0] * factor, results[1] * factor
+        _store_halves(codes, token, first, second, start, cols, BOTH, INTERLEAVED, FORMAT, AT_ONCE)
+    if values is not None:
+        _store_halves(values, token, results[0], results[1], start, cols, BOTH, INTERLEAVED, FORMAT, AT_ONCE)
+    if side_codes is not None:
+        first, second = results[2] * side_factor, results[3] * side_factor
+        _store_halves(side_codes, token, first, second, start, cols, not BOTH, INTERLEAVED, FORMAT, AT_ONCE)
+    if side_values is not None:
+        _store_halves(side_values, token, results[2], results[3], start, cols, not BOTH, INTERLEAVED, FORMAT, AT_ONCE)
 
 
 @triton.jit(do_not_specialize_on_alignment=["pairs", "weights"])
@@ -161,6 +225,11 @@ def cast_tokens_kernel(
     pairs: tl.tensor,
     weights: tl.tensor,
     weight_grads: tl.tensor,
+    source_scales: tl.tensor,
+    values: tl.tensor,
+    side_codes: tl.tensor,
+    side_scales: tl.tensor,
+    side_values: tl.tensor,
     cols: tl.tensor,
     GATE: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -170,48 +239,111 @@ def cast_tokens_kernel(
 ) -> None:
     """A program casts one token. Its first HEAD + TAIL columns stay in registers, and any others are read twice.
 
-    With `pairs`, the rows are those of experts, and the router's weight for a row goes into its scale.
+    The result and the side result of `values_to_cast` are each stored as codes, as values, as both or not at all.
+    With `source_scales` the source is a cast. With `pairs`, the rows are those of experts, and the router's weight
+    for a row goes into the scales of its gated product and of its derivative.
     """
-    token, pitch, zero = tl.program_id(0).to(tl.int64), tl.cdiv(cols, 16) * 16, cols * 0
+    token, zero = tl.program_id(0).to(tl.int64), cols * 0
     BOTH: tl.constexpr = grad is not None
     INTERLEAVED: tl.constexpr = False if GATE is None else GATE.is_interleaved != 0
-    # A thread's columns of a half. Triton gives tensors of one shape one layout, and a tail's row may be a head's half.
+    # The columns of a half that one thread holds. Triton gives all tensors of one shape the same layout, and an
+    # interleaved row of the tail can have the shape of a half of the head.
     AT_ONCE: tl.constexpr = 4 if INTERLEAVED else 8
-    TAIL_AT_ONCE: tl.constexpr = 2 if INTERLEAVED and BOTH else AT_ONCE
+    TAIL_AT_ONCE: tl.constexpr = 2 if INTERLEAVED and (BOTH or side_codes is not None) else AT_ONCE
+    weight = 1.0
     if pairs is not None:
         pair = tl.load(pairs + token)
         if pair < 0:
             return
         weight = formats.widen(tl.load(weights + pair))
     source += token * cols * (1 if GATE is None else 2)
-    codes += token * pitch * (2 if BOTH else 1)
     if BOTH:
         grad += token * cols
-    head = values_to_cast(source, grad, zero, cols, HEAD, GATE, AT_ONCE)
+    if source_scales is not None:
+        source_scales += token
+    head = values_to_cast(source, grad, zero, cols, HEAD, GATE, AT_ONCE, source_scales, FORMAT)
     if TAIL:
-        tail = values_to_cast(source, grad, zero + HEAD, cols, TAIL, GATE, TAIL_AT_ONCE)
-    largest, total = tl.max(_largest_of(head)), tl.sum(head[2])
+        tail = values_to_cast(source, grad, zero + HEAD, cols, TAIL, GATE, TAIL_AT_ONCE, source_scales, FORMAT)
+    largest = tl.max(_largest_of(head[0], head[1]))
+    side_largest = tl.max(_largest_of(head[2], head[3]))
+    total = tl.sum(head[4])
     if TAIL:
-        largest, total = tl.maximum(largest, tl.max(_largest_of(tail))), total + tl.sum(tail[2])
+        largest = tl.maximum(largest, tl.max(_largest_of(tail[0], tail[1])))
+        side_largest = tl.maximum(side_largest, tl.max(_largest_of(tail[2], tail[3])))
+        total += tl.sum(tail[4])
     if LOOPED:
-        start, most, sums = zero + HEAD + TAIL, tl.zeros((LOOPED,), tl.int32), tl.zeros((LOOPED,), tl.float32)
+        start = zero + HEAD + TAIL
+        most, side_most = tl.zeros((LOOPED,), tl.int32), tl.zeros((LOOPED,), tl.int32)
+        sums = tl.zeros((LOOPED,), tl.float32)
         while start < cols:
-            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, AT_ONCE)
-            most, sums, start = tl.maximum(most, _largest_of(part)), sums + part[2], start + LOOPED
-        largest, total = tl.maximum(largest, tl.max(most)), total + tl.sum(sums)
-    factor = scale_for(formats.as_float(largest), FORMAT)
-    scale = tl.where(largest == 0, 0.0, tl.div_rn(1.0, factor))
-    tl.store(scales + token, scale if pairs is None else scale * weight)
+            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, AT_ONCE, source_scales, FORMAT)
+            most = tl.maximum(most, _largest_of(part[0], part[1]))
+            side_most = tl.maximum(side_most, _largest_of(part[2], part[3]))
+            sums += part[4]
+            start += LOOPED
+        largest = tl.maximum(largest, tl.max(most))
+        side_largest = tl.maximum(side_largest, tl.max(side_most))
+        total += tl.sum(sums)
+    factor, side_factor = 1.0, 1.0
+    if codes is not None:
+        factor = store_scale(scales + token, largest, FORMAT, weight)
+    if side_codes is not None:
+        side_factor = store_scale(side_scales + token, side_largest, FORMAT, weight if BOTH else 1.0)
     if weight_grads is not None:
         tl.store(weight_grads + pair, formats.narrow(total, weight_grads.dtype.element_ty, FORMAT.native))
-    _store_codes(codes, head, factor, zero, pitch, BOTH, INTERLEAVED, FORMAT, AT_ONCE)
+    _store_results(
+        codes,
+        values,
+        side_codes,
+        side_values,
+        token,
+        head,
+        factor,
+        side_factor,
+        zero,
+        cols,
+        BOTH,
+        INTERLEAVED,
+        FORMAT,
+        AT_ONCE,
+    )
     if TAIL:
-        _store_codes(codes, tail, factor, zero + HEAD, pitch, BOTH, INTERLEAVED, FORMAT, TAIL_AT_ONCE)
+        _store_results(
+            codes,
+            values,
+            side_codes,
+            side_values,
+            token,
+            tail,
+            factor,
+            side_factor,
+            zero + HEAD,
+            cols,
+            BOTH,
+            INTERLEAVED,
+            FORMAT,
+            TAIL_AT_ONCE,
+        )
     if LOOPED:
         start = zero + HEAD + TAIL
         while start < cols:
-            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, AT_ONCE)
-            _store_codes(codes, part, factor, start, pitch, BOTH, INTERLEAVED, FORMAT, AT_ONCE)
+            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, AT_ONCE, source_scales, FORMAT)
+            _store_results(
+                codes,
+                values,
+                side_codes,
+                side_values,
+                token,
+                part,
+                factor,
+                side_factor,
+                start,
+                cols,
+                BOTH,
+                INTERLEAVED,
+                FORMAT,
+                AT_ONCE,
+            )
             start += LOOPED
 
 
@@ -232,17 +364,17 @@ def token_caster(device: torch.device, width: int, gate: Gate | None, *dtypes: t
     def cast(x: Tensor, grad: Tensor | None = None) -> Operand:
         tokens = x.numel() // width
         codes, scales = new((tokens, pitch), (pitch, 1), E4M3), new((tokens, 1), (1, 1), FP32)
-        run(tokens, aligned(x), grad if grad is None else aligned(grad), codes, scales, None, None, None)
+        run(tokens, aligned(x), grad if grad is None else aligned(grad), codes, scales, *_ONLY_THE_CAST)
         return as_operand((codes, scales))
 
     return cast
 
 
 @functools.cache
-def cast_launch(device: torch.device, cols: int, gate: Gate | None, has_grad: bool, *dtypes: Any) -> Prepared:
-    """`dtypes` tell apart the calls whose buffers differ."""
+def cast_launch(device: torch.device, cols: int, gate: Gate | None, holds_more: bool, *dtypes: Any) -> Prepared:
+    """A derivative or a side result `holds_more` in registers. `dtypes` tell apart the calls whose buffers differ."""
     assert cols > 1  # Triton would fold that in, and ptxas 12.8 then garbles the padding
-    held, for_each_warp = ROWS["derivative" if has_grad else "activation" if gate else "cast"]
+    held, for_each_warp = ROWS["derivative" if holds_more else "activation" if gate else "cast"]
     head = min(max(1 << (cols.bit_length() - 1), 256), held)
     tail = max(triton.next_power_of_2(cols - head), 256) if head < min(cols, held) else 0
     looped, warps = _LOOPED_AT_ONCE * (head + tail < cols), min(max(max(head, 2 * tail) // for_each_warp, 1), 32)

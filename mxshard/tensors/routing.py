@@ -20,7 +20,7 @@ from mxshard.kernels.products import routing as kernels
 from mxshard.kernels.products.tokens import aligned, cast_launch, gate_of
 from mxshard.runtime.dispatch import operator, uses_triton
 from mxshard.tensors import ops
-from mxshard.tensors.operands import E4M3, FP32, cast_tokens, check_not_freed, empty_cast, gated
+from mxshard.tensors.operands import E4M3, FP32, Operand, cast_tokens, check_not_freed, empty_cast, gated
 
 INT32 = torch.int32
 _COPIED_AT_ONCE, _SUMMED_AT_ONCE = 4096, 1024
@@ -71,36 +71,60 @@ def cast_to_rows(x: Tensor, row_of_pair: Tensor) -> tuple[Tensor, Tensor, Tensor
 
 
 def cast_weighted(
-    hidden: Tensor, grad: Tensor | None, gate: Gate, pair_of_row: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`cast_tokens` of rows, with each scale times its pair's weight; and, given `grad`, the weights' gradient."""
-    return _cast_weighted(hidden, grad, gate.name, pair_of_row, weights)
+    hidden: Tensor, gate: Gate, pair_of_row: Tensor, weights: Tensor, casts_hidden: bool
+) -> tuple[Operand, Operand]:
+    """`cast_tokens` of the rows' gated product, with each scale times its pair's weight; and that of `hidden`."""
+    results = _cast_weighted(hidden, None, None, gate.name, pair_of_row, weights, casts_hidden)
+    return Operand(*results[:2]), Operand(*results[2:4])
+
+
+def cast_weighted_derivative(
+    hidden: Operand, grad: Tensor, gate: Gate, pair_of_row: Tensor, weights: Tensor, casts_product: bool
+) -> tuple[Operand, Operand, Tensor]:
+    """Likewise for the gradient of `hidden`, and for its gated product once more; and the weights' gradient."""
+    results = _cast_weighted(*hidden, grad, gate.name, pair_of_row, weights, casts_product)
+    return Operand(*results[:2]), Operand(*results[2:4]), results[4]
 
 
 def _empty_weighted(
-    hidden: Tensor, grad: Tensor | None, gate_name: str, pair_of_row: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+    hidden: Tensor, scales: Any, grad: Tensor | None, gate_name: str, pairs: Tensor, weights: Tensor, has_side: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    side = empty_cast(hidden if has_side else hidden[:0], None, "" if grad is None else gate_name)
     of_weights = weights.new_empty(0) if grad is None else weights.new_zeros(weights.shape)
-    return *empty_cast(hidden, grad, gate_name), of_weights
+    return *empty_cast(hidden, grad, gate_name), *side, of_weights
 
 
 @operator(_empty_weighted)
 def _cast_weighted(
-    hidden: Tensor, grad: Tensor | None, gate_name: str, pair_of_row: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+    hidden: Tensor,
+    hidden_scales: Tensor | None,
+    grad: Tensor | None,
+    gate_name: str,
+    pair_of_row: Tensor,
+    weights: Tensor,
+    has_side: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     gate: Any = gate_named(gate_name)
-    codes, scales, of_weights = results = _empty_weighted(hidden, grad, gate_name, pair_of_row, weights)
+    results = _empty_weighted(hidden, hidden_scales, grad, gate_name, pair_of_row, weights, has_side)
+    codes, scales, side, side_scales, of_weights = results
     if uses_triton(hidden.device):
-        has_grad = grad is not None
-        cast = cast_launch(hidden.device, hidden.shape[1] // 2, gate, has_grad, hidden.dtype, weights.dtype, "rows")
-        routed = pair_of_row, weights.contiguous(), of_weights if has_grad else None
-        cast.over(len(hidden), aligned(hidden), grad if grad is None else aligned(grad), codes, scales, *routed)
+        forms = hidden.dtype, None if grad is None else grad.dtype, weights.dtype, has_side, "rows"
+        cast = cast_launch(hidden.device, hidden.shape[1] // 2, gate, has_side or grad is not None, *forms)
+        inputs = aligned(hidden), grad if grad is None else aligned(grad)
+        routed = pair_of_row, weights.contiguous(), None if grad is None else of_weights
+        sides = (side, side_scales) if has_side else (None, None)
+        cast.over(len(hidden), *inputs, codes, scales, *routed, hidden_scales, None, *sides, None)
         return results
-    codes, scales = cast_tokens(hidden, grad, gate)
+    rows = hidden.float() if hidden_scales is None else hidden.float() * hidden_scales
+    of_rows = weights.reshape(-1, 1)[pair_of_row].float()
+    codes, scales = cast_tokens(rows, grad, gate)
+    if has_side:
+        side, side_scales = cast_tokens(rows, None, None if grad is None else gate)
     if grad is not None:
-        sums = (gated(hidden.float(), None, gate) * grad).sum(1)
+        sums = (gated(rows, None, gate) * grad).sum(1)
         of_weights.view(-1)[pair_of_row[pair_of_row >= 0]] = sums[pair_of_row >= 0].to(weights.dtype)
-    return codes, scales * weights.reshape(-1, 1)[pair_of_row].float(), of_weights
+        side_scales = side_scales * of_rows if has_side else side_scales
+    return codes, scales * of_rows, side, side_scales, of_weights
 
 
 def _empty_sums(rows: Tensor, row_of_pair: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,1 @@
+"""The kernels of a fused decoder layer that lie between its products."""

@@ -1,0 +1,136 @@
+"""A residual sum with its RMS norm, and their derivative. Each leaves its result in the forms that a product reads.
+
+A program holds a whole token in registers. Any pointer but the first may be None.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from mxshard.formats.recipe import SQUARE
+from mxshard.kernels import formats
+from mxshard.kernels.launcher import Prepared, format_of
+from mxshard.kernels.products.tokens import store_scale, store_values
+
+
+@triton.jit
+def load_values(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return formats.widen(tl.load(pointers, mask, other=0.0))
+
+
+@triton.jit
+def _store_row(
+    y: tl.tensor,
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    token: tl.tensor,
+    width: tl.tensor,
+    FORMAT: tl.constexpr,
+) -> None:
+    col = tl.max_contiguous(tl.arange(0, y.shape[0]), 8)
+    if values is not None:
+        store_values(values + token * width + col, y, col < width, FORMAT)
+    if codes is not None:
+        factor = store_scale(scales + token, tl.max(formats.magnitude(y)), FORMAT)
+        store_values(codes + token * width + col, y * factor, col < width, FORMAT)
+
+
+@triton.jit
+def norm_kernel(
+    x: tl.tensor,
+    delta: tl.tensor,
+    weight: tl.tensor,
+    summed: tl.tensor,
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    factor: tl.tensor,
+    FORMAT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`summed` is x + factor * delta. Its rounded value is normalized, as it will be in the backward pass."""
+    token = tl.program_id(0).to(tl.int64)
+    col = tl.max_contiguous(tl.arange(0, BLOCK), 8)
+    place, is_inside = token * width + col, col < width
+    y = load_values(x + place, is_inside)
+    if delta is not None:
+        y = formats.narrow(y + factor * load_values(delta + place, is_inside), summed.dtype.element_ty, FORMAT.native)
+        tl.store(summed + place, y, is_inside)
+        y = formats.widen(y)
+    if weight is not None:
+        y = y * tl.rsqrt(tl.sum(y * y) / width + eps) * (load_values(weight + col, is_inside) + offset)
+    _store_row(y, values, codes, scales, token, width, FORMAT)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def norm_derivative_kernel(
+    grad: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    residual: tl.tensor,
+    summed: tl.tensor,
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    weight_grads: tl.tensor,
+    tokens: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    factor: tl.tensor,
+    FORMAT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`summed` is the gradient of x plus `residual`, and the other forms are that times `factor`.
+
+    The programs take the tokens in turn, and each leaves its part of the weight's gradient in a row of `weight_grads`.
+    """
+    col = tl.max_contiguous(tl.arange(0, BLOCK), 8)
+    is_inside = col < width
+    if weight is not None:
+        gain = load_values(weight + col, is_inside) + offset
+    of_weight = tl.zeros((BLOCK,), tl.float32)
+    token = tl.program_id(0).to(tl.int64)
+    while token < tokens:
+        place = token * width + col
+        y = load_values(grad + place, is_inside)
+        if residual is not None:
+            passing = tl.load(residual + place, is_inside, other=0.0)
+        if weight is not None:
+            unit = load_values(x + place, is_inside)
+            inverse = tl.rsqrt(tl.sum(unit * unit) / width + eps)
+            unit *= inverse
+            of_weight += y * unit
+            y *= gain
+            y = (y - unit * (tl.sum(y * unit) / width)) * inverse
+        if residual is not None:
+            y += formats.widen(passing)
+        if summed is not None:
+            store_values(summed + place, y, is_inside, FORMAT)
+        _store_row(y * factor, values, codes, scales, token, width, FORMAT)
+        token += tl.num_programs(0)
+    if weight_grads is not None:
+        tl.store(weight_grads + tl.program_id(0) * width + col, of_weight, is_inside)
+
+
+@functools.cache
+def norm_launch(kernel: Any, device: torch.device, width: int, numbers: tuple[float, ...], *forms: Any) -> Prepared:
+    """`numbers` are eps, offset and factor. `forms` tell apart the calls whose buffers differ."""
+    block = max(triton.next_power_of_2(width), 16)
+    warps = min(max(block // 512, 1), 32)
+    numbers = tuple(map(float, numbers))
+    return Prepared(kernel, (), device, width, *numbers, FORMAT=format_of(SQUARE, device), BLOCK=block, warps=warps)
+
+
+def summing_programs(tokens: int, width: int) -> int:
+    """For a kernel whose programs each sum a weight's gradient over some tokens: about a wave of a large GPU."""
+    return min(tokens, 132 * min(max(16384 // width, 2), 16))
