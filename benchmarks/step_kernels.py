@@ -11,17 +11,22 @@ from torch import Tensor
 import mxshard as mx
 from benchmarks.matrix import COLS, ROWS, SIZE, written
 from benchmarks.peers import Peers, check_bytes, check_whole
-from benchmarks.timing import Row, row
+from benchmarks.timing import Call, Row, row
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.formats.gates import Gate
+from mxshard.formats.layers import Heads, Norm
 from mxshard.fsdp.private.copy_in import pack_gradients
 from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_parts
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.unpack import Unpacker
+from mxshard.tensors import activations as passes
 from mxshard.tensors import grouped, routing
 from mxshard.tensors.cross_entropy import token_loss_gradient, token_losses
 from mxshard.tensors.operands import Matrix, cast_tokens, largest_scale, shift_weights, transpose_tokens
+
+LAYER_TOKENS = 8192
+LAYERS = {"Qwen3-8B": (4096, 12288, 32), "Qwen3-1.7B": (2048, 6144, 16)}  # width, inner width, heads of queries
 
 
 def unpacking(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
@@ -64,6 +69,39 @@ def activations(x: Tensor, bandwidth: float) -> Iterator[Row]:
     yield row("transpose two operands", call, 4 * SIZE, bandwidth)
 
 
+def passes_of_a_layer(width: int, inner: int, queries: int) -> Iterator[tuple[str, Call, int]]:
+    """Those of a Qwen3 layer that trains in FP8, and the bytes that each must move."""
+    norm, cast, gate, partial = Norm(1e-6, 0.0), passes.Wanted(cast=True), Gate("silu"), functools.partial
+    heads = Heads(queries, 8, 128, 128, 128, norm, norm)
+    x, delta, residual, hidden, grad, joined, table = (
+        torch.randn(LAYER_TOKENS, cols, device="cuda", dtype=torch.bfloat16)
+        for cols in (width, width, width, 2 * inner, inner, sum(heads.widths), heads.size)
+    )
+    yield "norm", partial(passes.add_and_normalize, x, None, 1.0, x[0], norm, cast), 3 * x.numel()
+    yield "sum and norm", partial(passes.add_and_normalize, x, delta, 1.0, x[0], norm, cast), 7 * x.numel()
+    derivative = partial(passes.norm_derivative, delta, x, x[0], norm, residual, 1.0, cast, True)
+    yield "norm's derivative", derivative, 9 * x.numel()
+
+    rotation = joined, table[0], table[1], table, table, heads
+    rotate = partial(passes.rotate, *rotation, LAYER_TOKENS)
+    of_q_and_k = LAYER_TOKENS * sum(heads.widths[:2])
+    yield "rotation", rotate, 4 * of_q_and_k
+    derivative = partial(passes.rotation_derivative, [each.clone() for each in rotate()], *rotation, cast, True)
+    yield "rotation's derivative", derivative, 3 * joined.numel() + 2 * of_q_and_k
+
+    _, kept = passes.activate(hidden, gate, cast, True)
+    assert kept is not None
+    yield "activation", partial(passes.activate, hidden, gate, cast, True), 7 * grad.numel()
+    derivative = partial(passes.activation_derivative, grad, *kept, gate, cast, cast)
+    yield "activation's derivative", derivative, 7 * grad.numel()
+
+
+def layers(bandwidth: float) -> Iterator[Row]:
+    for model, sizes in LAYERS.items():
+        for name, call, moved in passes_of_a_layer(*sizes):
+            yield row(f"{model}: {name}", call, moved, bandwidth)
+
+
 def experts(x: Tensor, bandwidth: float) -> Iterator[Row]:
     """`x` as 49,152 tokens that each choose two of 48 experts, and four times over as a stack of those."""
     x, stack = x.view(-1, 2048), mx.quantize(x.view(48, -1, 2048).repeat(1, 4, 1), mx.SQUARE).planes["square"].bytes()
@@ -71,15 +109,15 @@ def experts(x: Tensor, bandwidth: float) -> Iterator[Row]:
     ends, pairs, rows = routing.route(index, 48)
     tables, (_, codes, scales) = grouped.tile_groups(ends, len(pairs)), routing.cast_to_rows(x, rows)
     hidden, factors = x.repeat(2, 1), grouped.scale_groups(scales, scales, tables[0])[1]
-    grad, interleaved = hidden[:, :1024].contiguous(), Gate("silu", 1.702, 7, 1, is_interleaved=True)
-    partial = functools.partial
+    grad, partial = hidden[:, :1024].contiguous(), functools.partial
+    for name, gate in (("SwiGLU", Gate("silu")), ("gpt-oss's gate", Gate("silu", 1.702, 7, 1, is_interleaved=True))):
+        forward = partial(routing.cast_weighted, hidden, gate, pairs, weights, True)
+        backward = partial(routing.cast_weighted_derivative, forward()[1], grad, gate, pairs, weights, True)
+        yield row(f"cast rows' {name}, and its input", forward, 7 * SIZE, bandwidth)
+        yield row(f"cast the derivative of rows' {name}", backward, 7 * SIZE, bandwidth)
     for name, call, moved in (
         ("cast tokens, and copy them to their rows", partial(routing.cast_to_rows, x, rows), 6),
         ("sum each token's rows", partial(routing.sum_rows, hidden, rows, x.dtype), 6),
-        ("cast rows' SwiGLU", partial(routing.cast_weighted, hidden, None, Gate("silu"), pairs, weights), 5),
-        ("cast its derivative", partial(routing.cast_weighted, hidden, grad, Gate("silu"), pairs, weights), 8),
-        ("cast gpt-oss's gate", partial(routing.cast_weighted, hidden, None, interleaved, pairs, weights), 5),
-        ("cast that derivative", partial(routing.cast_weighted, hidden, grad, interleaved, pairs, weights), 8),
         ("shift a stack", partial(grouped.shift_stack, *stack, tables[0], 1), 8),
         ("shift a stack, transposed", partial(grouped.shift_stack, *stack, tables[0], 0), 8),
         ("transpose groups", partial(grouped.transpose_groups, codes, None, None, *tables), 4),
@@ -156,6 +194,7 @@ def run(bandwidth: float, _: Peers) -> Iterator[Row]:
     yield from unpacking(data, scales, bandwidth)
     yield from shifts(data, scales, bandwidth)
     yield from activations(x, bandwidth)
+    yield from layers(bandwidth)
     yield from experts(x, bandwidth)
     yield from copy_in(x, bandwidth)
     yield from gradients(bandwidth)

@@ -12,10 +12,14 @@ import torch
 import triton
 import triton.language as tl
 
+from mxshard.formats.layers import Norm
 from mxshard.formats.recipe import SQUARE
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import Prepared, format_of
 from mxshard.kernels.products.tokens import store_scale, store_values
+
+COLUMNS_OF_A_WARP = 512
+MOST_WARPS = 32
 
 
 @triton.jit
@@ -123,11 +127,14 @@ def norm_derivative_kernel(
 
 
 @functools.cache
-def norm_launch(kernel: Any, device: torch.device, width: int, numbers: tuple[float, ...], *forms: Any) -> Prepared:
-    """`numbers` are eps, offset and factor. `forms` tell apart the calls whose buffers differ."""
+def norm_launch(
+    is_derivative: bool, device: torch.device, width: int, norm: Norm | None, factor: float, *forms: Any
+) -> Prepared:
+    """`forms` tell apart the calls whose buffers differ."""
+    kernel = norm_derivative_kernel if is_derivative else norm_kernel
     block = max(triton.next_power_of_2(width), 16)
-    warps = min(max(block // 512, 1), 32)
-    numbers = tuple(map(float, numbers))
+    warps = min(max(block // COLUMNS_OF_A_WARP, 1), MOST_WARPS)
+    numbers = map(float, (*(norm or (0, 0)), factor))
     return Prepared(kernel, (), device, width, *numbers, FORMAT=format_of(SQUARE, device), BLOCK=block, warps=warps)
 
 

@@ -20,6 +20,9 @@ from mxshard.kernels.launcher import KernelConstant, Prepared, format_of
 from mxshard.kernels.layers.norms import load_values
 from mxshard.kernels.products.tokens import store_scale, store_values
 
+COLUMNS_OF_A_WARP = 512
+MOST_WARPS = 32
+
 
 class KernelHeads(KernelConstant):
     """The queries, or the keys, of `Heads` as kernels see them."""
@@ -169,6 +172,21 @@ def _store_joined(
     _store(row + (Q.number + K.number) * Q.size, v, K, FORMAT)
 
 
+@triton.jit
+def _zeros(HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Triton 3.6 cannot make a shape of a constant's fields."""
+    return tl.zeros((HEIGHT, WIDTH), tl.float32)
+
+
+@triton.jit
+def _store_weight_grad(row: tl.tensor, terms: tl.tensor, HEADS: tl.constexpr, FORMAT: tl.constexpr) -> None:
+    if HEADS.weight_pitch == 0:
+        col = tl.arange(0, HEADS.width)
+        tl.store(row + col, tl.sum(terms, 0), col < HEADS.size)
+    else:
+        _store(row, terms, HEADS, FORMAT)
+
+
 @triton.jit(do_not_specialize=["tokens", "positions"])
 def rotation_derivative_kernel(
     q_grad: tl.tensor,
@@ -189,11 +207,11 @@ def rotation_derivative_kernel(
     K: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> None:
-    """As `norm_derivative_kernel`. A row of `weight_grads` has an entry for each column of q and of k."""
+    """As `norm_derivative_kernel`. A row of `weight_grads` has the entries of q's weight, and then those of k's."""
     OF_Q: tl.constexpr = Q.number * Q.size
     OF_K: tl.constexpr = K.number * K.size
-    of_q_weight = tl.zeros((Q.height, Q.width), tl.float32)
-    of_k_weight = tl.zeros((K.height, K.width), tl.float32)
+    of_q_weight = _zeros(Q.height, Q.width)
+    of_k_weight = _zeros(K.height, K.width)
     index = tl.program_id(0)
     while index < tokens:
         token = index.to(tl.int64)
@@ -212,13 +230,14 @@ def rotation_derivative_kernel(
             _store_joined(codes + start, q * factor, k * factor, v * factor, Q, K, FORMAT)
         index += tl.num_programs(0)
     if weight_grads is not None:
-        own = weight_grads + tl.program_id(0) * (OF_Q + OF_K)
-        _store(own, of_q_weight, Q, FORMAT)
-        _store(own + OF_Q, of_k_weight, K, FORMAT)
+        OF_Q_WEIGHT: tl.constexpr = OF_Q if Q.weight_pitch else Q.size
+        own = weight_grads + tl.program_id(0) * (OF_Q_WEIGHT + (OF_K if K.weight_pitch else K.size))
+        _store_weight_grad(own, of_q_weight, Q, FORMAT)
+        _store_weight_grad(own + OF_Q_WEIGHT, of_k_weight, K, FORMAT)
 
 
 @functools.cache
-def rotation_launch(kernel: Any, device: torch.device, heads: Heads, *forms: Any) -> Prepared:
+def rotation_launch(is_derivative: bool, device: torch.device, heads: Heads, *forms: Any) -> Prepared:
     """`forms` tell apart the calls whose buffers differ."""
     q, k = (
         KernelHeads(
@@ -230,10 +249,11 @@ def rotation_launch(kernel: Any, device: torch.device, heads: Heads, *forms: Any
             angles=heads.angles,
             vector=math.gcd(heads.rotated // 2, heads.size, 8),
             weight_pitch=heads.size * heads.norms_span_all,
-            eps=float(norm.eps if norm else 0),
+            eps=max(norm.eps if norm else 0, 1e-37),  # the heads that pad a tile are zeros, and must not become NaN
             offset=float(norm.offset if norm else 0),
         )
         for count, norm in ((heads.queries, heads.q_norm), (heads.keys, heads.k_norm))
     )
-    warps = min(max(max(q.height, 2 * k.height) * q.width // 512, 1), 32)
+    kernel = rotation_derivative_kernel if is_derivative else rotation_kernel
+    warps = min(max(max(q.height, 2 * k.height) * q.width // COLUMNS_OF_A_WARP, 1), MOST_WARPS)
     return Prepared(kernel, (), device, Q=q, K=k, FORMAT=format_of(SQUARE, device), warps=warps)

@@ -162,58 +162,46 @@ def store_scale(pointer: tl.tensor, largest: tl.tensor, FORMAT: tl.constexpr, we
 @triton.jit
 def _store_halves(
     out: tl.tensor,
-    token: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    start: tl.tensor,
-    cols: tl.tensor,
+    halves: tl.tuple,
+    place: tl.tuple,
     BOTH: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     FORMAT: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """A row of codes is padded to a multiple of 16."""
-    pitch = cols
+    """`place` is the token, the first column here, and the length of a half. Codes pad that to a multiple of 16."""
+    token, start, pitch = place
     if out.dtype.element_ty == tl.uint8:
-        pitch = tl.cdiv(cols, 16) * 16
+        pitch = tl.cdiv(pitch, 16) * 16
     row = out + token * pitch * (2 if BOTH else 1)
     if BOTH and INTERLEAVED:
-        col = _columns(2 * start, 2 * first.shape[0], 2 * AT_ONCE)
-        store_values(row + col, tl.interleave(first, second), col < 2 * pitch, FORMAT)
+        col = _columns(2 * start, 2 * halves[0].shape[0], 2 * AT_ONCE)
+        store_values(row + col, tl.interleave(halves[0], halves[1]), col < 2 * pitch, FORMAT)
     else:
-        col = _columns(start, first.shape[0], AT_ONCE)
-        store_values(row + col, first, col < pitch, FORMAT)
+        col = _columns(start, halves[0].shape[0], AT_ONCE)
+        store_values(row + col, halves[0], col < pitch, FORMAT)
         if BOTH:
-            store_values(row + pitch + col, second, col < pitch, FORMAT)
+            store_values(row + pitch + col, halves[1], col < pitch, FORMAT)
 
 
 @triton.jit
 def _store_results(
-    codes: tl.tensor,
-    values: tl.tensor,
-    side_codes: tl.tensor,
-    side_values: tl.tensor,
-    token: tl.tensor,
+    outputs: tl.tuple,
     results: tl.tuple,
-    factor: tl.tensor,
-    side_factor: tl.tensor,
-    start: tl.tensor,
-    cols: tl.tensor,
+    place: tl.tuple,
     BOTH: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     FORMAT: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    if codes is not None:
-        first, second = results[0] * factor, results[1] * factor
-        _store_halves(codes, token, first, second, start, cols, BOTH, INTERLEAVED, FORMAT, AT_ONCE)
-    if values is not None:
-        _store_halves(values, token, results[0], results[1], start, cols, BOTH, INTERLEAVED, FORMAT, AT_ONCE)
-    if side_codes is not None:
-        first, second = results[2] * side_factor, results[3] * side_factor
-        _store_halves(side_codes, token, first, second, start, cols, not BOTH, INTERLEAVED, FORMAT, AT_ONCE)
-    if side_values is not None:
-        _store_halves(side_values, token, results[2], results[3], start, cols, not BOTH, INTERLEAVED, FORMAT, AT_ONCE)
+    """`outputs` holds the values, the codes and the factor of the result, and then those of the side result."""
+    for side in tl.static_range(2):
+        first, second = results[2 * side], results[2 * side + 1]
+        if outputs[3 * side] is not None:
+            _store_halves(outputs[3 * side], (first, second), place, side != BOTH, INTERLEAVED, FORMAT, AT_ONCE)
+        if outputs[3 * side + 1] is not None:
+            scaled = first * outputs[3 * side + 2], second * outputs[3 * side + 2]
+            _store_halves(outputs[3 * side + 1], scaled, place, side != BOTH, INTERLEAVED, FORMAT, AT_ONCE)
 
 
 @triton.jit(do_not_specialize_on_alignment=["pairs", "weights"])
@@ -291,59 +279,15 @@ def cast_tokens_kernel(
         side_factor = store_scale(side_scales + token, side_largest, FORMAT, weight if BOTH else 1.0)
     if weight_grads is not None:
         tl.store(weight_grads + pair, formats.narrow(total, weight_grads.dtype.element_ty, FORMAT.native))
-    _store_results(
-        codes,
-        values,
-        side_codes,
-        side_values,
-        token,
-        head,
-        factor,
-        side_factor,
-        zero,
-        cols,
-        BOTH,
-        INTERLEAVED,
-        FORMAT,
-        AT_ONCE,
-    )
+    outputs = values, codes, factor, side_values, side_codes, side_factor
+    _store_results(outputs, head, (token, zero, cols), BOTH, INTERLEAVED, FORMAT, AT_ONCE)
     if TAIL:
-        _store_results(
-            codes,
-            values,
-            side_codes,
-            side_values,
-            token,
-            tail,
-            factor,
-            side_factor,
-            zero + HEAD,
-            cols,
-            BOTH,
-            INTERLEAVED,
-            FORMAT,
-            TAIL_AT_ONCE,
-        )
+        _store_results(outputs, tail, (token, zero + HEAD, cols), BOTH, INTERLEAVED, FORMAT, TAIL_AT_ONCE)
     if LOOPED:
         start = zero + HEAD + TAIL
         while start < cols:
             part = values_to_cast(source, grad, start, cols, LOOPED, GATE, AT_ONCE, source_scales, FORMAT)
-            _store_results(
-                codes,
-                values,
-                side_codes,
-                side_values,
-                token,
-                part,
-                factor,
-                side_factor,
-                start,
-                cols,
-                BOTH,
-                INTERLEAVED,
-                FORMAT,
-                AT_ONCE,
-            )
+            _store_results(outputs, part, (token, start, cols), BOTH, INTERLEAVED, FORMAT, AT_ONCE)
             start += LOOPED
 
 

@@ -22,17 +22,18 @@ from mxshard.kernels.products.tokens import Operand, aligned, as_operand, cast_l
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.tensors.operands import cast_tokens, gated
 
-_NO_NORM = Norm(0.0, 0.0)
+_NOT_ROUTED = None, None, None  # the arguments of the cast that only experts have
 
 
 class Wanted(NamedTuple):
-    """The forms of some rows: values of `dtype` unless that is None; and their cast, whose width is a multiple of 16."""
+    """The forms of some rows: values of `dtype`, unless that is None; and their cast, for a width that 16 divides."""
 
     dtype: torch.dtype | None = None
     cast: bool = False
 
 
 NOTHING = Wanted()
+_ONLY_CAST = Wanted(cast=True)
 
 
 class Rows(NamedTuple):
@@ -40,13 +41,12 @@ class Rows(NamedTuple):
     cast: Any = None
 
 
-def _empty_rows(like: Tensor, width: int, wanted: Wanted) -> tuple[Any, Any, Any]:
+def _empty_rows(new: Callable[..., Tensor], tokens: int, width: int, wanted: Wanted) -> tuple[Any, Any, Any]:
     """Values, codes and scales."""
-    new, shape, strides = allocator_on(like.device), (len(like), width), (width, 1)
-    values = None if wanted.dtype is None else new(shape, strides, wanted.dtype)
-    return (
-        (values, new(shape, strides, E4M3), new((shape[0], 1), (1, 1), FP32)) if wanted.cast else (values, None, None)
-    )
+    values = None if wanted.dtype is None else new((tokens, width), (width, 1), wanted.dtype)
+    if not wanted.cast:
+        return values, None, None
+    return values, new((tokens, width), (width, 1), E4M3), new((tokens, 1), (1, 1), FP32)
 
 
 def _as_rows(values: Tensor | None, codes: Any, scales: Any) -> Rows:
@@ -55,9 +55,8 @@ def _as_rows(values: Tensor | None, codes: Any, scales: Any) -> Rows:
 
 def _in_forms(rows: Tensor, wanted: Wanted) -> Rows:
     """Of the twins."""
-    return Rows(
-        wanted.dtype and rows.to(wanted.dtype, copy=True), cast_tokens(rows.contiguous()) if wanted.cast else None
-    )
+    values = None if wanted.dtype is None else rows.to(wanted.dtype, copy=True)
+    return Rows(values, cast_tokens(rows.contiguous()) if wanted.cast else None)
 
 
 def _aligned(*tensors: Tensor | None) -> tuple[list[Any], list[Any]]:
@@ -83,14 +82,16 @@ def add_and_normalize(
     x: Tensor, delta: Tensor | None, factor: float, weight: Tensor | None, norm: Norm | None, wanted: Wanted
 ) -> tuple[Tensor, Rows]:
     """x + factor * delta, in the dtype of x; and its norm."""
-    if not uses_triton(x.device):
+    if not uses_triton(device := x.device):
         summed = x if delta is None else (x.float() + factor * delta.float()).to(x.dtype)
         return summed, _in_forms(normalized(summed.float(), weight, norm), wanted)
     inputs, dtypes = _aligned(x, delta, weight)
-    width, summed = x.shape[1], None if delta is None else torch.empty_like(x)
-    outputs = _empty_rows(x, width, wanted)
-    launch = norms.norm_launch(norms.norm_kernel, x.device, width, (*(norm or _NO_NORM), factor), wanted, *dtypes)
-    launch.over(len(x), *inputs, summed, *outputs)
+    tokens, width = x.shape
+    new = allocator_on(device)
+    summed = None if delta is None else new((tokens, width), (width, 1), x.dtype)
+    outputs = _empty_rows(new, tokens, width, wanted)
+    launch = norms.norm_launch(False, device, width, norm, factor, wanted, *dtypes)
+    launch.over(tokens, *inputs, summed, *outputs)
     return x if summed is None else summed, _as_rows(*outputs)
 
 
@@ -105,7 +106,8 @@ def norm_derivative(
     trains: bool,
 ) -> tuple[Any, Rows, Tensor | None]:
     """The gradient of x plus any `residual`, in the dtype of that; the same times `factor`; and that of the weight."""
-    if not uses_triton(grad.device):
+    trains = trains and weight is not None
+    if not uses_triton(device := grad.device):
         of_x, of_weight = grad.float(), None
         if weight is not None:
             of_x, of_weight = _derivatives(functools.partial(normalized, norm=norm), of_x, x, weight)
@@ -113,12 +115,13 @@ def norm_derivative(
         summed = None if residual is None else of_x.to(residual.dtype)
         return summed, _in_forms(of_x * factor, wanted), of_weight if trains else None
     inputs, dtypes = _aligned(grad, x, weight, residual)
-    (tokens, width), summed = grad.shape, None if residual is None else torch.empty_like(residual)
-    outputs = _empty_rows(grad, width, wanted)
+    tokens, width = grad.shape
+    new = allocator_on(device)
+    summed = None if residual is None else new((tokens, width), (width, 1), residual.dtype)
+    outputs = _empty_rows(new, tokens, width, wanted)
     programs = norms.summing_programs(tokens, width) if trains else tokens
-    parts = allocator_on(grad.device)((programs, width), (width, 1), FP32) if trains else None
-    numbers = *(norm or _NO_NORM), factor
-    launch = norms.norm_launch(norms.norm_derivative_kernel, grad.device, width, numbers, wanted, trains, *dtypes)
+    parts = new((programs, width), (width, 1), FP32) if trains else None
+    launch = norms.norm_launch(True, device, width, norm, factor, wanted, trains, *dtypes)
     launch.over(programs, *inputs, summed, *outputs, parts, tokens=tokens)
     return summed, _as_rows(*outputs), None if parts is None else parts.sum(0)
 
@@ -126,7 +129,7 @@ def norm_derivative(
 def rotated(joined: Tensor, q_weight: Any, k_weight: Any, cos: Tensor, sin: Tensor, heads: Heads) -> list[Tensor]:
     """q, k and v of FP32 values, each [tokens, heads, size]. The tables have a row for each token, or each position."""
     q, k, v = (part.unflatten(1, (-1, heads.size)) for part in joined.split(heads.widths, 1))
-    repeats = len(joined) // len(cos), 1, heads.rotated // heads.angles
+    repeats = len(joined) // max(len(cos), 1), 1, heads.rotated // heads.angles
     cos, sin = (table.float()[:, None].repeat(repeats) for table in (cos, sin))
     results = []
     for x, weight, norm in ((q, q_weight, heads.q_norm), (k, k_weight, heads.k_norm)):
@@ -144,20 +147,38 @@ def rotate(
 
     With norms, `joined` is kept for their derivative, and so v is a view of it.
     """
-    sequences, size = len(joined) // length, heads.size
-    if not uses_triton(joined.device):
+    tokens, width = joined.shape
+    sequences = tokens // length
+    size = heads.size
+    if not uses_triton(device := joined.device):
         parts = rotated(joined.float(), q_weight, k_weight, cos, sin, heads)
-        return [part.to(joined.dtype, copy=True).view(sequences, length, -1, size).transpose(1, 2) for part in parts]
-    new, is_kept = allocator_on(joined.device), q_weight is not None or k_weight is not None
-    counts = (heads.queries, heads.keys) if is_kept else (heads.queries, heads.keys, heads.keys)
-    parts = [new((sequences, n, length, size), (length * n * size, size, n * size, 1), joined.dtype) for n in counts]
+        return [part.to(joined.dtype, copy=True).unflatten(0, (sequences, length)).transpose(1, 2) for part in parts]
     inputs, dtypes = _aligned(joined, q_weight, k_weight, cos, sin)
-    launch = rotation.rotation_launch(rotation.rotation_kernel, joined.device, heads, *dtypes)
-    launch.over(len(joined), *inputs, parts[0], parts[1], None if is_kept else parts[2], positions=len(cos))
-    if is_kept:
-        width = joined.shape[1]
-        parts.append(joined.as_strided(parts[1].shape, (length * width, size, width, 1), width - heads.keys * size))
-    return parts
+    new = allocator_on(device)
+    q = new((sequences, heads.queries, length, size), _strides(heads.queries * size, length, size), joined.dtype)
+    shape = sequences, heads.keys, length, size
+    strides = _strides(heads.keys * size, length, size)
+    k = new(shape, strides, joined.dtype)
+    v = new(shape, strides, joined.dtype) if q_weight is None and k_weight is None else None
+    launch = rotation.rotation_launch(False, device, heads, *dtypes)
+    launch.over(tokens, *inputs, q, k, v, positions=cos.shape[0])
+    if v is None:
+        start = inputs[0].storage_offset() + width - heads.keys * size
+        v = inputs[0].as_strided(shape, _strides(width, length, size), start)
+    return [q, k, v]
+
+
+def _strides(pitch: int, length: int, size: int) -> tuple[int, int, int, int]:
+    """Of [sequences, heads, length, size], where each token has a row of `pitch` elements."""
+    return length * pitch, size, pitch, 1
+
+
+def _by_token(grad: Tensor) -> Tensor:
+    """The same values, with a token's heads side by side. Attention's gradients mostly come so."""
+    _, count, length, size = grad.shape
+    if grad.stride() == _strides(count * size, length, size):
+        return grad
+    return grad.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def rotation_derivative(
@@ -172,36 +193,41 @@ def rotation_derivative(
     trains: bool,
 ) -> tuple[Rows, Any, Any]:
     """From the gradients of `rotate`'s results: those of `joined`, and of the two weights. Only norms need `joined`."""
-    grads = [grad.transpose(1, 2).contiguous().view(-1, *grad.shape[1::2]) for grad in grads]
-    (tokens, *_), width, device = grads[0].shape, sum(heads.widths), cos.device
-    if not uses_triton(device):
+    sequences, _, length, size = grads[0].shape
+    tokens = sequences * length
+    of_q, of_k, of_v = heads.widths
+    width = of_q + of_k + of_v
+    trains = trains and (q_weight is not None or k_weight is not None)
+    if not uses_triton(device := cos.device):
         joined = cos.new_zeros(tokens, width) if joined is None else joined
         function = functools.partial(rotated, cos=cos, sin=sin, heads=heads)
-        of_joined, *of_weights = _derivatives(function, [grad.float() for grad in grads], joined, q_weight, k_weight)
-        return _in_forms(of_joined, wanted), of_weights[0], of_weights[1]
-    inputs, dtypes = _aligned(*grads, joined, q_weight, k_weight, cos, sin)
-    outputs, of_q, of_k = _empty_rows(grads[0], width, wanted), *heads.widths[:2]
+        grads = [grad.float().transpose(1, 2).flatten(0, 1) for grad in grads]
+        of_joined, of_q_weight, of_k_weight = _derivatives(function, grads, joined, q_weight, k_weight)
+        return _in_forms(of_joined, wanted), of_q_weight if trains else None, of_k_weight if trains else None
+    inputs, dtypes = _aligned(*map(_by_token, grads), joined, q_weight, k_weight, cos, sin)
+    new = allocator_on(device)
+    outputs = _empty_rows(new, tokens, width, wanted)
     programs = norms.summing_programs(tokens, width) if trains else tokens
-    parts = allocator_on(device)((programs, of_q + of_k), (of_q + of_k, 1), FP32) if trains else None
-    launch = rotation.rotation_launch(rotation.rotation_derivative_kernel, device, heads, wanted, trains, *dtypes)
-    launch.over(programs, *inputs, *outputs, parts, tokens=tokens, positions=len(cos))
+    summed = of_q + of_k if heads.norms_span_all else 2 * size
+    parts = new((programs, summed), (summed, 1), FP32) if trains else None
+    launch = rotation.rotation_launch(True, device, heads, wanted, trains, *dtypes)
+    launch.over(programs, *inputs, *outputs, parts, tokens=tokens, positions=cos.shape[0])
     if parts is None:
         return _as_rows(*outputs), None, None
-    if heads.norms_span_all:
-        return _as_rows(*outputs), *parts.sum(0).split_with_sizes([of_q, of_k])  # type: ignore[return-value]
-    by_head = parts.view(programs, -1, heads.size).split_with_sizes([heads.queries, heads.keys], 1)
-    return _as_rows(*outputs), by_head[0].sum((0, 1)), by_head[1].sum((0, 1))
+    of_q_weight, of_k_weight = parts.sum(0).split_with_sizes((of_q, of_k) if heads.norms_span_all else (size, size))
+    return _as_rows(*outputs), None if q_weight is None else of_q_weight, None if k_weight is None else of_k_weight
 
 
 def activate(hidden: Tensor, gate: Gate, wanted: Wanted, casts_hidden: bool) -> tuple[Rows, Operand | None]:
     """The gated product of a gate and its up; and, to keep them in half the memory, their own cast."""
-    if not uses_triton(hidden.device):
+    if not uses_triton(device := hidden.device):
         return _in_forms(gated(hidden.float(), None, gate), wanted), cast_tokens(hidden) if casts_hidden else None
-    cols = hidden.shape[1] // 2
-    values, codes, scales = _empty_rows(hidden, cols, wanted)
-    _, kept, kept_scales = _empty_rows(hidden, 2 * cols, Wanted(cast=casts_hidden))
-    launch = cast_launch(hidden.device, cols, gate, casts_hidden, hidden.dtype, wanted, "forward")
-    launch.over(len(hidden), hidden, None, codes, scales, None, None, None, None, values, kept, kept_scales, None)
+    tokens, width = hidden.shape
+    new = allocator_on(device)
+    values, codes, scales = _empty_rows(new, tokens, width // 2, wanted)
+    _, kept, kept_scales = _empty_rows(new, tokens, width, _ONLY_CAST if casts_hidden else NOTHING)
+    launch = cast_launch(device, width // 2, gate, casts_hidden, hidden.dtype, wanted, "forward")
+    launch.over(tokens, aligned(hidden), None, codes, scales, *_NOT_ROUTED, None, values, kept, kept_scales, None)
     return _as_rows(values, codes, scales), as_operand((kept, kept_scales)) if casts_hidden else None
 
 
@@ -209,17 +235,19 @@ def activation_derivative(
     grad: Tensor, hidden: Tensor, hidden_scales: Tensor | None, gate: Gate, wanted: Wanted, again: Wanted
 ) -> tuple[Rows, Rows]:
     """The gradient of `hidden`, which has scales if it is a cast; and its gated product once more."""
-    if not uses_triton(grad.device):
+    if not uses_triton(device := grad.device):
         rows = hidden.float() if hidden_scales is None else hidden.float() * hidden_scales
         return _in_forms(gated(rows, grad, gate), wanted), _in_forms(gated(rows, None, gate), again)
-    cols = grad.shape[1]
-    values, codes, scales = _empty_rows(grad, 2 * cols, wanted)
-    product, *of_product = _empty_rows(grad, cols, again)
-    launch = cast_launch(grad.device, cols, gate, True, hidden.dtype, grad.dtype, wanted, again)
-    launch.over(len(grad), hidden, grad, codes, scales, None, None, None, hidden_scales, values, *of_product, product)
+    tokens, cols = grad.shape
+    new = allocator_on(device)
+    values, codes, scales = _empty_rows(new, tokens, 2 * cols, wanted)
+    product, *of_product = _empty_rows(new, tokens, cols, again)
+    inputs = aligned(hidden), aligned(grad)
+    launch = cast_launch(device, cols, gate, True, hidden.dtype, grad.dtype, wanted, again)
+    launch.over(tokens, *inputs, codes, scales, *_NOT_ROUTED, hidden_scales, values, *of_product, product)
     return _as_rows(values, codes, scales), _as_rows(product, *of_product)
 
 
 def in_forms(x: Tensor, wanted: Wanted) -> Rows:
     """Rows as they are, or converted."""
-    return Rows(wanted.dtype and x.to(wanted.dtype), cast_tokens(x) if wanted.cast else None)
+    return Rows(None if wanted.dtype is None else x.to(wanted.dtype), cast_tokens(x) if wanted.cast else None)

@@ -18,6 +18,7 @@ from turns import cast_in_turns
 import mxshard as mx
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.gates import Gate
+from mxshard.formats.layers import Heads, Norm
 from mxshard.fsdp.private.copy_in import pack_gradients
 from mxshard.kernels import launcher
 from mxshard.kernels.products import grouped as grouped_kernels
@@ -28,7 +29,17 @@ from mxshard.sharded.gradient_packets import PartLayout, Piece, cast_parts, sum_
 from mxshard.sharded.packet import pack_evenly
 from mxshard.sharded.plan import Plan
 from mxshard.sharded.unpack import Unpacker
-from mxshard.tensors import block_fp8, cross_entropy, grouped, operands, per_head, per_tensor, routing, rows
+from mxshard.tensors import (
+    activations,
+    block_fp8,
+    cross_entropy,
+    grouped,
+    operands,
+    per_head,
+    per_tensor,
+    routing,
+    rows,
+)
 
 NEED_FP8_TENSOR_CORES = {"multiply_groups_kernel", "sum_over_groups_kernel"}
 
@@ -71,12 +82,25 @@ def launch_experts():
     for summed_dim, bias, dtype in ((0, x[:3], x.dtype), (1, None, torch.float32)):
         hidden = grouped.multiply_groups(*cast, *plane, summed_dim, bias, *tables, dtype)
         grouped.stack_gradient(*cast, None, codes, cast[1], pairs, *tables, summed_dim, dtype)
-    for grad in (None, hidden[:, :128].contiguous()):
-        routing.cast_weighted(hidden, grad, Gate("silu", 1.702, 7, 1, True), pairs, x[:, :2])
+    gate, weights = Gate("silu", 1.702, 7, 1, True), x[:, :2]
+    _, kept = routing.cast_weighted(hidden, gate, pairs, weights, True)
+    routing.cast_weighted_derivative(kept, hidden[:, :128].contiguous(), gate, pairs, weights, True)
     for summed_dim, gate in ((0, Gate("silu", 1.702, 7, 1, True)), (1, Gate("silu"))):
         routing.multiply_pairs(x, plane, summed_dim, x[:3], rows_of_pairs, x.dtype)
         routing.multiply_pairs(x, plane, summed_dim, None, rows_of_pairs, x.dtype, gate, x[:, :2])
     routing.sum_rows(hidden, rows_of_pairs, x.dtype)
+
+
+def launch_layer_passes():
+    """At Qwen3-8B's sizes."""
+    x, hidden, joined = (torch.ones(2, width, dtype=torch.bfloat16) for width in (4096, 2 * 12288, 6144))
+    norm, cast, table = Norm(1e-6, 0.0), activations.Wanted(cast=True), x[:, :128].contiguous()
+    activations.add_and_normalize(x, x, 1.0, x[0], norm, cast)
+    activations.norm_derivative(x, x, x[0], norm, x, 1.0, cast, True)
+    rotation = table[0], table[0], table, table, Heads(32, 8, 128, 128, 128, norm, norm)
+    activations.rotation_derivative(activations.rotate(joined, *rotation, 2), joined, *rotation, cast, True)
+    _, kept = activations.activate(hidden, Gate("silu"), cast, True)
+    activations.activation_derivative(hidden[:, :12288].contiguous(), *kept, Gate("silu"), cast, cast)
 
 
 def launch_four_bits():
@@ -92,6 +116,7 @@ def launch_four_bits():
 
 def launch_everything():
     launch_experts()
+    launch_layer_passes()
     launch_four_bits()
     x = torch.ones(64, 256, dtype=torch.bfloat16)
     unusual = mx.Recipe(("square",), torch.float8_e5m2, "floor", torch.bfloat16)

@@ -59,6 +59,20 @@ def assert_is_product(actual, a, b, bias=0):
     assert excess <= 1
 
 
+def gated(hidden, gate):
+    """The gated product of float64 rows."""
+    first, up = (hidden[:, ::2], hidden[:, 1::2]) if gate.is_interleaved else hidden.chunk(2, 1)
+    if limit := gate.limit:  # on it the gradient passes, as that of `clamp` does in torch 2.13 but not in 2.16
+        first, up = (
+            first.masked_fill(first > limit, limit),
+            up.where(up.abs() <= limit, up.detach().clamp(-limit, limit)),
+        )
+    if gate.function == "gelu":
+        return first * (1 + (first / 2**0.5).erf()) / 2 * (up + gate.offset)
+    inner = gate.sharpness * first if gate.function == "silu" else (8 / np.pi) ** 0.5 * (first + 0.044715 * first**3)
+    return first * inner.sigmoid() * (up + gate.offset)
+
+
 def rows_of_experts(index, experts):
     """For each expert, the (token, choice) of its rows."""
     chosen = index.tolist()

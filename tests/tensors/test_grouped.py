@@ -63,23 +63,32 @@ def test_a_gate_and_its_derivatives_with_the_routers_weights(device, gate):
     generator = torch.Generator().manual_seed(0)
     hidden, grad, weights = (torch.randn(each, generator=generator).bfloat16() for each in ((6, 800), (6, 400), (3, 2)))
     hidden[0, :4], hidden[5], pairs = 1.5, torch.nan, torch.tensor([4, 0, 5, 2, 1, -1], dtype=torch.int32)
-    exact, limit = hidden[:5].double().requires_grad_(), gate.limit or 1e9
-    first, up = (exact[:, ::2], exact[:, 1::2]) if gate.is_interleaved else exact.chunk(2, 1)
-    # On the limit the gradient passes, as that of `clamp` does in torch 2.13 but not in 2.16.
-    first, up = first.where(first <= limit, limit), up.where(up.abs() <= limit, up.detach().clamp(-limit, limit))
-    inner = gate.sharpness * first if gate.function == "silu" else (8 / np.pi) ** 0.5 * (first + 0.044715 * first**3)
-    product = first / (1 + (-inner).exp()) * (up + gate.offset)
-    slopes = torch.autograd.grad(product, exact, grad[:5].double())[0]
-    for given, expected in ((None, product), (grad.to(device), slopes)):
-        arguments = hidden.to(device), given, gate, pairs.to(device), weights.to(device, torch.float32)
-        codes, scales, of_weights = routing.cast_weighted(*arguments)
+    routed = gate, pairs.to(device), weights.to(device, torch.float32)
+
+    def assert_is_weighted_cast(cast, expected):
         data, expected_scales = per_token(expected)
         expected_scales *= oracle.values(weights.view(-1, 1)[pairs[:5]])
-        np.testing.assert_allclose(oracle.values(scales[:5]), expected_scales, 1e-5)
-        ours, theirs = (each.view(oracle_products.CODE).astype(np.float32) for each in (oracle.raw(codes[:5]), data))
-        assert (ours != theirs).mean() < 2e-3 and (abs(ours - theirs) <= abs(theirs) / 8 + 2**-9).all()
+        np.testing.assert_allclose(oracle.values(cast.scales[:5]), expected_scales, 1e-5)
+        ours, theirs = value_of(oracle.raw(cast.codes[:5]), 1), value_of(data, 1)
+        assert (ours != theirs).double().mean() < 2e-3 and (abs(ours - theirs) <= abs(theirs) / 8 + 2**-9).all()
+
+    activated, kept = routing.cast_weighted(hidden.to(device), *routed, True)
+    activated_exactly = oracle_products.gated(hidden[:5].double(), gate)
+    assert_is_weighted_cast(activated, activated_exactly)
+    data, scales = per_token(hidden[:5])
+    np.testing.assert_array_equal(oracle.raw(kept.codes[:5]), data, strict=True)
+    np.testing.assert_array_equal(oracle.values(kept.scales[:5]), scales, strict=True)
+    assert_is_weighted_cast(routing.cast_weighted(hidden.to(device), *routed, False)[0], activated_exactly)
+
+    exact = value_of(data, scales).float().double().requires_grad_()
+    product = oracle_products.gated(exact, gate)
+    slopes = torch.autograd.grad(product, exact, grad[:5].double())[0]
     sums = torch.zeros(6).index_put_((pairs[:5],), (product.detach() * grad[:5]).sum(1).float())
-    torch.testing.assert_close(of_weights.cpu(), sums.view(3, 2), atol=1e-4, rtol=1e-5)
+    for casts_product in (False, True):
+        cast, again, of_weights = routing.cast_weighted_derivative(kept, grad.to(device), *routed, casts_product)
+        assert_is_weighted_cast(cast, slopes)
+        torch.testing.assert_close(of_weights.cpu(), sums.view(3, 2), atol=1e-4, rtol=1e-5)
+    assert_is_weighted_cast(again, product)
 
 
 def plane_of(stack, device):
@@ -186,7 +195,7 @@ def test_offsets_past_2_to_the_31():
             y = grouped.multiply_groups(*cast, codes, grid, summed_dim, None, *tables, x.dtype)
             found += y[last].clone(), routing.sum_rows(y, rows, x.dtype)[-25:].clone()
             found.append(
-                routing.cast_weighted(y, None, Gate("silu"), pairs, x[:, :top])[0][last].view(torch.uint8).clone()
+                routing.cast_weighted(y, Gate("silu"), pairs, x[:, :top], True)[1].codes[last].view(torch.uint8).clone()
             )
             del y
         gradient = grouped.stack_gradient(*cast, None, of_tokens, cast[1], pairs, *tables, 1, x.dtype)
