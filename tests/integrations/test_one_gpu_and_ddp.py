@@ -1,17 +1,24 @@
-"""The callbacks and `mxshard run`, on a model that is not sharded."""
+"""The callbacks and `mxshard run`, on a model that is not sharded.
 
+The frameworks are slow to import, so only the ranks import them, and one test makes several checks.
+"""
+
+import contextlib
 import importlib.util
 import sys
 import types
 
 import oracle
 import pytest
+import test_trl as trl_tests
 import torch
 import torch.distributed as dist
 from frameworks import act_as_launched, assert_same_weights, dataset, llama, make_trainers_use_the_cpu
+from programs import ROOT, command
 from ranks import BACKENDS, rank_device, run_ranks
 
 import mxshard as mx
+from mxshard.cli.commands import main
 
 
 def set_up(folder):
@@ -24,6 +31,12 @@ def cast_of(weight):
     return oracle.round_trip(weight.detach(), "square", mx.SQUARE, weight.dtype).to(weight.device)
 
 
+def new_callback():
+    from mxshard.integrations.transformers import MXShardCallback
+
+    return MXShardCallback()
+
+
 def trainer_of(model, *callbacks, **settings):
     from transformers import Trainer, TrainingArguments
 
@@ -32,69 +45,78 @@ def trainer_of(model, *callbacks, **settings):
     return Trainer(model, args, train_dataset=dataset(), eval_dataset=dataset()[:4], callbacks=[*callbacks])
 
 
-def trains_with_trainer(folder):
-    set_up(folder)
-    from transformers import LlamaForCausalLM
-
-    from mxshard.integrations.transformers import MXShardCallback
-
+def check_an_evaluation_before_training():
     twin = llama()
     for param in twin.model.layers.parameters():
-        param.data = cast_of(param) if param.dim() > 1 else param.data
-    trainer = trainer_of(llama(), MXShardCallback())
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer_of(twin).evaluate()["eval_loss"], abs=2e-6)
-    trainer = trainer_of(model := llama(), callback := MXShardCallback(), gradient_checkpointing=True)
+        if param.dim() > 1:
+            param.data = cast_of(param)
+    loss = trainer_of(llama(), new_callback()).evaluate()["eval_loss"]
+    assert loss == pytest.approx(trainer_of(twin).evaluate()["eval_loss"], abs=2e-6)
+
+    trainer = trainer_of(llama())
+    trainer.add_callback(new_callback())
+    with pytest.raises(ValueError, match="this evaluation is not cast"):
+        trainer.evaluate()
+
+
+def check_training_saving_and_resuming():
+    model = llama()
+    callback = new_callback()
+    trainer = trainer_of(model, callback, gradient_checkpointing=True)
     trainer.train()
     assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
-    assert callback.handle.policy.compute == "auto" and "mxshard/error_mean" in trainer.state.log_history[-2]
+    assert callback.handle.policy.compute == "auto"
+    assert "mxshard/error_mean" in trainer.state.log_history[-2]
+
     trainer.save_model("saved")
     dist.barrier()
-    assert_same_weights(LlamaForCausalLM.from_pretrained("saved").state_dict(), model.state_dict())
-    trainer_of(resumed := llama(1), MXShardCallback(), gradient_checkpointing=True).train("run/checkpoint-2")
+    assert_same_weights(type(model).from_pretrained("saved").state_dict(), model.state_dict())
+
+    resumed = llama(seed=1)
+    trainer_of(resumed, new_callback(), gradient_checkpointing=True).train("run/checkpoint-2")
     assert_same_weights(resumed.state_dict(), model.state_dict())
 
-    (late := trainer_of(llama())).add_callback(MXShardCallback())
-    with pytest.raises(ValueError, match="this evaluation is not cast"):
-        late.evaluate()
-    if importlib.util.find_spec("trl"):
-        starts_at_its_reference()
-        sends_the_policy_to_vllm()
 
-
-def starts_at_its_reference():
-    import test_trl as trl_tests
-
+def check_that_a_policy_starts_at_its_reference():
     trl_tests.save_a_checkpoint()
+    unsharded = {"fsdp": None, "fsdp_config": None}
     for lora, frozen in (trl_tests.FULL, trl_tests.LORA_ON_BYTES):
-        plain = {"fsdp": None, "fsdp_config": None}
-        trainer, _ = trl_tests.trainer_of("DPO", trl_tests.pretrained(), {"frozen": frozen}, lora=lora, **plain)
+        trainer, _ = trl_tests.trainer_of("DPO", trl_tests.pretrained(), {"frozen": frozen}, lora=lora, **unsharded)
         trainer.train()
         trl_tests.assert_starts_at_its_reference(trainer, "rewards/chosen")
 
 
-def sends_the_policy_to_vllm():
+def check_that_vllm_is_sent_the_policy(*, has_adapters):
     """TRL's own code reads the weights, for an engine that is not there."""
-    import contextlib
-
-    import peft
+    from peft import LoraConfig, get_peft_model
     from trl.generation.vllm_generation import VLLMGeneration
 
-    from mxshard.integrations.transformers import MXShardCallback
+    base = llama()
+    config = LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
+    model = get_peft_model(base, config) if has_adapters else base
+    generation = object.__new__(VLLMGeneration)
+    generation.model = model
+    generation._dist = types.SimpleNamespace(is_fsdp=False, gather_params=contextlib.nullcontext)
+    trainer = trainer_of(model, new_callback())
+    trainer.vllm_generation = generation
+    trainer.evaluate()
 
-    name, config = "model.layers.0.mlp.up_proj", peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
-    for model in (llama(), peft.get_peft_model(llama(), config)):
-        trainer = trainer_of(model, MXShardCallback())
-        trainer.vllm_generation = generation = object.__new__(VLLMGeneration)
-        generation.model = model
-        generation._dist = types.SimpleNamespace(is_fsdp=False, gather_params=contextlib.nullcontext)
-        trainer.evaluate()
-        sent, layer = (
-            dict(generation._iter_named_params()),
-            model.get_submodule("model." * (model.__class__ is not type(llama())) + name),
-        )
-        update = layer.get_delta_weight("default") if hasattr(layer, "lora_A") else 0
-        torch.testing.assert_close(sent[f"{name}.weight"], cast_of(layer.weight) + update, rtol=0, atol=1e-7)
-        assert torch.equal(sent["lm_head.weight"], model.lm_head.weight)
+    sent = dict(generation._iter_named_params())
+    name = "model.layers.0.mlp.up_proj"
+    layer = base.get_submodule(name)
+    update = layer.get_delta_weight("default") if has_adapters else 0
+    torch.testing.assert_close(sent[f"{name}.weight"], cast_of(layer.weight) + update, rtol=0, atol=1e-7)
+    assert torch.equal(sent["lm_head.weight"], model.lm_head.weight)
+
+
+def trains_with_trainer(folder):
+    set_up(folder)
+    check_an_evaluation_before_training()
+    check_training_saving_and_resuming()
+    if importlib.util.find_spec("trl"):
+        check_that_a_policy_starts_at_its_reference()
+        check_that_vllm_is_sent_the_policy(has_adapters=False)
+        check_that_vllm_is_sent_the_policy(has_adapters=True)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -131,30 +153,24 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("command", [["job.py"], pytest.param(["-m", "job"], marks=pytest.mark.slow)])
-def test_run_puts_the_callback_on_every_trainer(tmp_path, command):
+def output_of_run(folder, *arguments):
+    result = command(sys.executable, "-m", "mxshard", "run", *arguments, cwd=folder, PYTHONPATH=ROOT)
+    return result.ok() + result.err
+
+
+@pytest.mark.parametrize("job", [["job.py"], pytest.param(["-m", "job"], marks=pytest.mark.slow)])
+def test_run_puts_the_callback_on_every_trainer(tmp_path, job):
     (tmp_path / "job.py").write_text(SCRIPT)
     options = "--recipe", "nvfp4", "--exclude", "*.o_proj"
-    output = run(tmp_path, *options, *command, "--recipe", "mine")
-    assert output.count("Cast to NVFP4: 6") == 2 and "arguments ['--recipe', 'mine']" in output
+    output = output_of_run(tmp_path, *options, *job, "--recipe", "mine")
+    assert output.count("Cast to NVFP4: 6") == 2
+    assert "arguments ['--recipe', 'mine']" in output
     assert "no model was cast" not in output
-
-
-def run(folder, *arguments):
-    import os
-    import subprocess
-
-    from programs import ROOT
-
-    command, environment = [sys.executable, "-m", "mxshard", "run", *arguments], os.environ | {"PYTHONPATH": str(ROOT)}
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    return result.stdout + result.stderr
 
 
 def test_run_says_if_no_model_was_cast(tmp_path):
     (tmp_path / "job.py").write_text("raise SystemExit")
-    assert "no model was cast" in run(tmp_path, "job.py")
+    assert "no model was cast" in output_of_run(tmp_path, "job.py")
 
 
 @pytest.mark.parametrize(
@@ -166,8 +182,6 @@ def test_run_says_if_no_model_was_cast(tmp_path):
     ],
 )
 def test_run_refuses_bad_arguments(arguments, message, capsys):
-    from mxshard.cli.commands import main
-
     with pytest.raises(SystemExit):
         main(["run", *arguments])
     assert message in capsys.readouterr().err
