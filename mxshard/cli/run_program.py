@@ -87,8 +87,11 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"{command[0]} is not a file; for a module, use -m" if command else "name a script, or -m MODULE")
     if "recipe" in options:
         options["recipe"] = _RECIPES[options["recipe"]]
+    checked: dict[str, Any] = dict(options)
+    if checked.get("compute") == "auto":  # `enable` decodes under a recipe that has no FP8 products
+        del checked["compute"]
     try:
-        Policy(**options | ({"compute": "decoded"} if options.get("compute") == "auto" else {}))
+        Policy(**checked)
     except ValueError as error:
         parser.error(str(error))
     add = functools.partial(_add_the_callback, options=options)

@@ -44,7 +44,8 @@ class _Layer(Unit):
         self.casts = {name: Cast(self.recipe, sharing, as_bytes=name in plan.choice.as_bytes) for name in self.places}
 
     def masters(self) -> dict[str, Tensor]:
-        return {name: master for name, place in self.places.items() if (master := master_at(place)).requires_grad}
+        masters = {name: master_at(place) for name, place in self.places.items()}
+        return {name: master for name, master in masters.items() if master is not None and master.requires_grad}
 
     def pieces(self) -> dict[str, list[CastPiece]]:
         pieces = {}

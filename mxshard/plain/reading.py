@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
 
 from mxshard.compute.fp8_weight import FP8Weight
 from mxshard.formats.recipe import Recipe
+from mxshard.plain.read_only import may_write, read_only
 from mxshard.runtime.dispatch import never_traced
 from mxshard.tensors.planes import MXTensor, quantize, shared_amax
 
@@ -23,6 +25,7 @@ Place = tuple[nn.Module, str]
 
 _CALLS = "forward", "_call_impl"
 _GET_ATTRIBUTE = nn.Module.__getattr__.__code__
+_PARAMETRIZE = register_parametrization.__code__
 
 
 def master_at(place: Place) -> Tensor:
@@ -76,7 +79,9 @@ class CastParameters(dict[str, Any]):
 
     def __init__(self, module: nn.Module, casts: dict[str, Cast]) -> None:
         super().__init__(module._parameters)
-        self.module, self.casts = module, casts
+        self.module = module
+        self.casts = casts
+        self._lent: dict[str, tuple[nn.Parameter, Tensor]] = {}  # a parametrization's copy, and its master
 
     def __getitem__(self, name: str) -> Any:
         master: Any = self.get(name)
@@ -88,14 +93,42 @@ class CastParameters(dict[str, Any]):
         if reader.f_code is not _GET_ATTRIBUTE:  # whoever goes to the table itself may put the result back
             return master
         if (call := _call_around(self.module, reader)) is not None:
+            code = (reader.f_back or reader).f_code
+            if code is _PARAMETRIZE:
+                return self._lend(name, master)
             # A call may read a weight many times, as in a loop over experts. Its casts last as long as its frame.
             casts = call.f_locals.setdefault("mxshard casts", {})
-            key = id(master), 0 if master.is_inference() else master._version, torch.is_grad_enabled()
+            is_guarded = may_write(code) and not self.casts[name].as_bytes  # bytes refuse writes themselves
+            key = id(master), 0 if master.is_inference() else master._version, torch.is_grad_enabled(), is_guarded
             if key not in casts:
-                casts[key] = self.casts[name](master)
+                cast = self.casts[name](master)
+                casts[key] = read_only(cast) if is_guarded else cast
             return casts[key]
         is_recomputed = torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1  # by a checkpoint
         return self.casts[name](master) if is_recomputed else master
+
+    def _lend(self, name: str, master: Tensor) -> nn.Parameter:
+        """PEFT's LoRA on experts parametrizes a weight for one call, and then registers what it read as the weight."""
+        if master.requires_grad:
+            raise RuntimeError(
+                f"a forward pass parametrizes {name} of a {type(self.module).__name__}, which mxshard casts and which "
+                "is trained; freeze it, or leave it out with exclude"
+            )
+        copy = nn.Parameter(self.casts[name].planes(master).dequantize(master.dtype), requires_grad=False)
+        self._lent[name] = copy, master
+        return copy
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        copy, master = self._lent.pop(name, (None, None))
+        super().__setitem__(name, master if value is copy else value)
+
+    def __delitem__(self, name: str) -> None:
+        if name in self.casts and name not in self._lent:
+            raise RuntimeError(
+                f"{name} of a {type(self.module).__name__} is cast by mxshard, and would no longer be once it is "
+                "pruned, parametrized or deleted; do that before mxshard.enable, or call remove() on the handle first"
+            )
+        super().__delitem__(name)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())

@@ -1,6 +1,7 @@
 """`enable` on a model that is not sharded: alone, and under DDP on real ranks."""
 
 import copy
+import operator
 import pickle
 
 import four_bit_models
@@ -15,6 +16,7 @@ from sharding import shard
 from starts import Run, assert_equal, cast, movement, weights
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import mxshard as mx
@@ -111,6 +113,79 @@ def test_under_autocast_and_the_compiler():
     for each in (model, twin):
         torch.compile(each.block, backend="aot_eager", fullgraph=True)(inputs()).sum().backward()
     assert_same_gradients(model, twin)
+
+
+class Runs(nn.Linear):
+    def forward(self, action):
+        return action(self)
+
+
+def zero_a_row(layer):
+    layer.weight[0] = 0
+
+
+WRITES = {
+    "in place": lambda layer: layer.weight.div_(2),
+    "an initializer": lambda layer: nn.init.zeros_(layer.weight),
+    "elements": zero_a_row,
+    "detached": lambda layer: layer.weight.detach().clamp_(max=0),
+    "through data": lambda layer: operator.isub(layer.weight.data, 1),
+    "new data": lambda layer: setattr(layer.weight, "data", layer.weight.data.renorm(2, 0, 0.1)),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_in_a_pass_is_refused_and_not_lost(write, mode):
+    mx.enable(layer := Runs(64, 64))
+    with mode(), pytest.raises(RuntimeError, match="a forward pass writes to a weight"):
+        layer(WRITES[write])
+
+
+READS = {
+    "a copy that is changed": lambda layer: layer.weight.data.clone().mul_(1),
+    "deepcopy": lambda layer: copy.deepcopy(layer.weight.data),
+    "pickle": lambda layer: pickle.loads(pickle.dumps(layer.weight.data)),
+    "compiled": lambda layer: torch.compile(lambda x: x * 1, backend="aot_eager", fullgraph=True)(layer.weight),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_copies_that_are_made_in_a_pass_are_plain(read):
+    mx.enable(layer := Runs(64, 64))
+    values = layer(READS[read])
+    assert type(values) is torch.Tensor and torch.equal(values, twin_of(layer).weight)
+
+
+@pytest.mark.parametrize("change", [parametrizations.weight_norm, lambda layer: prune.identity(layer, "weight")])
+def test_taking_a_cast_weight_away_is_refused(change):
+    handle = mx.enable(model := Model())
+    with pytest.raises(RuntimeError, match="pruned, parametrized or deleted"):
+        change(model.read)
+    assert torch.equal(model(inputs()), twin_of(Model())(inputs()))
+    handle.remove()
+    parametrizations.weight_norm(model.read)
+
+
+def test_lora_on_a_stack_sees_the_cast_and_leaves_the_master():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=[], target_parameters=["0.stack"], init_lora_weights=False)
+    model = peft.get_peft_model(nn.Sequential(Model()), config)
+    twin, masters = copy.deepcopy(model), dict(model.named_parameters())
+    cast = mx.enable(model).report().cast
+    for name, param in twin.named_parameters():
+        if name in cast:
+            param.data = oracle.round_trip(param, "square", mx.SQUARE, param.dtype)
+    for _ in range(2):
+        losses = [each(inputs()) for each in (model, twin)]
+        assert torch.equal(*losses)
+        sum(losses).backward()
+    assert all(model.get_parameter(name) is param for name, param in masters.items())
+    assert all(
+        torch.equal(model.get_parameter(name).grad, param.grad)
+        for name, param in twin.named_parameters()
+        if param.requires_grad
+    )
 
 
 def shares_global_scales():
