@@ -44,7 +44,7 @@ def check_the_example_and_a_second_fit(callback_type):
         trainer_of(another := callback_type()).fit(module, loader())
         witness.assert_saw(cast=True, trained=True)
         assert example["callback"].handle is handle and another.handle is handle
-    with pytest.raises(ValueError, match=r"exclude is .* an earlier callback .* call remove\(\)"):
+    with pytest.raises(ValueError, match=r"exclude is .* already on for this model .* call remove\(\)"):
         trainer_of(callback_type(exclude=["*.down_proj"])).fit(module, loader())
     return type(module)
 
