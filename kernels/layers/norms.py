@@ -18,8 +18,9 @@ from mxshard.kernels import formats
 from mxshard.kernels.launcher import Prepared, format_of
 from mxshard.kernels.products.tokens import store_scale, store_values
 
-COLUMNS_OF_A_WARP = 512
-MOST_WARPS = 32
+_COLUMNS_OF_A_WARP = 512
+_MOST_WARPS = 16  # with more, a thread has only 64 registers
+_MULTIPROCESSORS = 132
 
 
 @triton.jit
@@ -34,10 +35,10 @@ def _store_row(
     codes: tl.tensor,
     scales: tl.tensor,
     token: tl.tensor,
+    col: tl.tensor,
     width: tl.tensor,
     FORMAT: tl.constexpr,
 ) -> None:
-    col = tl.max_contiguous(tl.arange(0, y.shape[0]), 8)
     if values is not None:
         store_values(values + token * width + col, y, col < width, FORMAT)
     if codes is not None:
@@ -60,10 +61,11 @@ def norm_kernel(
     factor: tl.tensor,
     FORMAT: tl.constexpr,
     BLOCK: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> None:
     """`summed` is x + factor * delta. Its rounded value is normalized, as it will be in the backward pass."""
     token = tl.program_id(0).to(tl.int64)
-    col = tl.max_contiguous(tl.arange(0, BLOCK), 8)
+    col = tl.max_contiguous(tl.arange(0, BLOCK), AT_ONCE)
     place, is_inside = token * width + col, col < width
     y = load_values(x + place, is_inside)
     if delta is not None:
@@ -72,7 +74,7 @@ def norm_kernel(
         y = formats.widen(y)
     if weight is not None:
         y = y * tl.rsqrt(tl.sum(y * y) / width + eps) * (load_values(weight + col, is_inside) + offset)
-    _store_row(y, values, codes, scales, token, width, FORMAT)
+    _store_row(y, values, codes, scales, token, col, width, FORMAT)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -93,15 +95,14 @@ def norm_derivative_kernel(
     factor: tl.tensor,
     FORMAT: tl.constexpr,
     BLOCK: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> None:
     """`summed` is the gradient of x plus `residual`, and the other forms are that times `factor`.
 
     The programs take the tokens in turn, and each leaves its part of the weight's gradient in a row of `weight_grads`.
     """
-    col = tl.max_contiguous(tl.arange(0, BLOCK), 8)
+    col = tl.max_contiguous(tl.arange(0, BLOCK), AT_ONCE)
     is_inside = col < width
-    if weight is not None:
-        gain = load_values(weight + col, is_inside) + offset
     of_weight = tl.zeros((BLOCK,), tl.float32)
     token = tl.program_id(0).to(tl.int64)
     while token < tokens:
@@ -114,13 +115,13 @@ def norm_derivative_kernel(
             inverse = tl.rsqrt(tl.sum(unit * unit) / width + eps)
             unit *= inverse
             of_weight += y * unit
-            y *= gain
+            y *= load_values(weight + col, is_inside) + offset  # from the cache, since registers are scarce
             y = (y - unit * (tl.sum(y * unit) / width)) * inverse
         if residual is not None:
             y += formats.widen(passing)
         if summed is not None:
             store_values(summed + place, y, is_inside, FORMAT)
-        _store_row(y * factor, values, codes, scales, token, width, FORMAT)
+        _store_row(y * factor, values, codes, scales, token, col, width, FORMAT)
         token += tl.num_programs(0)
     if weight_grads is not None:
         tl.store(weight_grads + tl.program_id(0) * width + col, of_weight, is_inside)
@@ -133,11 +134,17 @@ def norm_launch(
     """`forms` tell apart the calls whose buffers differ."""
     kernel = norm_derivative_kernel if is_derivative else norm_kernel
     block = max(triton.next_power_of_2(width), 16)
-    warps = min(max(block // COLUMNS_OF_A_WARP, 1), MOST_WARPS)
     numbers = map(float, (*(norm or (0, 0)), factor))
-    return Prepared(kernel, (), device, width, *numbers, FORMAT=format_of(SQUARE, device), BLOCK=block, warps=warps)
+    # A thread holds the same columns of every buffer, so that no row passes through shared memory.
+    at_once = 4 if torch.float32 in forms else 8
+    constants: dict[str, Any] = {"FORMAT": format_of(SQUARE, device), "BLOCK": block, "AT_ONCE": at_once}
+    return Prepared(kernel, (), device, width, *numbers, **constants, warps=warps_for(block))
+
+
+def warps_for(columns: int) -> int:
+    return min(max(columns // _COLUMNS_OF_A_WARP, 1), _MOST_WARPS)
 
 
 def summing_programs(tokens: int, width: int) -> int:
-    """For a kernel whose programs each sum a weight's gradient over some tokens: about a wave of a large GPU."""
-    return min(tokens, 132 * min(max(16384 // width, 2), 16))
+    """For a kernel whose programs each leave `width` sums over their tokens: whole waves of an H100, but few."""
+    return min(tokens, _MULTIPROCESSORS * min(max(12288 // width, 1), 12))

@@ -17,11 +17,8 @@ from mxshard.formats.layers import Heads
 from mxshard.formats.recipe import SQUARE
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import KernelConstant, Prepared, format_of
-from mxshard.kernels.layers.norms import load_values
+from mxshard.kernels.layers.norms import load_values, warps_for
 from mxshard.kernels.products.tokens import store_scale, store_values
-
-COLUMNS_OF_A_WARP = 512
-MOST_WARPS = 32
 
 
 class KernelHeads(KernelConstant):
@@ -69,10 +66,16 @@ def _store(row: tl.tensor, x: tl.tensor, HEADS: tl.constexpr, FORMAT: tl.constex
 
 
 @triton.jit
+def _load_for_every_head(pointers: tl.tensor, mask: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
+    """Loaded as one row, it could get a layout of its own, and Triton would move whole tiles through shared memory."""
+    return load_values(tl.broadcast_to(pointers, (HEIGHT, pointers.shape[1])), mask)
+
+
+@triton.jit
 def _gain(weight: tl.tensor, HEADS: tl.constexpr, OF_PARTNERS: tl.constexpr) -> tl.tensor:
     if HEADS.weight_pitch == 0:
         is_inside = tl.arange(0, HEADS.width)[None, :] < HEADS.size
-        return load_values(weight + _columns(HEADS, OF_PARTNERS), is_inside) + HEADS.offset
+        return _load_for_every_head(weight + _columns(HEADS, OF_PARTNERS), is_inside, HEADS.height) + HEADS.offset
     else:
         return _load(weight, HEADS, OF_PARTNERS) + HEADS.offset
 
@@ -94,7 +97,7 @@ def _angles(table: tl.tensor, OTHER: tl.constexpr, HEADS: tl.constexpr, OF_PARTN
     if HEADS.angles < HEADS.rotated:
         col = tl.max_contiguous(tl.multiple_of(tl.arange(0, HEADS.width) % HEADS.angles, VECTOR), VECTOR)[None, :]
     is_rotated = tl.arange(0, HEADS.width)[None, :] < HEADS.rotated
-    return tl.where(is_rotated, load_values(table + col, is_rotated), OTHER)
+    return tl.where(is_rotated, _load_for_every_head(table + col, is_rotated, HEADS.height), OTHER)
 
 
 @triton.jit
@@ -255,5 +258,5 @@ def rotation_launch(is_derivative: bool, device: torch.device, heads: Heads, *fo
         for count, norm in ((heads.queries, heads.q_norm), (heads.keys, heads.k_norm))
     )
     kernel = rotation_derivative_kernel if is_derivative else rotation_kernel
-    warps = min(max(max(q.height, 2 * k.height) * q.width // COLUMNS_OF_A_WARP, 1), MOST_WARPS)
+    warps = warps_for(max(q.height, 2 * k.height) * q.width)
     return Prepared(kernel, (), device, Q=q, K=k, FORMAT=format_of(SQUARE, device), warps=warps)

@@ -54,7 +54,7 @@ def multiply_pairs_kernel(
                 matrix = tl.reshape(formats.decode(code, FORMAT), (HEIGHT, WIDTH // 32, 32))
                 matrix = tl.reshape(matrix * formats.scale_value(byte.to(tl.int32))[:, :, None], (HEIGHT, WIDTH))
                 sums += matrix * tl.expand_dims(
-                    values_to_cast(source, None, start, inputs, INNER, GATE)[0], 1 - SUMMED_DIM
+                    values_to_cast(source, None, start, inputs, INNER, GATE, FORMAT)[0], 1 - SUMMED_DIM
                 )
                 start += INNER
             result = tl.sum(sums, SUMMED_DIM)

@@ -53,7 +53,16 @@ def gate_of(gate: Gate | None) -> KernelGate | None:
 
 
 @triton.jit
-def _activate(x: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _sigmoid(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    if NATIVE:  # Triton's exponential and division each spend three more instructions on subnormal numbers
+        PTX: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+        return tl.inline_asm_elementwise(PTX, "=f,f", [x * -1.4426950408889634], tl.float32, True, pack=1)
+    else:
+        return tl.fdiv(1.0, 1.0 + tl.exp(-x))
+
+
+@triton.jit
+def _activate(x: tl.tensor, GATE: tl.constexpr, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The value and the slope. Each activation is x times a weight between 0 and 1."""
     if GATE.function == "gelu":
         weight = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
@@ -63,7 +72,7 @@ def _activate(x: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         if GATE.function == "gelu_tanh":
             inner = x * (1.5957691216057308 + 0.07135481627260025 * x * x)
             inner_slope = 1.5957691216057308 + 0.21406444881780076 * x * x
-        weight = tl.fdiv(1.0, 1.0 + tl.exp(-inner))
+        weight = _sigmoid(inner, NATIVE)
         return x * weight, weight + x * weight * (1.0 - weight) * inner_slope
 
 
@@ -98,9 +107,9 @@ def values_to_cast(
     cols: tl.tensor,
     COUNT: tl.constexpr,
     GATE: tl.constexpr,
+    FORMAT: tl.constexpr,
     AT_ONCE: tl.constexpr = 8,
     scale: tl.tensor = None,
-    FORMAT: tl.constexpr = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """At these columns of a token: the two halves of the result, those of the side result, and a term of a sum.
 
@@ -123,7 +132,7 @@ def values_to_cast(
             up = tl.clamp(up, -GATE.limit, GATE.limit, tl.PropagateNan.ALL)
         if GATE.offset != 0:
             up += GATE.offset
-        value, slope = _activate(gate, GATE)
+        value, slope = _activate(gate, GATE, FORMAT.native)
         product = value * up
         if grad is None:
             return product, product, given_gate, given_up, up
@@ -249,9 +258,9 @@ def cast_tokens_kernel(
         grad += token * cols
     if source_scales is not None:
         source_scales += token
-    head = values_to_cast(source, grad, zero, cols, HEAD, GATE, AT_ONCE, source_scales, FORMAT)
+    head = values_to_cast(source, grad, zero, cols, HEAD, GATE, FORMAT, AT_ONCE, source_scales)
     if TAIL:
-        tail = values_to_cast(source, grad, zero + HEAD, cols, TAIL, GATE, TAIL_AT_ONCE, source_scales, FORMAT)
+        tail = values_to_cast(source, grad, zero + HEAD, cols, TAIL, GATE, FORMAT, TAIL_AT_ONCE, source_scales)
     largest = tl.max(_largest_of(head[0], head[1]))
     side_largest = tl.max(_largest_of(head[2], head[3]))
     total = tl.sum(head[4])
@@ -264,7 +273,7 @@ def cast_tokens_kernel(
         most, side_most = tl.zeros((LOOPED,), tl.int32), tl.zeros((LOOPED,), tl.int32)
         sums = tl.zeros((LOOPED,), tl.float32)
         while start < cols:
-            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, AT_ONCE, source_scales, FORMAT)
+            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, FORMAT, AT_ONCE, source_scales)
             most = tl.maximum(most, _largest_of(part[0], part[1]))
             side_most = tl.maximum(side_most, _largest_of(part[2], part[3]))
             sums += part[4]
@@ -286,7 +295,7 @@ def cast_tokens_kernel(
     if LOOPED:
         start = zero + HEAD + TAIL
         while start < cols:
-            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, AT_ONCE, source_scales, FORMAT)
+            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, FORMAT, AT_ONCE, source_scales)
             _store_results(outputs, part, (token, start, cols), BOTH, INTERLEAVED, FORMAT, AT_ONCE)
             start += LOOPED
 
@@ -321,6 +330,8 @@ def cast_launch(device: torch.device, cols: int, gate: Gate | None, holds_more: 
     held, for_each_warp = ROWS["derivative" if holds_more else "activation" if gate else "cast"]
     head = min(max(1 << (cols.bit_length() - 1), 256), held)
     tail = max(triton.next_power_of_2(cols - head), 256) if head < min(cols, held) else 0
-    looped, warps = _LOOPED_AT_ONCE * (head + tail < cols), min(max(max(head, 2 * tail) // for_each_warp, 1), 32)
+    looped = _LOOPED_AT_ONCE if head + tail < cols else 0
+    most_warps = 16 if looped and holds_more else 32  # with more than 16, a thread has only 64 registers
+    warps = min(max(max(head, 2 * tail) // for_each_warp, 1), most_warps)
     constants: dict[str, Any] = {"GATE": gate_of(gate), "FORMAT": format_of(SQUARE, device)}
     return Prepared(cast_tokens_kernel, (), device, cols, **constants, HEAD=head, TAIL=tail, LOOPED=looped, warps=warps)

@@ -207,8 +207,8 @@ def rotation_derivative(
     inputs, dtypes = _aligned(*map(_by_token, grads), joined, q_weight, k_weight, cos, sin)
     new = allocator_on(device)
     outputs = _empty_rows(new, tokens, width, wanted)
-    programs = norms.summing_programs(tokens, width) if trains else tokens
     summed = of_q + of_k if heads.norms_span_all else 2 * size
+    programs = norms.summing_programs(tokens, summed) if trains else tokens
     parts = new((programs, summed), (summed, 1), FP32) if trains else None
     launch = rotation.rotation_launch(True, device, heads, wanted, trains, *dtypes)
     launch.over(programs, *inputs, *outputs, parts, tokens=tokens, positions=cos.shape[0])

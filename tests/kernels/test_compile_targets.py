@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 GROUPED_GEMMS = {"multiply_groups_kernel", "sum_over_groups_kernel"}
+KEEP_ROWS_IN_REGISTERS = {"cast_tokens_kernel", "norm_kernel", "rotation_kernel"}
 FEW_SCATTERED_BYTES = "adopt_seams sample largest_gathered route tile_groups scale_groups global_scales"
 
 
@@ -32,6 +33,7 @@ def test_every_kernel_compiles_and_every_aligned_variant_moves_vectors(target):
     if target.startswith("hip"):
         return
     assert not [kernel for kernel in compiled if kernel["joins_and_splits_fp8_pairs"]]
+    assert all(kernel["shared"] < 1024 for kernel in compiled if kernel["name"] in KEEP_ROWS_IN_REGISTERS)
     # A variant that lost its vector accesses would be exact, and half as fast.
     for kernel in compiled:
         tiling = kernel["tiling"]

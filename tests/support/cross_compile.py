@@ -92,15 +92,15 @@ def launch_experts():
 
 
 def launch_layer_passes():
-    """At Qwen3-8B's sizes."""
-    x, hidden, joined = (torch.ones(2, width, dtype=torch.bfloat16) for width in (4096, 2 * 12288, 6144))
+    """At Qwen3-1.7B's sizes, where a row of the cosines has an entry for each thread."""
+    x, hidden, joined = (torch.ones(2, width, dtype=torch.bfloat16) for width in (2048, 2 * 6144, 4096))
     norm, cast, table = Norm(1e-6, 0.0), activations.Wanted(cast=True), x[:, :128].contiguous()
     activations.add_and_normalize(x, x, 1.0, x[0], norm, cast)
     activations.norm_derivative(x, x, x[0], norm, x, 1.0, cast, True)
-    rotation = table[0], table[0], table, table, Heads(32, 8, 128, 128, 128, norm, norm)
+    rotation = table[0], table[0], table, table, Heads(16, 8, 128, 128, 128, norm, norm)
     activations.rotation_derivative(activations.rotate(joined, *rotation, 2), joined, *rotation, cast, True)
     _, kept = activations.activate(hidden, Gate("silu"), cast, True)
-    activations.activation_derivative(hidden[:, :12288].contiguous(), *kept, Gate("silu"), cast, cast)
+    activations.activation_derivative(hidden[:, :6144].contiguous(), *kept, Gate("silu"), cast, cast)
 
 
 def launch_four_bits():
