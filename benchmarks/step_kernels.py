@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def unpacking(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
         unpacker = Unpacker(packing.places, expected.dtype, data.device, [(0,)])
         out, ready = expected.new_empty(unpacker.size), torch.empty_like(plane.data).view(-1)
         for also, prepared in (("", ()), (", and ready", (ready, 1, 1)), (", and transposed", (ready, 1, 0))):
-            call = functools.partial(unpacker, packets, mx.SQUARE, out, *prepared)
+            call = partial(unpacker, packets, mx.SQUARE, out, *prepared)
             call()
             check_bytes(f"unpacking {name}", out[unpacker.slots[0].elements :][:SIZE], expected)
             moved = SIZE * (1 + expected.itemsize + bool(prepared))
@@ -52,7 +52,7 @@ def shifts(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
     expected = shift_weights([Matrix(data.cpu(), scales.cpu(), largest.cpu())], 1, largest.cpu()).codes.T
     for name, weight in (("plane", (data, scales, largest)), ("BF16 weight", (decoded, None, 448 * largest))):
         for transpose in (False, True):
-            call = functools.partial(shift_weights, [Matrix(*weight)], int(not transpose), largest)
+            call = partial(shift_weights, [Matrix(*weight)], int(not transpose), largest)
             check_bytes("the shift against the torch path", call()[0] if transpose else call()[0].T, expected)
             moved = SIZE * (1 + weight[0].itemsize)
             yield row(f"shift a {name} to one scale{', transposed' * transpose}", call, moved, bandwidth)
@@ -61,17 +61,19 @@ def shifts(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
 def activations(x: Tensor, bandwidth: float) -> Iterator[Row]:
     cast = cast_tokens(x)
     check_bytes("tokens against the torch path", cast[0][:64], cast_tokens(x[:64].cpu())[0])
-    yield row("cast tokens", functools.partial(cast_tokens, x), 3 * SIZE, bandwidth)
+    yield row("cast tokens", partial(cast_tokens, x), 3 * SIZE, bandwidth)
     hidden = torch.cat([x, x.flip(0)], 1)
     for name, grad, moved in (("SwiGLU", None, 5), ("SwiGLU's derivative", x, 8)):
-        yield row(f"cast {name}", functools.partial(cast_tokens, hidden, grad, Gate("silu")), moved * SIZE, bandwidth)
-    call = functools.partial(transpose_tokens, *cast, *cast_tokens(x.flip(0)))
+        yield row(f"cast {name}", partial(cast_tokens, hidden, grad, Gate("silu")), moved * SIZE, bandwidth)
+    call = partial(transpose_tokens, *cast, *cast_tokens(x.flip(0)))
     yield row("transpose two operands", call, 4 * SIZE, bandwidth)
 
 
 def passes_of_a_layer(width: int, inner: int, queries: int) -> Iterator[tuple[str, Call, int]]:
     """Those of a Qwen3 layer that trains in FP8, and the bytes that each must move."""
-    norm, cast, gate, partial = Norm(1e-6, 0.0), passes.Wanted(cast=True), Gate("silu"), functools.partial
+    norm = Norm(1e-6, 0.0)
+    cast = passes.Wanted(cast=True)
+    gate = Gate("silu")
     heads = Heads(queries, 8, 128, 128, 128, norm, norm)
     x, delta, residual, hidden, grad, joined, table = (
         torch.randn(LAYER_TOKENS, cols, device="cuda", dtype=torch.bfloat16)
@@ -79,7 +81,7 @@ def passes_of_a_layer(width: int, inner: int, queries: int) -> Iterator[tuple[st
     )
     yield "norm", partial(passes.add_and_normalize, x, None, 1.0, x[0], norm, cast), 3 * x.numel()
     yield "sum and norm", partial(passes.add_and_normalize, x, delta, 1.0, x[0], norm, cast), 7 * x.numel()
-    derivative = partial(passes.norm_derivative, delta, x, x[0], norm, residual, 1.0, cast, True)
+    derivative: Call = partial(passes.norm_derivative, delta, x, x[0], norm, residual, 1.0, cast, True)
     yield "norm's derivative", derivative, 9 * x.numel()
 
     rotation = joined, table[0], table[1], table, table, heads
@@ -109,7 +111,7 @@ def experts(x: Tensor, bandwidth: float) -> Iterator[Row]:
     ends, pairs, rows = routing.route(index, 48)
     tables, (_, codes, scales) = grouped.tile_groups(ends, len(pairs)), routing.cast_to_rows(x, rows)
     hidden, factors = x.repeat(2, 1), grouped.scale_groups(scales, scales, tables[0])[1]
-    grad, partial = hidden[:, :1024].contiguous(), functools.partial
+    grad = hidden[:, :1024].contiguous()
     for name, gate in (("SwiGLU", Gate("silu")), ("gpt-oss's gate", Gate("silu", 1.702, 7, 1, is_interleaved=True))):
         forward = partial(routing.cast_weighted, hidden, gate, pairs, weights, True)
         backward = partial(routing.cast_weighted_derivative, forward()[1], grad, gate, pairs, weights, True)
@@ -138,7 +140,7 @@ def gradients(bandwidth: float) -> Iterator[Row]:
         layout = PartLayout([Piece(norm, False), Piece(length, True)])
         parts = torch.randn(ranks, 1, layout.length, device="cuda", dtype=dtype)
         packets, out = cast_parts(parts, 1, layout), parts.new_empty(1, layout.length)
-        add_up = functools.partial(sum_parts, parts, 1, packets, layout, out, 1.0, float(ranks))
+        add_up = partial(sum_parts, parts, 1, packets, layout, out, 1.0, float(ranks))
         add_up()
         few, small, expected = (
             parts[..., -4096:].cpu(),
@@ -148,7 +150,7 @@ def gradients(bandwidth: float) -> Iterator[Row]:
         sum_parts(few, 1, cast_parts(few, 1, small), small, expected, 1.0, float(ranks))
         check_bytes("gradients against the torch path", out[:, -4096:], expected)
         name = f"{ranks} ranks, {dtype}{', unaligned' * bool(norm)}".replace("torch.", "")
-        cast = functools.partial(cast_parts, parts, 1, layout)
+        cast = partial(cast_parts, parts, 1, layout)
         yield row(f"cast gradients: {name}", cast, (ranks - 1) * length * dtype.itemsize + packets.nbytes, bandwidth)
         yield row(f"sum gradients: {name}", add_up, 2 * length * dtype.itemsize + packets.nbytes, bandwidth)
 
@@ -156,8 +158,8 @@ def gradients(bandwidth: float) -> Iterator[Row]:
 def copy_in(x: Tensor, bandwidth: float) -> Iterator[Row]:
     """`x` as eight gradients, into the FP32 input of a reduce-scatter over 8 ranks."""
     grads, out = x.chunk(8), x.new_empty(8, SIZE // 8, dtype=torch.float32)
-    theirs = functools.partial(torch._chunk_cat, grads, 0, 8, out=torch.empty_like(out))
-    (ours := functools.partial(pack_gradients, grads, out, 8))()
+    theirs = partial(torch._chunk_cat, grads, 0, 8, out=torch.empty_like(out))
+    (ours := partial(pack_gradients, grads, out, 8))()
     check_bytes("packed gradients against torch's", out, theirs())
     yield row("pack gradients", ours, 6 * SIZE, bandwidth)
     yield row("pack gradients, as FSDP2 does", theirs, 6 * SIZE, bandwidth)
@@ -168,10 +170,10 @@ def loss(bandwidth: float) -> Iterator[Row]:
     for vocabulary in (151936, 50257):
         logits = torch.randn(4096, vocabulary, device="cuda", dtype=torch.bfloat16)
         labels = torch.randint(vocabulary, (4096,), device="cuda")
-        forward = functools.partial(token_losses, logits, labels, -100)
+        forward = partial(token_losses, logits, labels, -100)
         losses, normalizers = forward()
         torch.testing.assert_close(losses, torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none"))
-        backward = functools.partial(token_loss_gradient, logits, labels, torch.ones_like(losses), normalizers, -100)
+        backward = partial(token_loss_gradient, logits, labels, torch.ones_like(losses), normalizers, -100)
         yield row(f"loss over {vocabulary:,} logits", forward, logits.nbytes, bandwidth)
         yield row(f"its gradient over {vocabulary:,} logits", backward, 2 * logits.nbytes, bandwidth)
 
@@ -179,11 +181,11 @@ def loss(bandwidth: float) -> Iterator[Row]:
 def ragged(bandwidth: float) -> Iterator[Row]:
     x = torch.randn(ROWS, COLS + 3, device="cuda")
     for dtype, recipe in ((torch.float32, mx.Recipe()), (torch.float32, mx.SQUARE), (torch.bfloat16, mx.Recipe())):
-        call = functools.partial(mx.quantize, x.to(dtype), recipe)
+        call = partial(mx.quantize, x.to(dtype), recipe)
         check_whole(call.args[0], call(), recipe)
         name = f"quantize, ragged: {dtype}, {'+'.join(recipe.planes)}".replace("torch.", "")
         yield row(name, call, x.numel() * (dtype.itemsize + written(recipe)), bandwidth)
-    decode = functools.partial(mx.quantize(x, mx.SQUARE).dequantize, torch.bfloat16)
+    decode = partial(mx.quantize(x, mx.SQUARE).dequantize, torch.bfloat16)
     yield row("dequantize, ragged: square", decode, 3 * x.numel(), bandwidth)
 
 

@@ -83,8 +83,8 @@ def add_and_normalize(
 ) -> tuple[Tensor, Rows]:
     """x + factor * delta, in the dtype of x; and its norm."""
     if not uses_triton(device := x.device):
-        summed = x if delta is None else (x.float() + factor * delta.float()).to(x.dtype)
-        return summed, _in_forms(normalized(summed.float(), weight, norm), wanted)
+        x = x if delta is None else (x.float() + factor * delta.float()).to(x.dtype)
+        return x, _in_forms(normalized(x.float(), weight, norm), wanted)
     inputs, dtypes = _aligned(x, delta, weight)
     tokens, width = x.shape
     new = allocator_on(device)
