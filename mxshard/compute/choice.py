@@ -11,6 +11,7 @@ from torch import nn
 
 from mxshard.compute import stacks
 from mxshard.compute.costs import fewest_tokens
+from mxshard.compute.decoders.binding import LayerBinding, least_call, read_layer
 from mxshard.compute.layers import PATCHED, Binding, GatedBinding, has_own_forward, is_plain_linear, obstacle_inside
 from mxshard.compute.reading import Reading
 from mxshard.compute.recognition import gated_form
@@ -26,10 +27,12 @@ _DOES_NOT_PAY = "FP8 does not pay for it on this device"
 
 
 def fp8_gemms_of(device: torch.device) -> str | None:
-    """Which FP8 products a device has: "mxfp8" from Blackwell on, "fp8" on Ada and Hopper, or none."""
+    """Which FP8 products a GPU has: "mxfp8" from Blackwell on, "fp8" on Ada and Hopper, or "none". None if no GPU."""
     if has_mxfp8_gemm(device):
         return "mxfp8"
-    return "fp8" if device.type == "cuda" and has_fp8_gemm(device) else None
+    if device.type != "cuda":
+        return None
+    return "fp8" if has_fp8_gemm(device) else "none"
 
 
 class Choice:
@@ -43,7 +46,7 @@ class Choice:
     Attributes:
         fp8, decoded: As in a `Report`.
         as_bytes: Those of `fp8` that have no decoded copy: every stack, and under "fp8" every matrix.
-        products: The weights that are multiplied together: one, or a gate and its up.
+        products: The weights that are multiplied together: one, a gate and its up, or those of q, k and v.
     """
 
     def __init__(
@@ -63,9 +66,16 @@ class Choice:
         self._tokens: dict[str, int | None] = {}  # the fewest, for a weight in its own layer
         self._gated: dict[str, GatedBinding | str] = {}  # for the weights of an MLP: its binding, or why it has none
         self._stacks: dict[str, stacks.ExpertsBinding | None] = {}
+        self._layers: dict[str, LayerBinding | str] = {}  # each decoder layer's binding, or why it has none
+        self._in_layers: dict[str, tuple[LayerBinding, tuple[nn.Module, ...]]] = {}  # and the layers of its product
+        self._fused_tokens: dict[tuple[nn.Module, ...], float] = {}
+        self._layers_in_fp8: set[nn.Module] = set()
+        joined = []
+        if compute == "fp8" or (self._is_auto and gemms):
+            joined = self._plan_layers(cast, tensor_parallel)
         in_stacks = []
         for weight in cast if compute != "decoded" else ():
-            if reason := self._reason_to_decode(weight, weight.name in tensor_parallel):
+            if weight.name not in self._in_layers and (reason := self._reason_to_decode(weight, weight.name in tensor_parallel)):
                 self.decoded[weight.name] = reason
             elif weight.param.dim() > 2:
                 in_stacks.append(weight)
@@ -78,9 +88,12 @@ class Choice:
             use.parent for weight in cast if weight.name in self._tokens for use in weight.uses
         ):
             self._plan_gated(module, names)
+        for product in joined:
+            self._join(product)
         for name in [name for name, tokens in self._tokens.items() if tokens is None]:
-            if not isinstance(self._gated.get(name), GatedBinding):
+            if not isinstance(self._gated.get(name), GatedBinding) and name not in self._in_layers:
                 self.decoded[name] = _DOES_NOT_PAY
+        self._layers_in_fp8.update(module for module, name in names.items() if name not in self.decoded)
         self.fp8 = tuple(name for name in self.cast if name not in self.decoded) if compute != "decoded" else ()
         self.as_bytes = {name for name in self.fp8 if name in self._stacks or not self._is_auto}
 
@@ -92,8 +105,46 @@ class Choice:
         for binding in self._bindings.values():
             binding.detach()
 
-    def _reason_to_decode(self, weight: Weight, is_tensor_parallel: bool) -> str | None:
+    def _join(self, product: tuple[str, ...]) -> None:
+        if all((name,) in self.products for name in product):
+            self.products = [each for each in self.products if each[0] not in product] + [product]
+
+    def _plan_layers(self, cast: Sequence[Weight], tensor_parallel: Collection[str]) -> list[tuple[str, ...]]:
+        """Returns the weights of each FP8 product in the decoder layers."""
+        weights = {use.module: weight for weight in cast for use in weight.uses if use.path[-1] == "weight"}
+        around = {name: module for weight in cast for use in weight.uses for name, module in use.ancestors.items()}
+        products = []
+        for name, layer in around.items():
+            if layer in self._bindings or not any("Norm" in type(child).__name__ for child in layer.children()):
+                continue
+            form = read_layer(layer, least_call(layer), lambda _: None)
+            if refusal := form.refusal if has_own_forward(layer) else PATCHED:
+                if name.rpartition(".")[2].isdigit():  # as only a model's layers are numbered
+                    self._layers[name] = refusal
+                continue
+            gemms = "mxfp8" if self._gemms == "mxfp8" else "fp8"
+            binding = LayerBinding(layer, self._fused_tokens, self._layers_in_fp8, gemms, self._is_auto)
+            self._bindings[layer] = self._layers[name] = binding
+            for bases in (tuple(each.base for each in layers) for layers in form.products()):
+                joined = [weights[base] for base in bases if base in weights and weights[base].name not in tensor_parallel]
+                if len(joined) == len(bases) and (tokens := self._fewest_in_a_layer(joined)):
+                    self._fused_tokens[bases] = tokens
+                    self._in_layers |= {weight.name: (binding, bases) for weight in joined}
+                    products.append(tuple(weight.name for weight in joined))
+        return products
+
+    def _fewest_in_a_layer(self, joined: Sequence[Weight]) -> int | None:
+        rows = [weight.param.shape[0] for weight in joined]
+        if any(self._reason_to_decode(weight, False, sum(rows)) for weight in joined):
+            return None
+        is_padded = any(count % (BAND if self._gemms == "mxfp8" else 16) for count in rows)
+        if len(joined) > 1 and (is_padded or len({weight.name in self.frozen for weight in joined}) > 1):
+            return None
+        return fewest_tokens(joined[0].param.shape[1], sum(rows), self._gemms, is_fused=True) if self._is_auto else 1
+
+    def _reason_to_decode(self, weight: Weight, is_tensor_parallel: bool, joined_rows: int = 0) -> str | None:
         modules, (*stacked, rows, cols) = [use.module for use in weight.uses], weight.param.shape
+        rows = joined_rows or rows
         if weight.name in self._in_four_bits:
             return "it has four bits"
         if min(rows, cols) < (shortest := SHORTEST_SIDE // (_SHORTER_IN_A_STACK if stacked else 1)):
@@ -170,12 +221,17 @@ class Choice:
         if tokens := fewest_tokens(width, inner, self._gemms, is_gated=True) if self._is_auto else 1:
             self._bindings[module] = binding = GatedBinding(module, tokens * width, self._is_auto, reading, form)
             self._gated |= {names[layer]: binding for layer in layers}
-            if all((name,) in self.products for name in first):
-                self.products = [each for each in self.products if each[0] not in first] + [tuple(first)]
+            self._join(tuple(first))
+
+    def paths_of_layers(self) -> dict[str, str]:
+        return {name: f"not fused: {each}" if isinstance(each, str) else each.path() for name, each in self._layers.items()}
 
     def path_of(self, name: str) -> str:
         if name in self._stacks:
             return "grouped FP8 GEMMs" if (binding := self._stacks[name]) is None else binding.path()
+        layer, bases = self._in_layers.get(name, (None, ()))
+        if layer is not None and bases in layer.fused_products():
+            return "FP8 GEMMs in a fused layer" + f", from {self._fused_tokens[bases]:,} tokens" * self._is_auto
         gated, tokens, path = self._gated.get(name), self._tokens[name], "FP8 GEMMs"
         if isinstance(gated, GatedBinding):
             if not (reason := gated.obstacle_now()):

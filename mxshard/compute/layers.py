@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 import types
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,8 +20,17 @@ from mxshard.compute.products import prepare
 from mxshard.compute.reading import Reading
 from mxshard.compute.recognition import GatedForm
 from mxshard.compute.tensor_parallel import local_linear
+from mxshard.compute.wrappers import is_idle_recorder
 
 HOOKS, PATCHED, CHANGED = "hooks", "a patched forward", "changed since mxshard was turned on"
+_BOUND_FORWARDS: list[Callable[..., Any]] = []
+
+
+def bound_forward(function: Callable[..., Any]) -> Any:
+    """Marks a function that a binding puts in place of a module's `forward`."""
+    function.__name__ = "forward"  # a pickle looks a bound method up by its name, and then finds the class's own
+    _BOUND_FORWARDS.append(function)
+    return function
 
 
 class Binding:
@@ -53,7 +63,9 @@ class Binding:
         self.tensors: Any = None  # they are kept, so that no others take their identities
 
     def attach(self) -> None:
-        forward = _forward_of_a_gated_mlp if isinstance(self, FusedBinding) else _forward_of_a_linear_layer
+        self._bind(_forward_of_a_linear_layer)
+
+    def _bind(self, forward: Callable[..., Any]) -> None:
         vars(self.module).update(_mxshard_binding=self, forward=types.MethodType(forward, self.module))
 
     def detach(self) -> None:
@@ -75,20 +87,22 @@ class Binding:
             memo[id(vars(self.module)["forward"])] = own
 
 
-class FusedBinding(Binding):
-    """Of a module that runs as one node for as long as the facts of `reading` hold, and nothing is hooked inside."""
+class FusedBinding(Binding, abc.ABC):
+    """Of a module that runs as fused nodes, unless there is an obstacle."""
 
-    def __init__(self, module: nn.Module, fewest_elements: int, decodes_fp16: bool, reading: Reading) -> None:
+    def __init__(self, module: nn.Module, fewest_elements: int, decodes_fp16: bool) -> None:
         super().__init__(module, fewest_elements, decodes_fp16)
-        self.reading = reading
         self.reason_not_to_fuse: str | None = None
         # Each change of the obstacle, with autograd's sequence number of the first node that can recompute under it.
         self._changes: deque[tuple[int, str | None]] = deque(maxlen=1024)
         self._last_call = 0
 
+    @abc.abstractmethod
     def obstacle(self, module: nn.Module) -> str | None:
         """Why it takes the plain path. It is given its module, since compiled blocks share one binding's graph."""
-        called = self.reading.modules_called(module)
+
+    def _obstacle_to(self, reading: Reading, module: nn.Module) -> str | None:
+        called = reading.modules_called(module)
         return CHANGED if called is None else self.reason_not_to_fuse or obstacle_inside(called)
 
     def obstacle_now(self) -> str | None:
@@ -116,14 +130,18 @@ class GatedBinding(FusedBinding):
     def __init__(
         self, module: nn.Module, fewest_elements: int, decodes_fp16: bool, reading: Reading, form: GatedForm
     ) -> None:
-        super().__init__(module, fewest_elements, decodes_fp16, reading)
+        super().__init__(module, fewest_elements, decodes_fp16)
+        self.reading = reading
         self.form = form
         self.layers = form.down, *form.inner
         self.input_name = self.class_forward.__code__.co_varnames[1]
 
+    def attach(self) -> None:
+        self._bind(_forward_of_a_gated_mlp)
+
     def obstacle(self, module: nn.Module) -> str | None:
         """Compiled code compares the types of children, and not their identities. A new layer has no binding."""
-        obstacle = super().obstacle(module)
+        obstacle = self._obstacle_to(self.reading, module)
         if not obstacle and torch.compiler.is_compiling():
             for name in self.layers:
                 if getattr(module._modules[name], "_mxshard_binding", None) is None:
@@ -147,13 +165,17 @@ def has_own_forward(module: nn.Module) -> bool:
     """Whether it has its class's forward, or the one that is bound here."""
     forward = module.forward  # torch 2.11's compiler cannot read `__func__` through `getattr`
     function = forward.__func__ if isinstance(forward, types.MethodType) and forward.__self__ is module else None
-    return function is type(module).forward or function in (_forward_of_a_linear_layer, _forward_of_a_gated_mlp)
+    return function is type(module).forward or function in _BOUND_FORWARDS
+
+
+def has_torchs_forward(module: nn.Module) -> bool:
+    """Whether its class has the `forward` that torch wrote for `nn.Linear`."""
+    is_torchs = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+    return is_torchs and type(module).forward is nn.Linear.forward
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether it has the `forward` that torch wrote for `nn.Linear`."""
-    is_torchs = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
-    return is_torchs and type(module).forward is nn.Linear.forward and has_own_forward(module)
+    return has_torchs_forward(module) and has_own_forward(module)
 
 
 def stored_weight(layer: nn.Module) -> Any:
@@ -164,7 +186,9 @@ def stored_weight(layer: nn.Module) -> Any:
 def obstacle_inside(children: Iterable[Any]) -> str | None:
     """A fused node does not call the modules inside, so nothing may be attached to those calls."""
     for child in children:
-        if child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
+        if child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
+            return HOOKS
+        if child._forward_hooks and (torch.compiler.is_compiling() or not all(map(is_idle_recorder, child._forward_hooks.values()))):
             return HOOKS
         if not has_own_forward(child) or child._compiled_call_impl is not None:
             return PATCHED
@@ -172,6 +196,7 @@ def obstacle_inside(children: Iterable[Any]) -> str | None:
     return HOOKS if on_all or all_modules._global_backward_hooks or all_modules._global_backward_pre_hooks else None
 
 
+@bound_forward
 def _forward_of_a_linear_layer(module: Any, input: Tensor) -> Tensor:
     binding, class_forward = module._mxshard_binding, type(module).forward
     if binding is None or class_forward is not binding.class_forward or input.numel() < binding.fewest_elements:
@@ -197,6 +222,7 @@ def _prepare_and_multiply(binding: Binding, context: Any, x: Tensor, weight: Ten
     return Linear.apply(x, weight, bias, product, False)
 
 
+@bound_forward
 def _forward_of_a_gated_mlp(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     binding, x = module._mxshard_binding, None
     if binding is not None and len(args) + len(kwargs) == 1:
@@ -229,6 +255,3 @@ def _fit_together(down: Tensor, inner: Sequence[Tensor]) -> bool:
 # `Function.apply` first does in Python what `torch.func` needs, which `context_of` has ruled out.
 _apply_linear = super(torch.autograd.Function, Linear).apply  # type: ignore[misc]
 _apply_gated_mlp = super(torch.autograd.Function, GatedMLP).apply  # type: ignore[misc]
-
-# A pickle looks a bound method up by its name, and then finds the class's own.
-_forward_of_a_linear_layer.__name__ = _forward_of_a_gated_mlp.__name__ = "forward"

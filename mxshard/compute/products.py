@@ -115,7 +115,7 @@ def _with_operators(product: Product) -> Product:
 def refuse_other_derivatives(grad: Tensor) -> None:
     if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or _is_batched(grad)):
         fix = 'for create_graph=True or is_grads_batched=True, use compute="decoded"'
-        raise RuntimeError(f"an FP8 layer has no second derivative, and no batched one; {fix}")
+        raise RuntimeError(f"an FP8 or fused layer has no second derivative, and no batched one; {fix}")
 
 
 def for_backward(grad: Tensor, *products: Product) -> Sequence[Product]:

@@ -106,5 +106,5 @@ def gathered_weights(weights: Sequence[Tensor]) -> tuple[list[Tensor] | None, An
         return None, None
     group, numbers = found[0].group, tuple(each.number for each in found)
     bounds, products = [each.group.unpacker.bounds[each.number] for each in found], group.unpacker.products
-    is_prepared = group is found[-1].group and numbers in products
+    is_prepared = all(each.group is group for each in found) and numbers in products
     return bounds, functools.partial(group.take, products.index(numbers)) if is_prepared else None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from mxshard.formats.gates import Gate
 
@@ -15,23 +16,41 @@ _ODD = (..., slice(1, None, 2))
 
 
 class GatedForm(NamedTuple):
-    """`inner` names the layers of the gate and of up, or the one that computes both. `down` names the last layer."""
+    """`inner` has the layers of the gate and of up, or the one that computes both. `down` is the last layer.
+
+    A layer is the name of a child whose code was read, or else the child itself.
+    """
 
     gate: Gate
-    inner: tuple[str, ...]
-    down: str
+    inner: tuple[Any, ...]
+    down: Any
 
 
 def gated_form(expression: Any) -> GatedForm | None:
     """Of `down(activation(gate(x)) * up(x))`."""
-    match expression:
-        case ("linear", ("mul", first, second), ("tensor", down, "weight"), None):
+    match _layer_call(expression):
+        case (down, ("mul", first, second)):
             for activated, up in ((first, second), (second, first)):
                 function, gate = _activation_in(activated)
                 inner = (_layer_of(_whole_of(gate, up)),) if _whole_of(gate, up) else (_layer_of(gate), _layer_of(up))
-                if function and function.sharpness == 1 and all(inner) and len({*inner, down}) > len(inner):
+                if function and function.sharpness == 1 and None not in inner and len({*inner, down}) > len(inner):
                     return GatedForm(function, inner, down)
     return None
+
+
+def module_call(expression: Any) -> tuple[Any, Any]:
+    """The module that is called with one argument, and that argument; or two Nones."""
+    match expression:
+        case ("call", ("object", nn.Module() as module), (x,), {**keywords}) if not keywords:
+            return module, x
+    return None, None
+
+
+def _layer_call(expression: Any) -> tuple[Any, Any]:
+    match expression:
+        case ("linear", x, ("tensor", name, "weight"), None):
+            return name, x
+    return module_call(expression)
 
 
 def experts_gate(expression: Any) -> Gate | None:
@@ -78,9 +97,7 @@ def _whole_of(gate: Any, up: Any) -> Any:
     return None
 
 
-def _layer_of(expression: Any) -> str:
-    """The name of the child whose weight multiplies the input, or an empty one."""
-    match expression:
-        case ("linear", ("input",), ("tensor", name, "weight"), None):
-            return name
-    return ""
+def _layer_of(expression: Any) -> Any:
+    """The layer that is called on the input, if there is one."""
+    layer, x = _layer_call(expression)
+    return layer if x == _INPUT else None

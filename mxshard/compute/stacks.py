@@ -149,7 +149,8 @@ class ExpertsBinding(FusedBinding):
     """
 
     def __init__(self, module: Any, casts_both: bool, is_auto: bool) -> None:
-        super().__init__(module, 0, False, Reading(module, "_apply_gate", _FLAGS))
+        super().__init__(module, 0, False)
+        self.reading = Reading(module, "_apply_gate", _FLAGS)
         self.gate = experts_gate(self.reading.expression)
         names = [*inspect.signature(type(module).forward).parameters][1:4], _INPUTS
         self.places = {name: place for each in names for place, name in enumerate(each)}
@@ -204,7 +205,7 @@ class ExpertsBinding(FusedBinding):
 
     def obstacle(self, module: Any) -> str | None:
         """`_DECODED` where only the module's own implementation is known to give its result."""
-        obstacle, implementation = super().obstacle(module), _own_implementation(module)
+        obstacle, implementation = self._obstacle_to(self.reading, module), _own_implementation(module)
         has_another_loop = implementation in _OWN_LOOP and (obstacle == CHANGED or not self._is_as_released)
         return _DECODED if self.is_decoded or has_another_loop or not _is_in_torch(implementation) else obstacle
 

@@ -83,7 +83,7 @@ class Plan:
         choice, notes = self.choice, [*self.notes, *notes]
         if self.policy.compute == "fp8" and choice.decoded and not choice.fp8:
             example = "{} ({})".format(*next(iter(choice.decoded.items())))
-            notes.append(f'compute="fp8" changes nothing here, since every cast weight is decoded, such as {example}.')
+            notes.append(f'compute="fp8" multiplies nothing in FP8 here, since every cast weight is decoded, such as {example}.')
         if (frozen := self.policy.frozen) != "masters" and not self.frozen:
             notes.append(
                 f'frozen="{frozen}" changes nothing here, since no cast weight is frozen. Freeze the weights first.'
@@ -100,6 +100,7 @@ class Plan:
             "fp8": choice.fp8,
             "frozen": self.frozen,
             "paths": {name: choice.path_of(name) for name in choice.fp8},
+            "layers": choice.paths_of_layers(),
             "formats": {name: self.recipe_of(name).format.name for name in self._in_four_bits},
         }
         own |= dict.fromkeys(["mxfp8_bytes", "bf16_bytes", "exchange_bytes"], 0)

@@ -29,6 +29,7 @@ class Report:
         node_size: Under `gradients="mxfp8"`, how many ranks of a shard group were taken to share a node; otherwise 0.
         formats: For each cast weight that has four bits: "NVFP4" or "MXFP4".
         loss: Under `compute="fp8"` or `"auto"`, whether a transformers model's loss is "fused", or why it is not.
+        layers: Likewise for each decoder layer, as of its last call.
     """
 
     cast: dict[str, tuple[int, ...]]
@@ -47,9 +48,10 @@ class Report:
     paths: dict[str, str] = field(default_factory=dict)
     formats: dict[str, str] = field(default_factory=dict)
     loss: str = ""
+    layers: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"decoded": {}, "paths": {}, "formats": {}} | state)  # earlier releases' pickles lack these
+        vars(self).update({"decoded": {}, "paths": {}, "formats": {}, "layers": {}} | state)  # old pickles lack these
 
     def __str__(self) -> str:
         counts = Counter(self.formats.get(name, "MXFP8") for name in self.cast) or {"MXFP8": 0}
@@ -60,6 +62,8 @@ class Report:
         uses |= {name: "  held as bytes" + uses.get(name, "") for name in self.frozen}
         lines += _rows({name: "×".join(map(str, shape)) + uses.get(name, "") for name, shape in self.cast.items()})
         lines += [f"Left as they are: {len(self.skipped)}", *_rows(self.skipped)]
+        if self.layers:
+            lines += [f"Decoder layers: {len(self.layers)}", *_rows(self.layers)]
         if self.loss:
             lines.append(f"Loss: {self.loss}.")
         if self.bf16_bytes:

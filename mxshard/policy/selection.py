@@ -16,11 +16,18 @@ Select = Callable[[str, nn.Parameter], bool]
 
 
 class Use(NamedTuple):
-    """One place where a model holds a parameter. A tied weight has several."""
+    """One place where a model holds a parameter. A tied weight has several.
+
+    `ancestors` has the modules around `module`, from the model inwards, by their names.
+    """
 
     path: tuple[str, ...]
     module: nn.Module
-    parent: nn.Module | None
+    ancestors: dict[str, nn.Module]
+
+    @property
+    def parent(self) -> nn.Module | None:
+        return next(reversed(self.ancestors.values()), None)
 
 
 class Weight(NamedTuple):
@@ -42,10 +49,11 @@ def weights_of(model: nn.Module) -> list[Weight]:
     modules = modules_of(model)
     found: dict[int, Weight] = {}
     for prefix, module in modules.items():
-        parent = modules[prefix.rpartition(".")[0]] if prefix else None
+        steps = prefix.split(".") if prefix else []
+        ancestors = {name: modules[name] for name in (".".join(steps[:depth]) for depth in range(len(steps)))}
         for leaf, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
             weight = found.setdefault(id(param), Weight(leaf, param, []))
-            weight.uses.append(Use(tuple(leaf.split(".")), module, parent))
+            weight.uses.append(Use(tuple(leaf.split(".")), module, ancestors))
     return list(found.values())
 
 
