@@ -10,6 +10,7 @@ from torch import nn
 
 from mxshard.cli.model_trace import Call, Stack, Trace
 from mxshard.compute.costs import ATTENTION, BF16_GEMM, CAST, ELEMENTWISE, FP8_GEMM, MEMORY, TRANSPOSITION
+from mxshard.compute.decoders.binding import LayerBinding
 from mxshard.compute.layers import fused_binding
 from mxshard.core.plan import Plan
 from mxshard.policy.options import Policy
@@ -102,6 +103,7 @@ def _fp8_nodes(trace: Trace, plan: Plan) -> set[nn.Module]:
         module
         for module, elements in trace.inputs.items()
         if (binding := vars(module).get("_mxshard_binding") if isinstance(module, nn.Linear) else fused_binding(module))
+        and not isinstance(binding, LayerBinding)
         and elements * trace.scale >= binding.fewest_elements
     }
     plan.choice.detach()

@@ -75,7 +75,9 @@ class Choice:
             joined = self._plan_layers(cast, tensor_parallel)
         in_stacks = []
         for weight in cast if compute != "decoded" else ():
-            if weight.name not in self._in_layers and (reason := self._reason_to_decode(weight, weight.name in tensor_parallel)):
+            if weight.name not in self._in_layers and (
+                reason := self._reason_to_decode(weight, weight.name in tensor_parallel)
+            ):
                 self.decoded[weight.name] = reason
             elif weight.param.dim() > 2:
                 in_stacks.append(weight)
@@ -126,7 +128,9 @@ class Choice:
             binding = LayerBinding(layer, self._fused_tokens, self._layers_in_fp8, gemms, self._is_auto)
             self._bindings[layer] = self._layers[name] = binding
             for bases in (tuple(each.base for each in layers) for layers in form.products()):
-                joined = [weights[base] for base in bases if base in weights and weights[base].name not in tensor_parallel]
+                joined = [
+                    weights[base] for base in bases if base in weights and weights[base].name not in tensor_parallel
+                ]
                 if len(joined) == len(bases) and (tokens := self._fewest_in_a_layer(joined)):
                     self._fused_tokens[bases] = tokens
                     self._in_layers |= {weight.name: (binding, bases) for weight in joined}
@@ -224,7 +228,9 @@ class Choice:
             self._join(tuple(first))
 
     def paths_of_layers(self) -> dict[str, str]:
-        return {name: f"not fused: {each}" if isinstance(each, str) else each.path() for name, each in self._layers.items()}
+        return {
+            name: f"not fused: {each}" if isinstance(each, str) else each.path() for name, each in self._layers.items()
+        }
 
     def path_of(self, name: str) -> str:
         if name in self._stacks:

@@ -19,7 +19,9 @@ _HOST_FOR_LINEAR, _HOST_FOR_GATED = 120e-6, 200e-6
 _SLOWER_ON_BLACKWELL = 8  # there the host's time is longer, and the products are shorter
 
 
-def fewest_tokens(inputs: int, outputs: int, gemms: str | None, *, is_gated: bool = False, is_fused: bool = False) -> int | None:
+def fewest_tokens(
+    inputs: int, outputs: int, gemms: str | None, *, is_gated: bool = False, is_fused: bool = False
+) -> int | None:
     """From how many tokens FP8 pays for a linear layer, or for a gated MLP that is `outputs` wide inside.
 
     In a fused decoder layer, Hopper's casts are part of passes that BF16 needs too.

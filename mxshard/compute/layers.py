@@ -188,7 +188,9 @@ def obstacle_inside(children: Iterable[Any]) -> str | None:
     for child in children:
         if child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
             return HOOKS
-        if child._forward_hooks and (torch.compiler.is_compiling() or not all(map(is_idle_recorder, child._forward_hooks.values()))):
+        if child._forward_hooks and (
+            torch.compiler.is_compiling() or not all(map(is_idle_recorder, child._forward_hooks.values()))
+        ):
             return HOOKS
         if not has_own_forward(child) or child._compiled_call_impl is not None:
             return PATCHED

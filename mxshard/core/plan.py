@@ -83,7 +83,9 @@ class Plan:
         choice, notes = self.choice, [*self.notes, *notes]
         if self.policy.compute == "fp8" and choice.decoded and not choice.fp8:
             example = "{} ({})".format(*next(iter(choice.decoded.items())))
-            notes.append(f'compute="fp8" multiplies nothing in FP8 here, since every cast weight is decoded, such as {example}.')
+            notes.append(
+                f'compute="fp8" multiplies nothing in FP8 here, since every cast weight is decoded, such as {example}.'
+            )
         if (frozen := self.policy.frozen) != "masters" and not self.frozen:
             notes.append(
                 f'frozen="{frozen}" changes nothing here, since no cast weight is frozen. Freeze the weights first.'

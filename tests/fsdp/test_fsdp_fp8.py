@@ -219,7 +219,7 @@ def refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             mx.enable_fsdp(shard(mlp((64, 64))), **options)
-    with pytest.warns(UserWarning, match="changes nothing here.*a side is under 1024"):
+    with pytest.warns(UserWarning, match="multiplies nothing in FP8 here.*a side is under 1024"):
         mx.enable_fsdp(shard(mlp((64, 2048))), compute="fp8")
 
 

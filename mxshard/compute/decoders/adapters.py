@@ -16,7 +16,9 @@ _dropped_again = torch.ops.aten.native_dropout_backward.default
 class Adapters:
     """Its parameters are the matrices that go down to the rank, followed by those that go up again."""
 
-    def __init__(self, layers: Sequence[LinearForm], rows: Sequence[int], params: Sequence[Tensor], like: Tensor) -> None:
+    def __init__(
+        self, layers: Sequence[LinearForm], rows: Sequence[int], params: Sequence[Tensor], like: Tensor
+    ) -> None:
         adapters = [layer.adapter for layer in layers if layer.adapter]
         self._count = len(adapters)
         self._ranks = [down.shape[0] for down in params[: self._count]]
@@ -24,7 +26,10 @@ class Adapters:
         self._rows = list(rows)
         self._dropouts = [each.dropout for each in adapters] if any(each.dropout for each in adapters) else []
         self.saved_count = len(self._dropouts) + 3
-        scalings = [like.new_full((rank, 1), each.scaling, dtype=torch.float32) for each, rank in zip(adapters, self._ranks, strict=True)]
+        scalings = [
+            like.new_full((rank, 1), each.scaling, dtype=torch.float32)
+            for each, rank in zip(adapters, self._ranks, strict=True)
+        ]
         self._scalings = torch.cat(scalings)
         self._adapted = [index for index, layer in enumerate(layers) if layer.adapter]
         self._no_blocks = [params[0].new_empty(count, 0) for count in rows]

@@ -58,7 +58,9 @@ def _width_of_the_angles(angles: Any, x: Tensor) -> int:
         return 0
     shape = cos.shape
     fits = len(shape) == 3 and shape == sin.shape and shape[1] == x.shape[1] and shape[0] in (1, x.shape[0])
-    return shape[2] if fits and cos.device == sin.device == x.device and cos.dtype in INPUTS and sin.dtype in INPUTS else 0
+    return (
+        shape[2] if fits and cos.device == sin.device == x.device and cos.dtype in INPUTS and sin.dtype in INPUTS else 0
+    )
 
 
 class LayerBinding(FusedBinding):
@@ -70,7 +72,12 @@ class LayerBinding(FusedBinding):
     """
 
     def __init__(
-        self, layer: nn.Module, products: Mapping[tuple[nn.Module, ...], float], in_fp8: set[nn.Module], gemms: str | None, is_auto: bool
+        self,
+        layer: nn.Module,
+        products: Mapping[tuple[nn.Module, ...], float],
+        in_fp8: set[nn.Module],
+        gemms: str | None,
+        is_auto: bool,
     ) -> None:
         super().__init__(layer, 0, is_auto)
         self._products, self._in_fp8, self._gemms = products, in_fp8, gemms
@@ -131,7 +138,10 @@ class LayerBinding(FusedBinding):
             return "its settings keep changing"
         self._readings += 1
         form = read_layer(self.module, call, self.fewest_tokens)
-        self._current = form, None if form.refusal else FusedLayer(form, self.fewest_tokens, self._gemms, self.decodes_fp16)
+        self._current = (
+            form,
+            None if form.refusal else FusedLayer(form, self.fewest_tokens, self._gemms, self.decodes_fp16),
+        )
         forms[:] = [self._current, *forms[: _FORMS_FOR_A_CALL - 1]]
         return form.obstacle()
 
@@ -139,7 +149,9 @@ class LayerBinding(FusedBinding):
         """For the report."""
         if obstacle := self.obstacle_now() or self.last_obstacle:
             return f"not fused: {obstacle}"
-        return "; ".join(["fused", *(f"not its {name}, which {why}" for name, why in self._current[0].left_out.items())])
+        return "; ".join(
+            ["fused", *(f"not its {name}, which {why}" for name, why in self._current[0].left_out.items())]
+        )
 
     def fused_products(self) -> list[tuple[nn.Module, ...]]:
         """The layers of each product in its nodes, for a call like the last one."""

@@ -51,7 +51,12 @@ class LayerForm:
     """
 
     def __init__(
-        self, layer: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], angles: int | None, check: CheckProduct
+        self,
+        layer: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        angles: int | None,
+        check: CheckProduct,
     ) -> None:
         self._layer, self._check = layer, check
         reading = Reading(layer, "forward", (), args, kwargs, is_idle)

@@ -46,7 +46,9 @@ def read_linear(module: Any, reading: Reading) -> LinearForm:
     if is_disabled or is_merged:
         return LinearForm(base, None)
     reading.rely_on(module, "_active_adapter")
-    downs, ups, dropouts = (reading.rely_on(children[name], "_modules") for name in ("lora_A", "lora_B", "lora_dropout"))
+    downs, ups, dropouts = (
+        reading.rely_on(children[name], "_modules") for name in ("lora_A", "lora_B", "lora_dropout")
+    )
     active = [name for name in module.active_adapters if name in downs]
     if not active:
         return LinearForm(base, None)

@@ -115,7 +115,9 @@ class BeforeMixer(torch.autograd.Function):
                 grads, joined, q_weight, k_weight, cos, sin, heads, wanted, trains_q or trains_k
             )
             of_normed, of_params = entry.gradients(of_joined, x, weight, tape)
-        of_x, _, of_weight = passes.norm_derivative(of_normed, x, weight, entry.norm, _rows(residual), 1.0, NOTHING, trains)
+        of_x, _, of_weight = passes.norm_derivative(
+            of_normed, x, weight, entry.norm, _rows(residual), 1.0, NOTHING, trains
+        )
         of_q, of_k = of_q if trains_q else None, of_k if trains_k else None
         return None, of_x.view(ctx.shape), None, None, of_weight, of_q, of_k, *of_params
 
@@ -190,7 +192,9 @@ class AfterMixer(torch.autograd.Function):
         if outer is not None:
             of_attended, state = outer.input_gradient(of_mixed, tape)
             attended = tape.pop()
-            of_outer = outer.gradients(state, Rows() if attended is None else passes.in_forms(attended, outer.reads_again))
+            of_outer = outer.gradients(
+                state, Rows() if attended is None else passes.in_forms(attended, outer.reads_again)
+            )
             of_mixed = Rows(of_attended)
         of_inputs = of_x.view(ctx.shapes[0]), of_mixed.values.view(ctx.shapes[1])
         return None, None, *of_inputs, of_first, of_weight, of_last, *of_outer, *of_mlp

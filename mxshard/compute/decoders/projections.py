@@ -63,7 +63,9 @@ class Projection:
         # The passes do not pad their casts, nor the halves of a gate and its up. The product's own casts do.
         takes_casts = gemms == "fp8" and self.outputs % 32 == like.shape[1] % 16 == 0
         self.reads = self._forms(bool(of_adapters) or not takes_casts, takes_casts)
-        self.reads_again = self._forms(self._trains_adapters or (self._trains and not takes_casts), self._trains and takes_casts)
+        self.reads_again = self._forms(
+            self._trains_adapters or (self._trains and not takes_casts), self._trains and takes_casts
+        )
         self.reads_of_grad = self._forms(self.reads.dtype is not None or self._trains_biases, takes_casts)
 
     def _forms(self, values: bool, cast: bool) -> Wanted:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from mxshard.compute.arguments import can_read, context_of, result_dtype
-from mxshard.compute.decoders.forms import LayerForm
 from mxshard.compute.decoders.attention import ANGLES
+from mxshard.compute.decoders.forms import LayerForm
 from mxshard.compute.decoders.linears import LinearForm
 from mxshard.compute.decoders.nodes import AfterMixer, BeforeMixer, Entry, Exit, Steps
 from mxshard.compute.decoders.norms import NormForm
@@ -35,7 +35,11 @@ class FusedLayer:
     """`fewest_tokens` tells from how many tokens some layers are one product in FP8, of the kind `gemms`."""
 
     def __init__(
-        self, form: LayerForm, fewest_tokens: Callable[[Sequence[LinearForm]], float], gemms: str | None, decodes_fp16: bool
+        self,
+        form: LayerForm,
+        fewest_tokens: Callable[[Sequence[LinearForm]], float],
+        gemms: str | None,
+        decodes_fp16: bool,
     ) -> None:
         self.form, self._gemms, self._decodes_fp16 = form, gemms, decodes_fp16
         first, second, attention, mlp = form.first, form.second, form.attention, form.mlp
@@ -97,12 +101,16 @@ class FusedLayer:
             raise Unreadable("weights of another dtype than its input")
         dtypes = [self._dtype_of(*pair, x.dtype) for pair in zip(self._norms, norm_weights, strict=True)]
         first_pre, _, _, first_post, second_pre, second_post = self._norms
-        if width > _WIDEST or any(norm and norm.width != width for norm in (first_pre, first_post, second_pre, second_post)):
+        if width > _WIDEST or any(
+            norm and norm.width != width for norm in (first_pre, first_post, second_pre, second_post)
+        ):
             raise Unreadable("norms that do not fit its input")
         # The products must be given what torch's own would take, and each sum must keep the dtype of the stream.
         given = [*dtypes[:3]] * bool(form.attention) + [dtypes[4]] * bool(form.mlp)
         added = dtype, dtypes[3], dtypes[5]
-        if any(result_dtype(x, each) != dtype for each in given) or any(torch.promote_types(each, x.dtype) != x.dtype for each in added):
+        if any(result_dtype(x, each) != dtype for each in given) or any(
+            torch.promote_types(each, x.dtype) != x.dtype for each in added
+        ):
             raise Unreadable("norms or products of another dtype than its input")
         projections = []
         is_decoded = self._decodes_fp16 and dtype == torch.float16
