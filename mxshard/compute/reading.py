@@ -1,9 +1,10 @@
 """Reads a module's method as one expression, with every fact that the expression rests on.
 
 The method's bytecode may only compute: it cannot store outside its locals, import, catch or enter a context. It runs
-with no builtins but `getattr`, and with a symbol in place of each argument, global and closure variable. So all that it can learn is
-an attribute of a symbol, which is noted as a `Fact`, and all that it can call is one of `OPERATIONS`, or Python code
-that is read in the same way. While the facts hold, the method computes the expression and does nothing else.
+with no builtins but `getattr`, and with a symbol in place of each argument, global and closure variable. So all that it
+can learn is an attribute of a symbol, which is noted as a `Fact`. All that it can call is one of `OPERATIONS`, Python
+code that is read in the same way, or what is noted as a "call". While the facts hold, the method computes the
+expression and does nothing else.
 """
 
 from __future__ import annotations

@@ -186,7 +186,7 @@ def test_a_cache_and_generate():
 def test_a_routers_loss_and_other_extra_outputs():
     model = causal_model("qwen3_moe", router_aux_loss_coef=1.0)
     model.set_attn_implementation("eager")
-    plain, fused, handle = plain_and_fused(model)
+    plain, fused, _ = plain_and_fused(model)
     assert_near(results(fused, output_router_logits=True), results(plain, output_router_logits=True), EXACT)
     assert nodes_of(fused, output_router_logits=True, output_hidden_states=True) == BOTH_LAYERS
     found, expected = (each(tokens(), output_attentions=True).attentions for each in (fused, plain))
@@ -221,7 +221,7 @@ def test_blackwells_products_against_the_emulation(products_are_fp8, monkeypatch
 
     def scaled_mm(*args, **kwargs):
         with emulation:
-            return torch.nn.functional.scaled_mm(*args, **kwargs)
+            return torch.nn.functional.scaled_mm(*args, **kwargs).to(kwargs["output_dtype"])
 
     monkeypatch.setattr(plan, "Choice", lambda *args: given(*args[:4], "mxfp8", args[5]))
     monkeypatch.setattr(gemm, "has_mxfp8_gemm", lambda device: True)
@@ -322,7 +322,7 @@ def test_a_copy_a_pickle_and_a_removed_model_are_plain():
 
 def test_a_second_derivative_is_refused():
     _, fused, _ = plain_and_fused(causal_model(depth=1))
-    with pytest.raises(RuntimeError, match='no second derivative.*compute="decoded"'):
+    with pytest.raises(RuntimeError, match=r'no second derivative.*compute="decoded"'):
         torch.autograd.grad(fused(tokens()).logits.sum(), [*fused.parameters()], create_graph=True)
 
 

@@ -72,6 +72,7 @@ def test_transformers_mlps_are_fused(name):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = getattr(transformers, f"{name}Config")(**sizes, num_hidden_layers=1, vocab_size=50, pad_token_id=0)
     model = transformers.AutoModelForCausalLM.from_config(config)
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: None)  # so that the layer is not fused
     paths = mx.ZeroOptimizer(model, torch.optim.SGD, compute="fp8").report().paths
     assert {(".mlp." in name, path) for name, path in paths.items()} == {(True, FUSED), (False, "FP8 GEMMs")}
 
@@ -249,7 +250,7 @@ def test_where_fp8_pays_on_a_hopper(monkeypatch):
     assert 64 < choice.fewest_tokens(4096, 12288, gpu, is_gated=True) < 2048
     assert choice.fewest_tokens(512, 512, gpu) is None and choice.fewest_tokens(8192, 8192, cpu) is None
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
-    assert choice.fp8_gemms_of(torch.device("cuda", 0)) is None
+    assert choice.fp8_gemms_of(torch.device("cuda", 0)) == "none"
 
 
 def test_auto_decodes_on_a_device_without_fp8():

@@ -161,7 +161,6 @@ LOOK_ALIKES = {
     "an enum as text": lambda m, x: m.gated(x, F.relu if f"{m.kind}" == "Kind.RELU" else F.silu),
     "type": lambda m, x: m.gated(m.norm(x) if type(m.norm) is nn.LayerNorm else x),
     "isinstance": lambda m, x: m.gated(m.norm(x) if isinstance(m.norm, nn.LayerNorm) else x),
-    "getattr": lambda m, x: m.gated(x if getattr(m, "scale", None) is None else x * m.scale),
     "hasattr": lambda m, x: m.gated(x * m.scale if hasattr(m, "scale") else x),
     "the instance's dict": lambda m, x: m.gated(x * m.scale if "scale" in m.__dict__ else x),
     "grad mode": lambda m, x: m.gated(x, F.silu if torch.is_grad_enabled() else F.relu),
@@ -193,7 +192,15 @@ def test_a_look_alike_runs_its_own_forward(name):
 
 
 def test_the_report_names_what_cannot_be_checked():
-    assert path_of(enable(with_forward(LOOK_ALIKES["getattr"]))).endswith("uses getattr, which cannot be checked")
+    assert path_of(enable(with_forward(LOOK_ALIKES["hasattr"]))).endswith("uses hasattr, which cannot be checked")
+
+
+def test_an_attribute_that_was_missing_is_looked_for_again():
+    mlp = with_forward(lambda m, x: m.gated(x if getattr(m, "scale", None) is None else x * m.scale))
+    handle = enable(mlp)
+    assert "not fused" not in path_of(handle)
+    mlp.scale = 2.0
+    assert "not fused" in path_of(handle) and torch.equal(mlp(X), type(mlp).forward(mlp, X))
 
 
 class Configured(MLP):

@@ -1,4 +1,4 @@
-"""Recognizes attention of transformers' usual kind: q, k and v, any norms and the rotation, the interface, a product."""
+"""Recognizes transformers' usual attention: q, k and v, any norms and the rotation, the interface, a product."""
 
 from __future__ import annotations
 
@@ -127,7 +127,7 @@ def _is_the_same_at_any_length(part: Expression) -> bool:
 
 
 def _checked_heads(form: AttentionForm, layers: list[nn.Module], angles: int) -> Heads:
-    """Computes q, k and v by the module's own operations, on random values, and finds the `Heads` that give the same."""
+    """Computes q, k and v by the module's own operations, on random values, and finds the `Heads` that agree."""
     sequences, length = 2, 5
     widths = [each.base.out_features for each in form.inner]
     joined = random_values(sequences, length, sum(widths))
