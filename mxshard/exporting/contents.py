@@ -226,12 +226,10 @@ def check_loadable(architecture: Architecture, format: str, packed: Collection[s
         modules = {module for route in architecture.routes if route.inputs[0] in packed for module in route.modules}
         if cause := architecture.why_unloadable_packed(modules, dequantizes):
             raise ValueError(f"{cause}; upgrade it, use a format of 8 bits, or use mxshard.export_weights")
-    if misread := next(
-        (name for part in LAYOUTS[format].misread for name in architecture.renamed if part in name), None
-    ):
+    if misread := [name for part in LAYOUTS[format].misread for name in architecture.renamed if part in name]:
         raise ValueError(
-            f'in format "{format}", transformers would take {misread} for the scales of a weight, and drop it; use '
-            f'format "{DEFAULT_FORMAT}", or mxshard.export_weights'
+            f'in format "{format}", transformers would take {misread[0]} for the scales of a weight, and drop it; '
+            f'use format "{DEFAULT_FORMAT}", or mxshard.export_weights'
         )
 
 

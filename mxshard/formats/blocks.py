@@ -29,12 +29,6 @@ MAX_SIDE = 2**31 - 1024
 GRID_PADDING = {"rowwise": (128, 4), "colwise": (4, 128), "square": (1, 1)}
 
 
-def scale_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
-    """The shape of the compact scales of a tensor."""
-    height, width = block
-    return (*shape[:-2], (shape[-2] + height - 1) // height, (shape[-1] + width - 1) // width)
-
-
 def padded_shape(height: Ints, width: Ints, plane: str) -> tuple[Ints, Ints]:
     """The shape of a compact height × width grid once padded."""
     return round_up(height, GRID_PADDING[plane][0]), round_up(width, GRID_PADDING[plane][1])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxshard.formats.blocks import Block, scale_shape
+from mxshard.formats.blocks import Block
 from mxshard.formats.ranges import Ints
 
 BLOCKS = {"rowwise": (1, 32), "colwise": (32, 1), "square": (32, 32)}
@@ -58,7 +58,8 @@ class Format(NamedTuple):
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the compact scales of a tensor."""
-        return scale_shape(shape, self.block)
+        height, width = self.block
+        return (*shape[:-2], (shape[-2] + height - 1) // height, (shape[-1] + width - 1) // width)
 
     def row_bytes(self, cols: Ints) -> Ints:
         return (cols + 1) // 2 if self.has_four_bits else cols

@@ -137,10 +137,8 @@ class GroupGather(Unit):
             if name in choice.as_bytes:
                 kind = torch.uint8, len(param.shape) == 2
             else:  # FP16 would round the values that are left ready
-                kind = (
-                    param.compute_dtype,
-                    name in choice.fp8 and self._can_be_ready(name) and param.compute_dtype != torch.float16,
-                )
+                is_ready = name in choice.fp8 and self._can_be_ready(name) and param.compute_dtype != torch.float16
+                kind = param.compute_dtype, is_ready
             members.setdefault((*kind, frozen_recipe if name in self.frozen_params else None), []).append(name)
         consumers = []
         for (dtype, is_multiplied, recipe), names in members.items():

@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import deepspeed
 import torch
@@ -69,9 +70,8 @@ class DeepSpeedHandle(WholeWeightsHandle):
         self._placed = {id(each.param): each for each in placed}
         self._guard = Guard(self._partitions())
         self._publishers: list[Publisher] = []
-        self._uncast: list[
-            tuple[Comm, int, list[Tensor]]
-        ] = []  # each rank's pieces of the parameters that are not cast
+        # Each rank's pieces of the parameters that are not cast.
+        self._uncast: list[tuple[Comm, int, list[Tensor]]] = []
         for group in dict.fromkeys(each.cut.comm.group for each in placed):
             self._add_ranks([each for each in placed if each.cut.comm.group is group])
         self._starts = Starts(self._publishers, self.model)
@@ -81,9 +81,9 @@ class DeepSpeedHandle(WholeWeightsHandle):
             (engine.optimizer, "_restore_from_bit16_weights", self._unless_decoded),
             (engine, "offload_states", self._refuse_offload),
         ]:
-            self._undo.enter_context(_replaced(owner, name, functools.partial(wrapper, getattr(owner, name))))
+            self._undo.enter_context(mock.patch.object(owner, name, functools.partial(wrapper, getattr(owner, name))))
         for name in ("save_checkpoint", "save_16bit_model", "load_checkpoint"):
-            self._undo.enter_context(_replaced(engine, name, self.uncast_weights()(getattr(engine, name))))
+            self._undo.enter_context(mock.patch.object(engine, name, self.uncast_weights()(getattr(engine, name))))
         self._optimizer.update_lp_params()
         self._attach()
 
@@ -168,7 +168,7 @@ class DeepSpeedHandle(WholeWeightsHandle):
     def _with_mxfp8_gather(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_casting:
             return method(*args, **kwargs)
-        with _replaced(sys.modules[type(self._optimizer).__module__], _GATHER, self._publish):
+        with mock.patch.object(sys.modules[type(self._optimizer).__module__], _GATHER, self._publish):
             return method(*args, **kwargs)
 
     def _unless_decoded(self, rebuild_masters: Callable[[], None]) -> None:
@@ -218,19 +218,6 @@ def enable(
 
     chosen = agree(Comm(None), check_and_choose, lambda chosen: chosen[0].policy.facts() | chosen[0].skipped)
     return DeepSpeedHandle(engine, *chosen)
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
-    earlier = vars(owner).get(name)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if earlier is None:
-            del vars(owner)[name]
-        else:
-            vars(owner)[name] = earlier
 
 
 def _expect(holds: bool, what: str) -> None:

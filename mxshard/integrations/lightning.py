@@ -22,19 +22,9 @@ class MXShardCallback(Callback, lightning.pytorch.Callback):
     # `setup` comes before `configure_model`, and `on_fit_start` before a checkpoint is loaded. These follow both.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enable_for(trainer, pl_module)
+        self._enable(getattr(trainer.strategy, "deepspeed_engine", None) or pl_module)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enable_for(trainer, pl_module)
-
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enable_for(trainer, pl_module)
-
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enable_for(trainer, pl_module)
-
-    def _enable_for(self, trainer: Trainer, module: LightningModule) -> None:
-        self._enable(getattr(trainer.strategy, "deepspeed_engine", None) or module)
+    on_validation_start = on_test_start = on_predict_start = on_train_start
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         # Only the count of steps decides: one rank alone may have a logger, or have set `should_stop`.

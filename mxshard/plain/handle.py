@@ -17,7 +17,6 @@ from mxshard.core.held_bytes import hold_as_bytes, make_plain
 from mxshard.core.plan import Plan
 from mxshard.core.state_dicts import WholeWeightsHandle
 from mxshard.formats.blocks import Stack
-from mxshard.formats.format import PlanePart
 from mxshard.formats.recipe import SQUARE
 from mxshard.plain.reading import Cast, CastParameters, Place, master_at
 from mxshard.policy.options import Policy, check_compute
@@ -48,13 +47,10 @@ class _Layer(Unit):
         return {name: master for name, master in masters.items() if master is not None and master.requires_grad}
 
     def pieces(self) -> dict[str, list[CastPiece]]:
-        pieces = {}
-        for name, master in self.masters().items():
-            (plane,) = self.casts[name].planes(master).planes.values()
-            codes, scales, *global_scale = plane.tensors()
-            part = PlanePart(plane.format, codes, scales.flatten(0, -2), 0, *(each.view(-1) for each in global_scale))
-            pieces[name] = [CastPiece(Stack.of(master.shape), 0, [part])]
-        return pieces
+        return {
+            name: [CastPiece(Stack.of(master.shape), 0, [self.casts[name].plane(master).as_part()])]
+            for name, master in self.masters().items()
+        }
 
 
 class PlainHandle(WholeWeightsHandle):

@@ -19,7 +19,7 @@ from mxshard.compute.fp8_weight import FP8Weight
 from mxshard.formats.recipe import Recipe
 from mxshard.plain.read_only import may_write, read_only
 from mxshard.runtime.dispatch import never_traced
-from mxshard.tensors.planes import MXTensor, quantize, shared_amax
+from mxshard.tensors.planes import Plane, quantize, shared_amax
 
 Place = tuple[nn.Module, str]
 
@@ -38,11 +38,11 @@ class Cast:
     def __init__(self, recipe: Recipe, sharing: Sequence[Place], *, as_bytes: bool) -> None:
         self.recipe, self.sharing, self.as_bytes = recipe, sharing, as_bytes
 
-    def planes(self, master: Tensor) -> MXTensor:
+    def plane(self, master: Tensor) -> Plane:
         amax = None
         if self.sharing:
             amax = shared_amax([master_at(place).detach().contiguous() for place in self.sharing], self.recipe)
-        return quantize(master.detach().contiguous(), self.recipe, amax=amax)
+        return quantize(master.detach().contiguous(), self.recipe, amax=amax).planes[self.recipe.planes[0]]
 
     def __call__(self, master: Tensor) -> Tensor:
         """A tensor that was put in the parameter's place is for code that cannot multiply bytes."""
@@ -55,7 +55,7 @@ class _Decoded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, master: Tensor, cast: Cast) -> Tensor:
-        return cast.planes(master).dequantize(master.dtype)
+        return cast.plane(master).dequantize(master.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -65,7 +65,7 @@ class _Decoded(torch.autograd.Function):
 class _Bytes(_Decoded):
     @staticmethod
     def forward(ctx: Any, master: Tensor, cast: Cast) -> Tensor:
-        return FP8Weight.of(cast.planes(master).square, master.dtype)  # type: ignore[arg-type]
+        return FP8Weight.of(cast.plane(master), master.dtype)
 
 
 @never_traced
@@ -114,7 +114,7 @@ class CastParameters(dict[str, Any]):
                 f"a forward pass parametrizes {name} of a {type(self.module).__name__}, which mxshard casts and which "
                 "is trained; freeze it, or leave it out with exclude"
             )
-        copy = nn.Parameter(self.casts[name].planes(master).dequantize(master.dtype), requires_grad=False)
+        copy = nn.Parameter(self.casts[name].plane(master).dequantize(master.dtype), requires_grad=False)
         self._lent[name] = copy, master
         return copy
 

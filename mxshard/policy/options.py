@@ -44,11 +44,8 @@ class Policy:
             raise ValueError(
                 f'frozen="{self.frozen}" keeps one plane of a weight, and recipe is {recipe}; use mxshard.SQUARE'
             )
-        if (
-            recipe
-            and recipe.format.has_four_bits
-            and self.frozen not in ("masters", name := recipe.format.name.lower())
-        ):
+        name = recipe.format.name.lower() if recipe else None
+        if name in _FOUR_BITS and self.frozen not in ("masters", name):
             raise ValueError(f'frozen is "{self.frozen}", but a model in four bits has one format; use frozen="{name}"')
         check_ranks_per_node(self.ranks_per_node)
 

@@ -150,9 +150,8 @@ class ShardCaster:
         return self._packet.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def _views(self, weight: int) -> MXShard:
-        pipeline, fragments = self.pipeline, {}
-        scales = pipeline.exchange.scales(self._packet)
-        for format, codes, grid, first, flat in pipeline.offsets.parts_of(pipeline.plan, weight, self._packet, scales):
+        fragments = {}
+        for format, codes, grid, first, flat in self.piece_of(weight).planes:
             global_scale = None if flat is None else flat.view(self._cuts.shapes[weight][:-2])
             fragments[format.kind] = Fragment(codes.view(format.element), grid.view(format.scale), first, global_scale)
         return MXShard(**fragments)

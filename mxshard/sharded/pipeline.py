@@ -111,8 +111,7 @@ class Pipeline:
         self.exchange: Exchange = (
             of_seams(plan, packing.scales[:, 0], device) if exchange == "seams" else GridExchange(plan, device)
         )
-        places = self.exchange.origin, self.exchange.pitch, self.exchange.amax_places
-        self.offsets = OutputOffsets(packing.data[:, 0], *places)
+        self.offsets = OutputOffsets(packing.data[:, 0], self.exchange)
         self._stages: Stages = (
             TritonStages(plan, self.offsets, recipe, device)
             if uses_triton(device)
@@ -174,7 +173,7 @@ class Pipeline:
         if self._has_global_scales:
             self._measure_amax(self._stages, scratch, self.exchange.buffer)
         else:
-            self._stages.run(Stage.MEASURE, scratch, scratch)
+            self._stages.run(Stage.MEASURE, scratch)
             self.exchange.send(scratch)
         return True
 
@@ -198,26 +197,25 @@ class Pipeline:
                 self._cast_under_amax(packet, agreed)
                 return
             assert isinstance(self.exchange, SeamExchange)
-            self._stages.run(Stage.FUSED, packet, packet)
+            self._stages.run(Stage.FUSED, packet)
             if len(agreed):
-                self._stages.run(Stage.MEASURE, packet, packet)
+                self._stages.run(Stage.MEASURE, packet)
                 self.exchange.adopt(packet, agreed)
-                self._stages.run(Stage.APPLY, packet, packet)
+                self._stages.run(Stage.APPLY, packet)
 
     def piece_of(self, weight: int, packet: Tensor) -> CastPiece:
         """In a packet that a cast has filled."""
-        planes = list(self.offsets.parts_of(self.plan, weight, packet, self.exchange.scales(packet)))
+        planes = list(self.offsets.parts_of(self.plan, weight, packet))
         return CastPiece(self.plan.stack.pick(weight), int(self.plan.start[weight]), planes)
 
     def _measure_amax(self, stages: Stages, packet: Tensor, amax: Tensor) -> None:
         amax.zero_()
-        outputs = packet, packet, amax
-        self._overlap(lambda: stages.run(Stage.SCAN, *outputs), lambda: stages.run(Stage.MEASURE, *outputs))
+        self._overlap(lambda: stages.run(Stage.SCAN, packet, amax), lambda: stages.run(Stage.MEASURE, packet, amax))
 
     def _cast_under_amax(self, packet: Tensor, amax: Tensor) -> None:
         fill_global_scales(amax, global_scales_in(packet, self.plan.slot_count))
-        stages, outputs = self._stages, (packet, packet, amax)
-        self._overlap(lambda: stages.run(Stage.FUSED, *outputs), lambda: stages.run(Stage.APPLY, *outputs))
+        stages = self._stages
+        self._overlap(lambda: stages.run(Stage.FUSED, packet, amax), lambda: stages.run(Stage.APPLY, packet, amax))
 
     def _exchange_and_then_cast(self, packet: Tensor, first_stages: Stages, given_amax: Tensor | None) -> None:
         """No block has its scale before the global scales are known, so nothing hides the exchange."""
@@ -230,19 +228,18 @@ class Pipeline:
 
     def _exchange_while_casting(self, packet: Tensor, first_stages: Stages) -> None:
         exchange = self.exchange
-        scales = exchange.scales(packet)
 
         def cast_interiors() -> None:
-            first_stages.run(Stage.FUSED, packet, scales)
+            first_stages.run(Stage.FUSED, packet)
 
         def cast_edges() -> None:
             exchange.buffer.zero_()
-            first_stages.run(Stage.MEASURE, packet, scales)
+            first_stages.run(Stage.MEASURE, packet)
             with profiled("exchange"):
                 exchange.send(packet)
                 self.comm.max(exchange.buffer)
                 exchange.receive(packet)
-            self._stages.run(Stage.APPLY, packet, scales)
+            self._stages.run(Stage.APPLY, packet)
 
         if exchange.buffer.numel():
             self._overlap(cast_interiors, cast_edges)

@@ -18,6 +18,7 @@ from mxshard.kernels import cast_many
 from mxshard.kernels.launcher import DTYPES, Prepared, format_of
 from mxshard.kernels.skew import OVERREAD
 from mxshard.kernels.tiling import Rows, Tiling, extent, is_odd_cut, tile_shape, tiling
+from mxshard.sharded.exchange import Exchange
 from mxshard.sharded.packet import global_scales_in
 from mxshard.sharded.plan import Plan
 from mxshard.tensors import reference
@@ -50,28 +51,22 @@ class _Access(enum.IntEnum):
 
 
 class OutputOffsets(NamedTuple):
-    """Where the outputs go. The first three are [planes, weights]."""
+    """Where the outputs go: the codes into the packet, and the scales where the exchange says."""
 
-    data: Ints  # of the shard's first element, in the packet
-    origin: Ints  # of grid row 0, in the scales
-    pitch: Ints
-    amax_places: Ints = None  # as in `Exchange`
+    data: Ints  # [planes, weights] of the shard's first element
+    exchange: Exchange
 
-    def parts_of(self, plan: Plan, weight: int, packet: Tensor, scales: Tensor) -> Iterator[PlanePart]:
+    def parts_of(self, plan: Plan, weight: int, packet: Tensor) -> Iterator[PlanePart]:
         """Views of one shard's part of each plane."""
-        stack, global_scale = plan.stack.pick(weight), None
+        stack = plan.stack.pick(weight)
         low, high = plan.formats[0].code_range(int(plan.start[weight]), int(plan.stop[weight]), stack.cols)
-        if self.amax_places is not None:
+        global_scale = None
+        if self.exchange.amax_places is not None:
             global_scale = global_scales_in(packet, plan.slot_count)[int(plan.slots[weight]) :][: stack.matrices]
-        places = zip(
-            *(
-                field[:, weight].tolist()
-                for field in (self.data, self.origin, self.pitch, plan.first_row, plan.end_row)
-            ),
-            strict=True,
-        )
-        for format, (data, origin, pitch, first, end) in zip(plan.formats, places, strict=True):
-            grid = scales[origin + first * pitch : origin + end * pitch].view(-1, pitch)
+        fields = self.data, self.exchange.origin, self.exchange.pitch, plan.first_row, plan.end_row
+        for index, format in enumerate(plan.formats):
+            data, origin, pitch, first, end = (int(field[index, weight]) for field in fields)
+            grid = self.exchange.scales(packet)[origin + first * pitch : origin + end * pitch].view(-1, pitch)
             codes = packet[data : data + high - low]
             yield PlanePart(format, codes, grid[:, : stack.grid(format.block)[1]], first, global_scale)
 
@@ -84,7 +79,7 @@ class TorchStages:
         """Sets the checked, flat masters of `plan.owned`. The caller keeps them alive."""
         self._masters = masters
 
-    def run(self, stage: Stage, packet: Tensor, scales: Tensor, amax: Tensor | None = None) -> None:
+    def run(self, stage: Stage, packet: Tensor, amax: Tensor | None = None) -> None:
         """`amax` is NVFP4's, laid out as the buffer of its exchange."""
         plan, recipe, write = self._plan, self._recipe, stage.writes
         for starts, stops in stage.ranges(plan):
@@ -94,14 +89,14 @@ class TorchStages:
                     continue
                 part, stack, seams = master[start - origin : stop - origin], plan.stack.pick(weight), []
                 if amax is not None:
-                    slot, *runs = self._offsets.amax_places[weight].tolist()
+                    slot, *runs = self._offsets.exchange.amax_places[weight].tolist()
                     seams = [(entry, amax[at : at + length]) for entry, at, length in (runs[:3], runs[3:]) if length]
                     if not write:
                         reference.raise_amax(part, stack, start, recipe, amax[slot:], seams)
                         continue
                 low, high = recipe.format.code_range(start, stop, stack.cols)
                 skipped = recipe.format.code_range(origin, origin, stack.cols)[0]
-                whole = self._offsets.parts_of(plan, weight, packet, scales)
+                whole = self._offsets.parts_of(plan, weight, packet)
                 targets = [each._replace(data=each.data[low - skipped : high - skipped]) for each in whole]
                 measures = stage.measures or amax is not None
                 reference.cast(part, stack, start, targets, recipe, measure=measures, write=write, seams=seams)
@@ -123,14 +118,16 @@ class TritonStages:
         self._four_bits = recipe.format.has_four_bits
         self._tile = tile_shape(self.job, self._four_bits)
         self._stages = [stage for stage in Stage if stage is not Stage.SCAN or recipe.format.has_global_scale]
-        for format, data, origin, pitch in zip(plan.formats, offsets.data, offsets.origin, offsets.pitch, strict=True):
+        exchange = self._exchange = offsets.exchange
+        for index, format in enumerate(plan.formats):
             field = cast_many.FIRST_PLANE.value + cast_many.PLANE_FIELDS.value * list(BLOCKS).index(format.kind)
             first = format.code_range(plan.start, plan.stop, plan.stack.cols)[0]
-            jobs[:, field : field + 3] = np.stack([data - first, origin, pitch], 1)[plan.owned]
+            places = [offsets.data[index] - first, exchange.origin[index], exchange.pitch[index]]
+            jobs[:, field : field + 3] = np.stack(places, 1)[plan.owned]
             skews = jobs[:, field] % format.row_bytes(16)
             assert not skews[self._stack.cols % 16 == 0].any(), "regular tiles need aligned stores"
-        if offsets.amax_places is not None:
-            jobs[:, cast_many.FIRST_SLOT.value :] = offsets.amax_places[plan.owned]
+        if exchange.amax_places is not None:
+            jobs[:, cast_many.FIRST_SLOT.value :] = exchange.amax_places[plan.owned]
         self._jobs = torch.from_numpy(jobs).to(device)
         self._masters = torch.zeros(len(jobs), dtype=torch.int64, device=device)
         self._addresses: list[int] | None = None
@@ -142,7 +139,8 @@ class TritonStages:
         origins = self._point_at(masters)
         self._choose_schedule([master.dtype for master in masters], aligned=origins % 16 == 0)
 
-    def run(self, stage: Stage, packet: Tensor, scales: Tensor, amax: Tensor | None = None) -> None:
+    def run(self, stage: Stage, packet: Tensor, amax: Tensor | None = None) -> None:
+        scales = self._exchange.scales(packet)
         for launch in self._schedule[stage]:
             launch(packet, scales, amax)
 

@@ -225,11 +225,9 @@ def _assemble(packets: Tensor, place: ChunkPlace, format: Format) -> tuple[Tenso
     for rank in holders:
         start, stop = bounds[rank : rank + 2]
         first, end = format.code_range(start, stop, stack.cols)
-        elements[:, first:end] = view_at(packets[rank], place.data, (chunks.parts, place.data_in_part))[
-            :, : end - first
-        ]
+        sent = view_at(packets[rank], place.data, (chunks.parts, place.data_in_part))
+        elements[:, first:end] = sent[:, : end - first]
         low, high = (row * width for row in stack.grid_rows(start, stop, block))
-        scales[:, low:high] = view_at(packets[rank], place.scales, (chunks.parts, place.scales_in_part))[
-            :, : high - low
-        ]
+        sent = view_at(packets[rank], place.scales, (chunks.parts, place.scales_in_part))
+        scales[:, low:high] = sent[:, : high - low]
     return elements.view(format.code_shape(chunks.shape)), scales.view(format.scale_shape(chunks.shape))

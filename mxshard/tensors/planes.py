@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxshard.formats.format import E2M1, FORMATS, ROW_BLOCK, Format
+from mxshard.formats.format import E2M1, FORMATS, ROW_BLOCK, Format, PlanePart
 from mxshard.formats.recipe import BLOCKS, DEFAULT, ELEMENTS, Recipe
 from mxshard.runtime.checks import check_dtype, check_recipe, check_sides, check_tensor
 from mxshard.tensors import ops
@@ -58,6 +58,12 @@ class Plane:
     def tensors(self) -> tuple[Tensor, ...]:
         """`bytes()`, and the global scale if there is one."""
         return self.bytes() if self.global_scale is None else (*self.bytes(), self.global_scale)
+
+    def as_part(self) -> PlanePart:
+        """The whole plane, in the form of a shard's part of one."""
+        codes, scales = self.bytes()
+        global_scale = None if self.global_scale is None else self.global_scale.view(-1)
+        return PlanePart(self.format, codes, scales.flatten(0, -2), 0, global_scale)
 
     # Plain pickle cannot restore FP8 tensors, so the state holds bytes. Version 1 is four fields, and serves MXFP8.
     # Version 2 adds its number and two more.

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from mxshard.formats.blocks import BAND, Stack
-from mxshard.formats.format import PlanePart
 from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.selection import weights_of
@@ -159,11 +158,7 @@ def _as_first_updated(sample: Tensor, name: str, shape: tuple[int, ...], model: 
     """What `prepare_master` would make of it."""
 
     def pieces() -> list[CastPiece]:
-        planes = []
-        for plane in _cast(sample[None], recipe):
-            codes, scales, *global_scale = plane.tensors()
-            planes.append(PlanePart(plane.format, codes, scales.flatten(0, -2), 0, *(each[0] for each in global_scale)))
-        return [CastPiece(Stack(_TILES, BAND, _SIDE), 0, planes)]
+        return [CastPiece(Stack(_TILES, BAND, _SIDE), 0, [plane.as_part() for plane in _cast(sample[None], recipe)])]
 
     draw = draws_for(name, model, lambda indices: _sampled_indices(Stack.of(shape))[indices])
     prepare_master((prepared := sample.clone())[: _SIDE**2], recipe, pieces, draw)

@@ -131,9 +131,8 @@ def check_is_elementwise(kind: type[Optimizer], group: dict[str, Any], defaults:
     """Some steps on a matrix must equal those on its two flat pieces, each in an optimizer of its own."""
     generator = torch.Generator().manual_seed(0)
     shape, cut = (64, 128), 33 * 128 + 32
-    start, *gradients = (torch.randn(4, *shape, generator=generator, device="cpu") * torch.arange(1, 65)[:, None]).to(
-        device
-    )
+    rows_of_many_sizes = torch.randn(4, *shape, generator=generator, device="cpu") * torch.arange(1, 65)[:, None]
+    start, *gradients = rows_of_many_sizes.to(device)
     options = options_of(group) | ({"lr": 0.1} if isinstance(group.get("lr"), float) else {})
 
     def update_of(part: slice | None) -> Tensor:

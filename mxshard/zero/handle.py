@@ -83,9 +83,8 @@ class ZeroHandle(WholeWeightsHandle):
         for role in (Role.TRAINED, Role.FROZEN):
             slots = self._slots_with_masters(role)
             self._writes[role] = Writes({slot.name: slot.param for slot in slots}, are_refilled=role is Role.TRAINED)
-            if shards := {
-                slot.name: Shard(slot.master, slot.shape, slot.start) for slot in slots if slot.name in plan.cast
-            }:
+            cast = [slot for slot in slots if slot.name in plan.cast]
+            if shards := {slot.name: Shard(slot.master, slot.shape, slot.start) for slot in cast}:
                 self.publishers[role] = Publisher({name: params[name] for name in shards}, shards, plan, comm)
 
     def _slots_with_masters(self, role: Role) -> list[Slot]:
@@ -135,9 +134,8 @@ class ZeroHandle(WholeWeightsHandle):
         planes: dict[str, MXTensor] = {}
         for role, publisher in self.publishers.items():
             planes |= self._kept.get(role) or publisher.gather()
-        held = (self.params[name] for name in self.plan.frozen)
-        for name, param in zip(self.plan.frozen, held, strict=True):
-            if isinstance(param, ByteBacked):
+        for name in self.plan.frozen:
+            if isinstance(param := self.params[name], ByteBacked):
                 planes[name] = MXTensor(**{param.encoding.format.kind: param.plane()})
         return planes
 

@@ -310,13 +310,10 @@ class ZeroOptimizer(Optimizer):
                 "shards the optimizer itself: use it without that wrapper, or give the wrapper a plain optimizer."
             )
         for name, param in self._frozen.items():
+            if param.requires_grad and name in self.handle.plan.frozen:
+                return f"{name} {UNFROZEN}"
             if param.requires_grad:
-                is_bytes = name in self.handle.plan.frozen
-                return (
-                    f"{name} {UNFROZEN}"
-                    if is_bytes
-                    else f"{name} was frozen when the optimizer was built; build a new one."
-                )
+                return f"{name} was frozen when the optimizer was built; build a new one."
         return None
 
     def _check_is_attached(self) -> None:

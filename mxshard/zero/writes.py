@@ -21,9 +21,8 @@ class Writes:
 
     def __init__(self, params: Mapping[str, Tensor], *, are_refilled: bool) -> None:
         self._are_refilled = are_refilled
-        self._params = {
-            name: param for name, param in params.items() if not isinstance(param, ByteBacked)
-        }  # those refuse
+        # A weight that is held as bytes refuses writes itself.
+        self._params = {name: param for name, param in params.items() if not isinstance(param, ByteBacked)}
         self._dtypes = {name: param.dtype for name, param in self._params.items()}
 
     def remember(self) -> None:

@@ -1,13 +1,12 @@
-"""One file for each layout of an export, behind the interface of `layout.py`."""
+"""The layouts of an export, behind the interface of `layout.py`."""
 
 from __future__ import annotations
 
 from mxshard.exporting.layouts.compressed_tensors import CompressedLayout
+from mxshard.exporting.layouts.four_bits import MXFP4Layout, NVFP4Layout
 from mxshard.exporting.layouts.fp8_block import BlockLayout
 from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, Layout, LayoutOptions
-from mxshard.exporting.layouts.mxfp4 import MXFP4Layout
 from mxshard.exporting.layouts.mxfp8 import MXFP8Layout
-from mxshard.exporting.layouts.nvfp4 import NVFP4Layout
 
 LAYOUTS: dict[str, type[Layout]] = {
     DEFAULT_FORMAT: CompressedLayout,

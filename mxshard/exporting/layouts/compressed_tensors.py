@@ -19,7 +19,6 @@ class CompressedLayout(Layout):
         scheme: What the config says of a weight.
     """
 
-    version = 1
     compression: ClassVar[str] = "mxfp8-quantized"
     scheme: ClassVar[dict[str, Any]] = {"num_bits": 8, "strategy": "group", "group_size": 32, "scale_dtype": UINT8}
     why_experts_are_decoded: ClassVar[str | None] = (

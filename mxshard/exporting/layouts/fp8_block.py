@@ -13,7 +13,6 @@ from mxshard.tensors.planes import Plane
 
 
 class BlockLayout(Layout):
-    version = 1
     misread = MISREAD_UNDER_FP8_CONFIG
     block = SIDE, SIDE
     scale_bytes = 4

@@ -50,7 +50,7 @@ class Layout(abc.ABC):
         misread: Parts of a name that make transformers take a tensor for scales, unless the model has that very name.
     """
 
-    version: ClassVar[int]
+    version: ClassVar[int] = 1
     default_recipe: ClassVar[Recipe] = SQUARE
     block: ClassVar[tuple[int, int]] = (1, ROW_BLOCK)
     scale_bytes: ClassVar[int] = 1

@@ -19,7 +19,6 @@ from mxshard.exporting.layouts.layout import (
 
 
 class MXFP8Layout(Layout):
-    version = 1
     misread = MISREAD_UNDER_FP8_CONFIG
 
     def for_sglangs_llama(self) -> Layout:

@@ -36,12 +36,12 @@ def check_that_no_update_rounds_back(
     `weights` are all of the model's, or this rank's parts of them, and `cast` has the whole shapes of those to cast.
     """
     samples = _samples({name: weights[name] for name in _some_of(cast)})
-    if note := _note_on_sampled_four_bits(samples, weights, cast, recipe):
-        raise ValueError(note)
-    if not recipe.format.has_four_bits:
+    if recipe.format.has_four_bits:
+        _check_sampled_four_bits(samples, weights, cast, recipe)
+    else:
         _check_that_no_merge_flips_ties({name: runs for name, runs in samples.items() if name in frozen}, recipe)
     in_fp8 = {name: _places_in_fp8(runs, recipe) for name, runs in samples.items()}
-    # Few values may lie anywhere, as the 8 of FP8 do under a scale that is no power of two. BF16 has 16 places.
+    # Under a scale that is no power of two, unchanged FP8 weights take 8 places between two codes. BF16 takes 16.
     moved = {name: places for name, places in in_fp8.items() if len(places.unique()) >= 12}
     if not (recipe.format.has_four_bits or _most_crowded(moved)):
         return
@@ -78,8 +78,7 @@ def check_not_rounded_again(
     """
     loaded = {name: each for name, each in weights.items() if not (each.is_meta or isinstance(each, ByteBacked))}
     samples = _samples({name: loaded[name] for name in _some_of(cast.keys() & loaded.keys())})
-    if note := _note_on_sampled_four_bits(samples, loaded, cast, recipe):
-        raise ValueError(note)
+    _check_sampled_four_bits(samples, loaded, cast, recipe)
     for name in [name for name in transposed if name in loaded and local_part(loaded[name]).dim() > 1][:4]:
         matrices = local_part(loaded[name]).detach().flatten(0, -2)
         if is_in_four_bits(_samples({name: matrices[:64, :256].T})[name]):
@@ -113,11 +112,11 @@ def _samples(masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return dict(zip(masters, samples, strict=True))
 
 
-def _note_on_sampled_four_bits(
+def _check_sampled_four_bits(
     samples: Mapping[str, Tensor], weights: Mapping[str, Tensor], cast: Mapping[str, Sequence[int]], recipe: Recipe
-) -> str | None:
+) -> None:
     in_nvfp4 = {}
-    for name, runs in samples.items() if recipe.format.has_four_bits else ():
+    for name, runs in samples.items():
         if cast[name][-1] % runs.shape[1] or (earlier := _four_bit_recipe_behind(runs)) is None:
             continue
         format = _FOUR_BIT_RECIPES[earlier].format
@@ -126,16 +125,15 @@ def _note_on_sampled_four_bits(
         if earlier == "MXFP4" and recipe.format.block[0] == 1 and (runs.amax(1).frexp().mantissa == 0.75).all():
             continue  # each block's largest value is 6 times a power of two, so NVFP4 holds the same values
         if format != recipe.format:
-            return (
+            raise ValueError(
                 f"{name} holds the values of a cast with mxshard.{earlier}, which this cast to four bits rounds again; "
                 f'pass recipe=mxshard.{earlier}, and "{format.name.lower()}" as any frozen or format'
             )
         in_nvfp4[name] = cast[name]
-    if not in_nvfp4:
-        return None
-    groups = scale_groups(in_nvfp4, recipe)
-    of_matrices = _samples_of_single_matrices(samples, weights, in_nvfp4)
-    return _note_on_several_scales(of_matrices, groups) or _note_on_a_part_of_a_layer(weights, cast, groups)
+    if in_nvfp4:
+        groups = scale_groups(in_nvfp4, recipe)
+        _check_one_global_scale(_samples_of_single_matrices(samples, weights, in_nvfp4), groups)
+        _check_whole_layers(weights, cast, groups)
 
 
 def _samples_of_single_matrices(
@@ -147,25 +145,23 @@ def _samples_of_single_matrices(
     return {name: samples[name] for name, shape in shapes.items() if len(shape) == 2} | of_stacks
 
 
-def _note_on_several_scales(samples: Mapping[str, Tensor], groups: Mapping[str, str]) -> str | None:
+def _check_one_global_scale(samples: Mapping[str, Tensor], groups: Mapping[str, str]) -> None:
     mantissas: dict[str, set[float]] = {}
     for name, runs in samples.items():
         whole = runs[runs >= torch.finfo(torch.float16).tiny]  # smaller ones may have lost bits in a checkpoint
         of_the_layer = mantissas.setdefault(groups.get(name, name), set())
         of_the_layer.update(whole.frexp().mantissa.tolist())
         if len(of_the_layer) > _MOST_MANTISSAS:
-            return (
+            raise ValueError(
                 f"The fused layer of {name} holds NVFP4 values under several global scales. Engines need one, so this "
                 "cast rounds the values again; to keep them, exclude the weights of such layers"
             )
-    return None
 
 
-def _note_on_a_part_of_a_layer(
-    parts: Mapping[str, Tensor], cast: Iterable[str], groups: Mapping[str, str]
-) -> str | None:
+def _check_whole_layers(parts: Mapping[str, Tensor], cast: Iterable[str], groups: Mapping[str, str]) -> None:
     """A weight that is left out may be the one that set the global scale. PEFT's copy of a cast weight is not."""
-    members, paths = {group: name for name, group in groups.items()}, {tuple(unwrapped_path(name)) for name in cast}
+    members = {group: name for name, group in groups.items()}
+    paths = {tuple(unwrapped_path(name)) for name in cast}
     partners = {
         name: members[group]
         for name in parts
@@ -173,11 +169,10 @@ def _note_on_a_part_of_a_layer(
     }
     for name, runs in _samples({name: parts[name] for name in partners}).items():
         if _four_bit_recipe_behind(runs):
-            return (
+            raise ValueError(
                 f"{partners[name]} holds NVFP4 values under a global scale that it shares with {name}, so a cast "
                 "without that weight may round them again; select both or neither, and freeze both or neither"
             )
-    return None
 
 
 def _four_bit_recipe_behind(runs: Tensor) -> str | None:
