@@ -43,8 +43,11 @@ class Withheld(Tensor):
 class WholeWeightsHandle(Handle):
     """For a model that has whole parameters on every rank, which may be bytes, or the decoded cast of masters."""
 
+    _parameters_are_masters = False
+
     def _attach(self) -> None:
-        for module in self._holders:  # each hook comes first, since others may copy the entries
+        needs_hooks = self.plan.frozen or not self._parameters_are_masters  # a pickle of the model would hold them
+        for module in self._holders if needs_hooks else ():  # each comes first, since other hooks may copy the entries
             hook = self._undo.enter_context(module.register_state_dict_post_hook(_replace_entries))
             module._state_dict_hooks.move_to_end(hook.id, last=False)  # type: ignore[attr-defined]
         super()._attach()

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from mxshard.integrations.callback import attached_handle
 from mxshard.policy.default_rule import unwrapped_path
 from mxshard.policy.selection import weights_of
 from mxshard.tensors.planes import quantize
 from mxshard.weights.amax import amax_of_each
+from mxshard.weights.masters import assemble, local_part
 
 
 def send_cast_weights(generation: Any) -> None:
@@ -39,7 +41,8 @@ def _with_casts(model: nn.Module, weights: Iterator[tuple[str, Tensor]]) -> Iter
     for sent_name, sent in weights:
         if (name := names.get(sent_name)) is not None:
             is_merged = "base_layer" in name
-            master = (masters[name].gather(view.device) if is_merged else sent).detach().contiguous()
+            master = masters[name].values if is_merged else sent
+            master = assemble(local_part(master), master) if isinstance(master, DTensor) else master.contiguous()
             cast = quantize(master, recipe, amax=amax.get(name)).planes[recipe.planes[0]].dequantize()
             sent = (cast + (sent.float() - master) if is_merged else cast).to(sent.dtype)
         yield sent_name, sent

@@ -56,6 +56,8 @@ class _Layer(Unit):
 class PlainHandle(WholeWeightsHandle):
     """What `enable` did to a model that is not sharded."""
 
+    _parameters_are_masters = True
+
     def __init__(self, model: nn.Module, plan: Plan, comms: list[Comm]) -> None:
         super().__init__(model, plan)
         self._comms = comms

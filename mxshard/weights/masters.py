@@ -82,16 +82,6 @@ class Master(NamedTuple):
             local, is_held = local * len(held) + place[index], is_held & (place[index] >= 0)
         return local.masked_fill(~is_held, -1)
 
-    def gather(self, device: torch.device) -> Tensor:
-        """A copy of the whole tensor. Collective."""
-        if isinstance(self.values, DTensor):
-            return assemble(local_part(self.values).detach().clone(), self.values)
-        whole = torch.zeros(self.shape, dtype=self.values.dtype, device=device)
-        whole.view(-1)[self.own_range()] = self.values.detach().reshape(-1)
-        for comm in self.comms():
-            comm.sum(whole.view(torch.uint8))  # each byte comes from one rank, so its bits are kept
-        return whole
-
     def own_range(self) -> slice:
         return self.cut.of_rank(self.cut.comm.rank) if self.cut else slice(0, self.values.numel())
 

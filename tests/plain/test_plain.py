@@ -89,6 +89,7 @@ def test_outside_a_pass_the_parameters_are_the_masters():
     assert torch.equal(model.forward(inputs()), twin_of(model)(inputs()))
     for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(each(inputs()), original(inputs()))
+    assert b"mxshard." not in pickle.dumps(model)
     with pytest.raises(ValueError, match="already on"):
         mx.enable(model)
     with pytest.raises(ValueError, match="already on"):
