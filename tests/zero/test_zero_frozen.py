@@ -133,8 +133,7 @@ def refusals_and_removal():
 
     optimizer_of(model := build())
     loss = loss_of(model).item()
-    with pytest.warns(UserWarning, match="an earlier ZeroOptimizer"):
-        optimizer_of(model)
+    optimizer_of(model)  # it takes the masters over
     assert loss_of(model).item() == loss
 
 
