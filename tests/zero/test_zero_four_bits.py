@@ -83,10 +83,10 @@ def test_frozen_experts_take_under_three_tenths_of_bf16(frozen, device):
     assert all(sum(each.nbytes for each in plane.tensors()) <= 0.29 * 2 * plane.shape.numel() for plane in planes)
     twin.load_state_dict(dict(model.named_parameters()))
     tokens = torch.arange(16, device=device)[None]
-    losses = [each(tokens, labels=tokens).loss for each in (model, twin)]
-    losses[0].backward()
+    ours, theirs = (each(tokens, labels=tokens) for each in (model, twin))
+    ours.loss.backward()
     optimizer.step()
-    assert torch.equal(*losses)
+    assert torch.equal(ours.logits, theirs.logits)  # a fused loss rounds otherwise
 
 
 def test_weights_that_are_stored_inputs_first_get_a_warning():
