@@ -16,11 +16,11 @@ from mxshard.formats.layers import Norm
 from mxshard.formats.recipe import SQUARE
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import Prepared, format_of
-from mxshard.kernels.products.tokens import store_scale, store_values
+from mxshard.kernels.products.tokens import MULTIPROCESSORS, prefetch, store_scale, store_values
 
 _COLUMNS_OF_A_WARP = 512
 _MOST_WARPS = 16  # with more, a thread has only 64 registers
-_MULTIPROCESSORS = 132
+_SUMMED_AT_ONCE = 128, 32
 
 
 @triton.jit
@@ -107,6 +107,12 @@ def norm_derivative_kernel(
     token = tl.program_id(0).to(tl.int64)
     while token < tokens:
         place = token * width + col
+        if weight_grads is not None:
+            following = token + tl.num_programs(0)
+            prefetch(grad + following * width, width, following < tokens, FORMAT)
+            prefetch(x + following * width, width, following < tokens, FORMAT)
+            if residual is not None:
+                prefetch(residual + following * width, width, following < tokens, FORMAT)
         y = load_values(grad + place, is_inside)
         if residual is not None:
             passing = tl.load(residual + place, is_inside, other=0.0)
@@ -145,6 +151,34 @@ def warps_for(columns: int) -> int:
     return min(max(columns // _COLUMNS_OF_A_WARP, 1), _MOST_WARPS)
 
 
-def summing_programs(tokens: int, width: int) -> int:
-    """For a kernel whose programs each leave `width` sums over their tokens: whole waves of an H100, but few."""
-    return min(tokens, _MULTIPROCESSORS * min(max(12288 // width, 1), 12))
+def summing_programs(tokens: int, columns: int) -> int:
+    """For a kernel whose programs each hold `columns` sums over their tokens: one wave of an H100."""
+    return min(tokens, MULTIPROCESSORS * min(max(8192 // columns, 1), 12))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def sum_parts_kernel(
+    parts: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    FORMAT: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Adds the rows that the programs of a derivative have left, in a fixed order."""
+    col = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    sums = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    top = rows * 0
+    while top < rows:
+        row = top + tl.arange(0, HEIGHT)[:, None]
+        sums += tl.load(parts + row * width + col[None, :], (row < rows) & (col[None, :] < width), other=0.0)
+        top += HEIGHT
+    store_values(out + col, tl.sum(sums, 0), col < width, FORMAT)
+
+
+@functools.cache
+def sum_launch(device: torch.device, width: int, dtype: torch.dtype) -> Prepared:
+    height, columns = _SUMMED_AT_ONCE
+    constants: dict[str, Any] = {"FORMAT": format_of(SQUARE, device), "HEIGHT": height, "WIDTH": columns}
+    return Prepared(sum_parts_kernel, (triton.cdiv(width, columns),), device, width, **constants, warps=8)

@@ -18,7 +18,7 @@ from mxshard.formats.recipe import SQUARE
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import KernelConstant, Prepared, format_of
 from mxshard.kernels.layers.norms import load_values, warps_for
-from mxshard.kernels.products.tokens import store_scale, store_values
+from mxshard.kernels.products.tokens import prefetch, store_scale, store_values
 
 
 class KernelHeads(KernelConstant):
@@ -220,6 +220,12 @@ def rotation_derivative_kernel(
         token = index.to(tl.int64)
         angles = (index % positions).to(tl.int64) * Q.angles
         start = token * (OF_Q + 2 * OF_K)
+        if weight_grads is not None:
+            following = token + tl.num_programs(0)
+            prefetch(q_grad + following * OF_Q, OF_Q, following < tokens, FORMAT)
+            prefetch(k_grad + following * OF_K, OF_K, following < tokens, FORMAT)
+            prefetch(v_grad + following * OF_K, OF_K, following < tokens, FORMAT)
+            prefetch(joined + following * (OF_Q + 2 * OF_K), OF_Q + OF_K, following < tokens, FORMAT)
         v = _load(v_grad + token * OF_K, K, False)
         k, k_term = _derivative(k_grad + token * OF_K, joined, start + OF_Q, k_weight, cos + angles, sin + angles, K)
         q, q_term = _derivative(q_grad + token * OF_Q, joined, start, q_weight, cos + angles, sin + angles, Q)

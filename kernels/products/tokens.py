@@ -22,6 +22,10 @@ from mxshard.kernels.products.tiles import E4M3, FP32
 # The most columns that stay in registers, and the columns for each warp.
 ROWS = {"cast": (32768, 1024), "activation": (32768, 1024), "derivative": (16384, 512)}
 _LOOPED_AT_ONCE = 4096
+MULTIPROCESSORS = 132
+_PREFETCH_BY_ONE_THREAD = tl.constexpr(
+    "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
 _ONLY_THE_CAST = (None,) * 8
 
 
@@ -147,6 +151,16 @@ def values_to_cast(
 
 
 @triton.jit
+def prefetch(row: tl.tensor, count: tl.tensor, is_wanted: tl.tensor, FORMAT: tl.constexpr) -> None:
+    """Asks the L2 cache for a row. A program that fills a multiprocessor leaves the memory idle while it computes."""
+    if FORMAT.native:
+        address = row.to(tl.int64)
+        size = count * (row.dtype.element_ty.primitive_bitwidth // 8)
+        if is_wanted & ((address | size) % 16 == 0):
+            tl.inline_asm_elementwise(_PREFETCH_BY_ONE_THREAD, "=&r,l,r", [address, size], tl.int32, False, pack=1)
+
+
+@triton.jit
 def _largest_of(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     return tl.maximum(formats.magnitude(first), formats.magnitude(second))
 
@@ -233,12 +247,14 @@ def cast_tokens_kernel(
     HEAD: tl.constexpr,
     TAIL: tl.constexpr,
     LOOPED: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """A program casts one token. Its first HEAD + TAIL columns stay in registers, and any others are read twice.
 
     The result and the side result of `values_to_cast` are each stored as codes, as values, as both or not at all.
     With `source_scales` the source is a cast. With `pairs`, the rows are those of experts, and the router's weight
-    for a row goes into the scales of its gated product and of its derivative.
+    for a row goes into the scales of its gated product and of its derivative. Unless AHEAD is 0, it prefetches the
+    token that many after its own.
     """
     token, zero = tl.program_id(0).to(tl.int64), cols * 0
     BOTH: tl.constexpr = grad is not None
@@ -256,6 +272,10 @@ def cast_tokens_kernel(
     source += token * cols * (1 if GATE is None else 2)
     if BOTH:
         grad += token * cols
+    if AHEAD:
+        prefetch(source + AHEAD * 2 * cols, 2 * cols, token + AHEAD < tl.num_programs(0), FORMAT)
+        if BOTH:
+            prefetch(grad + AHEAD * cols, cols, token + AHEAD < tl.num_programs(0), FORMAT)
     if source_scales is not None:
         source_scales += token
     head = values_to_cast(source, grad, zero, cols, HEAD, GATE, FORMAT, AT_ONCE, source_scales)
@@ -334,4 +354,6 @@ def cast_launch(device: torch.device, cols: int, gate: Gate | None, holds_more: 
     most_warps = 16 if looped and holds_more else 32  # with more than 16, a thread has only 64 registers
     warps = min(max(max(head, 2 * tail) // for_each_warp, 1), most_warps)
     constants: dict[str, Any] = {"GATE": gate_of(gate), "FORMAT": format_of(SQUARE, device)}
-    return Prepared(cast_tokens_kernel, (), device, cols, **constants, HEAD=head, TAIL=tail, LOOPED=looped, warps=warps)
+    ahead = MULTIPROCESSORS * max(8192 // head, 1) if holds_more and head >= 2048 and not looped else 0
+    constants |= {"HEAD": head, "TAIL": tail, "LOOPED": looped, "AHEAD": ahead}
+    return Prepared(cast_tokens_kernel, (), device, cols, **constants, warps=warps)

@@ -20,16 +20,19 @@ _SLOWER_ON_BLACKWELL = 8  # there the host's time is longer, and the products ar
 
 
 def fewest_tokens(
-    inputs: int, outputs: int, gemms: str | None, *, is_gated: bool = False, is_fused: bool = False
+    inputs: int, outputs: int, gemms: str | None, *, is_gated: bool = False, joined: int = 0
 ) -> int | None:
     """From how many tokens FP8 pays for a linear layer, or for a gated MLP that is `outputs` wide inside.
 
-    In a fused decoder layer, Hopper's casts are part of passes that BF16 needs too.
+    `joined` counts the weights of a product in a fused decoder layer. There, Hopper's casts are part of passes that BF16
+    needs too, and one FP8 product takes the host no longer than a BF16 one for each of several weights.
     """
     elements = inputs * outputs * (3 if is_gated else 1)
     cast = 2 * inputs if is_gated else inputs + outputs  # a gated MLP's inner casts replace its own elementwise work
-    saved = elements * _SAVED - cast * (TRANSPOSITION if is_fused and gemms == "fp8" else CAST + TRANSPOSITION) / MEMORY
+    saved = elements * _SAVED - cast * (TRANSPOSITION if joined and gemms == "fp8" else CAST + TRANSPOSITION) / MEMORY
     if gemms not in ("fp8", "mxfp8") or saved <= 0:
         return None
     host = (_HOST_FOR_GATED if is_gated else _HOST_FOR_LINEAR) * (_SLOWER_ON_BLACKWELL if gemms == "mxfp8" else 1)
+    if joined > 1 and gemms == "fp8":
+        host = 0
     return math.ceil((host + elements * _SHIFT / MEMORY) / saved)

@@ -13,31 +13,48 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mxshard.kernels.launcher import DTYPES
-from mxshard.runtime.dispatch import uses_triton
-from mxshard.tensors.cross_entropy import differentiable_gradient, token_loss_gradient, token_losses
+from mxshard.runtime.dispatch import is_eager, uses_triton
+from mxshard.tensors.cross_entropy import (
+    differentiable_gradient,
+    overwrite_with_gradient,
+    token_loss_gradient,
+    token_losses,
+)
 
 _ATTRIBUTE = "_loss_function"  # what transformers' property `loss_function` gives, if a model has it
 _PARAMETERS = ["logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels", "kwargs"]
 
 
 class TokenLosses(torch.autograd.Function):
-    """Keeps the logits themselves, and two numbers for each token."""
+    """Keeps the logits themselves, and two numbers for each token. Once only it holds them, it overwrites them.
+
+    `logits` does not keep the caller's tensor alive. `witness` is an empty alias that shares its count of writes.
+    """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, witness: Tensor, labels: Tensor, ignored: int) -> Tensor:
         losses, normalizers = token_losses(logits, labels, ignored)
-        ctx.save_for_backward(logits, labels, normalizers)
+        ctx.save_for_backward(logits, witness, labels, normalizers)
         ctx.ignored = ignored
         return losses
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        logits, labels, normalizers = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+        logits, witness, labels, normalizers = ctx.saved_tensors
         if torch.is_grad_enabled():  # under create_graph=True
-            return differentiable_gradient(logits, labels, grad, ctx.ignored), None, None
+            return differentiable_gradient(logits, labels, grad, ctx.ignored), None, None, None
         # A hook for saved tensors may give them back with other strides.
-        tensors = (each.contiguous() for each in (logits, labels, grad, normalizers))
-        return token_loss_gradient(*tensors, ctx.ignored), None, None
+        tensors = [each.contiguous() for each in (logits, labels, grad, normalizers)]
+        derivative = overwrite_with_gradient if _is_unused_elsewhere(logits, witness) else token_loss_gradient
+        return derivative(*tensors, ctx.ignored), None, None, None
+
+
+def _is_unused_elsewhere(logits: Tensor, witness: Tensor) -> bool:
+    if not is_eager(logits) or torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        return False
+    storage = logits.untyped_storage()  # a third holder of the memory
+    is_ours = storage is witness.untyped_storage() and storage.resizable()  # which memory from NumPy is not
+    return is_ours and torch._C._storage_Use_Count(storage._cdata) == 3
 
 
 def causal_lm_loss(
@@ -53,7 +70,8 @@ def causal_lm_loss(
     if shift_labels is None:
         assert labels is not None
         shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    rows = logits.contiguous().view(-1, vocab_size)
+    logits = logits.contiguous()
+    rows = torch.ops.aten._unsafe_view.default(logits, (-1, vocab_size))
     targets = shift_labels.to(logits.device).contiguous().view(-1)
     if len(targets) != len(rows):
         raise ValueError(f"there are {len(targets)} labels for the logits of {len(rows)} tokens; pass one for each")
@@ -67,7 +85,7 @@ def causal_lm_loss(
         f"a label is outside of the vocabulary; pass labels from 0 to {vocab_size - 1}, or {ignore_index}",
     )
     count = is_counted.sum() if num_items_in_batch is None else num_items_in_batch
-    total = TokenLosses.apply(rows, targets, ignore_index).sum()
+    total = TokenLosses.apply(rows, logits.detach()[:0].detach(), targets, ignore_index).sum()
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)
 
 

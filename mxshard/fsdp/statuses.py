@@ -28,7 +28,7 @@ class LateStatuses:
                 self._collected[len(statuses)] = statuses.clone()
         if statuses.is_cuda and not self._is_capturing():
             self._added = self._added or torch.cuda.Event()
-            self._added.record()
+            self._added.record(torch.cuda.current_stream(statuses.get_device()))
 
     def fetch(self) -> None:
         """Starts to copy what has been added to the host. The copy does not wait for work queued since."""

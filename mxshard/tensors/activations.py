@@ -64,6 +64,14 @@ def _aligned(*tensors: Tensor | None) -> tuple[list[Any], list[Any]]:
     return [x if x is None else aligned(x) for x in tensors], [x if x is None else x.dtype for x in tensors]
 
 
+def _summed(parts: Tensor, like: Any) -> Tensor:
+    """In the dtype of `like`. torch's own sum and conversion take three times as long on the host."""
+    rows, width = parts.shape
+    out = allocator_on(parts.device)((width,), (1,), like.dtype)
+    norms.sum_launch(parts.device, width, like.dtype)(parts, out, rows=rows)
+    return out
+
+
 def _derivatives(function: Callable[..., Any], grads: Any, *inputs: Tensor | None) -> list[Any]:
     with torch.enable_grad():
         leaves = [None if x is None else x.detach().float().requires_grad_() for x in inputs]
@@ -123,7 +131,7 @@ def norm_derivative(
     parts = new((programs, width), (width, 1), FP32) if trains else None
     launch = norms.norm_launch(True, device, width, norm, factor, wanted, trains, *dtypes)
     launch.over(programs, *inputs, summed, *outputs, parts, tokens=tokens)
-    return summed, _as_rows(*outputs), None if parts is None else parts.sum(0)
+    return summed, _as_rows(*outputs), None if parts is None else _summed(parts, weight)
 
 
 def rotated(joined: Tensor, q_weight: Any, k_weight: Any, cos: Tensor, sin: Tensor, heads: Heads) -> list[Tensor]:
@@ -208,13 +216,15 @@ def rotation_derivative(
     new = allocator_on(device)
     outputs = _empty_rows(new, tokens, width, wanted)
     summed = of_q + of_k if heads.norms_span_all else 2 * size
-    programs = norms.summing_programs(tokens, summed) if trains else tokens
+    programs = norms.summing_programs(tokens, of_q) if trains else tokens
     parts = new((programs, summed), (summed, 1), FP32) if trains else None
     launch = rotation.rotation_launch(True, device, heads, wanted, trains, *dtypes)
     launch.over(programs, *inputs, *outputs, parts, tokens=tokens, positions=cos.shape[0])
     if parts is None:
         return _as_rows(*outputs), None, None
-    of_q_weight, of_k_weight = parts.sum(0).split_with_sizes((of_q, of_k) if heads.norms_span_all else (size, size))
+    is_alike = q_weight is not None and k_weight is not None and q_weight.dtype == k_weight.dtype
+    sums = _summed(parts, q_weight if is_alike else parts)
+    of_q_weight, of_k_weight = sums.split_with_sizes((of_q, of_k) if heads.norms_span_all else (size, size))
     return _as_rows(*outputs), None if q_weight is None else of_q_weight, None if k_weight is None else of_k_weight
 
 

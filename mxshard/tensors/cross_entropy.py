@@ -54,3 +54,14 @@ def token_loss_gradient(logits: Tensor, labels: Tensor, weights: Tensor, normali
         kernels.backward(logits, labels, weights, normalizers, out, ignored)
         return out
     return differentiable_gradient(logits, labels, weights, ignored)
+
+
+def overwrite_with_gradient(
+    logits: Tensor, labels: Tensor, weights: Tensor, normalizers: Tensor, ignored: int
+) -> Tensor:
+    """`token_loss_gradient`, in the memory of the logits. No tracer may see this call."""
+    logits = logits.detach()
+    if not uses_triton(logits.device):
+        return logits.copy_(differentiable_gradient(logits, labels, weights, ignored))
+    kernels.backward(logits, labels, weights, normalizers, logits, ignored)
+    return logits

@@ -12,6 +12,7 @@ from decoders import assert_near, causal_model, fused_nodes, plain_and_fused, re
 from ranks import BACKENDS, rank_device, run_ranks
 from scaled_gemm import ScaledGemm
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
@@ -79,10 +80,12 @@ def test_lora_is_inside_the_nodes(model_type, settings, frozen):
 @pytest.mark.parametrize("frozen", ["masters", "mxfp8"])
 def test_lora_beside_fp8_products(frozen, dropout, products_are_fp8):
     model = with_lora(causal_model(dtype=torch.bfloat16), lora_dropout=dropout).to(DEVICE)
+    if dropout:  # a GPU's masks depend on the dtype
+        model.bfloat16()
     plain, fused, handle = plain_and_fused(model, frozen=frozen)
     found, expected = results(fused), results(plain)
     assert set(handle.report().paths.values()) == {"FP8 GEMMs in a fused layer"} and len(handle.report().fp8) == 14
-    assert_near(found, expected, 0.3 if DEVICE == "cpu" or not dropout else 1.0)  # a GPU's masks depend on the dtype
+    assert_near(found, expected, 0.3)
 
 
 def test_adapters_that_are_disabled_merged_rescaled_or_exchanged():
@@ -328,6 +331,7 @@ def test_a_second_derivative_is_refused():
 
 def on_each_transport():
     choice.SHORTEST_SIDE = 128
+    mesh = init_device_mesh(rank_device().type, (2,))
     given = plan.Choice
     plan.Choice = lambda *args: given(*args[:4], "fp8", args[5])
     for compute, fewest, lora in [("fp8", 1, False), ("auto", 1, False), ("auto", 999, False), ("auto", 1, True)]:
@@ -340,7 +344,7 @@ def on_each_transport():
             options = {"compute": compute, "frozen": "mxfp8" if lora else "masters"}
             if transport == "fsdp":
                 for module in (*(each for each in model.modules() if "DecoderLayer" in type(each).__name__), model):
-                    fully_shard(module)
+                    fully_shard(module, mesh=mesh)
             handle = (
                 mx.ZeroOptimizer(model, torch.optim.SGD, **options)
                 if transport == "zero"

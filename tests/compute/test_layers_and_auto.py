@@ -52,7 +52,7 @@ def small_layers_use_fp8(monkeypatch):
     monkeypatch.setattr(choice, "SHORTEST_SIDE", 32)
 
 
-def from_16_tokens(inputs, outputs, gemms, is_gated=False, is_fused=False):
+def from_16_tokens(inputs, outputs, gemms, is_gated=False, joined=0):
     return 8 if is_gated else 16
 
 

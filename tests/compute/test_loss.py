@@ -18,7 +18,7 @@ from mxshard.compute.loss import TokenLosses, causal_lm_loss
 transformers = pytest.importorskip("transformers")
 loss_utils = pytest.importorskip("transformers.loss.loss_utils")
 
-pytestmark = pytest.mark.filterwarnings('ignore:compute="fp8" changes nothing', "ignore::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings('ignore:compute="fp8" multiplies nothing', "ignore::RuntimeWarning")
 
 
 def sample(device, vocabulary=37, dtype=torch.bfloat16, tokens=6):
@@ -102,7 +102,7 @@ def test_a_logit_that_is_not_finite_shows_unless_its_token_is_ignored(device, va
     logits, labels = sample(device)
     with torch.no_grad():
         logits[1:3, column] = value
-    losses = TokenLosses.apply(logits, labels, -100)
+    losses = TokenLosses.apply(logits, logits.detach(), labels, -100)
     losses.sum().backward()
     assert losses.isnan().tolist() == logits.grad.isnan().all(1).tolist() == [False, True, False, False, False, False]
     assert not logits.grad[2].any()
@@ -112,7 +112,7 @@ def test_a_logit_that_is_not_finite_shows_unless_its_token_is_ignored(device, va
 def test_a_label_outside_of_the_vocabulary_is_refused_and_never_read(device, label):
     logits, labels = sample(device)
     labels[5] = label
-    losses = TokenLosses.apply(logits, labels, -100)
+    losses = TokenLosses.apply(logits, logits.detach(), labels, -100)
     losses.sum().backward()
     assert losses.isnan().tolist() == logits.grad.isnan().all(1).tolist() == [False] * 5 + [True]
     with pytest.raises(RuntimeError, match="labels from 0 to 36"):  # a GPU's assertion would end the process
@@ -136,6 +136,21 @@ def test_a_scaled_loss_with_another_use_of_the_logits_twice_backward(device):
         return 0.3 * loss + x.square().mean()
 
     assert_is_torchs(logits, ours, lambda x: 0.3 * F.cross_entropy(x, labels) + x.square().mean())
+
+
+@pytest.mark.parametrize("holder", ["nobody", "the caller", "a view", "another node", "the graph"])
+def test_the_gradient_takes_the_place_of_logits_that_nobody_else_holds(device, holder):
+    leaf, labels = sample(device, vocabulary=101)
+    (expected,) = torch.autograd.grad(fused(leaf, labels), leaf)
+    logits, seen = leaf * 1, []
+    address = logits.data_ptr()
+    logits.register_hook(lambda grad: seen.append(grad.data_ptr()))
+    loss = fused(logits, labels)
+    held = {"the caller": logits, "a view": logits.detach()[1:], "another node": logits.square().sum()}.get(holder)
+    del logits
+    (found,) = torch.autograd.grad(loss, leaf, retain_graph=holder == "the graph")
+    assert torch.equal(found, expected) and (seen == [address]) == (holder == "nobody")
+    assert holder not in ("the caller", "a view") or torch.equal(held[-5:], leaf[1:])
 
 
 def test_a_second_derivative(device):

@@ -146,7 +146,7 @@ def test_a_sum_with_its_norm_and_their_derivative(device, tokens, width, dtypes,
         if of_x is not None:
             assert_is_rounded(of_x, expected, residual.dtype)
         if of_weight is not None:
-            assert_is_rounded(of_weight, exact_weight.grad, float32)
+            assert_is_rounded(of_weight, exact_weight.grad, of_weight.dtype)
 
 
 @pytest.mark.parametrize("dtype", [float32, bfloat16, float16])
@@ -211,7 +211,7 @@ def test_the_rotation_and_its_derivative(device, heads, length, shares_tables, d
         for ours, weight in zip(of_weights, exact_inputs[1:], strict=True):
             assert (ours is None) == (weight is None or not trains)
             if ours is not None:
-                assert_is_rounded(ours, weight.grad, float32)
+                assert_is_rounded(ours, weight.grad, ours.dtype)
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ class Projection:
         if isinstance(weight, ByteBacked):
             weight = weight.decoded()
         elif (cast := self._casts[index]) is not None:
-            weight = cast.planes(weight).dequantize(weight.dtype)
+            weight = cast.plane(weight).dequantize(weight.dtype)
         return weight.to(self.dtype)
 
 
@@ -144,7 +144,7 @@ def _check_shapes(layers: Sequence[LinearForm], params: Sequence[Any], inputs: i
     rows = [layer.base.out_features for layer in layers]
     has_biases = params[len(layers)] is not None
     adapted = [(layer.adapter.down.out_features, layer.base.out_features) for layer in layers if layer.adapter]
-    expected = [(count, inputs) for count in rows] + [(count,) if has_biases else None for count in rows]
+    expected: list[Any] = [(count, inputs) for count in rows] + [(count,) if has_biases else None for count in rows]
     expected += [(rank, inputs) for rank, _ in adapted] + [(count, rank) for rank, count in adapted]
     if [None if each is None else each.shape for each in params] != expected:
         raise Unreadable("parameters of other shapes than its layers have")
