@@ -124,7 +124,7 @@ class Run:
             master.data *= 1 + PERTURBATION * torch.randn_like(master)
         self._ranks = SimulatedRanks(self._masters, SET_UPS[name], RANKS)
         self._ranks.move_ties()
-        for block in self._ranks.model.layers:
+        for block in () if SET_UPS[name].products else self._ranks.model.layers:  # the compiler would unfuse them
             block.compile(fullgraph=True, dynamic=False)
         self._optimizer = torch.optim.AdamW(
             self._masters.parameters(), self._rate, (0.9, 0.95), weight_decay=0.1, fused=True, capturable=True

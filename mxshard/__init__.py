@@ -26,7 +26,7 @@ from mxshard.zero.state.flat_slice import FlatSlice
 
 register_stored_names()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "MXFP4",

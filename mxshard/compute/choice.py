@@ -144,9 +144,8 @@ class Choice:
         is_padded = any(count % (BAND if self._gemms == "mxfp8" else 16) for count in rows)
         if len(joined) > 1 and (is_padded or len({weight.name in self.frozen for weight in joined}) > 1):
             return None
-        return (
-            fewest_tokens(joined[0].param.shape[1], sum(rows), self._gemms, joined=len(joined)) if self._is_auto else 1
-        )
+        inputs = joined[0].param.shape[1]
+        return fewest_tokens(inputs, sum(rows), self._gemms, joined=len(joined)) if self._is_auto else 1
 
     def _reason_to_decode(self, weight: Weight, is_tensor_parallel: bool, joined_rows: int = 0) -> str | None:
         modules, (*stacked, rows, cols) = [use.module for use in weight.uses], weight.param.shape

@@ -24,8 +24,8 @@ def fewest_tokens(
 ) -> int | None:
     """From how many tokens FP8 pays for a linear layer, or for a gated MLP that is `outputs` wide inside.
 
-    `joined` counts the weights of a product in a fused decoder layer. There, Hopper's casts are part of passes that BF16
-    needs too, and one FP8 product takes the host no longer than a BF16 one for each of several weights.
+    `joined` counts the weights of a product in a fused decoder layer. There, Hopper's casts are part of passes that
+    BF16 needs too, and one FP8 product takes the host no longer than a BF16 one for each of several weights.
     """
     elements = inputs * outputs * (3 if is_gated else 1)
     cast = 2 * inputs if is_gated else inputs + outputs  # a gated MLP's inner casts replace its own elementwise work

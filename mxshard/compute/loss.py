@@ -16,9 +16,9 @@ from mxshard.kernels.launcher import DTYPES
 from mxshard.runtime.dispatch import is_eager, uses_triton
 from mxshard.tensors.cross_entropy import (
     differentiable_gradient,
-    overwrite_with_gradient,
     token_loss_gradient,
     token_losses,
+    write_gradient_over,
 )
 
 _ATTRIBUTE = "_loss_function"  # what transformers' property `loss_function` gives, if a model has it
@@ -45,7 +45,7 @@ class TokenLosses(torch.autograd.Function):
             return differentiable_gradient(logits, labels, grad, ctx.ignored), None, None, None
         # A hook for saved tensors may give them back with other strides.
         tensors = [each.contiguous() for each in (logits, labels, grad, normalizers)]
-        derivative = overwrite_with_gradient if _is_unused_elsewhere(logits, witness) else token_loss_gradient
+        derivative: Any = write_gradient_over if _is_unused_elsewhere(logits, witness) else token_loss_gradient
         return derivative(*tensors, ctx.ignored), None, None, None
 
 

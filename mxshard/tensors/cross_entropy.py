@@ -56,9 +56,7 @@ def token_loss_gradient(logits: Tensor, labels: Tensor, weights: Tensor, normali
     return differentiable_gradient(logits, labels, weights, ignored)
 
 
-def overwrite_with_gradient(
-    logits: Tensor, labels: Tensor, weights: Tensor, normalizers: Tensor, ignored: int
-) -> Tensor:
+def write_gradient_over(logits: Tensor, labels: Tensor, weights: Tensor, normalizers: Tensor, ignored: int) -> Tensor:
     """`token_loss_gradient`, in the memory of the logits. No tracer may see this call."""
     logits = logits.detach()
     if not uses_triton(logits.device):

@@ -183,7 +183,7 @@ class MXTensor:
     @property
     def planes(self) -> dict[str, Plane]:
         """The planes that are present, by name."""
-        return {name: plane for name in BLOCKS if (plane := getattr(self, name)) is not None}
+        return {name: getattr(self, name) for name in BLOCKS if getattr(self, name) is not None}
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Decodes the square plane, or else the rowwise one, or else the colwise one."""

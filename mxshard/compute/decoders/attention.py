@@ -68,7 +68,8 @@ def read_attention(call: Expression, x: Expression, angles: int | None, readings
     if norms[2] is not None or len({*layers}) == 2:
         raise Unreadable(_OTHERWISE)
     inner = tuple(read_linear(layer, reading) for layer in dict.fromkeys(layers))
-    form = AttentionForm(module, inner, *norms[:2], Heads(0, 0, 0, 0, 0), qkv, attended, read_linear(outer, reading))
+    unchecked = Heads(0, 0, 0, 0, 0)
+    form = AttentionForm(module, inner, norms[0], norms[1], unchecked, qkv, attended, read_linear(outer, reading))
     if angles is None:
         return form
     if not angles:
@@ -144,13 +145,13 @@ def _checked_heads(form: AttentionForm, layers: list[nn.Module], angles: int) ->
     with torch.autocast("cpu", enabled=False):
         found = Evaluation({ANGLES: (cos, sin)}, known)(form.qkv)
     (_, queries, _, size), keys = found[0].shape, found[1].shape[1]
-    numbers = [norm and norm.numbers for norm in norms]
+    q_norm, k_norm = (None if norm is None else norm.numbers for norm in norms)
+    q_weight, k_weight = (None if norm is None else gains[norm.module] for norm in norms)
     norms_span_all = any(norm and norm.width != size for norm in norms)
-    weights = [norm and gains[norm.module] for norm in norms]
     for turned in (angles, 2 * angles):
-        heads = Heads(queries, keys, size, turned, angles, *numbers, norms_span_all)  # type: ignore[arg-type, call-arg]
+        heads = Heads(queries, keys, size, turned, angles, q_norm, k_norm, norms_span_all)
         if turned <= size and turned % 2 == 0:
-            expected = rotated(joined.flatten(0, 1), *weights, cos.flatten(0, 1), sin.flatten(0, 1), heads)
+            expected = rotated(joined.flatten(0, 1), q_weight, k_weight, cos.flatten(0, 1), sin.flatten(0, 1), heads)
             if all(agree(a.transpose(1, 2).flatten(0, 1), b) for a, b in zip(found, expected, strict=True)):
                 return heads
     raise Unreadable("another rotation")
