@@ -164,7 +164,9 @@ class Trainer:
             import peft
 
             with device:  # or else the adapters are initialised on the CPU
-                model = peft.get_peft_model(model, peft.LoraConfig(r=case.lora, target_modules="all-linear"))
+                config = peft.LoraConfig(r=case.lora, target_modules="all-linear")
+                # With no mixed precision around them, FP32 adapters would slow PEFT's own layers by a third.
+                model = peft.get_peft_model(model, config, autocast_adapter_dtype=case.sharding != "plain")
         for layer in layers if set_up == "best" else ():
             layer.compile(dynamic=False)
         if case.sharding in ("one-of-8", "fsdp2"):

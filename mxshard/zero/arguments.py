@@ -17,7 +17,7 @@ from mxshard.weights.byte_backed import ByteBacked, Geometry
 from mxshard.zero.buckets import NOT_IN_PARAMS, Role
 from mxshard.zero.state.checkpoint import options_of
 
-_USE_ANOTHER = "Use an elementwise optimizer such as AdamW, or FSDP2 with mxshard.enable."
+_USE_ANOTHER = "Use an elementwise optimizer such as AdamW, or mxshard.enable on the plain model or under FSDP2."
 # Some of these start as Adam does, and so would pass a trial.
 _NEEDS_MORE = {
     "muon": "orthogonalises whole matrices",

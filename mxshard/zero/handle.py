@@ -33,7 +33,7 @@ _MANY_PLANES = (
 )
 _LEFT_OUT = (
     "{} and its like are not cast, since they are not in params. To cast the weights of an optimizer such as Muon, "
-    "shard the model with FSDP2 in place of ZeroOptimizer, and call mxshard.enable."
+    "call mxshard.enable in place of ZeroOptimizer, on the plain model or under FSDP2."
 )
 _SAVE = (
     "call full_state_dict() of the ZeroOptimizer on every rank, and save its result, as with "
