@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,16 +27,16 @@ from mxshard.cli.step_model import Options, Step, Workload, estimate
 
 MEASURED = Path(__file__).parent.parent / "docs" / "results"
 BF16 = Options(is_on=False)
+# The FP8 steps in these files ran without fused layers, which the estimator no longer models.
 OPTIONS = {
-    **{name: Options(**keywords) for name, keywords in set_ups.KEYWORDS.items()},
+    **{name: Options(**keywords) for name, keywords in set_ups.KEYWORDS.items() if keywords["compute"] == "decoded"},
     **dict.fromkeys(("BF16", "BF16 eager", "bf16", "BF16, FP32 reduction", "full-bf16", "lora-bf16"), BF16),
     **dict.fromkeys(("weights", "full-mxfp8", "lora-mxfp8"), Options()),
     **dict.fromkeys(("weights and gradients", "full-gradients"), Options(gradients="mxfp8")),
-    "mxshard eager": Options("fp8"),
     "BF16, BF16 reduction": BF16._replace(reduce_bytes=2),
-    "weights, gradients and FP8": Options("fp8", "mxfp8"),
     "lora-frozen": Options(frozen="mxfp8"),
 }
+FUSED = {name: Options(**set_ups.KEYWORDS[name]) for name in ("auto", "frozen-auto")}
 # NVLink joins at most 256 H100s. Rates are what a node of 8 GPUs sends.
 LINKS = (8, "NVLink", 8 * 370e9), (256, "NVLink", 8 * 370e9), (1024, "InfiniBand", 360e9), (1024, "Ethernet", 11e9)
 
@@ -121,13 +122,36 @@ def errors(steps: Steps) -> Iterator[Row]:
         yield row | ({"peak_bytes": peak, "memory_error": round(step.memory / peak - 1, 3)} if peak else {})
 
 
+def errors_of_fused_steps() -> Iterator[Row]:
+    """The suite "peers" may have run on another card than the model's, so only its speed-ups are compared."""
+    measured = _read("whole-models-peers") if (MEASURED / "whole-models-peers.json").exists() else {}
+    for name, case in whole_models.PEERS.items():
+        group = '`compute="auto"`, ' + ("LoRA without FSDP2" if case.lora else "one rank of 8")
+        # Its collectives send nothing.
+        workload = Workload(max(set_ups.RANKS[case.sharding], 1), node_link=math.inf, latency=0)
+        for job, rows in measured.get(name, {}).items():
+            timed = {set_up: row for set_up, row in rows.items() if "ms" in row}
+            if job == "generate" or timed.keys().isdisjoint(FUSED):
+                continue
+            trace = Trace(build(case.config(), case.lora), int(job.removesuffix(" tokens")), whole_models.SEQUENCE)
+            for set_up in filter(FUSED.get, timed):
+                step, peak = _step(trace, workload, FUSED[set_up]), timed[set_up]["peak_bytes"]
+                row: Row = {"group": group, "case": f"whole-models-peers: {name}, {job}: {set_up}", "bound": step.bound}
+                if "BF16" in timed:
+                    speed_up = timed["BF16"]["ms"] / timed[set_up]["ms"]
+                    modelled = _step(trace, workload, BF16).expected / step.expected
+                    row |= {"speed_up": round(speed_up, 3), "speed_up_error": round(modelled / speed_up - 1, 3)}
+                yield row | {"peak_bytes": peak, "memory_error": round(step.memory / peak - 1, 3)}
+
+
 def _table_of_errors(rows: list[Row]) -> Iterator[list[str]]:
     def span(values: list[float]) -> str:
         return f"{min(values):+.0%} to {max(values):+.0%}".replace("-0%", "+0%").replace("-", "−") if values else ""
 
     for group in dict.fromkeys(row["group"] for row in rows):
         own = [row for row in rows if row["group"] == group]
-        spans = (span([row[key] for row in own if key in row]) for key in ("time_error", "memory_error"))
+        keys = "time_error", "speed_up_error", "memory_error"
+        spans = (span([row[key] for row in own if key in row]) for key in keys)
         yield [group, str(len(own)), *spans]
 
 
@@ -152,10 +176,11 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="FOLDER")
     parser.add_argument("--page", type=Path, metavar="FILE", help="rewrite the tables of this page")
     args = parser.parse_args()
-    rows, modelled = [row for steps in measured_steps() for row in errors(steps)], list(_modelled())
+    rows = [row for steps in measured_steps() for row in errors(steps)] + list(errors_of_fused_steps())
+    modelled = list(_modelled())
     table = list(_table_of_errors(rows))
     print(*rows, *table, *modelled, sep="\n")
-    results: dict[str, Any] = {"version": 2, "transformers": transformers.__version__, "errors": rows}
+    results: dict[str, Any] = {"version": 3, "transformers": transformers.__version__, "errors": rows}
     args.output.mkdir(parents=True, exist_ok=True)
     (args.output / "estimates.json").write_text(json.dumps(results | {"modelled": modelled}, indent=1) + "\n")
     if args.page:

@@ -112,8 +112,8 @@ def _table(estimator: Estimator, workload: Workload) -> Iterator[str]:
         yield f"{_label(options):34}{times}{step.peak / _GIB:8.1f}  {'yes   ' + step.bound if fits else 'no'}"
     if any(step.loading > step.memory for options, step in steps.items() if options.frozen != "masters"):
         yield f"Loading takes {steps[BF16].loading / _GIB:.1f} GiB, since the base is in BF16 until it is cast."
-    if not any(layer.nodes for layer in estimator.layers["auto"]):
-        yield 'compute="auto" changes nothing here: FP8 pays for no layer, with these shapes and tokens.'
+    if not any(layer.in_fp8 for layer in estimator.layers["auto"]):
+        yield 'compute="auto" can only fuse here: FP8 pays for no layer, with these shapes and tokens.'
     if not any(call.attention for call in estimator.trace.calls):
         yield "This model does not use SDPA, so eager attention is counted. A fused kernel needs less time and memory."
     if any(name.endswith("A_log") for name, _ in estimator.trace.model.named_parameters()):

@@ -86,6 +86,14 @@ class Call(NamedTuple):
     attention: int = 0  # multiply-adds
 
 
+class CausalLoss(nn.Module):
+    """transformers' `ForCausalLMLoss`, as a module, so that a trace can tell its operators from the model's."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.forward = function
+
+
 class Trace(TorchDispatchMode):
     """The forward pass of `loss_of(ids)`, which runs `model`. By default that is transformers' own loss.
 
@@ -147,6 +155,8 @@ class Trace(TorchDispatchMode):
 
     @contextlib.contextmanager
     def _following_modules(self) -> Iterator[None]:
+        from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
         def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
             self.stack += (module,)
             self.inputs[module] = next((x.numel() for x in _tensors((args, kwargs))), 0)
@@ -154,8 +164,10 @@ class Trace(TorchDispatchMode):
         def leave(*_: Any) -> None:
             self.stack = self.stack[:-1]
 
-        with contextlib.ExitStack() as hooks:
-            for module in self.model.modules():
+        loss = CausalLoss(ForCausalLMLoss)
+        losses = {name: loss for name, function in LOSS_MAPPING.items() if function is ForCausalLMLoss}
+        with mock.patch.dict(LOSS_MAPPING, losses), contextlib.ExitStack() as hooks:
+            for module in (*self.model.modules(), loss):
                 hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(leave))
             yield

@@ -17,6 +17,7 @@ _FROZEN_BYTES = {"masters": 2, "mxfp8": _MXFP8_BYTES, "nvfp4": _NVFP4_BYTES}
 # Fitted to the Qwen3 rows of docs/results/whole-models-fitted.json: fused AdamW's time for a master, in bytes, and the
 # host's for both passes of an operator. mxshard shortens that, and each FP8 node adds the time of some operators.
 _OPTIMIZER_BYTES, _HOST_FOR_A_CALL, _HOST_WITH_MXSHARD, _CALLS_FOR_A_NODE = 41, 72e-6, 0.88, 3.1
+_CALLS_FOR_A_FUSED_LAYER = 78  # with FSDP2's hooks; fitted to the ratio of Qwen3's host-bound steps to BF16's
 _HOST_WITH_GRADIENTS, _HOST_WITH_CHECKPOINTING = 1.05, 1.5  # assumed
 _WORKSPACES = 64 * 2**20  # cuBLAS's
 
@@ -81,13 +82,19 @@ def estimate(layers: list[Layer], workload: Workload, options: Options) -> Step:
         device += overlapped if index else forward + backward + 2 * gather + reduce
     calls = sum(layer.calls for layer in (root, *blocks))
     host = len(blocks) * workload.host if workload.host is not None else calls * _HOST_FOR_A_CALL
-    host *= (_HOST_WITH_MXSHARD if options.is_on else 1) + _CALLS_FOR_A_NODE * sum(x.nodes for x in layers) / calls
+    host *= sum(map(_calls_with_mxshard, layers)) / calls if options.is_on else 1
     host *= _HOST_WITH_GRADIENTS if options.gradients == "mxfp8" else 1
     host *= _HOST_WITH_CHECKPOINTING if workload.checkpointing else 1
     # The host launches the optimizer last, and waits for it in the next forward pass.
     optimizer = _OPTIMIZER_BYTES * sum(layer.trained for layer in layers) / workload.ranks / MEMORY
     expected = max(device, host) + optimizer
     return Step(gpu + optimizer, link, host, expected, _peak(layers, workload, options), _loading(layers, workload))
+
+
+def _calls_with_mxshard(layer: Layer) -> float:
+    """How many of BF16's operators take the host as long."""
+    eager = _HOST_WITH_MXSHARD * (layer.calls - layer.fused_calls)
+    return eager + _CALLS_FOR_A_NODE * layer.nodes + _CALLS_FOR_A_FUSED_LAYER * layer.fused
 
 
 def _shard_bytes(layer: Layer, options: Options) -> float:
@@ -125,12 +132,12 @@ def _peak(layers: list[Layer], workload: Workload, options: Options) -> float:
     buffers = [_gathered_bytes(layer, options) * (ranks > 1 or options.is_on) for layer in blocks]
     held = _WORKSPACES + sum(_shard_bytes(layer, options) + 8 * layer.trained for layer in layers) / ranks
     held += 2 * root.elements + sum(kept)
-    peaks, reducing = [held + root.kept + 2 * root.largest + sum(buffers[-1:])], 0
+    peaks, reducing = [held + root.kept + root.working + sum(buffers[-1:])], 0
     held += root.trained  # of the root's BF16 gradients, about half come first
     for index, layer in reversed(list(enumerate(blocks))):
         prefetched = buffers[index - 1] if index else 0
         unsharded = 2 * layer.elements + layer.in_fp8
-        in_backward = max(layer.kept + 2 * layer.largest + layer.trained, 2 * layer.trained, buffers[index])
+        in_backward = max(layer.kept + layer.working + layer.trained, 2 * layer.trained, buffers[index])
         held -= kept[index]
         peaks.append(held + prefetched + reducing + unsharded + in_backward)
         reducing = options.reduce_bytes * layer.trained

@@ -9,6 +9,7 @@ import torch
 import transformers
 from programs import ROOT, command
 
+import mxshard as mx
 from benchmarks import estimates, whole_models
 from mxshard.cli.estimate_program import BF16, main
 from mxshard.cli.layer_costs import layers_of
@@ -109,11 +110,27 @@ def test_gpt_oss_has_its_experts_in_fp8_and_its_attention_noted(layers, run):
 
 
 def test_fp8_starts_where_auto_starts_it(layers, run):
-    """FP8 pays from about 800 tokens for a gated MLP, and 2,700 for a square layer of this width."""
-    assert [total(layers(FOUR_LAYERS, tokens, "auto"), "nodes") for tokens in (512, 1024, 3072)] == [0, 4, 12]
+    in_fp8 = [total(layers(FOUR_LAYERS, tokens, "auto"), "in_fp8") for tokens in (256, 768, 3072)]
+    qkv, outer, gate_and_up, down = (4 * 4096 * rows for rows in (6144, 4096, 2 * 14336, 14336))
+    assert in_fp8 == [0, qkv + gate_and_up, qkv + outer + gate_and_up + down]
     narrow = FOUR_LAYERS | {"hidden_size": 576, "num_attention_heads": 8}
-    assert layers(narrow, compute="auto") == layers(narrow)
-    assert 'compute="auto" changes nothing here' in run(narrow)[-2]
+    assert 'compute="auto" can only fuse here' in run(narrow)[-2]
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("llama", None), ("qwen3", None), ("gemma3_text", None), ("llama", 4)])
+def test_kept_bytes_are_those_of_a_real_fused_pass(saved, kind, lora):
+    config = read_config(saved(SMALL | {"model_type": kind, "head_dim": 16, "vocab_size": 1024}))
+    real = build(config, lora).to_empty(device="cpu")
+    for tensor in (*real.parameters(), *real.buffers()):
+        tensor.detach().fill_(0.01)
+    with pytest.warns(UserWarning, match="multiplies nothing in FP8"):
+        mx.enable(real, compute="fp8")
+    kept = {}
+    ids = torch.ones(4, 64, dtype=torch.int64)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.setdefault(x.untyped_storage(), x), lambda x: x):
+        real(input_ids=ids, labels=ids)
+    of_tokens = sum(storage.nbytes() for storage, x in kept.items() if x.shape[:1] in ((4,), (256,)))
+    assert total(layers_of(Trace(build(config, lora), 256, 64), "fp8"), "kept") == pytest.approx(of_tokens, 0.05)
 
 
 def test_kept_bytes_are_those_of_a_real_pass(saved):
@@ -175,7 +192,8 @@ def test_host_is_the_time_of_one_layer(layers):
 
 
 def test_it_says_when_mxshard_gains_nothing(run):
-    assert run(SMALL, "--tokens 1000000 --sequence 65536")[-1].startswith("# Leave mxshard off")
+    unfused = SMALL | {"model_type": "gpt_neox"}
+    assert run(unfused, "--tokens 1000000 --sequence 65536")[-1].startswith("# Leave mxshard off")
 
 
 def test_llama_70b_does_not_fit_on_8_gpus_and_what_it_names_does(run):
@@ -188,7 +206,7 @@ def test_llama_70b_does_not_fit_on_8_gpus_and_what_it_names_does(run):
 @pytest.mark.parametrize(
     ("flags", "ending"),
     [
-        ("--tokens 65536 --memory 40", "It would with --checkpointing."),
+        ("--tokens 65536 --memory 24", "It would with --checkpointing."),
         ("--tokens 65536 --memory 12 --checkpointing", "It would with --tokens 32768."),
     ],
 )
@@ -268,6 +286,17 @@ def test_steps_that_it_was_not_fitted_to_are_estimated_well():
     jobs = itertools.takewhile(lambda steps: "launch" not in steps.group, estimates.measured_steps())
     rows = [row for steps in jobs if "fitted" not in steps.group for row in estimates.errors(steps)]
     assert rows and all(abs(row["time_error"]) < 0.1 and abs(row["memory_error"]) < 0.03 for row in rows)
+
+
+def test_fused_steps_are_compared_by_speed_up_and_peak(tmp_path, monkeypatch):
+    monkeypatch.setattr(estimates, "MEASURED", tmp_path)
+    assert not list(estimates.errors_of_fused_steps())
+    bf16, auto = {"ms": 473.6, "peak_bytes": 59.0e9}, {"ms": 182.3, "peak_bytes": 28.1e9}  # measured on an H200
+    jobs = {"16384 tokens": {"BF16": bf16, "best": bf16, "auto": auto}, "4096 tokens": {"BF16": bf16, "auto": {}}}
+    measured = {"version": 1, "Qwen3-30B-A3B/4": jobs, "Qwen3-30B-A3B/4, plain": jobs}
+    (tmp_path / "whole-models-peers.json").write_text(json.dumps(measured))
+    (row,) = estimates.errors_of_fused_steps()
+    assert abs(row["speed_up_error"]) < 0.15 and abs(row["memory_error"]) < 0.05
 
 
 def test_the_docs_name_the_card_and_keep_to_nvlinks_limit():
