@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
 
 import torch
 from torch import nn
@@ -24,6 +25,9 @@ SHORTEST_SIDE = 1024  # below it, casting the activations costs far more than th
 _SHORTER_IN_A_STACK = 8  # fusing a block of experts saves passes over its rows, whatever its sides
 
 _DOES_NOT_PAY = "FP8 does not pay for it on this device"
+
+# While a reference model is turned on: the names of its weights that its policy decodes.
+DECODED_IN_THE_POLICY: ContextVar[Collection[str]] = ContextVar("decoded_in_the_policy", default=())
 
 
 def fp8_gemms_of(device: torch.device) -> str | None:
@@ -171,7 +175,7 @@ class Choice:
             return "tensor-parallel, and not in a plain nn.Linear"
         if self._is_auto and not any(map(is_plain_linear, modules)):
             return 'not in a plain nn.Linear, and so left to compute="fp8"'
-        return None
+        return "its policy decodes the same weight" if weight.name in DECODED_IN_THE_POLICY.get() else None
 
     def _plan_linear(self, weight: Weight, local_shape: Sequence[int]) -> None:
         tokens = fewest_tokens(local_shape[1], local_shape[0], self._gemms) if self._is_auto else 1

@@ -108,15 +108,18 @@ class FusedBinding(Binding, abc.ABC):
     def obstacle_now(self) -> str | None:
         return self.obstacle(self.module) if has_own_forward(self.module) else PATCHED
 
-    def obstacle_in_this_call(self, module: nn.Module) -> str | None:
-        """A recomputation takes the path of its own forward pass, whatever hooks and passes have come since."""
+    def obstacle_in_this_call(self, module: nn.Module, find: Callable[[Any], Any] | None = None) -> str | None:
+        """`find` stands in for `obstacle`.
+
+        A recomputation takes the path of its own forward pass, whatever hooks and passes have come since.
+        """
         if torch.compiler.is_compiling():
             return self.obstacle(module)
         if (node := torch._C._current_autograd_node()) is not None:
             for since, obstacle in reversed(self._changes):
                 if since <= node._sequence_nr():
                     return obstacle
-        obstacle = self.obstacle(module)
+        obstacle = (find or self.obstacle)(module)
         if node is None and not is_inference():
             now = torch.autograd._get_sequence_nr()
             if not self._changes or obstacle != self._changes[-1][1]:

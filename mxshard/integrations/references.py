@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
+from mxshard.compute.choice import DECODED_IN_THE_POLICY
+from mxshard.compute.decoders.binding import LayerBinding
 from mxshard.compute.layers import fused_binding
 from mxshard.compute.stacks import ExpertsBinding
 from mxshard.core.handle import Handle
@@ -15,7 +18,7 @@ from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.groups import reshard
 from mxshard.integrations.callback import attached_handle, enable_on_all_ranks
 from mxshard.integrations.enabling import is_deepspeed_engine
-from mxshard.policy.selection import weights_of
+from mxshard.policy.selection import Use, weights_of
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
 
@@ -68,14 +71,39 @@ def cast_like(reference: nn.Module, model: Any, handle: Handle) -> Handle:
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     twins = {_PEFT_WRAPPERS.sub("", ".".join(use.path)): each for each in weights_of(base) for use in each.uses}
     # Adapters change the names that `select` and `exclude` see, so only another architecture is given those.
-    if is_alike := all(weight.name in twins for weight in weights_of(reference)):
-        options = dataclasses.replace(options, select=lambda name, _: id(twins[name].param) in cast, exclude=())
-    reference_handle = enable_on_all_ranks(reference, **vars(options))
-    for weight in weights_of(reference) if is_alike else ():
-        # An MLP with adapters is not fused, and so rounds otherwise.
-        if (binding := fused_binding(weight.uses[0].parent)) and not fused_binding(twins[weight.name].uses[0].parent):
-            binding.reason_not_to_fuse = "the same module of its policy is not fused"
+    if not all(weight.name in twins for weight in weights_of(reference)):
+        return enable_on_all_ranks(reference, **vars(options))
+    options = dataclasses.replace(options, select=lambda name, _: id(twins[name].param) in cast, exclude=())
+    decoded_names = {name for name, twin in twins.items() if id(twin.param) in decoded}
+    earlier_names = DECODED_IN_THE_POLICY.set(decoded_names)
+    try:
+        reference_handle = enable_on_all_ranks(reference, **vars(options))
+    finally:
+        DECODED_IN_THE_POLICY.reset(earlier_names)
+    for weight in weights_of(reference):
         experts = vars(weight.uses[0].module).get("_mxshard_binding")
-        if isinstance(experts, ExpertsBinding) and id(twins[weight.name].param) in decoded:
+        if isinstance(experts, ExpertsBinding) and weight.name in decoded_names:
             experts.is_decoded = True
+    _fuse_alike([(weight.uses[0], twins[weight.name].uses[0]) for weight in weights_of(reference)])
     return reference_handle
+
+
+def _fuse_alike(pairs: Sequence[tuple[Use, Use]]) -> None:
+    """Of each weight in the reference and in the policy. What is fused rounds otherwise than what is not."""
+    in_nodes = {
+        linear
+        for layer in _fused_layers([twin for _, twin in pairs])
+        for product in layer.fused_products()
+        for linear in product
+    }
+    kept_out = {use.module for use, twin in pairs if twin.module not in in_nodes}
+    for layer in _fused_layers([use for use, _ in pairs]):
+        layer.keep_out(kept_out)
+    for use, twin in pairs:  # the parent is an MLP for a linear layer, and a decoder layer for its norms
+        if (binding := fused_binding(use.parent)) and not fused_binding(twin.parent):
+            binding.reason_not_to_fuse = "the same module of its policy is not fused"
+
+
+def _fused_layers(uses: Sequence[Use]) -> list[LayerBinding]:
+    around = dict.fromkeys(module for use in uses for module in use.ancestors.values())
+    return [binding for module in around if isinstance(binding := fused_binding(module), LayerBinding)]

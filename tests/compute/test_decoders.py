@@ -1,7 +1,9 @@
 """Fused decoder layers: with adapters, in each way of calling a model, and where they must take the plain path."""
 
 import copy
+import functools
 import pickle
+import threading
 
 import oracle
 import peft
@@ -19,7 +21,9 @@ from transformers.models.llama import modeling_llama
 
 import mxshard as mx
 from mxshard.compute import choice
+from mxshard.compute.decoders import forms
 from mxshard.core import plan
+from mxshard.integrations.references import cast_like
 from mxshard.tensors import gemm
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -260,6 +264,11 @@ def clipped(layer, monkeypatch):
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", interface)
 
 
+def parametrized_bias(layer, _):
+    layer.mlp.down_proj.bias = nn.Parameter(torch.ones(128))
+    nn.utils.parametrize.register_parametrization(layer.mlp.down_proj, "bias", nn.Tanh())
+
+
 CHANGES = {
     "a hook on a norm": (hook_on("input_layernorm"), "not fused: hooks"),
     "a hook on a linear layer": (hook_on("self_attn.k_proj"), "not fused: hooks"),
@@ -275,6 +284,8 @@ CHANGES = {
         lambda layer, _: setattr(layer.mlp.up_proj, "bias", nn.Parameter(torch.ones(256))),
         "not fused: it has",
     ),
+    "parametrized biases": (parametrized_bias, "not fused: it has a weight or a bias that is not a parameter"),
+    "a wrapped forward": (lambda layer, _: setattr(layer, "forward", functools.partial(layer.forward)), "fused"),
     "another rotation": (turned_back, "fused; not its self_attn, which uses another rotation"),
     "another attention": (clipped, "fused"),
 }
@@ -293,6 +304,79 @@ def test_a_change_after_the_first_step_is_followed_and_reported(change, monkeypa
     assert found in str(handle)
 
 
+def test_adapters_that_are_cast_are_multiplied_as_cast():
+    model = with_lora(causal_model(depth=1), r=32)
+    plain, fused, handle = plain_and_fused(model, select=lambda name, _: "_proj" in name)
+    assert_near(results(fused), results(plain), EXACT)
+    assert paths(handle) == {"not fused: it has adapters that are cast"}
+
+
+def test_autocast_around_only_the_backward_pass_changes_no_gradient_of_a_node():
+    _, fused, _ = plain_and_fused(causal_model(depth=1))
+    found = []
+    for is_enabled in (False, True):
+        total = fused.model(tokens()).last_hidden_state.sum()
+        with torch.autocast("cpu", enabled=is_enabled):
+            found += torch.autograd.grad(total, fused.model.layers[0].mlp.up_proj.weight)
+    oracle.assert_same_bits(*found)
+
+
+def test_a_call_in_another_thread_does_not_take_the_cache_away(monkeypatch):
+    _, fused, _ = plain_and_fused(causal_model(depth=1))
+    other = threading.Thread(target=fused, args=[tokens()], kwargs={"use_cache": False})
+
+    def interrupted(modules):
+        if other.ident is None:
+            other.start()
+            other.join()
+
+    monkeypatch.setattr(forms, "obstacle_inside", interrupted)
+    assert fused(tokens(), use_cache=True).past_key_values.get_seq_length() == 12
+
+
+def with_a_hook(model):
+    model.model.layers[0].self_attn.k_proj.register_forward_hook(lambda *_: None)
+    return model
+
+
+def with_a_patched_layer(model):
+    model.model.layers[0].forward = functools.partial(model.model.layers[0].forward)
+    return model
+
+
+def with_two_adapters(model):
+    model = with_lora(model, init_lora_weights=True)
+    model.add_adapter("other", peft.LoraConfig(target_modules=["up_proj"]))
+    model.base_model.set_adapter(["default", "other"])
+    return model
+
+
+POLICIES = {
+    "LoRA": lambda model: with_lora(model, init_lora_weights=True),
+    "two adapters on the MLP": with_two_adapters,
+    "LoRA with a bias": lambda model: with_lora(model, init_lora_weights=True, lora_bias=True),
+    "IA3 on attention": lambda model: peft.get_peft_model(
+        model, peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[])
+    ),
+    "a saved norm": lambda model: with_lora(model, init_lora_weights=True, modules_to_save=["input_layernorm"]),
+    "a hook": with_a_hook,
+    "a patched layer": with_a_patched_layer,
+}
+
+
+@pytest.mark.parametrize("shortest", [128, 1 << 20])
+@pytest.mark.parametrize("kind", POLICIES)
+def test_a_reference_rounds_like_its_untrained_policy(kind, shortest, monkeypatch):
+    monkeypatch.setattr(choice, "SHORTEST_SIDE", shortest)
+    reference = causal_model(depth=1, dtype=torch.bfloat16)
+    policy = POLICIES[kind](copy.deepcopy(reference))
+    handle = cast_like(reference, policy, mx.enable(policy, compute="fp8"))
+    with torch.no_grad():
+        expected = reference(tokens()).logits
+    oracle.assert_same_bits(policy(tokens()).logits.detach(), expected)
+    assert (paths(handle) == {"fused"}) == (kind == "LoRA")
+
+
 def test_learned_angles_get_their_gradient():
     plain, fused, _ = plain_and_fused(causal_model("llama"))
     for model in (plain, fused):
@@ -304,12 +388,13 @@ def test_learned_angles_get_their_gradient():
 
 
 def test_the_compiler_and_dispatch_modes_see_the_plain_layer():
-    plain, fused, _ = plain_and_fused(causal_model(depth=1, use_cache=False))
+    plain, fused, handle = plain_and_fused(causal_model(depth=1, use_cache=False))
     expected = results(plain)
     with FlopCounterMode(display=False):
         assert nodes_of(fused) == []
     fused.model.layers[0].compile(backend="aot_eager", fullgraph=True)
     assert_near(results(fused), expected, EXACT)
+    assert paths(handle) == {"not fused: it is traced, as by torch.compile"}
 
 
 def test_a_copy_a_pickle_and_a_removed_model_are_plain():

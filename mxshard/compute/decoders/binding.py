@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from mxshard.compute.decoders.forms import CheckProduct, LayerForm
 from mxshard.compute.decoders.linears import LinearForm
 from mxshard.compute.decoders.running import FusedLayer
 from mxshard.compute.expressions import Expression
-from mxshard.compute.layers import CHANGED, FusedBinding, bound_forward
+from mxshard.compute.layers import CHANGED, PATCHED, FusedBinding, bound_forward, has_own_forward
 from mxshard.compute.reading import INPUT, Unreadable
 from mxshard.compute.wrappers import inside_checkpointing
 from mxshard.formats.recipe import INPUTS
@@ -63,6 +63,13 @@ def _width_of_the_angles(angles: Any, x: Tensor) -> int:
     )
 
 
+class _Read(NamedTuple):
+    """`fused` is None if the form has a refusal."""
+
+    form: LayerForm
+    fused: FusedLayer | None
+
+
 class LayerBinding(FusedBinding):
     """A layer is read anew for each kind of call, and whenever something that its reading rests on has changed.
 
@@ -80,29 +87,45 @@ class LayerBinding(FusedBinding):
         is_auto: bool,
     ) -> None:
         super().__init__(layer, 0, is_auto)
-        self._products, self._in_fp8, self._gemms = products, in_fp8, gemms
+        self._products = products
+        self._in_fp8 = in_fp8
+        self._gemms = gemms
         self._input_name = next(iter(inspect.signature(layer.forward).parameters))
-        self._call = least_call(layer)
         self._readings = 0
+        self._kept_out: set[nn.Module] = set()
+        # Only the report reads these, since a call in another thread may change them at any time.
+        self._last_kind = least_call(layer)
         self.last_obstacle: str | None = None
+        self.last_forward: Any = None
 
     def forget(self) -> None:
-        self._forms: dict[Any, list[tuple[LayerForm, FusedLayer | None]]] = {}
-        self._current: Any = None
+        self._forms: dict[Call, list[_Read]] = {}
+
+    def keep_out(self, linears: set[nn.Module]) -> None:
+        """An attention or an MLP that has one of these layers is from now on called as it is."""
+        self._kept_out = linears
+        self.forget()
 
     def attach(self) -> None:
         self._bind(_forward_of_a_decoder_layer)
 
     def fewest_tokens(self, layers: Sequence[LinearForm]) -> float:
         bases = tuple(layer.base for layer in layers)
+        if not self._kept_out.isdisjoint(bases):
+            raise Unreadable("layers that are not fused in its policy")
         if bases not in self._products and not self._in_fp8.isdisjoint(bases):
             raise Unreadable("layers that cannot be one FP8 product")
         return self._products.get(bases, math.inf)
 
     def obstacle(self, module: nn.Module) -> str | None:
         """For a call like the last one."""
-        found = self._find_form(self._call)
-        return self.reason_not_to_fuse or found or (_COMPILED if is_in_torch_dispatch_mode() else None)
+        return self._look_up(self._last_kind)[0]
+
+    def obstacle_now(self) -> str | None:
+        """What has replaced the bound `forward` may still call it."""
+        if not has_own_forward(self.module) and self.module.forward is not self.last_forward:
+            return PATCHED
+        return _COMPILED if self.module._compiled_call_impl is not None else self.obstacle(self.module)
 
     def fused_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | str:
         """The arguments of `FusedLayer.run`, or why this call takes the plain path."""
@@ -116,48 +139,53 @@ class LayerBinding(FusedBinding):
             return _COMPILED
         arguments: dict[Any, Any] = dict(enumerate(args[1:]), **kwargs)  # type: ignore[call-overload]
         settings = [(key, value if _is_setting(value) else ...) for key, value in arguments.items()]
-        self._call = _width_of_the_angles(kwargs.get(ANGLES), x), *settings
-        obstacle = self.obstacle_in_this_call(self.module)
-        if torch._C._current_autograd_node() is not None:  # a recomputation, whose obstacle was only looked up
-            self._find_form(self._call)
-        if obstacle or self._current is None or (fused := self._current[1]) is None:
+        self._last_kind = call = _width_of_the_angles(kwargs.get(ANGLES), x), *settings
+        found, read = self._look_up(call)
+        obstacle = self.obstacle_in_this_call(self.module, lambda _: found)
+        if obstacle or read is None or (fused := read.fused) is None:
             return obstacle or CHANGED
         prepared = fused.prepare(x)
         return prepared if type(prepared) is str else (fused, *prepared, x, arguments, self.module)
 
-    def _find_form(self, call: Call) -> str | None:
-        """Sets the current form, and returns its obstacle."""
-        forms = self._forms.setdefault(call, [])
-        for index, (form, _) in enumerate(forms):
-            if (obstacle := form.obstacle()) != CHANGED:
-                forms.insert(0, forms.pop(index))
-                self._current = forms[0]
-                return obstacle
-        if self._readings == _MOST_READINGS:
-            self._current = None
-            return "its settings keep changing"
+    def _look_up(self, call: Call) -> tuple[str | None, _Read | None]:
+        """The obstacle to such a call, and the layer as it is read for it."""
+        obstacle, read = self._find_form(call)
+        return self.reason_not_to_fuse or obstacle or (_COMPILED if is_in_torch_dispatch_mode() else None), read
+
+    def _find_form(self, call: Call) -> tuple[str | None, _Read | None]:
+        """No list is changed in place, since another thread may be going through it."""
+        known = self._forms.get(call, [])
+        for index, read in enumerate(known):
+            if (obstacle := read.form.obstacle()) != CHANGED:
+                if index:
+                    self._forms[call] = [read, *known[:index], *known[index + 1 :]]
+                return obstacle, read
+        if self._readings >= _MOST_READINGS:
+            return "its settings keep changing", None
         self._readings += 1
         form = read_layer(self.module, call, self.fewest_tokens)
-        self._current = (
-            form,
-            None if form.refusal else FusedLayer(form, self.fewest_tokens, self._gemms, self.decodes_fp16),
-        )
-        forms[:] = [self._current, *forms[: _FORMS_FOR_A_CALL - 1]]
-        return form.obstacle()
+        fused = None if form.refusal else FusedLayer(form, self.fewest_tokens, self._gemms, self.decodes_fp16)
+        read = _Read(form, fused)
+        self._forms[call] = [read, *known[: _FORMS_FOR_A_CALL - 1]]
+        return form.obstacle(), read
+
+    def _fused_form(self) -> LayerForm | str:
+        """For a call like the last one; or why that is not fused."""
+        obstacle = self.obstacle_now() or self.last_obstacle
+        _, read = self._find_form(self._last_kind)
+        return obstacle or (CHANGED if read is None else read.form)
 
     def path(self) -> str:
         """For the report."""
-        if obstacle := self.obstacle_now() or self.last_obstacle:
-            return f"not fused: {obstacle}"
-        return "; ".join(
-            ["fused", *(f"not its {name}, which {why}" for name, why in self._current[0].left_out.items())]
-        )
+        if isinstance(form := self._fused_form(), str):
+            return f"not fused: {form}"
+        return "; ".join(["fused", *(f"not its {name}, which {why}" for name, why in form.left_out.items())])
 
     def fused_products(self) -> list[tuple[nn.Module, ...]]:
         """The layers of each product in its nodes, for a call like the last one."""
-        if self.obstacle_now() or self.last_obstacle:
+        if isinstance(form := self._fused_form(), str):
             return []
-        return [tuple(layer.base for layer in layers) for layers in self._current[0].products()]
+        return [tuple(layer.base for layer in layers) for layers in form.products()]
 
 
 @bound_forward
@@ -177,5 +205,6 @@ def _fused_or_plain(plain: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
 def _fused(binding: LayerBinding, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """The compiler may have given up on the caller's frame alone."""
     call = binding.fused_call(args, kwargs)
+    binding.last_forward = binding.module.forward
     binding.last_obstacle = call if isinstance(call, str) else None
     return None if isinstance(call, str) else FusedLayer.run(*call)

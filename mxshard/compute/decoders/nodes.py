@@ -6,6 +6,8 @@ if its products are in FP8. The inputs of the products are made again from those
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -78,6 +80,17 @@ def _rows(x: Tensor) -> Tensor:
     return x.contiguous().view(-1, x.shape[-1])
 
 
+def _backward(function: Callable[..., Any]) -> Any:
+    """The forward pass has chosen the dtypes, whatever autocast is on when the gradients are asked for."""
+
+    @functools.wraps(function)
+    def without_autocast(*args: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return function(*args)
+
+    return never_traced(without_autocast)
+
+
 class BeforeMixer(torch.autograd.Function):
     """Gives `x` again, so that the residual's gradient comes here too; and then q, k and v, or else the norm."""
 
@@ -99,7 +112,7 @@ class BeforeMixer(torch.autograd.Function):
         return x, *passes.rotate(joined, q_weight, k_weight, cos, sin, heads, x.shape[1])
 
     @staticmethod
-    @never_traced
+    @_backward
     def backward(ctx: Any, residual: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_other_derivatives(residual)
         entry, heads = ctx.steps.mixer_entry, ctx.steps.heads
@@ -158,7 +171,7 @@ class AfterMixer(torch.autograd.Function):
         return unflattened(torch.add(summed, delta, alpha=mlp_exit.factor), x.shape)
 
     @staticmethod
-    @never_traced
+    @_backward
     def backward(ctx: Any, grad: Tensor, of_normed: Any = None) -> tuple[Tensor | None, ...]:
         refuse_other_derivatives(grad)
         _, _, mixer_exit, entry, gate, mlp_exit = ctx.steps

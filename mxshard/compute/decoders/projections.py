@@ -33,6 +33,12 @@ def places_of(layers: Sequence[LinearForm]) -> list[Place]:
     return of_bases + [(module, "weight") for module in modules]
 
 
+def cast_at(place: Place) -> Any:
+    """In a model that is not sharded, a parameter is a master, and its table knows how to cast it. Otherwise None."""
+    module, name = place
+    return getattr(module._parameters, "casts", {}).get(name)
+
+
 class Projection:
     """Prepared for these parameters, and for activations `like` this tensor, which is [0, their width].
 
@@ -54,8 +60,7 @@ class Projection:
         if gemms and count > 1 and not can_join(weights, gemms == "mxfp8"):
             raise Unreadable("weights that cannot be joined")
         self._product = prepare(like, weights, self.dtype, native=gemms == "mxfp8") if gemms else None
-        # In a model that is not sharded, a parameter is a master, and its table knows how to cast it.
-        self._casts = [getattr(layer.base._parameters, "casts", {}).get("weight") for layer in layers]
+        self._casts = [cast_at((layer.base, "weight")) for layer in layers]
         self._adapters = Adapters(layers, self._rows, of_adapters, like) if of_adapters else None
         self._trains, self._trains_biases, self._trains_adapters = (
             any(each is not None and each.requires_grad for each in group) for group in (weights, biases, of_adapters)
