@@ -62,8 +62,10 @@ class Choice:
         gemms: str | None,
         tensor_parallel: Mapping[str, tuple[int, ...]],
     ) -> None:
-        self._gemms, self._is_auto = gemms, compute == "auto"
-        self.frozen, self._in_four_bits = frozen, in_four_bits
+        self._gemms = gemms
+        self._is_auto = compute == "auto"
+        self.frozen = frozen
+        self._in_four_bits = in_four_bits
         self.cast = {name: tuple(param.shape) for name, param, _ in cast}
         self.decoded: dict[str, str] = {}
         self._bindings: dict[nn.Module, Binding] = {}
@@ -74,34 +76,42 @@ class Choice:
         self._in_layers: dict[str, tuple[LayerBinding, tuple[nn.Module, ...]]] = {}  # and the layers of its product
         self._fused_tokens: dict[tuple[nn.Module, ...], float] = {}
         self._layers_in_fp8: set[nn.Module] = set()
-        joined = []
-        if compute == "fp8" or (self._is_auto and gemms):
-            joined = self._plan_layers(cast, tensor_parallel)
+        self.products: list[tuple[str, ...]] = []
+        self.fp8: tuple[str, ...] = ()
+        if compute != "decoded":
+            self._plan(cast, tensor_parallel)
+            self.fp8 = tuple(name for name in self.cast if name not in self.decoded)
+        self.as_bytes = {name for name in self.fp8 if name in self._stacks or not self._is_auto}
+
+    def _plan(self, cast: Sequence[Weight], tensor_parallel: Mapping[str, tuple[int, ...]]) -> None:
+        has_fused_layers = bool(self._gemms) or not self._is_auto
+        joined = self._plan_layers(cast, tensor_parallel) if has_fused_layers else []
+        self._plan_weights(cast, tensor_parallel)
+        self.products = [(name,) for name in self._tokens]
+        uses = [(use, weight.name) for weight in cast if weight.name in self._tokens for use in weight.uses]
+        names = {use.module: name for use, name in uses}
+        for parent in dict.fromkeys(use.parent for use, _ in uses):
+            self._plan_gated(parent, names)
+        for product in joined:
+            self._join(product)
+        for name, tokens in self._tokens.items():
+            is_fused = name in self._in_layers or isinstance(self._gated.get(name), GatedBinding)
+            if tokens is None and not is_fused:
+                self.decoded[name] = _DOES_NOT_PAY
+        self._layers_in_fp8.update(module for module, name in names.items() if name not in self.decoded)
+
+    def _plan_weights(self, cast: Sequence[Weight], tensor_parallel: Mapping[str, tuple[int, ...]]) -> None:
+        """Each for itself, as it is multiplied wherever its decoder layer or MLP is not fused."""
         in_stacks = []
-        for weight in cast if compute != "decoded" else ():
-            if weight.name not in self._in_layers and (
-                reason := self._reason_to_decode(weight, weight.name in tensor_parallel)
-            ):
+        for weight in cast:
+            is_cut = weight.name in tensor_parallel
+            if weight.name not in self._in_layers and (reason := self._reason_to_decode(weight, is_cut)):
                 self.decoded[weight.name] = reason
             elif weight.param.dim() > 2:
                 in_stacks.append(weight)
             else:
                 self._plan_linear(weight, tensor_parallel.get(weight.name, weight.param.shape))
         self._plan_stacks(in_stacks)
-        self.products: list[tuple[str, ...]] = [(name,) for name in self._tokens]
-        names = {use.module: weight.name for weight in cast if weight.name in self._tokens for use in weight.uses}
-        for module in dict.fromkeys(
-            use.parent for weight in cast if weight.name in self._tokens for use in weight.uses
-        ):
-            self._plan_gated(module, names)
-        for product in joined:
-            self._join(product)
-        for name in [name for name, tokens in self._tokens.items() if tokens is None]:
-            if not isinstance(self._gated.get(name), GatedBinding) and name not in self._in_layers:
-                self.decoded[name] = _DOES_NOT_PAY
-        self._layers_in_fp8.update(module for module, name in names.items() if name not in self.decoded)
-        self.fp8 = tuple(name for name in self.cast if name not in self.decoded) if compute != "decoded" else ()
-        self.as_bytes = {name for name in self.fp8 if name in self._stacks or not self._is_auto}
 
     def attach(self) -> None:
         for binding in self._bindings.values():
@@ -158,6 +168,8 @@ class Choice:
             return "it has four bits"
         if min(rows, cols) < (shortest := SHORTEST_SIDE // (_SHORTER_IN_A_STACK if stacked else 1)):
             return f"too small to gain: a side is under {shortest}"
+        if weight.name in DECODED_IN_THE_POLICY.get():
+            return "its policy decodes the same weight"
         if any("parametrizations" in use.path for use in weight.uses):
             return "parametrized, so its layer multiplies another tensor"
         if stacked:  # matrices that a product joins must not share a band of blocks
@@ -175,7 +187,7 @@ class Choice:
             return "tensor-parallel, and not in a plain nn.Linear"
         if self._is_auto and not any(map(is_plain_linear, modules)):
             return 'not in a plain nn.Linear, and so left to compute="fp8"'
-        return "its policy decodes the same weight" if weight.name in DECODED_IN_THE_POLICY.get() else None
+        return None
 
     def _plan_linear(self, weight: Weight, local_shape: Sequence[int]) -> None:
         tokens = fewest_tokens(local_shape[1], local_shape[0], self._gemms) if self._is_auto else 1

@@ -36,6 +36,8 @@ class TokenLosses(torch.autograd.Function):
         losses, normalizers = token_losses(logits, labels, ignored)
         ctx.save_for_backward(logits, witness, labels, normalizers)
         ctx.ignored = ignored
+        # A hook for saved tensors is handed `logits`, and may keep it.
+        ctx.is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
         return losses
 
     @staticmethod
@@ -43,16 +45,21 @@ class TokenLosses(torch.autograd.Function):
         logits, witness, labels, normalizers = ctx.saved_tensors
         if torch.is_grad_enabled():  # under create_graph=True
             return differentiable_gradient(logits, labels, grad, ctx.ignored), None, None, None
-        # A hook for saved tensors may give them back with other strides.
+        # Such a hook may also give them back with other strides.
         tensors = [each.contiguous() for each in (logits, labels, grad, normalizers)]
-        derivative: Any = write_gradient_over if _is_unused_elsewhere(logits, witness) else token_loss_gradient
+        is_unused = not ctx.is_hooked and _is_unused_elsewhere(logits, witness, normalizers)
+        derivative: Any = write_gradient_over if is_unused else token_loss_gradient
         return derivative(*tensors, ctx.ignored), None, None, None
 
 
-def _is_unused_elsewhere(logits: Tensor, witness: Tensor) -> bool:
+def _is_unused_elsewhere(logits: Tensor, witness: Tensor, private: Tensor) -> bool:
+    """No one else has seen `private`."""
     if not is_eager(logits) or torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
         return False
     storage = logits.untyped_storage()  # a third holder of the memory
+    unshared = private.untyped_storage()
+    if sys.getrefcount(storage) > sys.getrefcount(unshared):  # all who ask for a storage get one Python object
+        return False
     is_ours = storage is witness.untyped_storage() and storage.resizable()  # which memory from NumPy is not
     return is_ours and torch._C._storage_Use_Count(storage._cdata) == 3
 

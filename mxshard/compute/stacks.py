@@ -144,7 +144,6 @@ class ExpertsBinding(FusedBinding):
 
     Attributes:
         places: Of the three inputs, by the names that its own `forward` and transformers' implementations give them.
-        is_decoded: Whether the module runs its own implementation on plain tensors all the same.
         decodes_few_tokens: Whether inference on a few tokens multiplies the decoded weights.
     """
 
@@ -154,7 +153,6 @@ class ExpertsBinding(FusedBinding):
         self.gate = experts_gate(self.reading.expression)
         names = [*inspect.signature(type(module).forward).parameters][1:4], _INPUTS
         self.places = {name: place for each in names for place, name in enumerate(each)}
-        self.is_decoded = False
         self.decodes_few_tokens = is_auto
         self._is_as_released = _is_as_released(module)
         grouped = _function_of(_implementations()["grouped_mm"])
@@ -207,7 +205,7 @@ class ExpertsBinding(FusedBinding):
         """`_DECODED` where only the module's own implementation is known to give its result."""
         obstacle, implementation = self._obstacle_to(self.reading, module), _own_implementation(module)
         has_another_loop = implementation in _OWN_LOOP and (obstacle == CHANGED or not self._is_as_released)
-        return _DECODED if self.is_decoded or has_another_loop or not _is_in_torch(implementation) else obstacle
+        return _DECODED if has_another_loop or not _is_in_torch(implementation) else obstacle
 
 
 def _forward_of_experts(module: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -12,7 +12,6 @@ from torch import nn
 from mxshard.compute.choice import DECODED_IN_THE_POLICY
 from mxshard.compute.decoders.binding import LayerBinding
 from mxshard.compute.layers import fused_binding
-from mxshard.compute.stacks import ExpertsBinding
 from mxshard.core.handle import Handle
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.groups import reshard
@@ -74,16 +73,11 @@ def cast_like(reference: nn.Module, model: Any, handle: Handle) -> Handle:
     if not all(weight.name in twins for weight in weights_of(reference)):
         return enable_on_all_ranks(reference, **vars(options))
     options = dataclasses.replace(options, select=lambda name, _: id(twins[name].param) in cast, exclude=())
-    decoded_names = {name for name, twin in twins.items() if id(twin.param) in decoded}
-    earlier_names = DECODED_IN_THE_POLICY.set(decoded_names)
+    earlier_names = DECODED_IN_THE_POLICY.set({name for name, twin in twins.items() if id(twin.param) in decoded})
     try:
         reference_handle = enable_on_all_ranks(reference, **vars(options))
     finally:
         DECODED_IN_THE_POLICY.reset(earlier_names)
-    for weight in weights_of(reference):
-        experts = vars(weight.uses[0].module).get("_mxshard_binding")
-        if isinstance(experts, ExpertsBinding) and weight.name in decoded_names:
-            experts.is_decoded = True
     _fuse_alike([(weight.uses[0], twins[weight.name].uses[0]) for weight in weights_of(reference)])
     return reference_handle
 

@@ -13,6 +13,7 @@ DENSE = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", 
 # The bodies that each calls as they are.
 FUSED = {name: set() for name in DENSE} | {name: {"mlp"} for name in ("qwen3_moe", "mixtral", "olmoe", "gpt_oss")}
 FUSED |= {"deepseek_v3": {"self_attn", "mlp"}, "qwen3_5_text": {"self_attn", "linear_attn"}}
+FUSED["llama4_text"] = {"self_attn", "feed_forward"}
 SETTINGS = {
     "granite": {"residual_multiplier": 0.3, "attention_bias": True, "mlp_bias": True},
     "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.75}},
@@ -59,6 +60,8 @@ def test_bf16_and_fp8_are_as_near_as_their_rounding_allows(model_type, products,
     if not any(path.startswith("fused") for path in handle.report().layers.values()):
         pytest.skip("its layers are not fused")
     found = results(fused)
+    for name in [name for name in expected if name.endswith("sinks")]:  # a number for each head, whose terms cancel
+        del found[name], expected[name]
     assert abs(found["loss"] - expected["loss"]) < 0.01 * expected["loss"]
     if not any("expert" in name or "moe" in name for name in expected):
         assert_near(found, expected, 0.35 if products == "FP8" else 0.08)

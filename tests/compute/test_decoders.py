@@ -1,5 +1,6 @@
 """Fused decoder layers: with adapters, in each way of calling a model, and where they must take the plain path."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -377,6 +378,22 @@ def test_a_reference_rounds_like_its_untrained_policy(kind, shortest, monkeypatc
     assert (paths(handle) == {"fused"}) == (kind == "LoRA")
 
 
+@pytest.mark.parametrize("holder", ["a storage", "a hook for saved tensors"])
+def test_logits_that_can_still_be_read_are_not_overwritten(holder):
+    _, fused, _ = plain_and_fused(causal_model(depth=1))
+    logits = torch.randn(1, 4, 8, requires_grad=True) * 2
+    expected, held = logits.detach().clone(), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: held.append(x) or x, lambda x: x)
+    if holder == "a storage":
+        held.append(logits.untyped_storage())
+    with contextlib.nullcontext() if held else hooks:
+        loss = fused.loss_function(logits, torch.arange(4)[None], 8)
+    del logits
+    loss.backward()
+    found = torch.empty(0).set_(held[0]) if holder == "a storage" else held[0].detach()
+    oracle.assert_same_bits(found.view_as(expected), expected)
+
+
 def test_learned_angles_get_their_gradient():
     plain, fused, _ = plain_and_fused(causal_model("llama"))
     for model in (plain, fused):
@@ -390,6 +407,7 @@ def test_learned_angles_get_their_gradient():
 def test_the_compiler_and_dispatch_modes_see_the_plain_layer():
     plain, fused, handle = plain_and_fused(causal_model(depth=1, use_cache=False))
     expected = results(plain)
+    assert paths(handle) == {"fused once it is called outside of torch.compile"}
     with FlopCounterMode(display=False):
         assert nodes_of(fused) == []
     fused.model.layers[0].compile(backend="aot_eager", fullgraph=True)

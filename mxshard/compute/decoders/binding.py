@@ -179,7 +179,8 @@ class LayerBinding(FusedBinding):
         """For the report."""
         if isinstance(form := self._fused_form(), str):
             return f"not fused: {form}"
-        return "; ".join(["fused", *(f"not its {name}, which {why}" for name, why in form.left_out.items())])
+        fused = "fused" if self.last_forward else "fused once it is called outside of torch.compile"
+        return "; ".join([fused, *(f"not its {name}, which {why}" for name, why in form.left_out.items())])
 
     def fused_products(self) -> list[tuple[nn.Module, ...]]:
         """The layers of each product in its nodes, for a call like the last one."""

@@ -100,6 +100,9 @@ class LayerForm:
                 x, delta = (first, second) if is_first_the_input else (second, first)
             case _:
                 raise Unreadable
+        match delta:  # Llama 4's experts give rows. A body that is called keeps this view, and no other needs it.
+            case ("view", Expression() as rows, ("shape", like)) if like is x:
+                delta = rows
         factor = 1.0
         match delta:
             case ("mul", Expression() as unscaled, int(factor) | float(factor)):
