@@ -378,6 +378,16 @@ def test_a_reference_rounds_like_its_untrained_policy(kind, shortest, monkeypatc
     assert (paths(handle) == {"fused"}) == (kind == "LoRA")
 
 
+@pytest.mark.parametrize("kind", ["LoRA", "two adapters on the MLP", "LoRA with a bias"])
+def test_a_base_rounds_like_its_untrained_adapters(kind):
+    """Without a `ref_model`, TRL's reference is the policy with its adapters disabled."""
+    policy = POLICIES[kind](causal_model(depth=1, dtype=torch.bfloat16))
+    mx.enable(policy, compute="fp8")
+    with torch.no_grad(), policy.disable_adapter():
+        expected = policy(tokens()).logits
+    oracle.assert_same_bits(policy(tokens()).logits.detach(), expected)
+
+
 @pytest.mark.parametrize("holder", ["a storage", "a hook for saved tensors"])
 def test_logits_that_can_still_be_read_are_not_overwritten(holder):
     _, fused, _ = plain_and_fused(causal_model(depth=1))

@@ -43,7 +43,7 @@ def read_linear(module: Any, reading: Reading) -> LinearForm:
     is_disabled, is_merged = (reading.rely_on(module, name) for name in ("_disable_adapters", "merged_adapters"))
     if is_disabled and is_merged:
         raise Unreadable("a merged adapter that is disabled")
-    if is_disabled or is_merged:
+    if is_merged:
         return LinearForm(base, None)
     reading.rely_on(module, "_active_adapter")
     downs, ups, dropouts = (
@@ -60,7 +60,9 @@ def read_linear(module: Any, reading: Reading) -> LinearForm:
     if type(scaling) not in (int, float) or downs[name].bias is not None or ups[name].bias is not None:
         raise Unreadable("an adapter with a bias or a learned scale")
     down, up = _plain(downs[name], reading), _plain(ups[name], reading)
-    return LinearForm(base, Adapter(down, up, scaling, _probability(dropouts[name], reading)))
+    adapter = Adapter(down, up, scaling, _probability(dropouts[name], reading))
+    # A disabled adapter is checked too: its base is then the reference of a policy, and must round like that.
+    return LinearForm(base, None if is_disabled else adapter)
 
 
 def _plain(module: nn.Module, reading: Reading) -> Any:
