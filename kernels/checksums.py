@@ -37,7 +37,8 @@ def checksum_kernel(
         words = tl.load(source + index)
     else:
         words = tl.load(source + index, index < length, other=0)
-    total = tl.sum(words.to(tl.int32) * (index * MIXER | 1))
+    terms = tl.reshape(words.to(tl.int32) * (index * MIXER | 1), (CHUNK // 8, 8))
+    total = tl.sum(tl.sum(terms, 1).to(tl.int64)).to(tl.int32)  # Triton 3.8's interpreter does not let a scalar wrap
     tl.atomic_add(sums + number, total * (chunk.to(tl.int32) * MIXER | 1), sem="relaxed")
 
 

@@ -58,9 +58,10 @@ class WeightStream(Iterator[tuple[str, Tensor]]):
             self._leave.atexit = False
 
     def __next__(self) -> tuple[str, Tensor]:
+        outside = self._exporter.contents.outside  # a generator that held `self` would keep a dropped stream open
         try:
             while (entry := next(self._entries, None)) is None:
-                self._entries = (each for each in self._next_bucket() if each[0] not in self._exporter.contents.outside)
+                self._entries = (each for each in self._next_bucket() if each[0] not in outside)
         except BaseException:
             self.close()
             raise

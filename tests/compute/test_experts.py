@@ -28,6 +28,7 @@ from mxshard.compute import choice, stacks
 from mxshard.compute.reading import Reading
 from mxshard.compute.recognition import experts_gate
 from mxshard.formats.gates import Gate
+from mxshard.fsdp import enable
 from mxshard.integrations.references import cast_like
 
 FUSED, GROUPED = "grouped FP8 GEMMs in a block of experts", "grouped FP8 GEMMs"
@@ -498,6 +499,7 @@ def step(model):
 
 def whole_models():
     use_fp8_for_small_layers()
+    enable.fp8_gemms_of = lambda device: "fp8"  # so that "auto" fuses layers on the CPU too, as "fp8" does
     for kind in KINDS:
         ours, theirs = sharded(model := model_of(kind)), step(sharded(model_of(kind), "decoded"))
         assert [path for name, path in ours.handle.report().paths.items() if ".experts." in name] == [FUSED] * 2
