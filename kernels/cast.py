@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from mxshard.formats.blocks import Stack
 from mxshard.formats.format import PlanePart
 from mxshard.formats.recipe import BLOCKS, Recipe
 from mxshard.kernels import formats, tiles
-from mxshard.kernels.launcher import format_of, launch
+from mxshard.kernels.launcher import Prepared, allocator_on, format_of, launch
 from mxshard.kernels.tiles import COLWISE, ROWWISE, SQUARE, Extent, Tile
 from mxshard.kernels.tiling import is_aligned, shard_launches
 
@@ -36,6 +37,7 @@ def cast_plane(
     """One plane of one tile. With MEASURE the scales come from `x` and go to `grid`; otherwise they come from it.
 
     NVFP4's always come from `x`, and from `seam_amax`: None, or each block's amax on all ranks if it is a seam.
+    With no `grid`, FP8 is decoded at once, and `data` gets the values.
     """
     if FORMAT.global_scale:
         x = tl.reshape(x, (32, TILING.width // 16, 16))
@@ -50,10 +52,14 @@ def cast_plane(
     if WRITE and FORMAT.four_bits:
         PAIRS: tl.constexpr = TILING.of_pairs
         tiles.store(data, tiles.of_pairs(tile, TILING), formats.encode_pairs(x * inverse, FORMAT), TILING.stores, PAIRS)
+    elif grid is None:
+        values = formats.decode(formats.encode(x * inverse, FORMAT), FORMAT) * formats.scale_value(byte.to(tl.int32))
+        tiles.store(data, tile, formats.narrow(values, data.dtype.element_ty, FORMAT.native), TILING.stores, TILING)
     elif WRITE:
         tiles.store(data, tile, formats.encode(x * inverse, FORMAT), TILING.stores, TILING)
-    if MEASURE or FORMAT.global_scale:  # stored last, because this store makes the warps wait for each other
-        tiles.store_entries(grid, pitch, tile, byte, PLANE, FORMAT, TILING)
+    if grid is not None:  # noqa: SIM102
+        if MEASURE or FORMAT.global_scale:  # stored last, because this store makes the warps wait for each other
+            tiles.store_entries(grid, pitch, tile, byte, PLANE, FORMAT, TILING)
 
 
 @triton.jit(do_not_specialize=["first", "rows", "cols", "top", "left", "bottom", "right"])
@@ -107,3 +113,23 @@ def cast(
     constants: dict[str, Any] = {"MEASURE": measure, "FORMAT": format_of(recipe, device)}
     for grid, extent, options in shard_launches("cast", *place, loads, stores, measure):
         launch(cast_kernel, grid, device, shard, *planes, *extent, **constants, TILING=options, warps=options.warps)
+
+
+@functools.lru_cache(maxsize=4096)
+def round_trip(
+    shape: torch.Size, recipe: Recipe, device: torch.device, given: torch.dtype, wanted: torch.dtype
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Casts to one FP8 plane and decodes it, in one pass. It takes aligned tensors whose rows 16 divides."""
+    ((grid, extent, options),) = shard_launches("cast", False, Stack.of(shape), 0, shape.numel(), True, True)
+    constants: dict[str, Any] = {"MEASURE": True, "FORMAT": format_of(recipe, device), "TILING": options}
+    before = 3 * list(BLOCKS).index(recipe.planes[0])
+    earlier_planes, the_rest = [None] * before, [None] * (3 * len(BLOCKS) - before)
+    run = Prepared(cast_kernel, grid, device, *the_rest, *extent, **constants, warps=options.warps)
+    strides = torch.empty(shape, device="meta").stride()
+
+    def cast_and_decode(x: torch.Tensor) -> torch.Tensor:
+        out = allocator_on(device)(shape, strides, wanted)
+        run(x, *earlier_planes, out)
+        return out
+
+    return cast_and_decode

@@ -35,7 +35,7 @@ from mxshard.tensors.operands import (
     transpose_tokens,
     unpadded,
 )
-from mxshard.tensors.per_tensor import tensor_amax
+from mxshard.tensors.per_tensor import joint_amax
 from mxshard.tensors.planes import Plane
 from mxshard.weights.byte_backed import ByteBacked
 
@@ -126,14 +126,11 @@ def for_backward(grad: Tensor, *products: Product) -> Sequence[Product]:
 
 def matrices_of(weights: Sequence[Tensor], bounds: Sequence[Tensor] | None = None) -> Sequence[Matrix]:
     """`bounds` limit the magnitudes of plain weights, which are otherwise measured."""
-    matrices = []
-    for index, weight in enumerate(weights):
-        if isinstance(weight, ByteBacked):
-            matrices.append(Matrix(weight.codes, weight.scales, weight.largest))  # type: ignore[arg-type]
-        else:
-            values = weight.detach().contiguous()
-            matrices.append(Matrix(values, None, tensor_amax(values) if bounds is None else bounds[index]))
-    return matrices
+    if isinstance(weights[0], ByteBacked):
+        return [Matrix(each.codes, each.scales, each.largest) for each in weights]  # type: ignore[attr-defined]
+    values = [weight.detach().contiguous() for weight in weights]
+    bounds = bounds or [joint_amax(values[0], values[1:])] * len(values)
+    return [Matrix(each, None, bound) for each, bound in zip(values, bounds, strict=True)]
 
 
 def times_weights(

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from mxshard.compute.fp8_weight import FP8Weight
-from mxshard.formats.recipe import Recipe
+from mxshard.formats.recipe import INPUTS, Recipe
+from mxshard.kernels.cast import round_trip
 from mxshard.plain.read_only import may_write, read_only
-from mxshard.runtime.dispatch import never_traced
+from mxshard.runtime.dispatch import is_eager, never_traced, uses_triton
 from mxshard.tensors.planes import Plane, quantize, shared_amax
 
 Place = tuple[nn.Module, str]
@@ -44,10 +45,25 @@ class Cast:
             amax = shared_amax([master_at(place).detach().contiguous() for place in self.sharing], self.recipe)
         return quantize(master.detach().contiguous(), self.recipe, amax=amax).planes[self.recipe.planes[0]]
 
+    def decoded(self, master: Tensor, dtype: torch.dtype) -> Tensor:
+        """The cast in the dtype of `master`, converted to `dtype`. It has no gradient."""
+        values = master.detach()
+        if _takes_one_pass(values, self.recipe, dtype):
+            return round_trip(values.shape, self.recipe, values.device, values.dtype, dtype)(values)
+        return self.plane(values).dequantize(values.dtype).to(dtype)
+
     def __call__(self, master: Tensor) -> Tensor:
         """A tensor that was put in the parameter's place is for code that cannot multiply bytes."""
         is_bytes = self.as_bytes and isinstance(master, nn.Parameter)
         return _as_bytes(master, self) if is_bytes else _Decoded.apply(master, self)
+
+
+def _takes_one_pass(values: Tensor, recipe: Recipe, dtype: torch.dtype) -> bool:
+    if not (is_eager(values) and uses_triton(values.device)) or recipe.format.has_four_bits:
+        return False
+    address = values.data_ptr()  # which is 0 if it is empty or freed
+    is_regular = address and address % 16 == 0 and values.dim() > 1 and values.shape[-1] % 16 == 0
+    return bool(is_regular) and values.is_contiguous() and values.dtype in (torch.float32, dtype) and dtype in INPUTS
 
 
 class _Decoded(torch.autograd.Function):
@@ -55,7 +71,7 @@ class _Decoded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, master: Tensor, cast: Cast) -> Tensor:
-        return cast.plane(master).dequantize(master.dtype)
+        return cast.decoded(master, master.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -114,7 +130,7 @@ class CastParameters(dict[str, Any]):
                 f"a forward pass parametrizes {name} of a {type(self.module).__name__}, which mxshard casts and which "
                 "is trained; freeze it, or leave it out with exclude"
             )
-        copy = nn.Parameter(self.casts[name].plane(master).dequantize(master.dtype), requires_grad=False)
+        copy = nn.Parameter(self.casts[name].decoded(master, master.dtype), requires_grad=False)
         self._lent[name] = copy, master
         return copy
 

@@ -187,7 +187,8 @@ def matrix_shifter(device: torch.device, dtype: torch.dtype, *shapes: torch.Size
         check_not_freed(matrices[0][0])
         summed, outer, new = sides[summed_dim], sides[1 - summed_dim], allocator_on(device)
         codes, scales = new((summed, outer), (1, summed), E4M3), new((1, outer), (outer, 1), FP32)
-        if len(launches) > 1:  # a launch sees only its own weights
+        # A launch sees only the bounds of its own weights.
+        if len(launches) > 1 and any(largest is not matrices[0][2] for _, _, largest in matrices):
             most = torch.stack([largest for _, _, largest in matrices]).amax()
             matrices = [Matrix(data, grid, most) for data, grid, _ in matrices]
         for first, last, by_dim in launches:

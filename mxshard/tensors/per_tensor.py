@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,7 @@ from mxshard.tensors.windows import WINDOW
 _LARGEST_SCALE = 2.0**127
 
 
-def _scalar(x: Tensor) -> Tensor:
+def _scalar(x: Tensor, *_: object) -> Tensor:
     return torch.empty((), dtype=torch.float32, device=x.device)
 
 
@@ -46,12 +47,13 @@ def scale_for(amax: Tensor, element: torch.dtype) -> Tensor:
 
 
 @operator(_scalar)
-def tensor_amax(x: Tensor) -> Tensor:
+def joint_amax(x: Tensor, others: Sequence[Tensor]) -> Tensor:
     amax = torch.zeros((), dtype=torch.float32, device=x.device)
-    if uses_triton(x.device):
-        per_tensor_kernel.measure(x, amax, DEFAULT)
-    elif x.numel():
-        amax.copy_(torch.maximum(x.amax(), -x.amin())).abs_()
+    for each in (x, *others):
+        if uses_triton(x.device):
+            per_tensor_kernel.measure(each, amax, DEFAULT)
+        elif each.numel():
+            torch.maximum(amax, torch.maximum(each.amax(), -each.amin()), out=amax).abs_()
     return amax
 
 
@@ -72,7 +74,7 @@ def _cast_with_scale(x: Tensor, scale: Tensor, element: torch.dtype) -> tuple[Te
         (data, scale_inv), amax = _empty_cast(x), torch.zeros((), dtype=torch.float32, device=x.device)
         per_tensor_kernel.quantize(x, scale, data, scale_inv, amax, recipe_of(DEFAULT.planes, element))
         return data, scale_inv, amax
-    return *_encode(x, scale.view(()), element), tensor_amax(x)
+    return *_encode(x, scale.view(()), element), joint_amax(x, ())
 
 
 @operator(lambda data, scale_inv, element, dtype: data.new_empty(data.shape, dtype=dtype))
@@ -132,7 +134,7 @@ def quantize_per_tensor(
     else:
         agree_through_store(comm, partial(_describe, comm, x, scale, element), check)
     if scale is None:
-        amax = tensor_amax(x)
+        amax = joint_amax(x, ())
     else:
         given = scale if isinstance(scale, Tensor) else x.new_full((), float(scale), dtype=torch.float32)
         data, scale_inv, amax = _cast_with_scale(x, given.detach() if given.requires_grad else given, element)

@@ -7,6 +7,7 @@ import pickle
 import four_bit_models
 import oracle
 import pytest
+import samples
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mxshard as mx
 from mxshard.compute import choice
+from mxshard.plain.reading import Cast
 
 
 class Model(nn.Module):
@@ -77,6 +79,24 @@ def test_every_read_in_a_pass_sees_the_cast_of_the_current_master(device, recipe
         assert_same_gradients(model, twin)
         optimizer.step()
         optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shape", "dtype"),
+    [
+        (mx.SQUARE, (70, 304), torch.bfloat16),
+        (mx.SQUARE, (2, 33, 48), torch.float32),
+        (mx.Recipe(("rowwise",), torch.float8_e5m2, "floor", torch.bfloat16), (40, 272), torch.float32),
+        (mx.Recipe(("colwise",)), (40, 16), torch.float16),
+        (mx.SQUARE, (33, 45), torch.float32),
+    ],
+)
+def test_a_master_is_cast_and_decoded_in_one_pass_to_the_oracles_values(device, recipe, shape, dtype):
+    for seed in range(3):
+        master = samples.weight(shape, dtype, seed, wild=seed > 0)
+        for wanted in {dtype, torch.bfloat16}:
+            found = Cast(recipe, (), as_bytes=False).decoded(master.to(device), wanted)
+            oracle.assert_same_bits(found, oracle.round_trip(master, recipe.planes[0], recipe, dtype).to(wanted))
 
 
 def test_outside_a_pass_the_parameters_are_the_masters():

@@ -22,6 +22,7 @@ from mxshard.formats.layers import Heads, Norm
 from mxshard.fsdp.private.copy_in import pack_gradients
 from mxshard.kernels import launcher
 from mxshard.kernels.products import grouped as grouped_kernels
+from mxshard.plain.reading import Cast
 from mxshard.runtime import dispatch, guard
 from mxshard.sharded import stages
 from mxshard.sharded.exchange import SeamExchange
@@ -121,6 +122,8 @@ def launch_everything():
     x = torch.ones(64, 256, dtype=torch.bfloat16)
     unusual = mx.Recipe(("square",), torch.float8_e5m2, "floor", torch.bfloat16)
     mx.quantize(x).rowwise.dequantize(torch.bfloat16)
+    for master in (x, x.float()):
+        Cast(mx.SQUARE, (), as_bytes=False).decoded(master, x.dtype)
     mx.quantize(torch.ones(33, 33), unusual).square.dequantize(torch.float16)
 
     grids = mx.amax_grids(64, 256, x.dtype)

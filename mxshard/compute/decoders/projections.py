@@ -87,7 +87,7 @@ class Projection:
             y = times_weights(product, x.cast or product.cast_input(x.values), matrices, 1, bias)
         else:
             tape += weights
-            y = x.values.new_empty(len(x.values), self.outputs)
+            y = x.values.new_empty(x.values.shape[0], self.outputs)
             for index, part in enumerate(self._columns(y)):
                 torch.mm(x.values, self._decoded(index, weights[index]).t(), out=part)
             if bias is not None:
@@ -132,10 +132,9 @@ class Projection:
     def _decoded(self, index: int, weight: Tensor) -> Tensor:
         """Each pass decodes for itself, so that no copy is kept between them."""
         if isinstance(weight, ByteBacked):
-            weight = weight.decoded()
-        elif (cast := self._casts[index]) is not None:
-            weight = cast.plane(weight).dequantize(weight.dtype)
-        return weight.to(self.dtype)
+            return weight.decoded().to(self.dtype)
+        cast = self._casts[index]
+        return weight.to(self.dtype) if cast is None else cast.decoded(weight, self.dtype)
 
 
 def _popped(tape: list[Any], count: int) -> list[Any]:
