@@ -41,7 +41,7 @@ class GroupReduction:
         """`group` has the ranks of the all-gather, and may be a communicator of its own."""
         layout, comm = self._layout_of(params), Comm(group)
         if not layout.runs:
-            comm.reduce_scatter(out, whole, op, async_op=False)
+            comm.reduce_scatter(out, whole.to(out.dtype), op, async_op=False)
             return
         for ranges in _batches(layout.exact, max(_COPIED_AT_ONCE // comm.size, 1)):
             _reduce_exactly(out, whole.view(comm.size, -1), ranges, comm, op)
@@ -66,7 +66,7 @@ def _batches(ranges: Sequence[slice], limit: int) -> Iterator[list[slice]]:
 
 
 def _reduce_exactly(out: Tensor, rows: Tensor, ranges: Sequence[slice], comm: Comm, op: Any) -> None:
-    joined = torch.cat([rows[:, each] for each in ranges], 1)
+    joined = torch.cat([rows[:, each] for each in ranges], 1).to(out.dtype)
     comm.reduce_scatter(summed := out.new_empty(joined.shape[1]), joined.view(-1), op, async_op=False)
     places = [out[each] for each in ranges]
     torch._foreach_copy_(places, summed.split([len(place) for place in places]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import oracle
 import oracle_reduction
@@ -56,8 +57,8 @@ def stacks_by_rows(param):
     return Shard(1) if param.dim() == 3 else None
 
 
-def enabled(mesh=None, dtype=torch.float32, **options):
-    model = shard(Model(), mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=dtype), shard_placement_fn=stacks_by_rows)
+def enabled(mesh=None, dtype=torch.float32, param_dtype=None, **options):
+    model = shard(Model(), mesh, mp_policy=MixedPrecisionPolicy(param_dtype, dtype), shard_placement_fn=stacks_by_rows)
     return model, mx.enable_fsdp(model, select=lambda _, param: param.dim() > 1, gradients="mxfp8", **options)
 
 
@@ -155,6 +156,23 @@ def flat_mesh():
 )
 def test_cast_weights_get_the_oracles_gradients_and_others_exact_ones(world, backend):
     run_ranks(world, flat_mesh, backend=backend)
+
+
+def in_bf16():
+    model, _ = enabled(param_dtype=torch.bfloat16)
+    with mock.patch.object(gradients, "reduce_runs", wraps=gradients.reduce_runs) as reduce_runs:
+        model(0).backward()
+        assert_gradients(model, [0], divisor=2)
+        assert reduce_runs.call_args.args[1].dtype == torch.bfloat16
+        for step in range(3):  # BF16 cannot hold these sums
+            model.set_requires_gradient_sync(step == 2)
+            model(step).backward()
+        assert_gradients(model, range(3), divisor=2)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_bf16_gradients_are_summed_in_fp32_without_a_copy_in_it(backend):
+    run_ranks(2, in_bf16, backend=backend)
 
 
 def nodes_and_replicas():
