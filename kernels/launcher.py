@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import logging
+import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +23,9 @@ DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 _DIRECT_RELEASES = "3.6.", "3.7.", "3.8.", "3.9."
 
 _variants: dict[tuple[Any, ...], Any] = {}
+
+_SECONDS_TO_COMPILE = 0.3  # loading a kernel from Triton's cache takes far less
+_slow_launches = itertools.count(1)
 
 # A CPU build of torch has neither, and never calls a kernel directly.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -90,6 +97,13 @@ def _header_of(variant: Any) -> tuple[Any, ...]:
     return variant.function, variant.packed_metadata, None, None, None
 
 
+def _tell_of_compiling() -> None:
+    """Once, at the second slow launch: the first of a process is slow with a full cache too."""
+    if next(_slow_launches) == 2 and os.environ.get("LOCAL_RANK", "0") == "0":
+        message = "mxshard is compiling its kernels, so the first step is slow. Triton keeps them in %s for later runs."
+        logging.getLogger("mxshard").warning(message, triton.knobs.cache.dir)
+
+
 def launch(
     kernel: Any,
     grid: tuple[int, ...],
@@ -128,8 +142,11 @@ def launch(
         variant.run(x, y, z, _current_stream(device.index), *_header_of(variant), *words, *constants.values())
         return variant
     assert list(constants) == kernel.arg_names[len(args) :]
+    began = time.monotonic()
     # Triton's default for fusing multiplies and adds differs between releases.
     variant = kernel[grid](*args, **constants, num_warps=warps, num_stages=stages, enable_fp_fusion=fuses)
+    if device.type == "cuda" and time.monotonic() - began > _SECONDS_TO_COMPILE:
+        _tell_of_compiling()
     if _can_call_directly(device):
         _variants[key] = variant
     return _variants.get(key)

@@ -65,7 +65,9 @@ class ReadyWeights:
 
     def __init__(self, unpacker: Unpacker, weights: Sequence[Tensor]) -> None:
         self.unpacker = unpacker
-        self._wanted, self._ready = [0, 0], 0  # a bit for each product; wanted, by the dimension that is summed over
+        # A bit for each product. The first gathers prepare all, so that the first step compiles no kernel of its own.
+        self._wanted = [(1 << len(unpacker.products)) - 1] * 2  # by the dimension that is summed over
+        self._ready = 0
         self._summed_dim: int | None = None  # of the gather, while it is the latest
         self._codes: Any = None
         for index, weight in enumerate(weights):
