@@ -17,6 +17,7 @@ from mxshard.fsdp.private.groups import watch_passes
 from mxshard.fsdp.seams import GroupCast, exchange_seams
 from mxshard.fsdp.statuses import LateStatuses
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.dispatch import CAPTURED_TOO_EARLY, is_capturing
 from mxshard.runtime.step_hooks import before_any_step, parameter_ids
 from mxshard.sharded.exchange import BAD_FROZEN_WEIGHT, BAD_MASTER, STALE_SEAMS
 from mxshard.weights.starts.preparing import Starts
@@ -28,6 +29,7 @@ _PASSES_THAT_WAIT = 2
 _WAITING_DEVICES = {"cpu"}
 
 _CHANGED = "Masters were changed inside a forward or backward pass, after their seam scales had been exchanged"
+_FAULT_IN_A_GRAPH = "mxshard: a rank changed its masters inside a pass, or cannot cast them; an eager step says which"
 _FAULTS = {BAD_MASTER: "could not cast their masters", BAD_FROZEN_WEIGHT: "unfroze or replaced a frozen weight"}
 
 
@@ -85,8 +87,10 @@ class Passes:
         if comm.size == 1:
             return True
         statuses = packets[:, 0]
-        waits = packets.device.type in _WAITING_DEVICES or self._is_early
-        if not waits or (packets.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if is_capturing():  # no host reads a replay's statuses
+            torch._assert_async(statuses.amax() == 0, _FAULT_IN_A_GRAPH)
+            return True
+        if not (packets.device.type in _WAITING_DEVICES or self._is_early):
             self._late.add(statuses)
             return True
         if not self._has_stale_seams(statuses.tolist()):
@@ -119,11 +123,15 @@ class Passes:
     def _begin_forward(self, outermost: tuple[nn.Module, ...]) -> None:
         self._check_late_statuses()
         self._late.fetch()
-        if self._check_values is not None and torch.is_grad_enabled():
-            self._check_values()
+        check_values = self._check_values if torch.is_grad_enabled() else None
+        if is_capturing() and (check_values is not None or not self._begun[outermost]):
+            raise RuntimeError(CAPTURED_TOO_EARLY)
+        if check_values is not None:
+            check_values()
             self._check_values = None
         self._begun[outermost] += 1
-        self._is_early, self._backward_seen = self._begun[outermost] <= _PASSES_THAT_WAIT, False
+        self._is_early = self._begun[outermost] <= _PASSES_THAT_WAIT and not is_capturing()
+        self._backward_seen = False
         if outermost not in self._scopes:
             inside = {module for root in outermost for module in root.modules()}
             self._scopes[outermost] = [cast for cast in self._casts if cast.group.modules[0] in inside]

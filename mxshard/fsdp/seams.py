@@ -46,7 +46,7 @@ class GroupCast:
 
     def cast(self, packet: Tensor, *, may_be_stale: bool) -> None:
         """`may_be_stale` if the masters may have changed since the exchange."""
-        if self._exchanged is not None:
+        if self._exchanged is not None and len(self.agreed):
             stream, event = self._exchanged
             if torch.cuda.current_stream(packet.device) != stream:
                 event.wait(torch.cuda.current_stream(packet.device))

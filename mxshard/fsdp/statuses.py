@@ -7,6 +7,8 @@ import functools
 import torch
 from torch import Tensor
 
+from mxshard.runtime.dispatch import is_capturing
+
 
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
@@ -26,13 +28,13 @@ class LateStatuses:
         else:
             with torch.inference_mode(False):
                 self._collected[len(statuses)] = statuses.clone()
-        if statuses.is_cuda and not self._is_capturing():
+        if statuses.is_cuda:
             self._added = self._added or torch.cuda.Event()
             self._added.record(torch.cuda.current_stream(statuses.get_device()))
 
     def fetch(self) -> None:
         """Starts to copy what has been added to the host. The copy does not wait for work queued since."""
-        if self._is_capturing():
+        if is_capturing():
             return
         for statuses in self._collected.values():
             if self._added is None:
@@ -46,13 +48,9 @@ class LateStatuses:
 
     def read(self) -> list[list[int]]:
         """What has been fetched: for each size of shard group, the bits that each rank has set."""
-        if self._is_capturing():
+        if is_capturing():
             return []
         fetched, self._fetched = self._fetched, []
         if fetched and self._copied is not None:
             self._copied.synchronize()
         return [on_host.tolist() for _, on_host in fetched]
-
-    @staticmethod
-    def _is_capturing() -> bool:
-        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 # The kernel tests add "cpu", to run the kernels under Triton's interpreter.
 TRITON_DEVICES = {"cuda"}
 
+CAPTURED_TOO_EARLY = "mxshard prepares its work in the first step; run an eager step before capturing a CUDA graph"
+
 _LIBRARY = torch.library.Library("mxshard", "FRAGMENT")
 
 
@@ -21,6 +23,11 @@ never_traced = torch._disable_dynamo
 
 def uses_triton(device: torch.device) -> bool:
     return device.type in TRITON_DEVICES
+
+
+def is_capturing() -> bool:
+    """Whether the current stream's work goes into a CUDA graph, and so has not run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_traced(x: torch.Tensor) -> bool:

@@ -78,6 +78,8 @@ def test_frozen_experts_take_under_three_tenths_of_bf16(frozen, device):
     )
     model.requires_grad_(False).model.embed_tokens.requires_grad_(True)
     optimizer = mx.ZeroOptimizer(model, torch.optim.AdamW, frozen=frozen, compute="auto")
+    for norm in (model.model.layers[0].input_layernorm, model.model.layers[0].post_attention_layernorm):
+        norm.register_forward_hook(lambda *_: None)  # a fused layer would round otherwise
     planes = [tensor.rowwise for tensor in optimizer.planes().values()]
     assert sum(len(plane.shape) == 3 for plane in planes) == 2
     assert all(sum(each.nbytes for each in plane.tensors()) <= 0.29 * 2 * plane.shape.numel() for plane in planes)

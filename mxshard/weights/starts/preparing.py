@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mxshard.formats.ranges import Ints
 from mxshard.formats.recipe import Recipe
+from mxshard.runtime.dispatch import CAPTURED_TOO_EARLY, is_capturing
 from mxshard.runtime.guard import Guard
 from mxshard.sharded.pipeline import CastPiece
 from mxshard.weights.starts import samples
@@ -21,19 +23,28 @@ from mxshard.weights.starts.ties import move_off_ties
 from mxshard.weights.unit import Unit
 
 SEED = "_mxshard_seed"  # an attribute of the modules that `spread_masters` was given
+_LOADED_UNDER_A_GRAPH = "mxshard: weights of 16 bits or fewer were loaded; run an eager step before replaying the graph"
 
 
 def prepare_master(
     master: Tensor, recipe: Recipe, pieces: Callable[[], Sequence[CastPiece]], draw: Callable[[Tensor], Tensor]
-) -> None:
-    """Spreads it, moves its ties, or leaves it. It waits for the device. `draw` is as for `spread`."""
+) -> bool:
+    """Spreads it, and returns True; or moves any ties. It waits for the device. `draw` is as for `spread`."""
     runs = samples.sample_of_runs(master).float().cpu()
-    if samples.was_quantized(runs, recipe):
+    if was_quantized := samples.was_quantized(runs, recipe):
         spread(master, pieces(), recipe, draw, samples.is_in_four_bits(runs))
-    elif master.dtype == torch.float32 and recipe.round_through != torch.bfloat16:
-        sample = samples.sample_of(master).cpu().view(torch.int32).numpy()
-        if len(sample) and samples.came_from_16_bits(sample, recipe):
-            move_off_ties(master, sample, recipe, pieces)
+    else:
+        _move_any_ties(master, samples.sample_of(master).float().cpu().view(torch.int32).numpy(), recipe, pieces)
+    return was_quantized
+
+
+def _move_any_ties(master: Tensor, sample: Ints, recipe: Recipe, pieces: Callable[[], Sequence[CastPiece]]) -> None:
+    if _has_ties(master.dtype, recipe) and len(sample) and samples.came_from_16_bits(sample, recipe):
+        move_off_ties(master, sample, recipe, pieces)
+
+
+def _has_ties(dtype: torch.dtype, recipe: Recipe) -> bool:
+    return dtype == torch.float32 and recipe.round_through != torch.bfloat16
 
 
 def draws_for(name: str, model: nn.Module | None, indexer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -59,26 +70,47 @@ class Starts:
         self._views: list[Tensor] = []
         self._copy: Tensor | None = None
         self._copied: torch.cuda.Event | None = None
-        self._due: dict[Unit, list[str]] = {}
+        self._due: dict[Unit, dict[str, Ints]] = {}  # each master's sample
+        self._not_quantized: dict[tuple[Unit, str], bytes] = {}  # likewise
+        self._latest: Tensor | None = None  # the samples on the device
+        self._read_by_graphs: list[Tensor] = []
 
     def sample(self) -> None:
         """Starts to copy a sample of each master to the host."""
         self._copy, self._due = None, {}
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            return
         of_units = {unit: unit.masters() for unit in self._units}
         masters = [master for each in of_units.values() for master in each.values()]
         # A master's new storage may take the address of a freed one, which a view still reads.
         if not self._views or self._guard is None or self._guard.have_moved(masters + self._views):
             self._make_views(of_units)
+            self._latest = None
             self._guard = Guard(masters + self._views)
             self._is_on_one_device = len({view.device for view in self._views}) == 1
-        if self._views:
-            device = self._views[0].device
-            views = self._views if self._is_on_one_device else [view.to(device) for view in self._views]
-            joined = torch.cat(views).float()
-            self._copy = joined.to("cpu", non_blocking=True)
-            self._copied = torch.cuda.current_stream(joined.device).record_event() if joined.is_cuda else None
+        if not self._views:
+            return
+        joined = self._joined()
+        if is_capturing():
+            self._refuse_loads_at_each_replay(joined)
+            return
+        self._latest = joined
+        self._copy = joined.to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream(joined.device).record_event() if joined.is_cuda else None
+
+    def _joined(self) -> Tensor:
+        device = self._views[0].device
+        return torch.cat(self._views if self._is_on_one_device else [view.to(device) for view in self._views]).float()
+
+    def _refuse_loads_at_each_replay(self, joined: Tensor) -> None:
+        """A replay can prepare nothing. A master passes if it still looked loaded once prepared, as a constant does."""
+        if self._latest is None:
+            raise RuntimeError(CAPTURED_TOO_EARLY)
+        self._read_by_graphs.append(self._latest)
+        recipe = self._units[0].recipe
+        rows = torch.stack([joined, self._latest]).view(torch.int32).view(2, -1, SAMPLES)
+        looks_loaded = samples.is_on_fp8_values(rows, recipe)
+        if all(_has_ties(view.dtype, recipe) for view in self._views):
+            looks_loaded |= samples.came_from_16_bits(rows, recipe)
+        torch._assert_async((looks_loaded[1] | ~looks_loaded[0]).all(), _LOADED_UNDER_A_GRAPH)
 
     def prepare(self, unit: Unit) -> None:
         """Readies those of the unit's masters whose samples look loaded."""
@@ -86,8 +118,9 @@ class Starts:
             self._examine(self._copy)
         if due := self._due.pop(unit, None):
             masters, pieces = unit.masters(), functools.cache(unit.pieces)
-            for name in due:
-                self._prepare(unit, name, masters[name], pieces)
+            for name, sample in due.items():
+                self._prepare(unit, name, masters[name], sample, pieces)
+            self._latest = self._joined() if self._views else None
 
     def prepare_all(self) -> None:
         for unit in self._units:
@@ -98,10 +131,16 @@ class Starts:
         self.sample()
         self.prepare_all()
 
-    def _prepare(self, unit: Unit, name: str, master: Tensor, pieces: Callable[[], dict[str, list[CastPiece]]]) -> None:
+    def _prepare(
+        self, unit: Unit, name: str, master: Tensor, sample: Ints, pieces: Callable[[], dict[str, list[CastPiece]]]
+    ) -> None:
+        if self._not_quantized.get((unit, name)) == sample.tobytes():  # a second look would wait for the device
+            _move_any_ties(master, sample, unit.recipe, lambda: pieces()[name])
+            return
         indexer = functools.cache(lambda: unit.indexer(name, pieces()[name][0]))
         draw = draws_for(name, self._model, lambda indices: indexer()(indices))
-        prepare_master(master, unit.recipe, lambda: pieces()[name], draw)
+        if not prepare_master(master, unit.recipe, lambda: pieces()[name], draw):
+            self._not_quantized[unit, name] = sample.tobytes()
 
     def _make_views(self, of_units: dict[Unit, dict[str, Tensor]]) -> None:
         views: list[Tensor] = []
@@ -128,5 +167,5 @@ class Starts:
         for row in np.flatnonzero(is_narrow | is_quantized | self._is_first):
             unit, name, is_fp32 = self._sampled[row]
             if is_fp32 or is_quantized[row] or self._is_first:
-                self._due.setdefault(unit, []).append(name)
+                self._due.setdefault(unit, {})[name] = rows[row]
         self._copy, self._is_first = None, False

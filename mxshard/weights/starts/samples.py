@@ -46,7 +46,7 @@ def _some_of(parts: Tensor) -> Tensor:
 def came_from_16_bits(samples: Ints, recipe: Recipe) -> Ints:
     """For each row of float32 bits: whether all of it did, or a part that has not been prepared."""
     is_narrow = (samples & BELOW_FP16 == 0) & (samples & EXPONENT != 0)
-    is_partly_narrow = is_narrow.mean(-1) >= _LOADED_SHARE
+    is_partly_narrow = is_narrow.sum(-1) >= _LOADED_SHARE * samples.shape[-1]
     if not recipe.format.has_four_bits:  # in FP8 only the ties are moved, and a single one may be chance
         step = step_of(recipe)
         is_partly_narrow &= (samples & (step - 1) == step // 2).sum(-1) > 1
