@@ -11,7 +11,7 @@ import triton.language as tl
 
 from mxshard.formats.blocks import Stack
 from mxshard.formats.format import Format
-from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.formats.recipe import BLOCKS, recipe_for
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import Prepared, format_of
 from mxshard.kernels.tiles import Extent
@@ -64,7 +64,7 @@ def prepare(
     tile_options = tiling("decode", format.has_four_bits, Rows.of_length(stack.cols), skews[0] == 0, skews[1] == 0)
     constants = {
         "PLANE": list(BLOCKS).index(format.kind),
-        "FORMAT": format_of(Recipe((format.kind,), format.element, scale=format.scale), device),
+        "FORMAT": format_of(recipe_for(format), device),
         "TILING": tile_options,
     }
     return Prepared(dequantize_kernel, (programs,), device, *sizes, warps=tile_options.warps, **constants)

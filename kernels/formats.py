@@ -194,7 +194,10 @@ def decode_blocks(
     """A tile of 32 rows as FP32 [32, blocks, side]. `byte` holds its scales, shaped to broadcast against that."""
     x = decode_pairs(code) if FORMAT.four_bits else decode(code, FORMAT)
     if FORMAT.global_scale:
-        scale = tl.div_rn(decode(byte, FORMAT), tl.load(global_scales + matrix))
+        of_blocks, global_scale = decode(byte, FORMAT), tl.load(global_scales + matrix)
+        scale = tl.where(global_scale < 0, of_blocks * tl.abs(global_scale), tl.div_rn(of_blocks, global_scale))
+    elif byte.dtype == tl.float32:
+        scale = byte
     else:
         scale = scale_value(byte.to(tl.int32))
     return tl.reshape(x, (32, byte.shape[1], FORMAT.side)) * scale

@@ -5,6 +5,7 @@ from mxshard.exporting.report import ExportReport
 from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE, Recipe
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
 from mxshard.integrations.enabling import enable
+from mxshard.loading.pretrained import from_pretrained
 from mxshard.optim.adamw import FusedAdamW
 from mxshard.optim.after_step import cast_after_step
 from mxshard.policy.report import Report
@@ -59,6 +60,7 @@ __all__ = [
     "enable_fsdp",
     "export",
     "export_weights",
+    "from_pretrained",
     "load_quantized",
     "matmul",
     "matmul_path",

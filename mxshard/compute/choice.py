@@ -43,7 +43,8 @@ class Choice:
     """Making one changes nothing, until `attach`.
 
     Args:
-        frozen, in_four_bits: The names of those of the `cast` weights that are kept only as bytes, or have four bits.
+        frozen: The names of those of the `cast` weights that are kept only as bytes.
+        not_in_fp8: The reason for each one whose bytes no FP8 product reads.
         gemms: As `fp8_gemms_of` gives for the device.
         tensor_parallel: The shape of this rank's shard of each weight that tensor parallelism cuts.
 
@@ -58,14 +59,14 @@ class Choice:
         compute: str,
         cast: Sequence[Weight],
         frozen: Collection[str],
-        in_four_bits: Collection[str],
+        not_in_fp8: Mapping[str, str],
         gemms: str | None,
         tensor_parallel: Mapping[str, tuple[int, ...]],
     ) -> None:
         self._gemms = gemms
         self._is_auto = compute == "auto"
         self.frozen = frozen
-        self._in_four_bits = in_four_bits
+        self._not_in_fp8 = not_in_fp8
         self.cast = {name: tuple(param.shape) for name, param, _ in cast}
         self.decoded: dict[str, str] = {}
         self._bindings: dict[nn.Module, Binding] = {}
@@ -164,8 +165,8 @@ class Choice:
     def _reason_to_decode(self, weight: Weight, is_tensor_parallel: bool, joined_rows: int = 0) -> str | None:
         modules, (*stacked, rows, cols) = [use.module for use in weight.uses], weight.param.shape
         rows = joined_rows or rows
-        if weight.name in self._in_four_bits:
-            return "it has four bits"
+        if weight.name in self._not_in_fp8:
+            return self._not_in_fp8[weight.name]
         if min(rows, cols) < (shortest := SHORTEST_SIDE // (_SHORTER_IN_A_STACK if stacked else 1)):
             return f"too small to gain: a side is under {shortest}"
         if weight.name in DECODED_IN_THE_POLICY.get():

@@ -72,7 +72,7 @@ class Handle(abc.ABC):
     def remove(self) -> None:
         """Gives the model its masters back, and turns mxshard off. Call it on every rank, between steps.
 
-        Weights of which only bytes were kept become plain tensors of their decoded values.
+        Weights of which it kept only bytes become plain tensors of their decoded values. Loaded bytes stay.
         """
         if self.is_attached:
             self._hand_back()

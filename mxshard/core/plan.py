@@ -8,12 +8,17 @@ from typing import Any
 from torch import Tensor
 
 from mxshard.compute.choice import Choice
-from mxshard.formats.recipe import Recipe
+from mxshard.formats.format import SQUARE_FORMAT
+from mxshard.formats.recipe import Recipe, recipe_for
 from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.options import Policy
 from mxshard.policy.report import Report
-from mxshard.policy.selection import Use, Weight
+from mxshard.policy.selection import Weight, is_inputs_first
+from mxshard.weights.loaded import is_loaded
+from mxshard.weights.masters import loaded_format
 from mxshard.weights.starts.earlier_casts import check_not_rounded_again
+
+_NOT_SQUARE = "its checkpoint's scales are not powers of two for square blocks"
 
 
 class Plan:
@@ -21,6 +26,7 @@ class Plan:
 
     Attributes:
         cast, skipped, frozen: As in a `Report`.
+        loaded: The format of each frozen weight that was loaded as bytes. It keeps them, whatever the policy says.
         choice: How the cast weights are multiplied.
         scale_groups: For the weights that may share NVFP4's global scale, the name of their group.
         notes: Those of the report that the caller has found.
@@ -34,24 +40,36 @@ class Plan:
         gemms: str | None,
         tensor_parallel: Mapping[str, tuple[int, ...]] = {},
     ) -> None:
-        self.policy, self.skipped = policy, skipped
+        self.policy = policy
         self.notes: list[str] = []
-        cast = [weight for weight in weights if weight.name not in skipped]
+        self.loaded = {name: format for name, param, _ in weights if (format := loaded_format(param))}
+        skipped = follow_the_checkpoint(policy, weights, skipped)
+        self.skipped = {name: reason for name, reason in skipped.items() if name not in self.loaded}
+        cast = [weight for weight in weights if weight.name not in self.skipped]
         self.cast = {name: tuple(param.shape) for name, param, _ in cast}
-        self.frozen = tuple(name for name, param, _ in cast if policy.frozen != "masters" and not param.requires_grad)
+        self.frozen = tuple(
+            name
+            for name, param, _ in cast
+            if name in self.loaded or (policy.frozen != "masters" and not param.requires_grad)
+        )
         self._frozen = set(self.frozen)
-        self._in_four_bits = {
-            name: shape for name, shape in self.cast.items() if self.recipe_of(name).format.has_four_bits
-        }
+        formats = {name: self.loaded.get(name) or self.recipe_of(name).format for name in self.cast}
+        self._formats = {name: format.name for name, format in formats.items() if format.name != "MXFP8"}
+        self._in_four_bits = {name: self.cast[name] for name in self._formats if name not in self.loaded}
         self.scale_groups = scale_groups(self._in_four_bits, policy.frozen_recipe)
         self._across_the_sum = [
             name
             for name, _, uses in cast
-            if name in self._in_four_bits and self.recipe_of(name).format.kind == "rowwise" and _is_inputs_first(uses)
+            if name in self._in_four_bits and self.recipe_of(name).format.kind == "rowwise" and is_inputs_first(uses)
         ]
-        self.choice = Choice(policy.compute, cast, self._frozen, self._in_four_bits, gemms, tensor_parallel)
+        not_in_fp8 = {name: skipped[name] for name in self.loaded if name in skipped}
+        not_in_fp8 |= {name: _NOT_SQUARE for name, format in self.loaded.items() if format != SQUARE_FORMAT}
+        not_in_fp8 |= {name: "it has four bits" for name, format in formats.items() if format.has_four_bits}
+        self.choice = Choice(policy.compute, cast, self._frozen, not_in_fp8, gemms, tensor_parallel)
 
     def recipe_of(self, name: str) -> Recipe:
+        if name in self.loaded:
+            return recipe_for(self.loaded[name])
         recipe = self.policy.frozen_recipe if name in self._frozen else self.policy.recipe
         assert recipe is not None
         return recipe
@@ -90,6 +108,8 @@ class Plan:
             notes.append(
                 f'frozen="{frozen}" changes nothing here, since no cast weight is frozen. Freeze the weights first.'
             )
+        if frozen in ("nvfp4", "mxfp4") and any(each.name.lower() != frozen for each in self.loaded.values()):
+            notes.append(f'frozen="{frozen}" leaves alone the weights that were loaded as bytes of another format.')
         if self._across_the_sum:
             notes.append(
                 f"{self._across_the_sum[0]} and its like are stored as [inputs, outputs], so their blocks of four bits "
@@ -103,15 +123,20 @@ class Plan:
             "frozen": self.frozen,
             "paths": {name: choice.path_of(name) for name in choice.fp8},
             "layers": choice.paths_of_layers(),
-            "formats": {name: self.recipe_of(name).format.name for name in self._in_four_bits},
+            "formats": dict(self._formats),
         }
         own |= dict.fromkeys(["mxfp8_bytes", "bf16_bytes", "exchange_bytes"], 0)
         return Report(**own | fields, notes=tuple(notes))
 
 
-def _is_inputs_first(uses: Sequence[Use]) -> bool:
-    """Those of transformers' modules that multiply by the transpose of a linear layer's weight."""
-    kinds = "Conv1D", "Llama4TextExperts"
-    return any(
-        getattr(use.module, "is_transposed", False) is True or type(use.module).__name__.endswith(kinds) for use in uses
-    )
+def follow_the_checkpoint(policy: Policy, weights: Sequence[Weight], skipped: dict[str, str]) -> dict[str, str]:
+    """`skipped`, and the frozen weights that a checkpoint has left in 16 bits beside its bytes, on purpose."""
+    loaded = {name: param for name, param, _ in weights if is_loaded(param)}
+    if trained := next((name for name, param in loaded.items() if param.requires_grad), None):
+        raise ValueError(
+            f"{trained} was loaded as bytes, and cannot be trained; freeze it, or first call the model's dequantize()"
+        )
+    if not loaded or policy.select is not None or policy.frozen != "masters":
+        return skipped
+    left = (name for name, param, _ in weights if not (param.requires_grad or name in loaded))
+    return dict.fromkeys(left, "frozen, and not quantized in its checkpoint") | skipped

@@ -56,9 +56,9 @@ class WholeWeightsHandle(Handle):
         """What the state dict holds, if not the parameter. It communicates nothing, since one rank alone may ask.
 
         Frozen bytes are decoded on the CPU: PEFT takes the whole state dict to save an adapter, and the device may
-        have no room for the decoded base.
+        have no room for the decoded base. Nor may the host, for one that was loaded as bytes, which is left as it is.
         """
-        return param.decoded().cpu() if isinstance(param, ByteBacked) else None
+        return param.decoded().cpu() if isinstance(param, ByteBacked) and not param.encoding.is_loaded else None
 
 
 def _replace_entries(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -18,6 +18,7 @@ from mxshard.exporting.live_model import LiveModel, forward_plane, four_bit_reci
 from mxshard.policy.selection import weights_of
 from mxshard.tensors.planes import Plane
 from mxshard.weights.amax import amax_of_each
+from mxshard.weights.loaded import is_loaded
 from mxshard.weights.masters import Master, MasterView
 from mxshard.weights.starts.earlier_casts import quantized_before
 
@@ -54,7 +55,10 @@ class Casting:
         if is_cast and four_bit_recipe_of(master):
             return True
         is_narrowed = is_cast and self._model.recipe.format.has_four_bits
-        return name in self._model.adapters and not (master.is_held_as_bytes or is_narrowed)
+        if is_narrowed or (master.is_held_as_bytes and not is_loaded(master.values)):
+            return False
+        has_other_blocks = is_cast and master.recipe is not None and forward_plane(master.recipe) != self._model.recipe
+        return name in self._model.adapters or has_other_blocks
 
     @torch.no_grad()
     def start(self, bucket: Mapping[str, Master]) -> Finish:
@@ -89,22 +93,28 @@ class Casting:
     def _finish_planes(self, wholes: dict[str, Plane | Tensor], updates: Mapping[str, merging.Update]) -> None:
         """Adds the updates that are left, and brings each plane to the form in which it is exported."""
         recipe = self._model.recipe
+        planes = {name: whole for name, whole in wholes.items() if isinstance(whole, Plane)}
+        for name in planes.keys() & self._dtypes.keys():
+            plane = planes.pop(name)
+            decoded = Master(plane.dequantize(), tuple(plane.shape), torch.float32)
+            wholes[name] = merging.merged(decoded, updates[name], recipe).values.to(self._dtypes[name])
+        forms = {name: merging.as_its_bytes_lie(plane, updates.get(name)) for name, plane in planes.items()}
+        updates = {name: update for name, (_, update) in forms.items() if update}
         in_four_bits: dict[Hashable, dict[str, Plane]] = {}  # by the global scale that they share
-        for name, plane in wholes.items():
-            if not isinstance(plane, Plane):
-                continue
-            if name in self._dtypes:
-                decoded = Master(plane.dequantize(), tuple(plane.shape), torch.float32)
-                wholes[name] = merging.merged(decoded, updates[name], recipe).values.to(self._dtypes[name])
-            elif plane.format.has_four_bits and recipe.format.has_four_bits:
+        merged = {}
+        for name, (plane, update) in forms.items():
+            if plane.format.has_four_bits and recipe.format.has_four_bits:
                 in_four_bits.setdefault(self._scale_groups.get(name, name), {})[name] = plane
             elif plane.format.has_four_bits:
-                wholes[name] = merging.added_in_fp8(plane, updates.get(name), recipe)
-            elif name in updates:
-                wholes[name] = merging.added_in_fp8(plane, updates[name], self._as_trained[name])
-        for planes in in_four_bits.values():
-            if not updates.keys().isdisjoint(planes):
-                wholes |= added_to_four_bits(planes, updates, recipe)
+                merged[name] = merging.added_in_fp8(plane, update, recipe)
+            elif update and is_loaded(self._model.masters[name].values):
+                merged[name] = merging.added_under_its_scales(plane, update)
+            elif update:
+                merged[name] = merging.added_in_fp8(plane, update, self._as_trained[name])
+        for group in in_four_bits.values():
+            if not updates.keys().isdisjoint(group):
+                merged |= added_to_four_bits(group, updates, recipe)
+        wholes |= {name: merging.shaped_like(plane, planes[name]) for name, plane in merged.items()}
 
 
 def _amax_in_training(model: LiveModel, view: MasterView) -> dict[str, Tensor]:

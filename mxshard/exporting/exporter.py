@@ -108,7 +108,8 @@ class Exporter:
         architecture, cast = describe(model.root, model.members), dict.fromkeys(model.cast)
         architecture = _with_obstacle(architecture, model.left_in_fp8(), "training casts it to 8 bits, and not to four")
         groups = model.scale_groups()
-        self.contents = Contents(architecture, dtypes, cast, buffers, model.recipe, request.options, groups)
+        options = request.options._replace(has_float_scales=model.has_float_scales())
+        self.contents = Contents(architecture, dtypes, cast, buffers, model.recipe, options, groups)
         self.report, self.buckets = self.contents.report, split_into_buckets(model.masters, bucket_size, groups)
         stored = {name: self.contents.dtypes.get(name, "cast") for name in model.masters}
         facts: dict[str, object] = {"the recipe": model.recipe, "the options": (request.options, bucket_size)}

@@ -37,6 +37,8 @@ def _largest_size(tensor: Plane | Tensor) -> Tensor | None:
         return None
     if isinstance(tensor, (Plane, ByteBacked)):
         format = tensor.format if isinstance(tensor, Plane) else tensor.encoding.format
+        if format.has_float_scales:
+            return tensor.scales.abs().max()
         return torch.where(tensor.scales.view(torch.uint8).max() < format.nan_scale, 0.0, math.nan)
     if not tensor.is_floating_point() or tensor.dtype == torch.float4_e2m1fn_x2:
         return None

@@ -35,7 +35,7 @@ INDEX = WHOLE_FILE + INDEX_SUFFIX
 TRANSFORMERS_INDEX = "transformers.safetensors" + INDEX_SUFFIX
 WRAPPER_FILE = "wrapper.safetensors"
 # No such file is written. transformers raises when it looks for it, with this name in its message.
-_ONLY_FOR_ENGINES = "transformers-would-misread-these-experts.export-with-experts=decoded.safetensors"
+ONLY_FOR_ENGINES = "transformers-would-misread-these-experts.export-with-experts=decoded.safetensors"
 _VERSION_WITH_TRANSPOSES = 2
 FILE_SIZE = 1 << 31
 _SHARED, _FOR_ENGINES, _FOR_TRANSFORMERS = "model", "scales", "transformers-scales"  # how the files' names start
@@ -121,7 +121,7 @@ class FolderWriter:
         self._write_index(INDEX, _FOR_ENGINES)
         if self._outside:
             self._save(self._outside, WRAPPER_FILE)
-        transformers_weights = _ONLY_FOR_ENGINES if self._contents.is_only_for_engines else None
+        transformers_weights = ONLY_FOR_ENGINES if self._contents.is_only_for_engines else None
         if _FOR_TRANSFORMERS in self._files and not transformers_weights:
             self._write_index(TRANSFORMERS_INDEX, _FOR_TRANSFORMERS)
             transformers_weights = TRANSFORMERS_INDEX

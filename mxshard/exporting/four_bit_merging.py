@@ -13,10 +13,9 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from mxshard.exporting.merging import Band, Update, bands_of, joined
-from mxshard.formats.format import E2M1, E2M1_VALUES, E4M3, GLOBAL_RANGE, Format
+from mxshard.exporting.merging import Band, Update, bands_of, in_blocks, joined
+from mxshard.formats.format import E2M1, E2M1_VALUES, E4M3, GLOBAL_RANGE
 from mxshard.formats.recipe import Recipe
 from mxshard.tensors import reference
 from mxshard.tensors.planes import Plane
@@ -38,8 +37,8 @@ def added_to_four_bits(planes: Mapping[str, Plane], updates: Mapping[str, Update
         ]
         global_scale = plane.global_scale
         if global_scale is not None and factors is not None:
-            global_scale = global_scale * factors.view_as(global_scale)
-        results[name] = joined(bands, plane.shape, recipe, global_scale)
+            global_scale = reference.as_divisor(global_scale) * factors.view_as(global_scale)
+        results[name] = joined(bands, plane.shape, recipe.format, global_scale)
     return results
 
 
@@ -65,12 +64,12 @@ def _merged_blocks(band: Band, update: Update | None) -> tuple[Tensor, Tensor]:
     plane, format = band.plane, band.plane.format
     pairs, grid = plane.bytes()
     scales = reference.values_of(grid, format.scale)[:, None, :, None]
-    base = _to_blocks(reference.values_of(reference.unpack_pairs(pairs, plane.shape[1]), E2M1), format) * scales
+    base = in_blocks(reference.values_of(reference.unpack_pairs(pairs, plane.shape[1]), E2M1), format.block) * scales
     if update is None:
         return base, scales
-    change = _to_blocks(band.change(update), format)
+    change = in_blocks(band.change(update), format.block)
     if plane.global_scale is not None:
-        change *= plane.global_scale
+        change *= reference.as_divisor(plane.global_scale)
     values = base.where(change == 0, base + change)
     held = values.clamp(-_LARGEST * scales, _LARGEST * scales)
     excess = values - held
@@ -92,7 +91,7 @@ def _rounded(band: Band, update: Update | None, factor: Tensor | float) -> tuple
         grid = (_rounded_up(needed, 1, 2**-127).view(torch.int32) >> 23).to(torch.uint8)
     sizes = (values.abs() / reference.values_of(grid, format.scale)).nan_to_num_(0).clamp_(max=_LARGEST)
     level = reference.e2m1_level(sizes)
-    draws = _to_blocks(hashed_uniform(band.places(), update.key), format) if update else 0.5
+    draws = in_blocks(hashed_uniform(band.places(), update.key), format.block) if update else 0.5
     codes = level.to(torch.uint8).add_(level.frac() > draws).add_(values.signbit(), alpha=8)
     return reference.pack_pairs(codes.flatten(2).flatten(0, 1)[:rows, :cols]), grid[:, 0, :, 0]
 
@@ -101,9 +100,3 @@ def _rounded_up(scales: Tensor, precision: float, smallest: float) -> Tensor:
     """To a float with steps of `precision` times its power of two, and none below `smallest`."""
     step = ((scales.view(torch.int32) & _EXPONENT).view(torch.float32) * precision).clamp_(min=smallest)
     return (scales / step).ceil_() * step
-
-
-def _to_blocks(x: Tensor, format: Format) -> Tensor:
-    height, width = format.block
-    x = pad(x, (0, -x.shape[1] % width, 0, -x.shape[0] % height))
-    return x.view(-1, height, x.shape[1] // width, width)

@@ -15,13 +15,15 @@ from mxshard.exporting.layouts import LAYOUTS
 from mxshard.exporting.models.architecture import Member
 from mxshard.exporting.models.peft_models import Adapter, without_adapters
 from mxshard.exporting.models.transformers_models import model_to_load
+from mxshard.formats.format import BLOCK_FP8
 from mxshard.formats.ranges import ceil_div
-from mxshard.formats.recipe import Recipe
+from mxshard.formats.recipe import Recipe, recipe_for
 from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.selection import Select, choose, weights_of
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.comm import Comm
-from mxshard.weights.masters import FlatCut, Master, MasterView, local_part
+from mxshard.weights.loaded import is_loaded
+from mxshard.weights.masters import FlatCut, Master, MasterView, loaded_format, local_part
 from mxshard.weights.starts.earlier_casts import check_that_no_update_rounds_back
 
 _SAMPLES = 4096
@@ -42,6 +44,9 @@ class LiveModel(NamedTuple):
 
     def buffers(self) -> set[str]:
         return {name for name, member in self.members.items() if not isinstance(member.tensor, nn.Parameter)}
+
+    def has_float_scales(self) -> bool:
+        return any(loaded_format(self.masters[name].values) == BLOCK_FP8 for name in self.cast)
 
     def left_in_fp8(self) -> set[str]:
         """In an export of a model that trains partly in four bits, the rest keeps the values that training gave it."""
@@ -84,8 +89,9 @@ def read_source(
         raise ValueError("parts of source train with different recipes, and an export has one; give them the same")
     if not (weights := weights_of(model)):
         raise ValueError("source has no parameters; pass the model that holds the weights")
-    if select is None and trained:  # training's selection takes the place of the default rule
-        select = lambda _, param: view.master_of(param).policy is not None  # noqa: E731
+    loaded = {name: found for name, master in masters.items() if (found := loaded_format(master.values))}
+    if select is None and (trained or loaded):  # training's selection takes the place of the default rule
+        select = lambda _, param: view.master_of(param).recipe is not None  # noqa: E731
     skipped = choose(model, weights, select, exclude)
     chosen = {id(weight.param) for weight in weights if weight.name not in skipped}
     cast = [name for name, member in members.items() if id(member.tensor) in chosen]
@@ -93,7 +99,10 @@ def read_source(
     if four_bits := next(iter(in_four_bits), None):
         is_all_in_four_bits = not adapters and all(four_bit_recipe_of(masters[name]) for name in cast)
         _check_format_of_four_bits(four_bits, format, is_all_in_four_bits)
-    recipe = _forward_recipe([*in_four_bits, *filter(None, trained)], recipe, format)
+    _check_format_of_block_fp8([name for name in cast if loaded.get(name) == BLOCK_FP8], format)
+    # A rowwise plane cannot be stored as a square one is, and the other way round it can.
+    of_loaded = sorted(set(map(recipe_for, loaded.values())), key=lambda each: each.planes)
+    recipe = _forward_recipe([*in_four_bits, *of_loaded, *filter(None, trained)], recipe, format)
     live = LiveModel(root, members, masters, cast, recipe, adapters, stepped, four_bits)
     _check_that_updates_are_kept(live, view)
     return live
@@ -105,7 +114,7 @@ def _check_that_updates_are_kept(model: LiveModel, view: MasterView) -> None:
     frozen = {name for name, member in model.members.items() if not (member.tensor.requires_grad or model.adapters)}
     for name, member in model.members.items():
         master = view.master_of(member.tensor)
-        if name in frozen and master.recipe and isinstance(master.values, DTensor):
+        if name in frozen and master.policy and isinstance(master.values, DTensor):
             _check_gathered_copy(name, member.tensor)
 
     def is_new(master: Master) -> bool:
@@ -142,7 +151,8 @@ def _prepared(name: str, master: Master, is_merged: bool = False) -> Master:
     is_packed = len(shape) > 1 and name.endswith("weight") and not dtype.is_floating_point
     if is_packed or (dtype.is_floating_point and dtype.itemsize == 1):
         raise ValueError(f"source is already quantized: {name} is {dtype}; export the model that it was made from")
-    if not isinstance(values, DTensor) or (master.is_held_as_bytes and (four_bit_recipe_of(master) or not is_merged)):
+    is_merged_in_shards = is_merged and not (four_bit_recipe_of(master) or is_loaded(values))
+    if not isinstance(values, DTensor) or (master.is_held_as_bytes and not is_merged_in_shards):
         return master
     mesh, placements, local = values.device_mesh, values.placements, local_part(values).detach()
     if any(placement.is_partial() for placement in placements):
@@ -173,6 +183,13 @@ def _check_format_of_four_bits(trained: Recipe, format: str, is_all_in_four_bits
         raise ValueError(
             f'source has weights in {name}, which format "{format}" quantizes a second time; '
             f'use format="{name.lower()}"'
+        )
+
+
+def _check_format_of_block_fp8(names: Sequence[str], format: str) -> None:
+    if names and format != "fp8-block" and not LAYOUTS[format].default_recipe.format.has_four_bits:
+        raise ValueError(
+            f'{names[0]} is in block FP8, which format "{format}" quantizes a second time; use format="fp8-block"'
         )
 
 

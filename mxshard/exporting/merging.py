@@ -15,12 +15,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn.functional import pad
 
 from mxshard.exporting.gathering import start_bucket
 from mxshard.exporting.models.peft_models import Adapter
-from mxshard.formats.blocks import BAND
+from mxshard.formats.format import Format
 from mxshard.formats.ranges import round_up
-from mxshard.formats.recipe import Recipe
+from mxshard.formats.recipe import SQUARE, Recipe
+from mxshard.tensors import reference
+from mxshard.tensors.block_fp8 import SIDE
 from mxshard.tensors.planes import Plane, quantize
 from mxshard.weights.byte_backed import ByteBacked
 from mxshard.weights.masters import Master, local_part, max_over_ranks, own_indices
@@ -57,10 +60,31 @@ class Band(NamedTuple):
         return torch.arange(self.start, self.start + shape.numel(), device=self.plane.data.device).view(shape)
 
 
+def as_its_bytes_lie(plane: Plane, update: Update | None) -> tuple[Plane, Update | None]:
+    """Both for a plane that is not transposed, and has one global scale for each matrix. `shaped_like` undoes it."""
+    if plane.is_transposed:
+        plane, update = plane.transposed(), update and Update(update.right.mT, update.left.mT, update.key)
+    if plane.global_scale is not None and plane.global_scale.dim() > plane.data.dim() - 2:
+        parts = plane.global_scale.shape[-1]
+        codes, scales = (each.unflatten(-2, (parts, -1)) for each in plane.bytes())
+        plane = Plane.of_bytes(codes, scales, plane.format, plane.global_scale)
+        if update:
+            left = update.left.unflatten(1, (parts, -1)).flatten(0, 1)
+            update = Update(left, update.right.repeat_interleave(parts, 0), update.key)
+    return plane, update
+
+
+def shaped_like(plane: Plane, original: Plane) -> Plane:
+    if plane.data.dim() > original.data.dim():
+        codes, scales = (each.flatten(-3, -2) for each in plane.bytes())
+        plane = Plane.of_bytes(codes, scales, plane.format, plane.global_scale)
+    return plane.transposed() if original.is_transposed else plane
+
+
 def bands_of(plane: Plane) -> Iterator[Band]:
     rows, cols = plane.shape[-2:]
     codes, grid = (each.view(-1, *each.shape[-2:]) for each in plane.bytes())
-    height, block_height = round_up(_MERGED_AT_ONCE // cols + 1, BAND), plane.format.block[0]
+    height, block_height = round_up(_MERGED_AT_ONCE // cols + 1, SIDE), plane.format.block[0]
     for matrix in range(len(codes)):
         global_scale = None if plane.global_scale is None else plane.global_scale.view(-1)[matrix]
         for top in range(0, rows, height):
@@ -70,9 +94,8 @@ def bands_of(plane: Plane) -> Iterator[Band]:
             yield Band(part, matrix, own, (matrix * rows + top) * cols)
 
 
-def joined(bands: list[tuple[Tensor, Tensor]], shape: torch.Size, recipe: Recipe, global_scale: Tensor | None) -> Plane:
+def joined(bands: list[tuple[Tensor, Tensor]], shape: torch.Size, format: Format, global_scale: Tensor | None) -> Plane:
     """A whole plane, from the codes and the scales of each band."""
-    format = recipe.format
     codes, scales = map(torch.cat, zip(*bands, strict=True))
     codes, scales = codes.view(format.code_shape(shape)), scales.view(format.scale_shape(shape))
     return Plane.of_bytes(codes, scales, format, global_scale, shape[-1])
@@ -166,7 +189,41 @@ def added_in_fp8(plane: Plane, update: Update | None, recipe: Recipe) -> Plane:
         if update:
             _round_at_random(values.add_(band.change(update)), hashed_uniform(band.places(), update.key), recipe)
         bands.append(quantize(values, recipe).planes[recipe.planes[0]].bytes())
-    return joined(bands, plane.shape, recipe, None)
+    return joined(bands, plane.shape, recipe.format, None)
+
+
+def added_under_its_scales(plane: Plane, update: Update) -> Plane:
+    """For a checkpoint's own FP8, of which a new cast would choose other scales. Elements are rounded at random.
+
+    A block that outgrows its scale gets one that is larger by a power of two, which moves no element off its value.
+    """
+    format, bands = plane.format, []
+    block = (SIDE, SIDE) if format.has_float_scales else format.block
+    repeats = block[0] // format.block[0], block[1] // format.block[1]
+    for band in bands_of(plane):
+        (codes, grid), (rows, cols) = band.plane.bytes(), band.plane.shape
+        scales = reference.scale_values(grid[:: repeats[0], :: repeats[1]], None).double()[:, None, :, None]
+        elements = in_blocks(reference.values_of(codes, format.element), block).double()
+        change = in_blocks(band.change(update), block)
+        values = elements * scales + change
+        needed = values.abs().amax((1, 3), keepdim=True) / format.largest
+        grown = torch.where(scales > 0, scales * (needed / scales).log2().ceil().clamp(min=0).exp2().round(), needed)
+        is_kept = (change == 0) & (grown == scales)
+        elements = (
+            elements.where(is_kept, (values / grown).nan_to_num(0)).flatten(2).flatten(0, 1)[:rows, :cols].float()
+        )
+        _round_at_random(elements, hashed_uniform(band.places(), update.key), SQUARE)
+        grown = grown[:, 0, :, 0].float().repeat_interleave(repeats[0], 0).repeat_interleave(repeats[1], 1)
+        grown = grown if format.has_float_scales else (grown.view(torch.int32) >> 23).to(torch.uint8)
+        bands.append((reference.encode(elements, format.element), grown[: grid.shape[0], : grid.shape[1]]))
+    return joined(bands, plane.shape, format, None)
+
+
+def in_blocks(x: Tensor, block: tuple[int, int]) -> Tensor:
+    """A matrix as [rows of blocks, height, columns of blocks, width], padded with zeros."""
+    height, width = block
+    x = pad(x, (0, -x.shape[1] % width, 0, -x.shape[0] % height))
+    return x.view(-1, height, x.shape[1] // width, width)
 
 
 def _spread(values: Tensor, draws: Tensor, step: int, recipe: Recipe) -> Tensor:

@@ -23,7 +23,8 @@ class Format(NamedTuple):
     """Elements and scales are stored as bytes: `codes` in the tensor's own order, and one scale for each block.
 
     Two codes of four bits share a byte, the even column's in its low half. Each row starts a new byte.
-    E4M3 scales, which are NVFP4's, are divided by one float32 for each matrix: its global scale.
+    E4M3 scales, which are NVFP4's, are divided by one float32 for each matrix: its global scale. A negative global
+    scale stands for a factor of its size, as ModelOpt stores it: dividing by its reciprocal would round otherwise.
     """
 
     kind: str  # a key of BLOCKS
@@ -39,7 +40,13 @@ class Format(NamedTuple):
         return self.scale == E4M3
 
     @property
+    def has_float_scales(self) -> bool:
+        return self.scale == torch.float32
+
+    @property
     def name(self) -> str:
+        if self.has_float_scales:
+            return "block FP8"
         return "NVFP4" if self.has_global_scale else "MXFP4" if self.has_four_bits else "MXFP8"
 
     @property
@@ -98,10 +105,16 @@ FORMATS = {
     )
 }
 ROW_FORMAT, SQUARE_FORMAT = Format("rowwise"), Format("square")
+# Only checkpoints have it, and nothing is cast to it. The scale of each of their larger blocks is repeated.
+BLOCK_FP8 = Format("square", E4M3, torch.float32)
 ROW_BLOCK = ROW_FORMAT.block[1]  # elements in a rowwise block
 GLOBAL_RANGE = 448.0 * E2M1_VALUES[-1]  # NVFP4's global scale takes a matrix's amax to the largest scale and element
 STATUS_BYTES = 16  # at the start of a packet, before NVFP4's global scales
 NAN_BYTE = 0xFF  # NaN as a scale, where it is the largest byte, and as a code
+
+
+def format_with(kind: str, element: torch.dtype, scales: Tensor, global_scale: Tensor | None) -> Format:
+    return BLOCK_FP8 if scales.dtype == torch.float32 else FORMATS[kind, element, global_scale is not None]
 
 
 class PlanePart(NamedTuple):

@@ -70,6 +70,11 @@ class Recipe:
         return FORMATS[self.planes[0], self.element, self.scale == E4M3]
 
 
+def recipe_for(format: Format) -> Recipe:
+    """One that casts to `format`; or for block FP8, to the same elements and blocks."""
+    return Recipe((format.kind,), format.element, scale=E8M0 if format.has_float_scales else format.scale)
+
+
 DEFAULT = Recipe()
 SQUARE = Recipe(planes=("square",))
 MXFP4 = Recipe(("rowwise",), E2M1)

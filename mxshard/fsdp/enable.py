@@ -9,10 +9,11 @@ from typing import Any
 from torch import nn
 
 from mxshard.compute.choice import fp8_gemms_of
+from mxshard.compute.fp8_weight import FP8Weight
 from mxshard.core.handle import Handle, check_is_off
-from mxshard.core.plan import Plan
+from mxshard.core.plan import Plan, follow_the_checkpoint
 from mxshard.formats.recipe import SQUARE, Recipe
-from mxshard.fsdp.frozen import guard_loading
+from mxshard.fsdp.frozen import gather_loaded_as, guard_loading, loaded_params
 from mxshard.fsdp.gather import GroupGather
 from mxshard.fsdp.gradients import GroupReduction, gradient_bytes
 from mxshard.fsdp.masters import master_view
@@ -26,6 +27,7 @@ from mxshard.runtime.agreement import Facts, agree
 from mxshard.runtime.checks import check_dtype, check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.nodes import hops_of
+from mxshard.weights.loaded import is_loaded
 from mxshard.weights.masters import MasterView
 
 _Cast = dict[Group, dict[str, Param]]  # in FSDP2's order
@@ -51,7 +53,11 @@ class FSDPHandle(Handle):
         units = {cast: gather for gather in self.gathers for cast in gather.casts.values()}
         self._passes.attach(model, units, self._check_values)
         self._undo.callback(self._passes.detach)
-        if held := {name: param for gather in self.gathers for name, param in gather.frozen_params.items()}:
+        loaded = loaded_params(model, groups)
+        if multiplied := [param for name, param in loaded.items() if name in plan.choice.as_bytes]:
+            gather_loaded_as(FP8Weight, multiplied, groups)
+            self._undo.callback(gather_loaded_as, None, multiplied, groups)
+        if held := loaded | {name: param for gather in self.gathers for name, param in gather.frozen_params.items()}:
             self._undo.enter_context(guard_loading(model, held, comms))
         self._attach()
 
@@ -75,7 +81,7 @@ class FSDPHandle(Handle):
             totals.update(gather.step_bytes())
         cast = {name: param.shape for gather in self.gathers for name, param in gather.params.items()}
         notes = dict.fromkeys(filter(None, (gather.note() for gather in self.gathers)))
-        return {"cast": cast, "notes": list(notes), **totals}
+        return {"cast": self.plan.cast | cast, "notes": list(notes), **totals}
 
     def _hand_back(self) -> None:
         _check_between_steps([param for gather in self.gathers for param in gather.group.params])
@@ -156,15 +162,18 @@ def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Plan
     weights = weights_of(model)
     skipped = choose(model, weights, policy.select, policy.exclude)
     names = {(use.module, use.path[-1]): weight.name for weight in weights for use in weight.uses}
+    skipped = follow_the_checkpoint(policy, weights, skipped)
+    loaded = {name for name, param, _ in weights if is_loaded(param)}  # FSDP2 gathers these itself
+    uncast = skipped.keys() | loaded
     chosen = {}
     for group in groups:
-        params = {names[param.place]: param for param in group.params if names[param.place] not in skipped}
+        params = {names[param.place]: param for param in group.params if names[param.place] not in uncast}
         if params and group.process_group is not None:
             _check_group(group, params, recipe, policy.gradients)
             chosen[group] = params
     gathered = {name for params in chosen.values() for name in params}
-    for name in (weight.name for weight in weights if weight.name not in skipped and weight.name not in gathered):
-        if policy.select is not None or not chosen:
+    for name in (weight.name for weight in weights if weight.name not in uncast and weight.name not in gathered):
+        if policy.select is not None or not (chosen or loaded):
             raise ValueError(
                 f"{name} is selected, but FSDP2 does not gather it; shard it, or leave it out with exclude"
             )
@@ -180,7 +189,7 @@ def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Plan
                     raise ValueError(f"{name} cannot be cast exactly: {obstacle}, or leave it out with exclude")
     casters = {name: (group, name in frozen) for group, params in chosen.items() for name in params}
     plan.check_scale_groups(casters.get, "give them one fully_shard call, and freeze both or neither")
-    for name in plan.frozen:
+    for name in (name for name in plan.frozen if name not in loaded):
         if cast[name].master().is_meta:
             raise ValueError(
                 f'{name} is on the meta device, and frozen="{policy.frozen}" casts it now; call enable_fsdp after the '

@@ -17,11 +17,13 @@ from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param, read_sharded
 from mxshard.fsdp.seams import GroupCast, exchange_seams
 from mxshard.policy.patterns import plain_name
+from mxshard.policy.selection import weights_of
 from mxshard.runtime.agreement import refuse_together
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.packet import ChunkPlace, EvenPacking
 from mxshard.sharded.unpack import global_scales_of
 from mxshard.weights.byte_backed import THAW, UNFROZEN, ByteBacked, Encoding
+from mxshard.weights.loaded import is_loaded
 
 
 class FrozenShards:
@@ -99,6 +101,22 @@ def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, mast
         global_scale = global_scale.clone(memory_format=torch.contiguous_format)
     encoding = Encoding(format, True, rows_above, is_shard=True, has_odd_cols=format.leaves_half_a_byte(shape[-1]))
     return ByteBacked(codes, scales, encoding, master.dtype, global_scale=global_scale)
+
+
+def loaded_params(model: nn.Module, groups: Sequence[Group]) -> dict[str, Param]:
+    """Those that were loaded as bytes, by name."""
+    names = {(use.module, use.path[-1]): weight.name for weight in weights_of(model) for use in weight.uses}
+    return {names[param.place]: param for group in groups for param in group.params if is_loaded(param.sharded)}
+
+
+def gather_loaded_as(kind: type | None, params: Sequence[Param], groups: Sequence[Group]) -> None:
+    """Sets the class of their unsharded parameters."""
+    for group in groups:
+        if not set(params).isdisjoint(group.params):
+            group.reshard_and_drop_buffers()
+    for param in params:
+        if isinstance(shard := param.master(), ByteBacked):
+            shard.encoding = shard.encoding._replace(gathered_as=kind)
 
 
 def guard_loading(model: nn.Module, frozen: dict[str, Param], comms: Sequence[Comm]) -> RemovableHandle:

@@ -18,6 +18,7 @@ from mxshard.fsdp.private.groups import reshard
 from mxshard.integrations.callback import attached_handle, enable_on_all_ranks
 from mxshard.integrations.enabling import is_deepspeed_engine
 from mxshard.policy.selection import Use, weights_of
+from mxshard.weights.masters import loaded_format
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
 
@@ -60,10 +61,11 @@ def cast_like(reference: nn.Module, model: Any, handle: Handle) -> Handle:
         earlier.remove()
     options = dataclasses.replace(handle.policy, frozen="masters", gradients="exact", ranks_per_node=None)
     report = handle.report()
-    if report.frozen and handle.policy.frozen_recipe != handle.policy.recipe:
+    formats = {handle.plan.loaded.get(name) or handle.plan.recipe_of(name).format for name in report.frozen}
+    if foreign := formats - {*map(loaded_format, reference.parameters()), handle.policy.recipe.format}:  # type: ignore[union-attr]
         raise ValueError(
-            f'ref_model cannot be cast like a policy with frozen="{handle.policy.frozen}"; leave ref_model out, so '
-            "that the policy's own base is the reference"
+            f"ref_model cannot be cast like a policy with frozen weights in {foreign.pop().name}; leave ref_model out, "
+            "so that the policy's own base is the reference"
         )
     ids = {weight.name: id(weight.param) for weight in weights_of(model)}
     cast, decoded = ({ids[name] for name in names} for names in (report.cast, report.decoded))

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from mxshard.compute.choice import fp8_gemms_of
 from mxshard.core.handle import check_is_off
-from mxshard.core.held_bytes import hold_as_bytes, make_plain
+from mxshard.core.held_bytes import hand_back, hold_as_bytes
 from mxshard.core.plan import Plan
 from mxshard.core.state_dicts import WholeWeightsHandle
 from mxshard.formats.blocks import Stack
@@ -135,7 +135,7 @@ class PlainHandle(WholeWeightsHandle):
 
     def _hand_back(self) -> None:
         self._unhook_gradients()
-        make_plain(self._frozen.values())
+        hand_back(self._frozen.values())
 
 
 def enable_plain(model: nn.Module, **options: Any) -> PlainHandle:
@@ -178,6 +178,8 @@ def _plan(model: nn.Module, policy: Policy) -> Plan:
     plan = Plan(policy, weights, choose(model, weights, policy.select, policy.exclude), fp8_gemms_of(device))
     plan.check_scale_groups(plan.frozen.__contains__, "freeze both or neither")
     for name, param, _ in weights:
+        if name in plan.loaded:
+            continue
         if name in plan.cast and type(param) is not nn.Parameter:
             raise TypeError(f"{name} is a {type(param).__name__}; call fully_shard first, or leave it out with exclude")
         if name in plan.frozen:

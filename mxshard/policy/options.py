@@ -13,7 +13,7 @@ from mxshard.policy.selection import Select
 from mxshard.runtime.checks import check_recipe
 from mxshard.runtime.nodes import check_ranks_per_node
 
-_FOUR_BITS = {"nvfp4": NVFP4, "mxfp4": MXFP4}
+FOUR_BITS = {"nvfp4": NVFP4, "mxfp4": MXFP4}
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,14 @@ class Policy:
             raise ValueError(f'gradients must be "exact" or "mxfp8"; got {self.gradients!r}')
         if self.gradients == "mxfp8" and recipe is None:
             raise ValueError('gradients="mxfp8" needs cast weights, and recipe is None; pass a recipe')
-        if self.frozen not in ("masters", "mxfp8", *_FOUR_BITS):
+        if self.frozen not in ("masters", "mxfp8", *FOUR_BITS):
             raise ValueError(f'frozen must be "masters", "mxfp8", "nvfp4" or "mxfp4"; got {self.frozen!r}')
         if self.frozen != "masters" and (recipe is None or len(recipe.planes) != 1):
             raise ValueError(
                 f'frozen="{self.frozen}" keeps one plane of a weight, and recipe is {recipe}; use mxshard.SQUARE'
             )
         name = recipe.format.name.lower() if recipe else None
-        if name in _FOUR_BITS and self.frozen not in ("masters", name):
+        if name in FOUR_BITS and self.frozen not in ("masters", name):
             raise ValueError(f'frozen is "{self.frozen}", but a model in four bits has one format; use frozen="{name}"')
         check_ranks_per_node(self.ranks_per_node)
 
@@ -53,7 +53,7 @@ class Policy:
     def frozen_recipe(self) -> Recipe:
         """That of the weights which are held as bytes."""
         recipe = self.recipe or SQUARE
-        return recipe if recipe.format.has_four_bits else _FOUR_BITS.get(self.frozen, recipe)
+        return recipe if recipe.format.has_four_bits else FOUR_BITS.get(self.frozen, recipe)
 
     def facts(self) -> dict[str, object]:
         """What all ranks must agree on. They compare the outcome of `select` and `exclude` instead of those."""

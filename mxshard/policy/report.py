@@ -27,7 +27,7 @@ class Report:
         replica_bytes: Under HSDP, the input of the replicas' all-reduces for those weights, which is not cast.
         paths: For each of `fp8`, how it is multiplied now, and from how many tokens under `compute="auto"`.
         node_size: Under `gradients="mxfp8"`, how many ranks of a shard group were taken to share a node; otherwise 0.
-        formats: For each cast weight that has four bits: "NVFP4" or "MXFP4".
+        formats: For each cast weight that is not MXFP8: "NVFP4", "MXFP4" or "block FP8".
         loss: Under `compute="fp8"` or `"auto"`, whether a transformers model's loss is "fused", or why it is not.
         layers: Likewise for each decoder layer, as of its last call.
     """

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from mxshard.formats.recipe import Recipe
 from mxshard.policy.default_rule import DefaultRule
 from mxshard.policy.patterns import excluded_names, plain_name
 from mxshard.runtime.checks import check_dtype, check_shape
@@ -55,6 +56,20 @@ def weights_of(model: nn.Module) -> list[Weight]:
             weight = found.setdefault(id(param), Weight(leaf, param, []))
             weight.uses.append(Use(tuple(leaf.split(".")), module, ancestors))
     return list(found.values())
+
+
+def is_inputs_first(uses: Sequence[Use]) -> bool:
+    """Those of transformers' modules that multiply by the transpose of a linear layer's weight."""
+    kinds = "Conv1D", "Llama4TextExperts"
+    return any(
+        getattr(use.module, "is_transposed", False) is True or type(use.module).__name__.endswith(kinds) for use in uses
+    )
+
+
+def is_cast_transposed(weight: Weight, recipe: Recipe) -> bool:
+    """Engines read stacks of experts with their blocks along the inputs."""
+    is_rowwise_four_bits = recipe.format.has_four_bits and recipe.format.kind == "rowwise"
+    return is_rowwise_four_bits and weight.param.dim() == 3 and is_inputs_first(weight.uses)
 
 
 def choose(

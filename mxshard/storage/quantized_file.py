@@ -37,12 +37,12 @@ VERSION, FOUR_BIT_VERSION = 1, 2
 KEY = "mxshard"
 
 
-def open_safetensors(path: Path) -> Any:
-    """Maps a file into memory: its tensors are read as they are touched."""
+def open_safetensors(path: Path, **options: Any) -> Any:
+    """By default it maps the file into memory: its tensors are read as they are touched."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing, or is not a file; check the path")
     try:
-        return safe_open(path, "pt")
+        return safe_open(path, "pt", **options)
     except SafetensorError as error:
         raise ValueError(
             f"{path} is truncated, or is not a file that this release of safetensors reads ({error}); get a whole "
@@ -113,6 +113,9 @@ def _entries(name: str, tensor: MXTensor | Tensor) -> dict[str, Tensor]:
     entries: dict[str, Tensor] = {}
     for kind, plane in tensor.planes.items():
         dataclasses.replace(plane, kind=kind)._check()
+        has_parts = plane.global_scale is not None and plane.global_scale.dim() > plane.data.dim() - 2
+        if plane.is_transposed or plane.format.has_float_scales or has_parts:
+            raise ValueError(f"tensors[{name!r}] has a checkpoint's own layout; store its model with mxshard.export")
         data = plane.bytes()[0] if plane.data.dtype == E2M1 else plane.data
         entries.update(zip(_keys(name, kind), (data, plane.scales, *plane.tensors()[2:]), strict=False))
     return entries

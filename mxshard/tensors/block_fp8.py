@@ -5,12 +5,21 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from mxshard.formats.format import ROW_FORMAT
+from mxshard.formats.format import BLOCK_FP8, ROW_FORMAT
 from mxshard.kernels import block_fp8 as block_kernel
 from mxshard.kernels.block_fp8 import LONGEST_SHIFT, SIDE
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.tensors import reference
 from mxshard.tensors.planes import Plane
+
+_REPEATS = SIDE // BLOCK_FP8.block[0]  # of a block's scale, along each side of a plane's grid
+
+
+def from_blocks(codes: Tensor, scales: Tensor) -> Plane:
+    """Blocks at the far edges may be ragged."""
+    *_, down, across = BLOCK_FP8.scale_shape(codes.shape)
+    grid = scales.repeat_interleave(_REPEATS, -2).repeat_interleave(_REPEATS, -1)
+    return Plane.of_bytes(codes, grid[..., :down, :across].contiguous(), BLOCK_FP8)
 
 
 def to_blocks(plane: Plane, changed: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,6 +31,8 @@ def to_blocks(plane: Plane, changed: Tensor) -> tuple[Tensor, Tensor]:
     (codes, grid), (height, width) = (part.contiguous() for part in plane.bytes()), plane.format.block
     *stack, rows, cols = codes.shape
     assert plane.data.dtype == ROW_FORMAT.element and width > 1 and not rows % SIDE and not cols % SIDE
+    if plane.format == BLOCK_FP8:
+        return codes, grid[..., ::_REPEATS, ::_REPEATS].clone(memory_format=torch.contiguous_format)
     out, scales = torch.empty_like(codes), codes.new_empty((*stack, rows // SIDE, cols // SIDE), dtype=torch.float32)
     if uses_triton(codes.device):
         block_kernel.to_blocks(codes, grid, height, out, scales, changed)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.blocks import Stack
-from mxshard.formats.format import E4M3, E8M0, FORMATS, Format, PlanePart
+from mxshard.formats.format import E4M3, E8M0, FORMATS, Format, PlanePart, format_with
 from mxshard.formats.recipe import NVFP4, Recipe
 from mxshard.kernels import amax as amax_kernel
 from mxshard.kernels import cast as cast_kernel
@@ -53,6 +53,8 @@ def decode_into(data: Tensor, scales: Tensor, global_scale: Tensor | None, out: 
     """Decodes the contiguous bytes of a whole plane into `out`, which has its shape."""
     if not out.numel():
         return
+    if global_scale is not None and global_scale.dim() > out.dim() - 2:  # each part of a matrix has its own
+        out = out.view(*global_scale.shape, -1, out.shape[-1])
     device = out.device
     with profiled("decode"):
         if uses_triton(device):
@@ -124,7 +126,7 @@ def _decode(
 ) -> Tensor:
     """Four bits need `cols`, the length of a row."""
     out = _empty_values(data, scales, plane, element, dtype, cols)
-    decode_into(data, scales, global_scale, out, FORMATS[plane, element, global_scale is not None])
+    decode_into(data, scales, global_scale, out, format_with(plane, element, scales, global_scale))
     return out
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxshard.formats.format import E2M1, FORMATS, ROW_BLOCK, Format, PlanePart
+from mxshard.formats.format import E2M1, FORMATS, ROW_BLOCK, Format, PlanePart, format_with
 from mxshard.formats.recipe import BLOCKS, DEFAULT, ELEMENTS, Recipe
 from mxshard.runtime.checks import check_dtype, check_recipe, check_sides, check_tensor
 from mxshard.tensors import ops
@@ -26,6 +26,9 @@ class Plane:
         kind: "rowwise", "colwise" or "square".
         global_scale: For NVFP4, the float32 that divides the scales of each matrix: of shape (...).
         has_odd_cols: For four bits, whether the last pair of each row holds only one element.
+        is_transposed: Whether the other attributes are those of the tensor's transpose.
+
+    A plane from a checkpoint may have float32 `scales`, or a global scale for each of a matrix's equal runs of rows.
     """
 
     data: Tensor
@@ -33,6 +36,7 @@ class Plane:
     kind: str
     global_scale: Tensor | None = None
     has_odd_cols: bool = False
+    is_transposed: bool = False
 
     @classmethod
     def of_bytes(
@@ -44,16 +48,25 @@ class Plane:
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.kind, self.data.dtype, self.global_scale is not None]
+        return format_with(self.kind, self.data.dtype, self.scales, self.global_scale)
 
     @property
     def shape(self) -> torch.Size:
         """Of the tensor that was quantized."""
-        return torch.Size(self.format.value_shape(self.data.shape, self.has_odd_cols))
+        *stack, rows, cols = self.format.value_shape(self.data.shape, self.has_odd_cols)
+        return torch.Size((*stack, cols, rows) if self.is_transposed else (*stack, rows, cols))
 
     def bytes(self) -> tuple[Tensor, Tensor]:
-        """`data` and `scales`, viewed as uint8."""
-        return self.data.view(torch.uint8), self.scales.view(torch.uint8)
+        """`data` and `scales`, viewed as uint8. Scales in float32 stay so."""
+        scales = self.scales
+        return self.data.view(torch.uint8), scales if scales.dtype == torch.float32 else scales.view(torch.uint8)
+
+    def transposed(self) -> Plane:
+        """That of the tensor's transpose. Only square blocks of FP8 are moved for it."""
+        if self.is_transposed or self.kind != "square" or self.format.has_four_bits:
+            return replace(self, is_transposed=not self.is_transposed)
+        codes, scales = (each.mT.contiguous() for each in self.bytes())
+        return self.of_bytes(codes, scales, self.format)
 
     def tensors(self) -> tuple[Tensor, ...]:
         """`bytes()`, and the global scale if there is one."""
@@ -66,17 +79,19 @@ class Plane:
         return PlanePart(self.format, codes, scales.flatten(0, -2), 0, global_scale)
 
     # Plain pickle cannot restore FP8 tensors, so the state holds bytes. Version 1 is four fields, and serves MXFP8.
-    # Version 2 adds its number and two more.
+    # Version 2 adds its number and two more, and version 3 whether it is transposed.
     def __getstate__(self) -> tuple[Any, ...]:
         codes, scale_bytes = self.bytes()
         state = codes, self.data.dtype, scale_bytes, self.kind
+        if self.is_transposed:
+            return *state, 3, self.global_scale, self.shape[-2], True
         return (*state, 2, self.global_scale, self.shape[-1]) if self.data.dtype == E2M1 else state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         data, element, scales, kind = state[:4]
-        global_scale, cols = state[5:] or (None, 0)
-        format = FORMATS[kind, element, global_scale is not None]
-        vars(self).update(vars(self.of_bytes(data, scales, format, global_scale, cols)))
+        global_scale, cols = state[5:7] or (None, 0)
+        plane = self.of_bytes(data, scales, format_with(kind, element, scales, global_scale), global_scale, cols)
+        vars(self).update(vars(plane), is_transposed=any(state[7:]))
 
     def _check(self) -> None:
         if self.kind not in BLOCKS:
@@ -89,11 +104,14 @@ class Plane:
         check_tensor("scales", self.scales, (format.scale,), self.data.device, meta=True)
         if self.scales.shape != (shape := format.scale_shape(sides)):
             raise ValueError(f"scales has shape {tuple(self.scales.shape)}; pass the compact scales, of shape {shape}")
-        if self.global_scale is not None:
-            _check_one_for_each_matrix("global_scale", self.global_scale, self.data)
+        if (global_scale := self.global_scale) is not None:
+            has_parts = isinstance(global_scale, Tensor) and global_scale.dim() == self.data.dim() - 1 > 1
+            _check_one_for_each_matrix("global_scale", global_scale[..., 0] if has_parts else global_scale, self.data)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Each element times its scale, rounded to `dtype`."""
+        if self.is_transposed:
+            return self.transposed().dequantize(dtype).mT.contiguous()
         self._check()
         check_dtype("the result", dtype)
         return ops.dequantize(*self.bytes(), self.kind, self.data.dtype, dtype, self.shape[-1], self.global_scale)
@@ -103,8 +121,10 @@ class Plane:
         ops.decode_into(*self.bytes(), self.global_scale, out, self.format)
 
     def check_fp8(self, name: str) -> None:
+        if self.is_transposed:
+            raise ValueError(f"{name} holds the bytes of its transpose; use its transposed(), or its dequantize()")
         self._check()
-        if self.format.has_four_bits:
+        if self.format.name != "MXFP8":
             raise ValueError(f"{name} is {self.format.name}, and this call is for MXFP8; use its dequantize()")
 
     def _orient(self, orientation: str | None) -> tuple[str, int]:
@@ -223,6 +243,13 @@ def quantize(x: Tensor, recipe: Recipe = DEFAULT, *, amax: Tensor | None = None)
             outputs[2 * index], outputs[2 * index + 1], format, global_scale, x.shape[-1]
         )
     return MXTensor(**planes)
+
+
+def plane_of(x: Tensor, recipe: Recipe, amax: Tensor | None = None, is_transposed: bool = False) -> Plane:
+    """The first plane of a cast of `x`, which may have any strides."""
+    if is_transposed:
+        return plane_of(x.mT, recipe, amax).transposed()
+    return quantize(x.contiguous(), recipe, amax=amax).planes[recipe.planes[0]]
 
 
 def shared_amax(tensors: Sequence[Tensor], recipe: Recipe) -> Tensor | None:

@@ -61,6 +61,11 @@ def global_scales(amax: Tensor) -> Tensor:
     return scale.masked_fill_(amax == 0, 1).masked_fill_(~amax.isfinite(), math.nan)
 
 
+def as_divisor(global_scale: Tensor) -> Tensor:
+    """With the reciprocal of each one that is a factor."""
+    return global_scale.where(global_scale > 0, -1 / global_scale)
+
+
 def block_scales(amax: Tensor, global_scale: Tensor | None, recipe: Recipe) -> Tensor:
     """The scale byte of each amax, in any format."""
     if global_scale is None:
@@ -70,7 +75,10 @@ def block_scales(amax: Tensor, global_scale: Tensor | None, recipe: Recipe) -> T
 
 def scale_values(byte: Tensor, global_scale: Tensor | None) -> Tensor:
     """What decoding multiplies the elements by."""
-    return powers_of_two(byte) if global_scale is None else values_of(byte, E4M3) / global_scale
+    if global_scale is None:
+        return byte if byte.dtype == torch.float32 else powers_of_two(byte)
+    scales = values_of(byte, E4M3)
+    return torch.where(global_scale < 0, scales * global_scale.abs(), scales / global_scale)
 
 
 def e2m1_level(sizes: Tensor) -> Tensor:

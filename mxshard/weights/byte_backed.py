@@ -24,6 +24,7 @@ THAW = (
     "To change it, as merging an adapter does, first call remove() on mxshard's handle or on the ZeroOptimizer. "
     "Load other weights before mxshard is turned on."
 )
+DEQUANTIZE = "To change it, as merging an adapter does, first call the model's dequantize(), with mxshard off."
 UNFROZEN = (
     "cannot be unfrozen: only its quantized bytes were kept. Load the original weights into a new model; or, to "
     "train on from the decoded values, call remove() first."
@@ -40,10 +41,15 @@ class Encoding(NamedTuple):
     rows_above: int = 0  # rows of a shard's first blocks that earlier ranks hold
     is_shard: bool = False
     has_odd_cols: bool = False  # as in a `Plane`
+    is_transposed: bool = False  # likewise
+    is_loaded: bool = False  # `from_pretrained` made it, and no handle owns it
+    uncut_length: int = 0  # of the first dimension, for a shard of such a weight
+    gathered_as: type | None = None  # the class of the weight that those shards make up
 
     def shape_of(self, codes: Tensor) -> tuple[int, ...]:
         """Of the values."""
-        return self.format.value_shape(codes.shape, self.has_odd_cols)
+        shape = self.format.value_shape(codes.shape, self.has_odd_cols)
+        return (*shape[:-2], shape[-1], shape[-2]) if self.is_transposed else shape
 
 
 class Geometry(NamedTuple):
@@ -113,17 +119,18 @@ class ByteBacked(Tensor):
         pass
 
     @classmethod
-    def of(cls, plane: Plane, dtype: torch.dtype, *, is_frozen: bool = False, is_multiplied: bool = True) -> Any:
-        """It shares the plane's memory."""
+    def of(cls, plane: Plane, dtype: torch.dtype, *, is_multiplied: bool = True, **encoded: Any) -> Any:
+        """It shares the plane's memory. `encoded` are fields of its `Encoding`."""
         codes, scales = plane.bytes()
         largest = largest_scale(scales) if is_multiplied and codes.dim() == 2 else None
-        encoding = Encoding(plane.format, is_frozen, has_odd_cols=plane.has_odd_cols)
+        encoding = Encoding(plane.format, has_odd_cols=plane.has_odd_cols, is_transposed=plane.is_transposed, **encoded)
         return cls(codes, scales, encoding, dtype, largest=largest, global_scale=plane.global_scale)
 
     def plane(self) -> Plane:
         """That of a whole weight, in the same memory."""
-        cols = self.encoding.shape_of(self.codes)[-1]
-        return Plane.of_bytes(self.codes, self.scales, self.encoding.format, self.global_scale, cols)
+        encoding, format = self.encoding, self.encoding.format
+        tensors = self.codes.view(format.element), self.scales.view(format.scale)
+        return Plane(*tensors, format.kind, self.global_scale, encoding.has_odd_cols, encoding.is_transposed)
 
     def decoded(self) -> Tensor:
         """A plain copy, with no gradient."""
@@ -131,14 +138,16 @@ class ByteBacked(Tensor):
             return self.codes.new_empty(self.shape, dtype=self.dtype)
         (format, _, rows_above, *_), (shape, strides, offset) = self.encoding, self.geometry
         codes, scales, global_scale = self.codes, self.scales, self.global_scale
-        *_, rows, cols = self.encoding.shape_of(codes)
+        *_, rows, cols = format.value_shape(codes.shape, self.encoding.has_odd_cols)
         if type(codes) is Tensor:  # and not a tracer's
             check_tensor("the weight", codes, (torch.uint8,), contiguous=False, meta=True)
         if codes.dim() > 2:  # one expert of a stack needs no other decoded
             size = rows * cols
             reached = slice(offset // size, (self.geometry.end - 1) // size + 1)
+            global_scale = None if global_scale is None else global_scale.flatten(0, codes.dim() - 3)[reached]
             codes, scales, offset = codes.flatten(0, -3)[reached], scales.flatten(0, -3)[reached], offset % size
-            global_scale = None if global_scale is None else global_scale.flatten()[reached]
+        elif self.encoding.uncut_length:  # all ranks have room for as many scales
+            scales = scales[: format.scale_shape((rows_above + rows, cols))[0]]
         if rows_above:
             codes = F.pad(codes, (0, 0, rows_above, 0))
         is_for_backward = is_traced(codes) and torch._C._current_graph_task_id() != -1
@@ -147,6 +156,8 @@ class ByteBacked(Tensor):
         values = decode(codes, scales, format.kind, format.element, self.dtype, cols, global_scale)
         if rows_above:
             values = values[..., rows_above:, :].clone(memory_format=torch.contiguous_format)
+        if self.encoding.is_transposed:
+            values = values.mT.contiguous()
         return values.as_strided(shape, strides, offset)
 
     def data_ptr(self) -> int:
@@ -154,9 +165,9 @@ class ByteBacked(Tensor):
         if is_traced(self.codes) or self.encoding.is_shard:
             return 0
         fix = 'frozen="masters"' if self.encoding.is_frozen else 'compute="decoded"'
+        fix = "the model's dequantize()" if self.encoding.is_loaded else f"{fix}, or leave the layer out with exclude"
         raise RuntimeError(
-            f"data_ptr(), as for a kernel, needs this weight's memory, which holds only quantized bytes. Use {fix}, "
-            "or leave the layer out with exclude."
+            f"data_ptr(), as for a kernel, needs this weight's memory, which holds only quantized bytes. Use {fix}."
         )
 
     def fill(self, plane: Plane) -> None:
@@ -237,8 +248,10 @@ class ByteBacked(Tensor):
         return self.encoding.is_frozen and is_alike and device == torch.device("cpu")
 
     def _refuse_write(self, what: str) -> NoReturn:
+        name = self.encoding.format.name
+        if self.encoding.is_loaded:
+            raise RuntimeError(f"{what} would change a weight that was loaded as {name} bytes. {DEQUANTIZE}")
         if self.encoding.is_frozen:
-            name = self.encoding.format.name
             raise RuntimeError(
                 f'{what} would change a weight that frozen="{name.lower()}" holds as {name} bytes. {THAW}'
             )

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from mxshard.formats.format import Format
 from mxshard.formats.ranges import Ints
-from mxshard.formats.recipe import Recipe
+from mxshard.formats.recipe import Recipe, recipe_for
 from mxshard.policy.options import Policy
 from mxshard.runtime.agreement import Facts, agree
 from mxshard.runtime.comm import Comm
 from mxshard.tensors.planes import Plane
 from mxshard.tensors.reference import pack_pairs, unpack_pairs
 from mxshard.weights.byte_backed import ByteBacked
+from mxshard.weights.loaded import LoadedWeight, is_loaded, with_bytes
 
 T = TypeVar("T")
 
@@ -60,6 +62,8 @@ class Master(NamedTuple):
     @property
     def recipe(self) -> Recipe | None:
         """That with which training casts it."""
+        if format := loaded_format(self.values):
+            return recipe_for(format)
         if self.policy is None:
             return None
         return self.policy.frozen_recipe if self.is_held_as_bytes else self.policy.recipe
@@ -109,6 +113,11 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def loaded_format(tensor: Tensor) -> Format | None:
+    """None unless it was loaded as bytes."""
+    return local_part(tensor).encoding.format if is_loaded(tensor) else None  # type: ignore[attr-defined]
+
+
 def own_indices(tensor: DTensor, dim: int) -> Tensor:
     """Which indices of a dimension this rank holds. torch cuts a row of numbers as it cut the tensor."""
     numbers = torch.arange(tensor.shape[dim]).view([-1 if each == dim else 1 for each in range(tensor.dim())])
@@ -151,21 +160,30 @@ def stored_plane(weight: Tensor) -> Plane:
     """
     local = local_part(weight)
     assert isinstance(local, ByteBacked)
+    if not isinstance(weight, DTensor):
+        return with_bytes(local, Tensor.clone).plane()
+    if isinstance(local, LoadedWeight):
+        return _gathered_as_by_fsdp(local, weight).plane()
     codes, scales, (format, _, top, *_) = local.codes, local.scales, local.encoding
-    global_scale = None if local.global_scale is None else local.global_scale.clone()
-    if isinstance(weight, DTensor):
-        # With a byte and a scale for each element, both are cut as the weight is, whatever its placements.
-        (height, width), (rows, cols) = format.block, local.shape[-2:]
-        spread = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., top : top + rows, :cols]
-        scales = assemble(spread, weight)[..., ::height, ::width].contiguous()
-        codes = (
-            pack_pairs(assemble(unpack_pairs(codes, cols), weight)) if format.has_four_bits else assemble(codes, weight)
-        )
-        if global_scale is not None:
-            global_scale = among_all_matrices(global_scale.to(codes.device), weight)
-            for group in weight.device_mesh.get_all_groups():
-                Comm(group).max(global_scale.view(-1).view(torch.int32))
+    # With a byte and a scale for each element, both are cut as the weight is, whatever its placements.
+    (height, width), (rows, cols) = format.block, local.shape[-2:]
+    spread = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., top : top + rows, :cols]
+    scales = assemble(spread, weight)[..., ::height, ::width].contiguous()
+    codes = pack_pairs(assemble(unpack_pairs(codes, cols), weight)) if format.has_four_bits else assemble(codes, weight)
+    if (global_scale := local.global_scale) is not None:
+        global_scale = among_all_matrices(global_scale.to(codes.device), weight)
+        for group in weight.device_mesh.get_all_groups():
+            Comm(group).max(global_scale.view(-1).view(torch.int32))
     return Plane.of_bytes(codes.clone(), scales.clone(), format, global_scale, weight.shape[-1])
+
+
+def _gathered_as_by_fsdp(shard: LoadedWeight, like: DTensor) -> ByteBacked:
+    """Its last placement is the one that cuts it."""
+    mesh = like.device_mesh
+    comm = Comm(mesh.get_group(mesh.ndim - 1))
+    sent, whole = with_bytes(shard, lambda each: each.to(mesh.device_type, copy=True)).sent_among(comm.size)
+    gathered = tuple(comm.gather(each.view(-1)).view(-1, *each.shape[1:]) for each in sent)
+    return shard.fsdp_post_all_gather(gathered, whole, shard.dtype)[0]
 
 
 def max_over_ranks(values: Mapping[str, Tensor], masters: Mapping[str, Master]) -> dict[str, Tensor]:

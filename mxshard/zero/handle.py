@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from mxshard.core.held_bytes import hold_as_bytes, make_plain
+from mxshard.core.held_bytes import hand_back, hold_as_bytes
 from mxshard.core.plan import Plan
 from mxshard.core.publisher import Publisher
 from mxshard.core.state_dicts import WholeWeightsHandle, Withheld, refuse_pickle
@@ -20,6 +20,7 @@ from mxshard.runtime.comm import Comm
 from mxshard.sharded.shards import Shard
 from mxshard.tensors.planes import MXTensor
 from mxshard.weights.byte_backed import ByteBacked
+from mxshard.weights.loaded import is_loaded
 from mxshard.weights.masters import FlatCut, Master, MasterView
 from mxshard.zero.buckets import NOT_IN_PARAMS, Role, Slot, make_buckets
 from mxshard.zero.gradients.averaging import Gradients
@@ -69,7 +70,8 @@ class ZeroHandle(WholeWeightsHandle):
         for handle in earlier:
             handle.remove()
         for tensor in (*model.parameters(), *model.buffers()):
-            comm.broadcast(tensor.data, self.device)
+            if not is_loaded(tensor):
+                comm.broadcast(tensor.data, self.device)
         self.buckets = make_buckets(weights, plan, roles, bucket_size, comm)
         self.slots = {id(slot.param): slot for bucket in self.buckets for slot in bucket.slots}
         for handle in earlier:
@@ -205,7 +207,7 @@ class ZeroHandle(WholeWeightsHandle):
             detach()
         written = set(self.written())
         planes = self.planes() if any(self.comm.share(bool(written), self.device)) else {}
-        make_plain(self.params.values())
+        hand_back(self.params.values())
         for slot, whole in self.whole_masters():
             param = slot.param
             if slot.name not in self.plan.cast or param.shape != slot.shape or not param.data_ptr():

@@ -22,6 +22,7 @@ LAYERS = [
     ["fsdp", "zero", "plain"],
     ["sources"],
     ["exporting"],
+    ["loading"],
     ["integrations"],
     ["cli"],
 ]

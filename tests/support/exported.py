@@ -105,6 +105,9 @@ def small_model(kind, **options):
         ),
         "mixtral": lambda: transformers.MixtralConfig(**SIDES, num_local_experts=3),
         "llama4": lambda: transformers.Llama4TextConfig(**SIDES, intermediate_size_mlp=96, num_local_experts=2),
+        "gpt-oss": lambda: transformers.GptOssConfig(
+            **SIDES | {"head_dim": 64, "num_local_experts": 3, "num_experts_per_tok": 2} | options
+        ),
         "gpt2": lambda: transformers.GPT2Config(
             vocab_size=100, n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
         ),

@@ -1,15 +1,16 @@
-"""What every layout of an export answers."""
+"""What every layout of a checkpoint answers, to an export and to a load."""
 
 from __future__ import annotations
 
 import abc
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mxshard.formats.format import ROW_BLOCK
+from mxshard.formats.format import E4M3, E8M0, ROW_BLOCK, ROW_FORMAT, SQUARE_FORMAT, Format
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.tensors.planes import Plane
 from mxshard.tensors.scale_layouts import repeat_square
@@ -23,6 +24,7 @@ class LayoutOptions(NamedTuple):
     dynamic_activations: bool = False
     experts: str | None = None
     format: str = DEFAULT_FORMAT
+    has_float_scales: bool = False  # some of the source's own, which are no powers of two
 
 
 class Unpacked(NamedTuple):
@@ -44,6 +46,7 @@ class Layout(abc.ABC):
         default_recipe: For a source that trains with none that fits. Any other must have its element and its scale.
         block: The rows and columns that share a stored scale.
         suffixes: What follows `NAME.weight` in the name of each tensor that `encode` gives.
+        dtypes: For each of those, the dtypes that `decode` takes.
         why_activations_stay: If `dynamic_activations` is refused.
         why_experts_are_decoded: If they are by default.
         changes_values: Whether `encode` may.
@@ -53,8 +56,9 @@ class Layout(abc.ABC):
     version: ClassVar[int] = 1
     default_recipe: ClassVar[Recipe] = SQUARE
     block: ClassVar[tuple[int, int]] = (1, ROW_BLOCK)
-    scale_bytes: ClassVar[int] = 1
+    scale_bytes: int = 1
     suffixes: ClassVar[tuple[str, ...]] = "", "_scale"
+    dtypes: ClassVar[tuple[tuple[torch.dtype, ...], ...]] = (E4M3,), (torch.uint8, E8M0)
     why_activations_stay: ClassVar[str | None] = None
     why_experts_are_decoded: ClassVar[str | None] = None
     changes_values: ClassVar[bool] = False
@@ -66,6 +70,13 @@ class Layout(abc.ABC):
     def encode(self, plane: Plane, changed: Tensor) -> tuple[Tensor, ...]:
         """The codes, the scales, and any global scales. The count of values that change is added to `changed`."""
         return plane.data, scales_of_each_row(plane)
+
+    @classmethod
+    def decode(cls, entries: Mapping[str, Tensor]) -> Plane:
+        """The inverse of `encode`, for a matrix or a stack. The entries are in the order of `suffixes`."""
+        codes, scales = entries.values()
+        is_square = scales.shape == SQUARE_FORMAT.scale_shape(codes.shape)  # as transformers' own copy may be
+        return checked_plane(entries, SQUARE_FORMAT if is_square else ROW_FORMAT)
 
     def why_the_shape_does_not_fit(self, shape: tuple[int, ...]) -> str | None:
         return f"its rows are not a multiple of {self.block[1]} long" if shape[-1] % self.block[1] else None
@@ -91,6 +102,28 @@ class Layout(abc.ABC):
     def for_transformers_alone(self, config: dict[str, Any]) -> dict[str, Any]:
         """A `quantization_config` that means the same to transformers, and that engines refuse."""
         return without_activation_scheme(config) | {"quant_method": "fp8"}
+
+
+def check_scales(entries: Mapping[str, Tensor], index: int, shapes: Sequence[tuple[int, ...]]) -> None:
+    """Refuses an entry that has none of `shapes`. The first entry is the codes."""
+    (of_codes, codes), (name, scales) = (list(entries.items())[each] for each in (0, index))
+    if scales.shape not in shapes:
+        raise ValueError(
+            f"{name} has shape {tuple(scales.shape)}, and {of_codes} of shape {tuple(codes.shape)} needs {shapes[0]}; "
+            "get a sound copy of the checkpoint"
+        )
+
+
+def checked_plane(entries: Mapping[str, Tensor], format: Format) -> Plane:
+    """From the codes, compact scales and any global scales."""
+    codes, scales, *global_scales = entries.values()
+    check_scales(entries, 1, [format.scale_shape(format.value_shape(codes.shape, False))])
+    global_scale = None
+    if global_scales:
+        stack = tuple(codes.shape[:-2])
+        check_scales(entries, 2, [stack, (*stack, 1)])
+        global_scale = global_scales[0].float().view(stack)
+    return Plane.of_bytes(codes, scales, format, global_scale)
 
 
 def scales_of_each_row(plane: Plane) -> Tensor:

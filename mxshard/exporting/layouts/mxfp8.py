@@ -33,6 +33,12 @@ class MXFP8Layout(Layout):
         return fp8_config("mxfp8", self.block, unpacked)
 
 
+class MXFP8ForTransformers(MXFP8Layout):
+    """The same folder, through transformers' index."""
+
+    suffixes = "", "_scale_inv"
+
+
 class _RefusedBySGLang(MXFP8Layout):
     """No name of the scales gets through SGLang's loader of Llamas."""
 

@@ -50,13 +50,13 @@ def is_pretrained(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
-def _import_transformers() -> Any:
+def import_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise ValueError(f'this export needs transformers ({error}); run pip install "transformers>=5"') from error
+        raise ValueError(f'this call needs transformers ({error}); run pip install "transformers>=5"') from error
     if int(transformers.__version__.partition(".")[0]) < 5:
-        raise ValueError(f"an export needs transformers 5, and {transformers.__version__} is installed; upgrade it")
+        raise ValueError(f"this call needs transformers 5, and {transformers.__version__} is installed; upgrade it")
     return transformers
 
 
@@ -67,7 +67,7 @@ def unsharded_name(class_name: str) -> str:
 
 def model_without_weights(folder: Path) -> nn.Module:
     """The model that a folder's config describes, on the meta device."""
-    transformers = _import_transformers()
+    transformers = import_transformers()
     fields = read_fields(folder / "config.json")
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -130,7 +130,7 @@ def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Archit
 
 def _has_text_only_class(config: Any) -> bool:
     text_config = getattr(config, "text_config", None)
-    causal_models = _import_transformers().MODEL_FOR_CAUSAL_LM_MAPPING
+    causal_models = import_transformers().MODEL_FOR_CAUSAL_LM_MAPPING
     return type(config) in causal_models and causal_models[type(config)].config_class is type(text_config)
 
 
@@ -190,7 +190,7 @@ def _plan_routes(
 
 
 def _conversions_on_load(model: Any) -> list[Any]:
-    _import_transformers()
+    import_transformers()
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     return get_model_conversion_mapping(model)
@@ -223,7 +223,7 @@ def _why_unloadable_packed(model: Any, packed: Collection[str], dequantizes: boo
     try:
         twin.initialize_weights()
     except AttributeError:
-        return f"transformers {_import_transformers().__version__} cannot load {type(twin).__name__} in four bits"
+        return f"transformers {import_transformers().__version__} cannot load {type(twin).__name__} in four bits"
     return None
 
 
@@ -252,7 +252,7 @@ def renamer_of(model: Any) -> Callable[[str], str]:
 
 
 def check_exportable(model: Any) -> None:
-    _import_transformers()
+    import_transformers()
     if getattr(model.config, "quantization_config", None):
         raise ValueError("the model is already quantized; export the FP32, BF16 or FP16 model that it was made from")
     if (getattr(getattr(model.config, "distributed_config", None), "pp_size", None) or 1) > 1:

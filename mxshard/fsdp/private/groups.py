@@ -81,7 +81,7 @@ class Group:
     def is_in_a_pass(self) -> bool:
         return self._state._state_ctx.iter_forward_root is not None or _in_backward()
 
-    def _reshard_and_drop_buffers(self) -> None:
+    def reshard_and_drop_buffers(self) -> None:
         self._group.wait_for_unshard()
         _end_unfinished_forward(self._state)
         self._group._to_sharded()
@@ -89,7 +89,7 @@ class Group:
             param.forget_unsharded()
 
     def take_over(self, gather: Gather, cast: Collection[Param]) -> None:
-        self._reshard_and_drop_buffers()
+        self.reshard_and_drop_buffers()
         all_gather = AllGather(self._group, gather, [param for param in self.params if param not in cast])
         post_backward = self._group.post_backward
 
@@ -120,7 +120,7 @@ class Group:
         self._reduce_scatter = ReduceScatter(self._group, self.params, reduce)
 
     def hand_back(self) -> None:
-        self._reshard_and_drop_buffers()
+        self.reshard_and_drop_buffers()
         if self._reduce_scatter is not None:
             self._reduce_scatter.remove()
             self._reduce_scatter = None

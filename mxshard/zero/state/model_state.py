@@ -212,7 +212,11 @@ class ModelState:
             if all(name in waiting for name in group):
                 values = {name: waiting.pop(name) for name in group}
                 # A weight's own values leave its bytes alone, since casting them again may give other bytes.
-                if not all(torch.equal(values[name], _decoded(params[name])) for name in group):
+                if all(torch.equal(values[name], _decoded(params[name])) for name in group):
+                    continue
+                if group[0] in plan.loaded:  # it accepts only the values that it has
+                    params[group[0]].copy_(values[group[0]])
+                else:
                     for name, plane in cast_together(values, plan.policy.frozen_recipe).items():
                         params[name].fill(plane)
 

@@ -1,0 +1,91 @@
+"""`from_pretrained`."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mxshard.exporting.folder_writer import ONLY_FOR_ENGINES
+from mxshard.exporting.models.transformers_models import import_transformers, unsharded_name
+from mxshard.policy.options import FOUR_BITS
+from mxshard.policy.patterns import check_patterns
+
+_ABOUT_THE_HUB = (
+    *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"),
+    "trust_remote_code",
+)
+_REFUSED = {
+    **dict.fromkeys(["quantization_config", "gguf_file", "state_dict"], "leave it out"),
+    **dict.fromkeys(["distributed_config", "tp_plan", "tp_size"], "call fully_shard on the result instead"),
+}
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    frozen: str | None = None,
+    *,
+    exclude: Sequence[str] = (),
+    model_class: Any = None,
+    **options: Any,
+) -> Any:
+    """Loads one of transformers' models, with its large weights as frozen bytes. It is never whole in 16 bits.
+
+    A checkpoint in MXFP8, block FP8, NVFP4 or MXFP4 keeps its bytes. Any other of 16 or 32 bits is cast as it is read,
+    on the device that `device_map` names.
+
+    Args:
+        name: A folder, or a model on the Hugging Face hub.
+        frozen: What to cast to: "mxfp8", which is the default, "nvfp4" or "mxfp4".
+        exclude: Globs of parameter or module names, which get plain weights.
+        model_class: A class of transformers', such as `AutoModelForSequenceClassification`. By default it is the one
+            that the config names.
+        options: For that class's `from_pretrained`.
+    """
+    if not isinstance(name, (str, os.PathLike)):
+        raise TypeError(f"name must be a folder or a model on the hub; got {type(name).__name__}")
+    if frozen not in (None, "mxfp8", *FOUR_BITS):
+        raise ValueError(f'frozen must be "mxfp8", "nvfp4", "mxfp4" or None; got {frozen!r}')
+    for option, fix in _REFUSED.items():
+        if options.pop(option, None) is not None:
+            raise ValueError(f"mxshard.from_pretrained takes no {option}; {fix}")
+    transformers = import_transformers()
+    from mxshard.loading.quantizer import Request
+
+    name = os.fspath(name)
+    dtypes = [options.pop(key, None) for key in ("dtype", "torch_dtype")]
+    dtype = dtypes[0] or dtypes[1] or "auto"
+    hub = {key: options.pop(key) for key in _ABOUT_THE_HUB if key in options}
+    config = options.pop("config", None)
+    if isinstance(config, transformers.PreTrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        config_class = getattr(model_class, "config_class", None) or transformers.AutoConfig
+        config, options = config_class.from_pretrained(config or name, return_unused_kwargs=True, **hub, **options)
+    declared = _take_quantization_from(config)
+    if declared and dtype == "auto" and config.dtype is None:  # transformers would take that of the first scales
+        dtype = torch.bfloat16
+    request = Request(frozen, list(check_patterns("exclude", exclude)), declared)
+    model_class = model_class or _class_named_by(config, transformers, bool(hub.get("trust_remote_code")))
+    return model_class.from_pretrained(name, config=config, dtype=dtype, quantization_config=request, **hub | options)
+
+
+def _take_quantization_from(config: Any) -> dict[str, Any] | None:
+    """Leaves the config of a 16-bit model."""
+    declared = []
+    for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+        fields = getattr(part, "__dict__", {})
+        declared.append(fields.pop("quantization_config", None))
+        if fields.get("transformers_weights") == ONLY_FOR_ENGINES:
+            del fields["transformers_weights"]
+    outermost = next(filter(None, declared), None)
+    return outermost if isinstance(outermost, dict | None) else outermost.to_dict()
+
+
+def _class_named_by(config: Any, transformers: Any, runs_remote_code: bool) -> Any:
+    if config.architectures and not (runs_remote_code and getattr(config, "auto_map", None)):
+        return getattr(transformers, unsharded_name(config.architectures[0]), transformers.AutoModelForCausalLM)
+    return transformers.AutoModelForCausalLM
