@@ -70,7 +70,7 @@ def first_rank_of(ranks: int, device: torch.device) -> Iterator[None]:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         elif ranks:
             dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-            stand_ins = dict.fromkeys(["all_gather_into_tensor", "all_gather_single"], _gather_own_part)
+            stand_ins: dict[str, Any] = dict.fromkeys(["all_gather_into_tensor", "all_gather_single"], _gather_own_part)
             stand_ins |= dict.fromkeys(["reduce_scatter_tensor", "reduce_scatter_single"], _keep_own_part)
             undo.enter_context(mock.patch.multiple(dist, create=True, **stand_ins))
         if ranks:
@@ -187,7 +187,8 @@ class Trainer:
         if keywords:
             (mx.enable_fsdp if RANKS[sharding] else mx.enable)(self.model, **keywords)
         trained = [param for param in self.model.parameters() if param.requires_grad]
-        return kind(trained, lr=_LEARNING_RATE, **({"fused": True} if kind is torch.optim.AdamW else {}))
+        options: dict[str, Any] = {"fused": True} if kind is torch.optim.AdamW else {}
+        return kind(trained, lr=_LEARNING_RATE, **options)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self._uses_autocast)

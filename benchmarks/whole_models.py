@@ -73,8 +73,12 @@ _WITH_PEERS = {
     "Phi-4/4": Case("Phi3", (5120, 17920, 10, 40, 25088), (8192,), _PHI),
     "gpt-oss-20b/6": Case("GptOss", (2880, 2880, 4, 64, 33512), (8192,), _GPT_OSS),
 }
-_IN_FULL = {"sharding": "one-of-8", "set_ups": ("BF16", "Liger", "best", "auto")}
-_LORA = {"sharding": "plain", "lora": 16, "set_ups": ("BF16", "Liger", "best", "frozen-auto", "frozen-nvfp4-auto")}
+_IN_FULL: dict[str, Any] = {"sharding": "one-of-8", "set_ups": ("BF16", "Liger", "best", "auto")}
+_LORA: dict[str, Any] = {
+    "sharding": "plain",
+    "lora": 16,
+    "set_ups": ("BF16", "Liger", "best", "frozen-auto", "frozen-nvfp4-auto"),
+}
 PEERS = {name: case._replace(**_IN_FULL) for name, case in _WITH_PEERS.items()} | {
     "Qwen3-8B+LoRA": _WITH_PEERS["Qwen3-8B"]._replace(tokens=(4096, 8192), **_LORA),
     "Llama-3-8B/4+LoRA": _WITH_PEERS["Llama-3-8B/4"]._replace(**_LORA),

@@ -24,7 +24,7 @@ def trained(model_type, is_sharded, eager_steps):
     """The losses, and this rank's masters. The steps after the eager ones are replayed."""
     model = causal_model(model_type, dtype=torch.float32 if is_sharded else torch.bfloat16).cuda()
     model.config.use_cache = False
-    model.set_attn_implementation("eager")  # transformers gives SDPA another mask while it is captured
+    model.set_attn_implementation("eager")  # whose backward pass repeats
     if is_sharded:
         for module in (*model.model.layers, model):
             fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))

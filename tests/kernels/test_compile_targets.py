@@ -47,7 +47,10 @@ def test_every_kernel_compiles_and_every_aligned_variant_moves_vectors(target):
             assert kernel["vector_stores"], kernel
 
 
-@pytest.mark.parametrize(("arch", "kilobytes"), [(89, 99), (90, 227), (100, 227)])
+@pytest.mark.parametrize(
+    ("arch", "kilobytes"),
+    [(90, 227), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((89, 99), (100, 227)))],
+)
 def test_the_kernels_of_experts_fit_in_shared_memory(arch, kilobytes):
     compiled = cross_compile("experts", f"cuda {arch}")
     assert all(kernel["bytes"] and kernel["shared"] <= 1024 * kilobytes for kernel in compiled)
