@@ -1,6 +1,6 @@
-"""An AdamW step and the cast of its result, in one pass over FP32 masters.
+"""The arithmetic of AdamW, and a step with the cast of its result in one pass over FP32 masters.
 
-It takes the tables of `cast_many`, and one more, written at every step:
+The kernel takes the tables of `cast_many`, and one more, written at every step:
 
     steps  int64 [weights, FIELDS]: the addresses that element 0 of the gradient and of the two moments would have,
            whether the weight has a gradient, and then eight float32 `Coefficients`
@@ -20,7 +20,7 @@ FIELDS = tl.constexpr(8)
 
 
 class Coefficients(NamedTuple):
-    """One weight's hyperparameters at one step, combined in double precision on the host."""
+    """One weight's hyperparameters at one step, combined in double precision."""
 
     decay: float  # 1 - lr * weight_decay
     gain1: float  # 1 - beta1
@@ -33,7 +33,8 @@ class Coefficients(NamedTuple):
 
 
 @triton.jit
-def _load_coefficients(values: tl.tensor) -> Coefficients:
+def load_coefficients(fields: tl.tensor) -> Coefficients:
+    values = fields.to(tl.pointer_type(tl.float32))
     return Coefficients(
         tl.load(values),
         tl.load(values + 1),
@@ -44,6 +45,25 @@ def _load_coefficients(values: tl.tensor) -> Coefficients:
         tl.load(values + 6),
         tl.load(values + 7),
     )
+
+
+@triton.jit
+def update(
+    x: tl.tensor, grad: tl.tensor, m: tl.tensor, v: tl.tensor, given: Coefficients, NATIVE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The new master, the new moments, and the root of the second."""
+    m += given.gain1 * tl.fma(grad, given.sign, -m)
+    v = given.beta2 * v + given.gain2 * grad * grad
+    # A GPU's root and quotient are not the nearest. Those would branch at each element, and bound the step.
+    root = tl.sqrt(v)
+    denominator = root * given.correction + given.eps
+    if NATIVE:  # without Triton's care for denominators beyond the normal range
+        ratio = tl.inline_asm_elementwise(
+            "div.approx.ftz.f32 $0, $1, $2;", "=f,f,f", [m, denominator], tl.float32, True, 1
+        )
+    else:
+        ratio = m / denominator
+    return x * given.decay - given.step_size * ratio, m, v, root
 
 
 @triton.jit
@@ -73,11 +93,7 @@ def adamw_kernel(
         second = tl.load(step + SECOND_MOMENT).to(tl.pointer_type(tl.float32))
         grad = formats.widen(tiles.load(gradient, tile, TILING.loads, TILING))
         m, v = tiles.load(first, tile, TILING.loads, TILING), tiles.load(second, tile, TILING.loads, TILING)
-        given = _load_coefficients((step + COEFFICIENTS).to(tl.pointer_type(tl.float32)))
-        m += given.gain1 * (grad * given.sign - m)
-        v = given.beta2 * v + given.gain2 * grad * grad
-        denominator = tl.sqrt_rn(v) * given.correction + given.eps
-        x = x * given.decay - given.step_size * (m / denominator)
+        x, m, v, _ = update(x, grad, m, v, load_coefficients(step + COEFFICIENTS), FORMAT.native)
         tiles.store(first, tile, m, TILING.loads, TILING)
         tiles.store(second, tile, v, TILING.loads, TILING)
         tiles.store(master, tile, x, TILING.loads, TILING)

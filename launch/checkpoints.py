@@ -21,7 +21,7 @@ from mxshard.storage.quantized_file import sync
 
 T = TypeVar("T")
 
-_IDENTITY = ("model", "shapes", "parallel", "precision")
+_IDENTITY = ("model", "shapes", "parallel", "precision", "optimizer_state")
 _START_AFRESH = "pass another --checkpoint folder to start afresh"
 _PARTIAL = re.compile(r"step-\d+\.partial")
 

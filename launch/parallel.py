@@ -24,10 +24,18 @@ def _groups(module: nn.Module) -> list[dict[str, Any]]:
     return [group for group in groups if group["params"]]
 
 
+def _adamw(state: str | None) -> tuple[type[torch.optim.AdamW], dict[str, Any]]:
+    """The optimizer's class, and its options."""
+    options = {"betas": (0.9, 0.95)}
+    return (torch.optim.AdamW, options) if state is None else (mx.AdamW, options | {"state": state})
+
+
 class FSDP:
     """Weights are sharded, and each block's are gathered as it runs."""
 
-    def __init__(self, model: LanguageModel, mxfp8: bool, world: World, **options: Any) -> None:
+    def __init__(
+        self, model: LanguageModel, mxfp8: bool, world: World, optimizer_state: str | None, **options: Any
+    ) -> None:
         assert world.comm.group is not None
         self._module, mesh = model.module, DeviceMesh.from_group(world.comm.group, world.device.type)
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
@@ -36,7 +44,8 @@ class FSDP:
         self.source: nn.Module = model.module  # of an export
         if mxfp8:
             world.say(str(mx.enable_fsdp(model.module, **options).report()))
-        self.optimizer = torch.optim.AdamW(_groups(model.module), betas=(0.9, 0.95))
+        kind, defaults = _adamw(optimizer_state)
+        self.optimizer = kind(_groups(model.module), **defaults)
         self._saved_keys: Collection[str] | None = None  # of the checkpoint that is being loaded
 
     def clip(self, max_norm: float) -> Tensor:
@@ -73,15 +82,18 @@ class FSDP:
 class Zero:
     """Every rank holds the whole BF16 model. Masters and optimizer state are sharded, and gathered after each step."""
 
-    def __init__(self, model: LanguageModel, mxfp8: bool, world: World, **options: Any) -> None:
+    def __init__(
+        self, model: LanguageModel, mxfp8: bool, world: World, optimizer_state: str | None, **options: Any
+    ) -> None:
         module, recipe = model.module.to(world.device), mx.SQUARE if mxfp8 else None
+        kind, defaults = _adamw(optimizer_state)
         self.optimizer = mx.ZeroOptimizer(
             module,
-            torch.optim.AdamW,
+            kind,
             recipe,
             params=_groups(module),
             param_dtype=torch.bfloat16,
-            betas=(0.9, 0.95),
+            **defaults,
             **options,
         )
         self.source = self.optimizer  # of an export

@@ -22,6 +22,7 @@ from parallel import FSDP, Zero
 from mxshard.cli.export_options import add_export_options
 from mxshard.cli.world import Parser, Refusal, World, positive, run
 from mxshard.formats.recipe import SQUARE
+from mxshard.optim.state import KINDS
 from mxshard.policy.options import check_compute
 from mxshard.runtime.nodes import node_size
 from mxshard.storage.quantized_file import local_path
@@ -38,6 +39,7 @@ def make_parser() -> Parser:
     add("--compute", choices=["decoded", "fp8", "auto"], default="decoded", help=f"of large linear layers {default}")
     add("--gradients", choices=["exact", "mxfp8"], default="exact", help=f"of the cast weights, as sent {default}")
     add("--ranks-per-node", type=positive, metavar="N", help="for --gradients mxfp8 (default: found from the hosts)")
+    add("--optimizer-state", choices=KINDS, help="use mxshard.AdamW, with this state (default: torch's AdamW)")
     add("--model", metavar="NAME", help="a Hugging Face name or folder (default: a small built-in Llama)")
     add("--text", type=Path, metavar="FILE", help="default: Python's language reference")
     add("--encoding", default="utf-8", help=f"of --text {default}")
@@ -102,7 +104,7 @@ def check_outputs(args: argparse.Namespace, model: LanguageModel) -> None:
 def describe(args: argparse.Namespace, model: LanguageModel, corpus: Corpus) -> dict[str, Any]:
     """Everything but the world size that decides the loss at a step."""
     shapes = repr([(name, tuple(parameter.shape)) for name, parameter in model.module.named_parameters()])
-    keys = "parallel", "precision", "compute", "gradients", "batch", "seq_len", "lr", "seed"
+    keys = "parallel", "precision", "compute", "gradients", "optimizer_state", "batch", "seq_len", "lr", "seed"
     settings = {key: getattr(args, key) for key in keys}
     digests = {"shapes": hashlib.sha256(shapes.encode()).hexdigest()[:16], "text": corpus.digest}
     return {"model": model.name, **digests, **settings}
@@ -142,11 +144,12 @@ def train(args: argparse.Namespace, world: World) -> None:
     world.say(f"Training {args.model or 'the built-in Llama'} ({size:,} parameters) on {len(corpus.tokens):,} tokens")
     extras = {"fp8": ", FP8 GEMMs", "auto": ", FP8 GEMMs where they pay"}.get(args.compute, "")
     extras += ", MXFP8 gradients" * (args.gradients == "mxfp8")
+    extras += f", {args.optimizer_state} optimizer state" if args.optimizer_state else ""
     world.say(f"{args.parallel}, {args.precision}{extras}, {world}")
     if args.gradients == "mxfp8":
         world.together(lambda: node_size(world.comm, args.ranks_per_node, world.device))
 
-    options = {key: getattr(args, key) for key in ("compute", "gradients", "ranks_per_node")}
+    options = {key: getattr(args, key) for key in ("compute", "gradients", "ranks_per_node", "optimizer_state")}
     parallel = (FSDP if args.parallel == "fsdp" else Zero)(model, args.precision == "mxfp8", world, **options)
     checkpoints = Checkpoints(args.checkpoint, description, world) if args.checkpoint else None
     done = checkpoints.resume(parallel.state_to_load) if checkpoints else 0

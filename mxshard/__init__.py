@@ -6,8 +6,9 @@ from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE, Recipe
 from mxshard.fsdp.enable import FSDPHandle, enable_fsdp
 from mxshard.integrations.enabling import enable
 from mxshard.loading.pretrained import from_pretrained
-from mxshard.optim.adamw import FusedAdamW
+from mxshard.optim.adamw import AdamW
 from mxshard.optim.after_step import cast_after_step
+from mxshard.optim.fused_adamw import FusedAdamW
 from mxshard.policy.report import Report
 from mxshard.sharded.caster import Fragment, MXShard, ShardCaster
 from mxshard.sharded.reduction import reduce_scatter
@@ -34,6 +35,7 @@ __all__ = [
     "NVFP4",
     "NVFP4_SQUARE",
     "SQUARE",
+    "AdamW",
     "ExportReport",
     "FSDPHandle",
     "FlatSlice",

@@ -21,6 +21,7 @@ from typing import Any
 
 from mxshard.core.handle import Handle
 from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE
+from mxshard.optim.state import KINDS
 from mxshard.policy.options import Policy
 
 _RECIPES = {"square": SQUARE, "nvfp4": NVFP4, "nvfp4-square": NVFP4_SQUARE, "mxfp4": MXFP4}
@@ -73,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--gradients", choices=["exact", "mxfp8"], help="default: exact")
     parser.add_argument("--frozen", choices=["masters", "mxfp8", "nvfp4", "mxfp4"], help="default: masters")
     parser.add_argument("--ranks-per-node", type=int, metavar="N", help="for the two hops of MXFP8 gradients")
+    parser.add_argument("--optimizer-state", choices=KINDS, help="use mxshard.AdamW in place of torch's")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, and not a script")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGUMENTS]")
     return parser
@@ -87,7 +89,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"{command[0]} is not a file; for a module, use -m" if command else "name a script, or -m MODULE")
     if "recipe" in options:
         options["recipe"] = _RECIPES[options["recipe"]]
-    checked: dict[str, Any] = dict(options)
+    checked: dict[str, Any] = {name: value for name, value in options.items() if name != "optimizer_state"}
     if checked.get("compute") == "auto":  # `enable` decodes under a recipe that has no FP8 products
         del checked["compute"]
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 from mxshard.core.handle import handles_of
 from mxshard.integrations.enabling import enable, is_deepspeed_engine, is_sharded, obstacle_to_fp8
+from mxshard.optim.adamw import adopt, check_kind
 from mxshard.policy.options import Policy
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
@@ -33,10 +35,13 @@ def enable_on_all_ranks(model: nn.Module, **options: Any) -> Any:
 class Callback:
     """A framework's callback derives from this, and calls `_enable` whenever the model is about to run."""
 
-    def __init__(self, **options: Any) -> None:
-        names = [field.name for field in dataclasses.fields(Policy)]
+    def __init__(self, *, optimizer_state: str | None = None, **options: Any) -> None:
+        names = [*(field.name for field in dataclasses.fields(Policy)), "optimizer_state"]
         if unknown := [name for name in options if name not in names]:
             raise TypeError(f"{type(self).__name__} has no option {unknown[0]!r}; use {', '.join(names)}")
+        if optimizer_state is not None:
+            check_kind("optimizer_state", optimizer_state)
+        self._optimizer_state = optimizer_state
         self._options = options
         self._handle: weakref.ref[Any] | None = None
 
@@ -53,6 +58,15 @@ class Callback:
             if not comm.rank:
                 print(handle, flush=True)
         self._handle = weakref.ref(handle)
+
+    def _adopt(self, optimizers: Iterable[Any], *, under_deepspeed: bool) -> None:
+        """Before a checkpoint is loaded into them."""
+        if self._optimizer_state is None:
+            return
+        if under_deepspeed:
+            raise ValueError("DeepSpeed keeps the optimizer's state itself; leave optimizer_state out, or use FSDP2")
+        for optimizer in optimizers:
+            adopt(optimizer, self._optimizer_state)
 
     def _health_figures(self) -> dict[str, float]:
         """Collective."""

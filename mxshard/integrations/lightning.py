@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning.pytorch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from mxshard.integrations.callback import Callback
 
@@ -15,9 +16,15 @@ class MXShardCallback(Callback, lightning.pytorch.Callback):
 
     The loggers get the summary of `handle.health()` at every logging step of training.
 
+    With `optimizer_state="8bit"` or `"fp32"`, the trainer's `torch.optim.AdamW` becomes an `mxshard.AdamW`.
+
     Attributes:
         handle: What the call returned. None until the first stage starts.
     """
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._adopt(trainer.optimizers, under_deepspeed=isinstance(trainer.strategy, DeepSpeedStrategy))
+        trainer.optimizers = trainer.optimizers  # Lightning's wrappers derive from each one's class
 
     # `setup` comes before `configure_model`, and `on_fit_start` before a checkpoint is loaded. These follow both.
 

@@ -8,6 +8,7 @@ import inspect
 import weakref
 from typing import Any
 
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
@@ -17,6 +18,7 @@ from mxshard.fsdp.private.groups import reshard
 from mxshard.integrations import references
 from mxshard.integrations.callback import Callback, attached_handle
 from mxshard.integrations.rollouts import send_cast_weights
+from mxshard.optim.adamw import AdamW
 from mxshard.runtime.agreement import agree
 from mxshard.runtime.comm import Comm
 
@@ -26,6 +28,8 @@ class MXShardCallback(Callback, TrainerCallback):
 
     A trainer's `ref_model` is cast like its model, and vLLM is sent the cast weights. The log of each logging step
     gains the summary of `handle.health()`.
+
+    With `optimizer_state="8bit"` or `"fp32"`, the trainer's `torch.optim.AdamW` becomes an `mxshard.AdamW`.
 
     Attributes:
         handle: What the call returned. None until the first `train()`, `evaluate()` or `predict()`.
@@ -45,7 +49,25 @@ class MXShardCallback(Callback, TrainerCallback):
     def on_init_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         references.check_settings(args)
         if trainer := _calling_trainer():
-            self._precede_evaluation(trainer)
+            self._join(trainer)
+
+    def _join(self, trainer: Any) -> None:
+        self._precede_evaluation(trainer)
+        if self._optimizer_state is not None:
+            self._follow_the_optimizers_creation(trainer)
+
+    def _follow_the_optimizers_creation(self, trainer: Any) -> None:
+        """No event comes between that and the loading of a checkpoint."""
+        create_optimizer = trainer.create_optimizer
+
+        @functools.wraps(create_optimizer)
+        def create_and_adopt(*args: Any, **kwargs: Any) -> Any:
+            created = create_optimizer(*args, **kwargs)
+            if self in trainer.callback_handler.callbacks:
+                self._adopt([_unwrapped(trainer.optimizer)], under_deepspeed=trainer.is_deepspeed_enabled)
+            return created
+
+        trainer.create_optimizer = create_and_adopt
 
     def _precede_evaluation(self, trainer: Any) -> None:
         """No event comes between the preparation of the model and its first batch of an evaluation."""
@@ -68,6 +90,11 @@ class MXShardCallback(Callback, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: nn.Module, **others: Any) -> None:
         """The first event after `Trainer` has sharded the model and loaded a checkpoint."""
+        if self._optimizer_state is not None and not isinstance(_unwrapped(others.get("optimizer")), AdamW):
+            raise ValueError(
+                "optimizer_state came too late, or DeepSpeed made the optimizer; pass MXShardCallback as "
+                "Trainer(callbacks=[...]), or leave the option out"
+            )
         self._serve(trainer := _calling_trainer(), model, args)
         if trainer and self._log not in (handler := trainer.callback_handler).callbacks:
             handler.callbacks = [self._log, *handler.callbacks]  # a new list, since this event is walking the old one
@@ -121,7 +148,7 @@ def add_to(trainer: Any, options: dict[str, Any]) -> None:
     if not any(isinstance(callback, MXShardCallback) for callback in trainer.callback_handler.callbacks):
         references.check_settings(trainer.args)
         trainer.add_callback(callback := MXShardCallback(**options))
-        callback._precede_evaluation(trainer)
+        callback._join(trainer)
 
 
 class _HealthLog(TrainerCallback):
@@ -135,6 +162,12 @@ class _HealthLog(TrainerCallback):
             logs.update(self.figures)
             state.log_history[-1].update(self.figures)
             self.figures = {}
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def _calling_trainer() -> Any:

@@ -1,1 +1,1 @@
-"""Casting with the optimizer step."""
+"""AdamW in few bits, and casting with the optimizer step."""

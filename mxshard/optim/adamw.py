@@ -1,222 +1,183 @@
-"""`FusedAdamW`: AdamW whose step also casts, in the same pass over memory."""
+"""`AdamW`: both moments in two bytes, with the same bits however the parameters are cut."""
 
 from __future__ import annotations
 
-import bisect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
+from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from mxshard.formats.recipe import INPUTS
-from mxshard.kernels import adamw as adamw_kernel
-from mxshard.kernels.adamw import Coefficients
-from mxshard.optim.after_step import check_caster, prepare_masters
-from mxshard.runtime.agreement import agree
-from mxshard.runtime.checks import check_tensor
-from mxshard.runtime.dispatch import uses_triton
-from mxshard.sharded.caster import ShardCaster
-from mxshard.sharded.pipeline import Pipeline
-from mxshard.sharded.stages import Stages, TritonStages
+from mxshard.formats.moments import MOST_ROOTS, VERSION
+from mxshard.optim import reference
+from mxshard.optim.launches import Uploads, launch_batch
+from mxshard.optim.planning import Planner, Step, Variant, name_of
+from mxshard.optim.reference import Options
+from mxshard.optim.state import KINDS, check_stored, converted
+from mxshard.runtime.dispatch import never_traced, uses_triton
+from mxshard.weights.masters import local_part
+
+_OWN_OPTIONS = "state", "state_version"
 
 
-class _Update(NamedTuple):
-    """A flat piece of a parameter, and what its step needs."""
+class AdamW(torch.optim.AdamW):
+    """torch's AdamW for FP32 and BF16 parameters, plain or DTensors, in less memory. It communicates nothing.
 
-    param: Tensor
-    grad: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    step: float  # steps taken, this one included
-    group: dict[str, Any]
+    Given the same gradients, its results have the same bits at any cut. A BF16 parameter keeps its small updates in one
+    more byte. `load_state_dict` also takes the state of torch's AdamW, and `torch_state_dict` gives one back.
 
-    def coefficients(self) -> Coefficients:
-        lr, (beta1, beta2) = float(self.group["lr"]), map(float, self.group["betas"])
-        return Coefficients(
-            decay=1 - lr * self.group["weight_decay"],
-            gain1=1 - beta1,
-            beta2=beta2,
-            gain2=1 - beta2,
-            step_size=lr / (1 - beta1**self.step),
-            correction=1 / math.sqrt(1 - beta2**self.step),
-            eps=self.group["eps"],
-            sign=-1.0 if self.group["maximize"] else 1.0,
-        )
-
-
-class AdamWStages(TritonStages):
-    """The first pass of a cast, with the update in front."""
-
-    job = "adamw"
-    skews_loads = False
-    kernel = staticmethod(adamw_kernel.adamw_kernel)
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        super().__init__(pipeline.plan, pipeline.offsets, pipeline.recipe, pipeline.device)
-        self._steps = self._masters.new_empty(len(self._masters), adamw_kernel.FIELDS.value)
-        self._extra = (self._steps,)
-
-    def bind_step(self, masters: Sequence[Tensor], updates: Sequence[_Update | None]) -> None:
-        """A master whose update is None is only cast."""
-        table = np.zeros(self._steps.shape, dtype=np.int64)
-        coefficients = table[:, adamw_kernel.COEFFICIENTS.value :].view(np.float32)
-        operands = []
-        for row, (master, update) in enumerate(zip(masters, updates, strict=True)):
-            if update is None:
-                operands.append((master, master, master))  # never read
-            else:
-                operands.append((update.grad, update.exp_avg, update.exp_avg_sq))
-                table[row, adamw_kernel.HAS_GRADIENT.value] = 1
-                coefficients[row] = update.coefficients()
-        aligned = self._point_at(masters) % 16 == 0
-        for field in (adamw_kernel.GRADIENT, adamw_kernel.FIRST_MOMENT, adamw_kernel.SECOND_MOMENT):
-            origins = self._origins([tensors[field.value] for tensors in operands])
-            table[:, field.value] = origins
-            aligned &= origins % 16 == 0
-        self._upload(self._steps, table)
-        self._choose_schedule([grad.dtype for grad, _, _ in operands], aligned)
-
-
-class FusedAdamW(torch.optim.AdamW):
-    """`torch.optim.AdamW` followed by `caster.cast()`, with one pass over the masters for both.
-
-    The caster's masters must be FP32. Each is one of `params`, a view into one, or else frozen. Whatever in `params`
-    is not a master takes torch's own AdamW, as does everything on the CPU. State dicts are those of
-    `torch.optim.AdamW`. Construction and `step` are collective over the caster's group.
+    Args:
+        state: With "8bit" the two moments share two bytes, and are rounded at random. With "fp32" they take eight.
+            Like the other options, it may differ between groups.
+        foreach, capturable, fused: Without effect. A step is always fused, and can be captured after a first one.
     """
 
     def __init__(
         self,
         params: ParamsT,
-        caster: ShardCaster,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        state: str = "8bit",
     ) -> None:
-        check_caster(caster)
-        self.caster = caster
-        self.prepares_masters = True  # at the next step
+        options: dict[str, Any] = {"maximize": maximize, "differentiable": differentiable}
+        defaults = torch.optim.AdamW([{"params": []}], lr, betas, eps, weight_decay, amsgrad, **options).defaults
+        Optimizer.__init__(self, params, defaults | {"state": state, "state_version": VERSION})
+        self._set_up()
 
-        def set_up() -> None:
-            torch.optim.AdamW.__init__(self, params, lr, betas, eps, weight_decay, maximize=maximize)
-            self._check()
+    def _set_up(self) -> None:
+        self.planner = Planner()
+        self._upload = Uploads()
 
-        agree(caster.pipeline.comm, set_up, device=caster.device)
-        self._stages = AdamWStages(caster.pipeline) if uses_triton(caster.device) else None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_upload" not in vars(self):
+            self._set_up()
 
-    @torch.no_grad()
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            _check_options(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    @never_traced
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        """Updates the parameters and casts the masters. `caster.gather()` then gives the new weights."""
+        """Updates each parameter that has a gradient, once even if it is listed twice."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if self.prepares_masters:
-            prepare_masters(self, self.caster)
-            self.prepares_masters = False
-        self.caster.cast_with(self._first_pass)
+        self._update()
         return loss
 
-    def _check(self) -> None:
-        if self.caster.is_capturing():
-            raise ValueError("FusedAdamW cannot be captured in a CUDA graph; capture torch's AdamW and caster.cast()")
-        for weight, master in zip(self.caster.pipeline.plan.owned, self.caster.masters, strict=True):
-            if master.dtype != torch.float32:
-                raise TypeError(f"shards[{weight}].master is {master.dtype}; use FP32, or mxshard.cast_after_step")
-        for number, group in enumerate(self.param_groups):
-            if group["amsgrad"]:
-                raise ValueError("FusedAdamW has no amsgrad; use torch.optim.AdamW with mxshard.cast_after_step")
-            for index, param in enumerate(group["params"]):
-                self._check_parameter(f"parameter {index} of group {number}", param)
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes that of an `mxshard.AdamW` or of torch's, and converts it to this optimizer's kind of `state`."""
+        with self.register_load_state_dict_pre_hook(lambda _, stored: self._converted(stored)):
+            super().load_state_dict(state_dict)
 
-    def _check_parameter(self, name: str, param: Tensor) -> None:
-        check_tensor(name, param, device=self.caster.device)
-        state = self.state.get(param, {})
-        for key in ("grad", "exp_avg", "exp_avg_sq"):
-            value, dtypes = (param.grad, INPUTS) if key == "grad" else (state.get(key), (param.dtype,))
-            if value is not None:
-                check_tensor(f"{key} of {name}", value, dtypes, param.device)
-                if value.shape != param.shape:
-                    raise ValueError(f"{key} of {name} has shape {tuple(value.shape)}, not {tuple(param.shape)}")
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A state dict for `torch.optim.AdamW`, with new FP32 moments. BF16 parameters lose their extra bits."""
+        stored = self.state_dict()
+        states = {}
+        for _, param, state, key in self._stored_states(stored):
+            wide = converted(param, state, "fp32")
+            states[key] = {"step": wide["step"].float().cpu()} | {name: wide[name] for name in KINDS["fp32"]}
+        groups = [{key: group[key] for key in group if key not in _OWN_OPTIONS} for group in stored["param_groups"]]
+        return stored | {"state": states, "param_groups": groups}
 
-    def _first_pass(self) -> Stages | None:
-        """Advances the state and updates all but the masters, whose update is left to the stages returned."""
-        self._check()
-        masters = self.caster.masters if self._stages else []
-        stepping = [
-            (param, group) for group in self.param_groups for param in group["params"] if param.grad is not None
-        ]
-        pieces = _split_at_masters([param for param, _ in stepping], masters)
-        fused: list[_Update | None] = [None] * len(masters)
-        plain: dict[int, list[_Update]] = {}
-        for (param, group), parts in zip(stepping, pieces, strict=True):
-            state = self.state[param]
-            if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
-            state["step"] = state["step"].cpu()  # torch's fused AdamW, whose state this may be, counts on the device
-            step = state["step"].add_(1).item()
-            tensors = param, param.grad, state["exp_avg"], state["exp_avg_sq"]
-            for start, stop, master in parts:
-                views = tensors if len(parts) == 1 else [tensor.view(-1)[start:stop] for tensor in tensors]
-                update = _Update._make((*views, step, group))
-                if master is None:
-                    plain.setdefault(id(group), []).append(update)
-                else:
-                    fused[master] = update
-        for updates in plain.values():
-            _plain_adamw(updates)
-        if self._stages:
-            self._stages.bind_step(masters, fused)
-            torch.autograd.graph.increment_version([param for param, _ in stepping])
-        return self._stages
+    @torch.no_grad()
+    def _update(self) -> None:
+        for group in self.param_groups:
+            _check_options(group)
+        step = self.planner.plan(self.param_groups, self.state)
+        for variant in step.batches:
+            options = [Options.of(group, variant.kind) for group in self.param_groups]
+            if uses_triton(variant.device):
+                launch_batch(step, variant, options, self._upload)
+            else:
+                self._update_in_torch(step, variant, options)
+            for number in step.batches[variant].numbers:
+                if step.contiguous[number] is not step.parts[number]:
+                    step.parts[number].copy_(step.contiguous[number])
+        torch.autograd.graph.increment_version(step.params + step.parts)
 
+    def _update_in_torch(self, step: Step, variant: Variant, options: list[Options]) -> None:
+        for number, place, row in zip(*step.batches[variant], strict=True):
+            state = {key: local_part(value) for key, value in self.state[step.params[number]].items()}
+            moments = [state[key] for key in KINDS[variant.kind]]
+            tensors = step.contiguous[number], step.grads[number], *moments, state.get("remainder")
+            reference.step(tensors, place, int(state["step"].add_(1)), options[row[-1]])
 
-def _split_at_masters(params: Sequence[Tensor], masters: Sequence[Tensor]) -> list[list[tuple[int, int, int | None]]]:
-    """Cuts each parameter into (start, stop, index of the master that is that memory, or None)."""
-    placed = sorted((master.data_ptr(), master.numel(), index) for index, master in enumerate(masters))
-    result = []
-    for param in params:
-        base, done = param.data_ptr(), 0
-        parts: list[tuple[int, int, int | None]] = []
-        first, last = (bisect.bisect(placed, (address,)) for address in (base, base + param.nbytes))
-        if first and param.numel():
-            earlier_address, earlier_length, _ = placed[first - 1]
-            if earlier_address + 4 * earlier_length > base:  # it starts before the parameter and ends inside it
-                first -= 1
-        for address, length, index in placed[first:last]:
-            start = (address - base) // 4
-            if start < done or start + length > param.numel():
-                raise ValueError(
-                    "a master overlaps another, or lies across parameters; give each master its own memory inside one "
-                    "parameter, or use mxshard.cast_after_step"
-                )
-            parts += [(done, start, None), (start, start + length, index)]
-            done = start + length
-        result.append([part for part in (*parts, (done, param.numel(), None)) if part[0] < part[1]])
-    return result
+    def _stored_states(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, Tensor, Mapping[str, Any], Any]]:
+        """The name, the parameter, the state and its key, for each that has one."""
+        for number, (group, saved) in enumerate(zip(self.param_groups, stored["param_groups"], strict=True)):
+            for index, (param, key) in enumerate(zip(group["params"], saved["params"], strict=True)):
+                if state := stored["state"].get(key):
+                    yield name_of(number, index), param, state, key
+
+    def _converted(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """torch would cast the codes to each parameter's dtype. It leaves alone what is under any other key."""
+        sizes = [[len(group["params"]) for group in each] for each in (stored["param_groups"], self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"state_dict has groups of {sizes[0]} parameters, and this optimizer of {sizes[1]}")
+        groups, kinds = [], {}
+        for group, saved in zip(self.param_groups, stored["param_groups"], strict=True):
+            groups.append(self.defaults | saved | {"state": group["state"]})
+            _check_options(groups[-1])
+            kinds.update(dict.fromkeys(group["params"], group["state"]))
+        found = list(self._stored_states(stored))
+        for name, param, state, _ in found:
+            check_stored(name, param, state)
+        states = {param: converted(param, state, kinds[param]) for _, param, state, _ in found}
+        return stored | {"state": states, "param_groups": groups}
 
 
-def _plain_adamw(updates: Sequence[_Update]) -> None:
-    params, grads, exp_avgs, exp_avg_sqs, steps, (group, *_) = map(list, zip(*updates, strict=True))
-    cuda = params[0].is_cuda
-    before = torch.tensor(steps, dtype=torch.float32, device="cpu", pin_memory=cuda).sub_(1)
-    adamw(
-        params,
-        [grad.to(param.dtype) for param, grad in zip(params, grads, strict=True)],
-        exp_avgs,
-        exp_avg_sqs,
-        [],
-        list(before.to(params[0].device, non_blocking=True).unbind()),
-        fused=cuda,
-        amsgrad=False,
-        beta1=group["betas"][0],
-        beta2=group["betas"][1],
-        **{key: group[key] for key in ("lr", "weight_decay", "eps", "maximize")},
-    )
+def check_kind(name: str, kind: Any) -> None:
+    if not isinstance(kind, str) or kind not in KINDS:
+        raise ValueError(f'{name} must be "8bit" or "fp32"; got {kind!r}')
+
+
+def _check_options(group: Mapping[str, Any]) -> None:
+    check_kind("state", group["state"])
+    if group["state_version"] != VERSION:
+        raise ValueError(
+            f"the state has version {group['state_version']}, and this mxshard reads version {VERSION}; upgrade mxshard"
+        )
+    for option in "amsgrad", "differentiable":
+        if group[option]:
+            raise ValueError(f"mxshard.AdamW has no {option}; leave it out, or use torch.optim.AdamW")
+    beta1, beta2 = group["betas"]
+    may_overflow = group["state"] == "8bit" and not isinstance(beta1, Tensor) and not isinstance(beta2, Tensor)
+    if may_overflow and beta1 and 1 - beta1 > MOST_ROOTS * math.sqrt(1 - beta2):
+        raise ValueError(f'betas are {beta1} and {beta2}, whose moments lie too far apart for 8 bits; use state="fp32"')
+
+
+def adopt(optimizer: Optimizer, kind: str) -> None:
+    """Turns a framework's `torch.optim.AdamW` into ours in place, since its schedulers and wrappers hold it."""
+    if type(optimizer) not in (torch.optim.AdamW, AdamW):
+        raise ValueError(
+            f'optimizer_state="{kind}" is for torch.optim.AdamW, and the optimizer is '
+            f"{type(optimizer).__module__}.{type(optimizer).__name__}; use torch's, or leave the option out"
+        )
+    groups, ours = [optimizer.defaults, *optimizer.param_groups], {"state": kind, "state_version": VERSION}
+    if type(optimizer) is AdamW and all(group["state"] == kind for group in groups):
+        return
+    for group in groups:
+        _check_options(group | ours)
+    for group in groups:
+        group.update(ours)
+    optimizer.__class__ = AdamW
+    vars(optimizer).pop("_step_supports_amp_scaling", None)  # with fused=True, torch's step unscales the gradients
+    optimizer.__setstate__({})
+    if optimizer.state:
+        optimizer.load_state_dict(optimizer.state_dict())
+    if vars(optimizer).pop("step", None):  # a scheduler watches torch's step. This idle one watches ours in its place.
+        torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=1.0)

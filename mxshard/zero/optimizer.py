@@ -20,7 +20,8 @@ from mxshard.compute.choice import fp8_gemms_of
 from mxshard.core.handle import check_is_off, handles_of
 from mxshard.core.plan import Plan
 from mxshard.formats.recipe import SQUARE, Recipe
-from mxshard.optim.adamw import FusedAdamW
+from mxshard.optim.adamw import AdamW
+from mxshard.optim.fused_adamw import FusedAdamW
 from mxshard.policy.options import Policy, check_compute
 from mxshard.policy.report import Report
 from mxshard.policy.selection import Select, check_model, weights_of
@@ -55,7 +56,7 @@ class ZeroOptimizer(Optimizer):
     Args:
         model: A plain module, whole on every rank.
         optimizer_class: `torch.optim.AdamW` takes the fused kernel, unless an option asks for torch's own
-            (`foreach`, `fused=False`, `amsgrad`, `capturable`).
+            (`foreach`, `fused=False`, `amsgrad`, `capturable`). `mxshard.AdamW` keeps its state in 8 bits.
         recipe: What to cast to, such as `SQUARE`, `NVFP4` or `MXFP4`. None sends every weight in its own dtype.
         select: `select(name, param)` says whether to cast a weight, as in `enable_fsdp`.
         group: The data-parallel ranks.
@@ -124,7 +125,8 @@ class ZeroOptimizer(Optimizer):
                 check_is_off(model)
                 plan.check_values({name: param for name, param, _ in weights})
             Optimizer.__init__(self, groups, trial_step(groups).defaults)
-            for group in self.param_groups if not optimizer_class.__module__.startswith("torch.optim.") else ():
+            is_known = optimizer_class.__module__.startswith("torch.optim.") or issubclass(optimizer_class, AdamW)
+            for group in () if is_known else self.param_groups:
                 arguments.check_is_elementwise(optimizer_class, group, defaults, self._device)
             options = recipe, compute, frozen, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
             facts = {"the optimizer": optimizer_class.__name__, "the options": options, "earlier ones": len(earlier)}
@@ -288,7 +290,10 @@ class ZeroOptimizer(Optimizer):
             fused = FusedAdamW(groups, publisher.caster)
             fused.prepares_masters = False
             return fused
-        return kind(groups, **defaults)
+        inner = kind(groups, **defaults)
+        if isinstance(inner, AdamW):
+            inner.planner.flat_starts = {slot.master: slot.start for slot in self._gradients.shares.slots}
+        return inner
 
     def _finish(self, call: str, suspected_writes: Callable[[], list[Tensor]]) -> Totals:
         """Completes the averaged gradients, or raises on all ranks if the model has changed under the optimizer."""

@@ -77,6 +77,15 @@ def test_resuming_at_another_world_size(uninterrupted, tmp_path):
     assert resumed == pytest.approx({step: expected[step] for step in (4, 5, 6)}, rel=1e-3)
 
 
+@pytest.mark.parametrize("parallel", ["fsdp", pytest.param("zero", marks=pytest.mark.slow)])
+def test_8_bit_state_resumes_to_the_same_loss(parallel, tmp_path):
+    args, saving = ("--parallel", parallel, "--optimizer-state", "8bit"), ("--checkpoint", tmp_path / "run")
+    expected = train(2, tmp_path / "whole", *args, "--steps", 4)
+    train(2, tmp_path / "log", *args, *saving, "--steps", 2)
+    assert b"moments_low" in (tmp_path / "run/step-2/.metadata").read_bytes()
+    assert train(2, tmp_path / "log", *args, *saving, "--steps", 4) == expected
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
@@ -95,6 +104,7 @@ def edit_manifest(step, **changes):
     ("args", "damage", "message"),
     [
         (["--precision", "bf16"], None, "precision mxfp8, not bf16"),
+        (["--optimizer-state", "8bit"], None, "optimizer_state None, not 8bit"),
         (["--parallel", "zero"], None, "parallel fsdp, not zero"),
         ([], lambda step: edit_manifest(step, model="another"), "model another, not LlamaConfig"),
         ([], lambda step: edit_manifest(step, version=3), "format version 3"),

@@ -78,6 +78,18 @@ def check_every_stage_and_resuming(callback_type, module_type):
     assert_same_weights(*results)
 
 
+def check_resuming_8_bit_state(callback_type, module_type):
+    results = []
+    for seed, epochs, checkpoint in [(0, 2, None), (0, 1, None), (1, 2, "8bit")]:
+        trainer = trainer_of(callback_type(optimizer_state="8bit"), max_epochs=epochs)
+        trainer.fit(module := module_type(llama(seed)), loader(), ckpt_path=checkpoint)
+        assert all("moments_low" in state for state in trainer.optimizers[0].state.values())
+        if epochs == 1:
+            trainer.save_checkpoint("8bit")
+        results.append(masters_of(module))
+    assert_same_weights(results[2], results[0])
+
+
 def check_logging(callback_type, module_type):
     from lightning.pytorch.loggers.logger import DummyLogger
 
@@ -122,6 +134,7 @@ def train_in_every_way(folder):
 
         utilities._distributed_is_initialized = lambda: False
     module_type = check_the_example_and_a_second_fit(MXShardCallback)
+    check_resuming_8_bit_state(MXShardCallback, module_type)
     check_every_stage_and_resuming(MXShardCallback, module_type)
     check_logging(MXShardCallback, module_type)
     check_ddp(MXShardCallback, module_type)

@@ -137,6 +137,7 @@ rows = [{"input_ids": row, "labels": row} for row in torch.arange(32).view(8, 4)
 
 class Module(lightning.LightningModule):
     def training_step(self, batch):
+        print("steps with", type(self.trainer.optimizers[0]).__module__)
         return self.model(**batch).loss
 
     def configure_optimizers(self):
@@ -149,7 +150,9 @@ if __name__ == "__main__":
     module.model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
     lightning.Trainer(max_steps=1, accelerator="cpu", barebones=True).fit(module, torch.utils.data.DataLoader(rows))
     args = transformers.TrainingArguments("run", max_steps=1, use_cpu=True, save_strategy="no")
-    transformers.Trainer(transformers.LlamaForCausalLM(module.model.config), args, train_dataset=rows).train()
+    trainer = transformers.Trainer(transformers.LlamaForCausalLM(module.model.config), args, train_dataset=rows)
+    trainer.train()
+    print("steps with", type(trainer.optimizer.optimizer).__module__)
 """
 
 
@@ -161,9 +164,9 @@ def output_of_run(folder, *arguments):
 @pytest.mark.parametrize("job", [["job.py"], pytest.param(["-m", "job"], marks=pytest.mark.slow)])
 def test_run_puts_the_callback_on_every_trainer(tmp_path, job):
     (tmp_path / "job.py").write_text(SCRIPT)
-    options = "--recipe", "nvfp4", "--exclude", "*.o_proj"
+    options = "--recipe", "nvfp4", "--exclude", "*.o_proj", "--optimizer-state", "8bit"
     output = output_of_run(tmp_path, *options, *job, "--recipe", "mine")
-    assert output.count("Cast to NVFP4: 6") == 2
+    assert output.count("Cast to NVFP4: 6") == output.count("steps with mxshard") == 2
     assert "arguments ['--recipe', 'mine']" in output
     assert "no model was cast" not in output
 

@@ -78,7 +78,29 @@ def check_saving_and_resuming(callback_type):
     assert_same_weights(LlamaForCausalLM.from_pretrained("saved").state_dict(), results[0])
 
 
+def check_resuming_8_bit_state(callback_type):
+    for kind in "SHARDED_STATE_DICT", "FULL_STATE_DICT":
+        results = []
+        settings = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2}
+        for seed, checkpoint in [(0, None), (1, f"{kind}/checkpoint-2")]:
+            settings["fsdp_config"] = {"version": 2, "state_dict_type": kind}
+            trainer = trainer_of(model := llama(seed), callback_type(optimizer_state="8bit"), kind, **settings)
+            trainer.train(resume_from_checkpoint=checkpoint)
+            assert all(state["step"] == 3 and "moments_low" in state for state in trainer.optimizer.state.values())
+            results.append(masters_of(model))
+            dist.barrier()
+        assert_same_weights(*results)
+    with pytest.raises(ValueError, match=r"the optimizer is .*SGD"):
+        trainer_of(llama(), callback_type(optimizer_state="8bit"), optim="sgd").train()
+    trainer = trainer_of(llama(), callback_type())
+    trainer.add_callback(callback_type(optimizer_state="8bit"))
+    with pytest.raises(ValueError, match="optimizer_state came too late"):
+        trainer.train()
+
+
 def check_refusals(callback_type):
+    with pytest.raises(ValueError, match='optimizer_state must be "8bit" or "fp32"'):
+        callback_type(optimizer_state=8)
     with pytest.raises(TypeError, match="has no option 'excludes'; use recipe, select, exclude"):
         callback_type(excludes=["x"])
     callback = callback_type(exclude=["no_such_layer"] * dist.get_rank())
@@ -196,6 +218,7 @@ def train_in_every_way(folder, longer_checks=False):
     check_the_example_and_a_second_train()
     check_lora()
     check_saving_and_resuming(MXShardCallback)
+    check_resuming_8_bit_state(MXShardCallback)
     check_refusals(MXShardCallback)
     check_logging(MXShardCallback)
     check_that_no_model_is_kept_alive(MXShardCallback)

@@ -9,8 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 GROUPED_GEMMS = {"multiply_groups_kernel", "sum_over_groups_kernel"}
-KEEP_ROWS_IN_REGISTERS = {"cast_tokens_kernel", "norm_kernel", "rotation_kernel"}
-FEW_SCATTERED_BYTES = "adopt_seams sample largest_gathered route tile_groups scale_groups global_scales"
+KEEP_ROWS_IN_REGISTERS = {"cast_tokens_kernel", "norm_kernel", "rotation_kernel", "adamw_many_kernel"}
+FEW_SCATTERED_BYTES = "adopt_seams sample largest_gathered route tile_groups scale_groups global_scales begin_step"
 
 
 def cross_compile(job, target):

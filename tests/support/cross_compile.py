@@ -115,7 +115,16 @@ def launch_four_bits():
     cast_in_turns([[shard_of(x.float(), *cut)] for cut in ((0, 4104), (4104, x.numel()))], mx.NVFP4, "seams")
 
 
+def launch_adamw():
+    params = [torch.ones(2, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
+    for param in params:
+        param.grad = param.clone()
+    mx.AdamW(params).step()
+    mx.AdamW(params[1:], state="fp32").step()
+
+
 def launch_everything():
+    launch_adamw()
     launch_experts()
     launch_layer_passes()
     launch_four_bits()

@@ -1,0 +1,32 @@
+"""AdamW's state in few bits, version 1. No element depends on another, so a cut has no seams.
+
+    moments_high, moments_low   int8 and uint8, since collectives have no int16: the two bytes of a word. It has the
+                                first moment's sign, 6 bits for its size, and 9 for the root of the second moment.
+    remainder                   int8: what a BF16 parameter lacks of its master, in 256ths of the step to the next
+
+A code counts steps in the bits of a float32, upward from an offset that decoding subtracts. So zero is code 0, and the
+steps are even near it.
+
+The root has 8 steps in each of 64 octaves. The first moment is never many times the root, so it needs no exponent of
+its own: its unit is the power of two at or below the root plus its offset. It has 16 steps in an octave up to 1.75
+units, where it mostly lies, and then 4 up to 27.75.
+
+Rounding to nearest would stall a slow average. So each code is rounded up with the chance of its fraction, by 32 bits
+of noise: a hash of the element's place in the uncut parameter, plus `GOLDEN` for each step. That sequence covers its
+range more evenly than independent draws, and leaves less error.
+"""
+
+VERSION = 1
+
+ROOT_OFFSET, ROOT_OFFSET_BITS = 2.0**-44, (127 - 44) << 23
+ROOT_SHIFT = 20
+NAN_CODE = 511  # a root that is too large takes the code before it
+
+SIZE_OFFSET, SIZE_OFFSET_BITS = 0.25, (127 - 2) << 23
+SIZE_SHIFT = 19
+KNEE = 48 << SIZE_SHIFT  # from here on, a step is four times as long
+LARGEST_SIZE = 63
+MOST_ROOTS = 16  # about the largest first moment that fits, whatever the root
+
+GOLDEN = 0x9E3779B9
+MIXERS = 0x2C1B3C6D, 0x297A2D39
