@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import four_bits, host, layers, matrix, models, plots, quantizers, step_kernels, timing
+from benchmarks import four_bits, host, layers, matrix, models, optimizers, plots, quantizers, step_kernels, timing
 from benchmarks.peers import Peers
 
 ON_GPU = {
@@ -19,6 +19,7 @@ ON_GPU = {
     "quantizers": quantizers.run,
     "step_kernels": step_kernels.run,
     "layers": layers.run,
+    "optimizers": optimizers.run,
     "models": models.run,
     "scaling": models.scaling,
 }

@@ -3,6 +3,7 @@
     python -m benchmarks.held_out_loss
     python -m benchmarks.held_out_loss --experts
     python -m benchmarks.held_out_loss --fine-tune HuggingFaceTB/SmolLM2-135M --rates 2e-4 2e-5
+    python -m benchmarks.held_out_loss --set-ups BF16 "8-bit state" "BF16, perturbed start" --beta2 0.95 0.999
 
 A byte-level Llama of 26M parameters trains from scratch, or a Llama from the hub is fine-tuned, on the Python
 source of the installed torch. Four data ranks are simulated in one process. A loss is that of the weights
@@ -37,6 +38,8 @@ SET_UPS = {
     "weights": Casting(mx.SQUARE),
     "NVFP4": Casting(mx.NVFP4),
     "MXFP4": Casting(mx.MXFP4),
+    "8-bit state": Casting(),
+    "weights, gradients, FP8 and 8-bit state": Casting(mx.SQUARE, True, True),
 }
 CAST_AFTERWARDS = "weights", "NVFP4", "MXFP4"  # the set-ups whose casts of BF16's fine-tune are evaluated too
 
@@ -46,6 +49,7 @@ class Schedule(NamedTuple):
     warm_up: int
     batch: int  # of one rank
     rate: float  # at its peak, from which it falls to zero
+    beta2: float = 0.95
 
 
 FROM_SCRATCH = Schedule(1500, 500, 8, 1e-3)  # with a warm-up of 100 steps, BF16 ends 2% higher
@@ -126,8 +130,8 @@ class Run:
         self._ranks.move_ties()
         for block in () if SET_UPS[name].products else self._ranks.model.layers:  # the compiler would unfuse them
             block.compile(fullgraph=True, dynamic=False)
-        self._optimizer = torch.optim.AdamW(
-            self._masters.parameters(), self._rate, (0.9, 0.95), weight_decay=0.1, fused=True, capturable=True
+        self._optimizer = (mx.AdamW if name.endswith("8-bit state") else torch.optim.AdamW)(
+            self._masters.parameters(), self._rate, (0.9, schedule.beta2), weight_decay=0.1, fused=True, capturable=True
         )
         self._stream = torch.cuda.Stream()
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -155,7 +159,7 @@ class Run:
         )
 
     def _train(self) -> None:
-        steps, warm_up, _, rate = self._schedule
+        steps, warm_up, _, rate, _ = self._schedule
         self._ranks.backward(_windows(self._text, self._starts.index_select(0, self._step)[0]).unbind())
         nn.utils.clip_grad_norm_(self._masters.parameters(), 1.0)
         self._step += 1
@@ -177,6 +181,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.held_out_loss", description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rates", type=float, nargs="+", help="peak learning rates (default: the schedule's)")
+    parser.add_argument("--beta2", type=float, nargs="+", default=[FROM_SCRATCH.beta2], help="default: %(default)s")
     parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=list(SET_UPS), metavar="NAME")
     models = parser.add_mutually_exclusive_group()
     models.add_argument("--experts", action="store_true", help="train a mixture of experts from scratch")
@@ -196,10 +201,12 @@ def main() -> None:
     training, held_out = _split(text.cuda())
     results: dict[str, Any] = {"schedule": schedule._asdict(), "tokens": [len(training), len(held_out)], "runs": []}
     file = "fine-tuning.json" if args.fine_tune else f"held-out-loss{'-experts' * args.experts}.json"
-    for seed, rate in itertools.product(range(args.seeds), args.rates or [schedule.rate]):
+    for seed, rate, beta2 in itertools.product(range(args.seeds), args.rates or [schedule.rate], args.beta2):
         torch.manual_seed(seed)
         start = pretrained if args.fine_tune else _with_experts(Llama(CONFIG)) if args.experts else Llama(CONFIG)
-        runs = {name: Run(name, start, seed, schedule._replace(rate=rate), training) for name in args.set_ups}
+        runs = {
+            name: Run(name, start, seed, schedule._replace(rate=rate, beta2=beta2), training) for name in args.set_ups
+        }
         if args.fine_tune and "BF16" in runs and "before" not in results:
             results["before"] = _evaluate("BF16", runs["BF16"], held_out, True)
         for run in [*runs.values()] * schedule.steps:
@@ -207,7 +214,7 @@ def main() -> None:
         losses: dict[str, float] = {}
         for name in args.set_ups:
             losses |= _evaluate(name, runs.pop(name), held_out, bool(args.fine_tune))
-        results["runs"].append({"seed": seed, "rate": rate, "losses": losses})
+        results["runs"].append({"seed": seed, "rate": rate, "beta2": beta2, "losses": losses})
         print(results["runs"][-1], flush=True)
         save(args.output / file, results)
 

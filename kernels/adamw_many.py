@@ -1,10 +1,10 @@
 """An AdamW step of many flat parameters in two launches, which need nothing from the host but a table.
 
-    rows      int64 [parameters, FIELDS]. The host writes the addresses and what follows them, up to `GROUP`.
+    rows      int64 [parameters, FIELDS]. The host writes the fields before `KEY`.
     groups    float64 [groups, OPTIONS]: lr, beta1, beta2, eps, weight_decay, and -1 to maximize or else 1
     work      int32 [programs]: the row of each program, which updates one chunk of it
 
-Neither may be launched with fused multiply-adds: every path must round alike, since the cut decides the path.
+The compiler must not fuse multiplies and adds: every path must round alike, since the cut decides the path.
 """
 
 from __future__ import annotations

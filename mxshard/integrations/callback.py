@@ -61,8 +61,7 @@ class Callback:
 
     def _adopt(self, optimizers: Iterable[Any], *, under_deepspeed: bool) -> None:
         """Before a checkpoint is loaded into them."""
-        if self._optimizer_state is None:
-            return
+        assert self._optimizer_state is not None
         if under_deepspeed:
             raise ValueError("DeepSpeed keeps the optimizer's state itself; leave optimizer_state out, or use FSDP2")
         for optimizer in optimizers:

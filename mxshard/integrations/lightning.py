@@ -23,8 +23,9 @@ class MXShardCallback(Callback, lightning.pytorch.Callback):
     """
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._adopt(trainer.optimizers, under_deepspeed=isinstance(trainer.strategy, DeepSpeedStrategy))
-        trainer.optimizers = trainer.optimizers  # Lightning's wrappers derive from each one's class
+        if self._optimizer_state is not None:
+            self._adopt(trainer.optimizers, under_deepspeed=isinstance(trainer.strategy, DeepSpeedStrategy))
+            trainer.optimizers = trainer.optimizers  # Lightning's wrappers derive from each one's class
 
     # `setup` comes before `configure_model`, and `on_fit_start` before a checkpoint is loaded. These follow both.
 

@@ -24,7 +24,7 @@ _OWN_OPTIONS = "state", "state_version"
 
 
 class AdamW(torch.optim.AdamW):
-    """torch's AdamW for FP32 and BF16 parameters, plain or DTensors, in less memory. It communicates nothing.
+    """torch's AdamW for FP32 and BF16 parameters, plain or DTensors, in less memory.
 
     Given the same gradients, its results have the same bits at any cut. A BF16 parameter keeps its small updates in one
     more byte. `load_state_dict` also takes the state of torch's AdamW, and `torch_state_dict` gives one back.
@@ -84,12 +84,12 @@ class AdamW(torch.optim.AdamW):
             super().load_state_dict(state_dict)
 
     def torch_state_dict(self) -> dict[str, Any]:
-        """A state dict for `torch.optim.AdamW`, with new FP32 moments. BF16 parameters lose their extra bits."""
+        """A state dict for `torch.optim.AdamW`, with FP32 moments on the CPU. BF16 parameters lose their extra bits."""
         stored = self.state_dict()
         states = {}
         for _, param, state, key in self._stored_states(stored):
             wide = converted(param, state, "fp32")
-            states[key] = {"step": wide["step"].float().cpu()} | {name: wide[name] for name in KINDS["fp32"]}
+            states[key] = {"step": wide["step"].float().cpu()} | {name: wide[name].cpu() for name in KINDS["fp32"]}
         groups = [{key: group[key] for key in group if key not in _OWN_OPTIONS} for group in stored["param_groups"]]
         return stored | {"state": states, "param_groups": groups}
 

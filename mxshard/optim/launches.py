@@ -13,9 +13,9 @@ from mxshard.formats.recipe import SQUARE
 from mxshard.kernels import adamw_many
 from mxshard.kernels.adamw_many import CHUNK, FIELDS, FIRST_PROGRAM, GRADIENT, LENGTH, PARAMETER, STEP
 from mxshard.kernels.launcher import DTYPES, format_of, launch
-from mxshard.optim.planning import WARM_UP, Step, Variant
+from mxshard.optim.planning import Step, Variant
 from mxshard.optim.reference import Options
-from mxshard.runtime.dispatch import is_capturing
+from mxshard.runtime.dispatch import CAPTURED_TOO_EARLY, is_capturing
 
 _SPARES = 16
 
@@ -34,7 +34,7 @@ class Uploads:
         has_room = bool(self._spares) and len(self._spares[-1]) >= len(table)
         if is_capturing():
             if not has_room:
-                raise RuntimeError(WARM_UP)
+                raise RuntimeError(CAPTURED_TOO_EARLY)
             self._captured.append(self._spares.pop()[: len(table)].copy_(table))
             return self._captured[-1].to(device, non_blocking=True)
         if not has_room or len(self._spares) < _SPARES:

@@ -14,10 +14,9 @@ from torch.distributed.tensor import DTensor
 from mxshard.optim.places import Place, place_of
 from mxshard.optim.state import KINDS, check_state, kind_of, new_state
 from mxshard.runtime.checks import check_tensor
-from mxshard.runtime.dispatch import is_capturing
+from mxshard.runtime.dispatch import CAPTURED_TOO_EARLY, is_capturing
 from mxshard.weights.masters import local_part
 
-WARM_UP = "mxshard.AdamW must take a step with the same gradients outside of the CUDA graph first; warm it up"
 _PARAMETERS = torch.float32, torch.bfloat16
 _OF_PARAMETERS: Sequence[Callable[[Tensor], Any]] = Tensor.data_ptr, Tensor.numel, operator.attrgetter("dtype")
 _OF_GRADIENTS: Sequence[Callable[[Tensor], Any]] = Tensor.get_device, Tensor.numel, operator.attrgetter("dtype")
@@ -95,7 +94,7 @@ class Planner:
                 parts.append(part)
                 grads.append(grad.contiguous())
                 positions.append((number, index))
-                addresses.append([getattr(each, "_local_tensor", each).data_ptr() for each in state.values()])
+                addresses.append({key: getattr(each, "_local_tensor", each).data_ptr() for key, each in state.items()})
         readings: list[list[Any]] = [positions, addresses, list(map(id, params))]
         readings += [list(map(reading, parts)) for reading in _OF_PARAMETERS]
         readings += [list(map(reading, grads)) for reading in _OF_GRADIENTS]
@@ -151,5 +150,5 @@ def _cut_like(param: DTensor, grad: DTensor) -> Tensor:
 def _first_state(name: str, param: Tensor, kind: str) -> dict[str, Tensor]:
     check_tensor(name, local_part(param), _PARAMETERS, contiguous=False)
     if is_capturing():
-        raise RuntimeError(WARM_UP)
+        raise RuntimeError(CAPTURED_TOO_EARLY)
     return new_state(param, kind)

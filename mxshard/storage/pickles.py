@@ -13,7 +13,8 @@ import typing
 import torch
 
 # Each class that can be pickled, by its public name, and the names under which earlier releases stored it.
-_STORED_AS = {
+_STORED_AS: dict[str, list[str]] = {
+    "AdamW": [],
     "ExportReport": ["checkpoints.export_report.ExportReport", "exporting.report.ExportReport"],
     "FlatSlice": ["zero.piece.Piece", "zero.flat_slice.FlatSlice", "zero.state.flat_slice.FlatSlice"],
     "Fragment": ["caster.Fragment", "sharded.caster.Fragment"],

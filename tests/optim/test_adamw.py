@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import pickle
 
 import numpy as np
 import oracle_moments
@@ -65,7 +66,7 @@ def test_fp32_state_follows_torch(device):
             scheduler.step()
         torch.testing.assert_close(ours, theirs, rtol=2e-6, atol=2e-7)
     states = runs[0][0].torch_state_dict()["state"], runs[1][0].state_dict()["state"]
-    torch.testing.assert_close(*states, rtol=2e-6, atol=2e-7)
+    torch.testing.assert_close(*states, rtol=2e-6, atol=2e-7, check_device=False)
 
 
 def test_every_stored_word_has_the_value_of_version_1():
@@ -199,7 +200,7 @@ def test_a_saved_or_copied_optimizer_goes_on_bit_for_bit(dtype, state):
     params = [normal((5, 9), 0, dtype=dtype)]
     optimizer = train(mx.AdamW(params, lr=0.01, state=state), 3)
     torch.save(optimizer.state_dict(), file := io.BytesIO())
-    loaded, copied = mx.AdamW([params[0].clone()], state=state), copy.deepcopy(optimizer)
+    loaded, copied = mx.AdamW([params[0].clone()], state=state), pickle.loads(pickle.dumps(optimizer))
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert bits_of(train(optimizer, 2, 3)) == bits_of(train(loaded, 2, 3)) == bits_of(train(copied, 2, 3))
 
