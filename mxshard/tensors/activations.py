@@ -18,7 +18,7 @@ from mxshard.formats.layers import Heads, Norm
 from mxshard.kernels.launcher import allocator_on
 from mxshard.kernels.layers import norms, rotation
 from mxshard.kernels.products.tiles import E4M3, FP32
-from mxshard.kernels.products.tokens import Operand, aligned, as_operand, cast_launch
+from mxshard.kernels.products.tokens import Operand, aligned, as_operand, cast_launch, token_caster
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.tensors.operands import cast_tokens, gated
 
@@ -260,4 +260,8 @@ def activation_derivative(
 
 def in_forms(x: Tensor, wanted: Wanted) -> Rows:
     """Rows as they are, or converted."""
-    return Rows(None if wanted.dtype is None else x.to(wanted.dtype), cast_tokens(x) if wanted.cast else None)
+    values = None if wanted.dtype is None else x.to(wanted.dtype)
+    if not wanted.cast:
+        return Rows(values)
+    cast = token_caster(x.device, x.shape[1], None, x.dtype) if uses_triton(x.device) else cast_tokens
+    return Rows(values, cast(x))
