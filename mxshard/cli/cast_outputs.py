@@ -78,18 +78,22 @@ def _is_mask_or_bound(name: str, tensor: Tensor) -> bool:
 
 
 class FolderOutput:
-    """An export."""
+    """An export. It takes out of `choice` what the layout has no use for, and expects `transposed` to be cast so."""
 
     def __init__(
         self, args: argparse.Namespace, source: Checkpoint, model: CheckpointModel, choice: Choice, recipe: Recipe
     ) -> None:
         self._folder, self._overwrite, self._source, self._plane = args.output, args.overwrite, source, recipe.planes[0]
         inputs = {name: model.tensors[name] for route in model.architecture.routes for name in route.inputs}
-        self._kept = {name: tensor for name, tensor in inputs.items() if name not in choice.cast}
         dtypes, options = {name: tensor.dtype for name, tensor in inputs.items()}, layout_options(args)
         groups = groups_in(choice.cast, recipe)
         self._buffers = model.buffers
         self._contents = Contents(model.architecture, dtypes, choice.cast, model.buffers, recipe, options, groups)
+        self.transposed = self._contents.transposed
+        for name in choice.cast.keys() - set(self._contents.cast):
+            del choice.cast[name]
+            choice.kept[name] = "not in the layout"
+        self._kept = {name: tensor for name, tensor in inputs.items() if name not in choice.cast}
         if not (source.training or args.accept_rounding):
             shapes = {name: weight.shape for name, weight in choice.cast.items()}
             try:
@@ -105,7 +109,8 @@ class FolderOutput:
 
     def add(self, tensors: Mapping[str, MXTensor]) -> None:
         for name, tensor in tensors.items():
-            self._add(name, tensor.planes[self._plane])
+            plane = tensor.planes[self._plane]
+            self._add(name, plane.transposed() if name in self.transposed else plane)
 
     def finish(self) -> str:
         """Returns what to print."""
@@ -119,4 +124,4 @@ class FolderOutput:
 
     def _add(self, name: str, whole: Plane | Tensor) -> None:
         check_finite({name: whole}, self._buffers)
-        self._writer.add(self._contents.entries(name, whole))
+        self._writer.add(self._contents.entries(name, whole, with_copies=True))

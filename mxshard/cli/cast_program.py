@@ -147,6 +147,8 @@ class _CheckpointCast:
         """The batch's figures. Its tensors go to the output, so that memory holds one batch at a time."""
         if self.source.training:
             batch = self.world.together(partial(self.source.load, batch))
+        if isinstance(self._output, FolderOutput):
+            batch = {name: x.mT.contiguous() if name in self._output.transposed else x for name, x in batch.items()}
         outcome = weight_batches.cast(batch, self.recipe, self.args.exchange, self.world)
         if self.args.verify:
             self.world.together(partial(weight_batches.verify, batch, outcome.tensors, self.recipe, self.world.device))

@@ -34,7 +34,7 @@ def hold_as_bytes(
     """
     for group in plan.grouped_by_scale(names):
         values = {name: params[name].detach() for name in group if name not in plan.loaded}
-        planes = cast_together(values, plan.recipe_of(group[0])) if values else {}
+        planes = cast_together(values, plan.recipe_of(group[0]), plan.transposed) if values else {}
         for name in group:
             param: Any = params[name]
             param.grad = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from mxshard.formats.recipe import Recipe, recipe_for
 from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.options import Policy
 from mxshard.policy.report import Report
-from mxshard.policy.selection import Weight, is_inputs_first
+from mxshard.policy.selection import Weight, is_cast_transposed, is_inputs_first
 from mxshard.weights.loaded import is_loaded
 from mxshard.weights.masters import loaded_format
 from mxshard.weights.starts.earlier_casts import check_not_rounded_again
@@ -22,11 +22,13 @@ _NOT_SQUARE = "its checkpoint's scales are not powers of two for square blocks"
 
 
 class Plan:
-    """`gemms` and `tensor_parallel` are as for a `Choice`.
+    """`gemms` and `tensor_parallel` are as for a `Choice`. `transposable` names the weights whose transposes could
+    be cast. By default those are the frozen ones, which are cast whole.
 
     Attributes:
         cast, skipped, frozen: As in a `Report`.
         loaded: The format of each frozen weight that was loaded as bytes. It keeps them, whatever the policy says.
+        transposed: The stacks whose transposes are cast, so that their blocks lie along the inputs.
         choice: How the cast weights are multiplied.
         scale_groups: For the weights that may share NVFP4's global scale, the name of their group.
         notes: Those of the report that the caller has found.
@@ -39,6 +41,7 @@ class Plan:
         skipped: dict[str, str],
         gemms: str | None,
         tensor_parallel: Mapping[str, tuple[int, ...]] = {},
+        transposable: Collection[str] | None = None,
     ) -> None:
         self.policy = policy
         self.notes: list[str] = []
@@ -57,10 +60,16 @@ class Plan:
         self._formats = {name: format.name for name, format in formats.items() if format.name != "MXFP8"}
         self._in_four_bits = {name: self.cast[name] for name in self._formats if name not in self.loaded}
         self.scale_groups = scale_groups(self._in_four_bits, policy.frozen_recipe)
-        self._across_the_sum = [
+        candidates = self._in_four_bits.keys() & (self._frozen if transposable is None else set(transposable))
+        self.transposed = {
+            each.name
+            for each in cast
+            if each.name in candidates and is_cast_transposed(each, self.recipe_of(each.name))
+        }
+        self._inputs_first = [
             name
             for name, _, uses in cast
-            if name in self._in_four_bits and self.recipe_of(name).format.kind == "rowwise" and is_inputs_first(uses)
+            if name in self._in_four_bits and formats[name].kind == "rowwise" and is_inputs_first(uses)
         ]
         not_in_fp8 = {name: skipped[name] for name in self.loaded if name in skipped}
         not_in_fp8 |= {name: _NOT_SQUARE for name, format in self.loaded.items() if format != SQUARE_FORMAT}
@@ -94,7 +103,8 @@ class Plan:
     def check_values(self, values: Mapping[str, Tensor]) -> None:
         """Refuses values of four bits that the plan would round again. They may be this rank's parts of the weights."""
         if self._in_four_bits:
-            check_not_rounded_again(values, self._in_four_bits, self.policy.frozen_recipe, self._across_the_sum)
+            recipe, transposed = self.policy.frozen_recipe, self.transposed
+            check_not_rounded_again(values, self._in_four_bits, recipe, self._inputs_first, transposed)
 
     def report(self, *, notes: Sequence[str] = (), **fields: Any) -> Report:
         """`fields` are those that the way of sharding knows."""
@@ -110,9 +120,9 @@ class Plan:
             )
         if frozen in ("nvfp4", "mxfp4") and any(each.name.lower() != frozen for each in self.loaded.values()):
             notes.append(f'frozen="{frozen}" leaves alone the weights that were loaded as bytes of another format.')
-        if self._across_the_sum:
+        if across_the_sum := [name for name in self._inputs_first if name not in self.transposed]:
             notes.append(
-                f"{self._across_the_sum[0]} and its like are stored as [inputs, outputs], so their blocks of four bits "
+                f"{across_the_sum[0]} and its like are stored as [inputs, outputs], so their blocks of four bits "
                 "lie along the outputs, and an export stores them decoded."
             )
         own: dict[str, Any] = {

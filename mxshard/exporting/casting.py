@@ -6,7 +6,7 @@ the cast, and not to the master: to the gathered plane, or to the shards of a ba
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from mxshard.exporting.four_bit_merging import added_to_four_bits
 from mxshard.exporting.gathering import Finish, start_bucket
 from mxshard.exporting.live_model import LiveModel, forward_plane, four_bit_recipe_of
 from mxshard.policy.selection import weights_of
-from mxshard.tensors.planes import Plane
+from mxshard.tensors.planes import Plane, plane_of
 from mxshard.weights.amax import amax_of_each
 from mxshard.weights.loaded import is_loaded
 from mxshard.weights.masters import Master, MasterView
@@ -24,9 +24,14 @@ from mxshard.weights.starts.earlier_casts import quantized_before
 
 
 class Casting:
-    """Construction and `start` are collective, as is the result of that. What `dtypes` lists is not cast."""
+    """Construction and `start` are collective, as is the result of that. What `dtypes` lists is not cast.
 
-    def __init__(self, model: LiveModel, dtypes: Mapping[str, torch.dtype], view: MasterView) -> None:
+    What `transposed` lists is cast so, unless training casts it otherwise.
+    """
+
+    def __init__(
+        self, model: LiveModel, dtypes: Mapping[str, torch.dtype], transposed: Collection[str], view: MasterView
+    ) -> None:
         self._model, self._dtypes, self._device = model, dtypes, view.device
         recipe, cast, wider = model.recipe, set(model.cast), model.left_in_fp8()
         # The weights that are gathered as training casts them, each with that recipe, and are merged afterwards.
@@ -35,6 +40,8 @@ class Casting:
             for name, master in model.masters.items()
             if master.recipe and (name in wider or self._is_gathered_as_trained(name, name in cast))
         }
+        self._transposed = {name for name in transposed if name not in self._as_trained}
+        self._transposed |= {name for name in self._as_trained if model.masters[name].is_cast_transposed}
         others = {name: model.masters[name] for name in model.adapters if name in cast and name not in self._as_trained}
         self._quantized_before = quantized_before(others, recipe, view) if others else set()
         unquantized = {name: master for name, master in others.items() if name not in self._quantized_before}
@@ -77,6 +84,9 @@ class Casting:
         amax = self._trained_amax | amax_of_each(afresh, recipe, device)
         dtypes = {name: self._dtypes[name] for name in others if name in self._dtypes}
         recipes = {name: self._as_trained.get(name, recipe) for name in bucket}
+        # Their blocks would cross any cut of their rows, so they are cast once they are whole.
+        transposed = [name for name in bucket if name in self._transposed and not masters[name].is_held_as_bytes]
+        dtypes |= dict.fromkeys(transposed, torch.float32)
         started = [
             start_bucket({name: masters[name] for name in bucket if recipes[name] == each}, dtypes, each, device, amax)
             for each in dict.fromkeys(recipes.values())
@@ -85,6 +95,8 @@ class Casting:
         @torch.no_grad()
         def finish() -> dict[str, Plane | Tensor]:
             wholes = {name: whole for part in started for name, whole in part().items()}
+            for name in transposed:
+                wholes[name] = plane_of(wholes[name], recipes[name], is_transposed=True)  # type: ignore[arg-type]
             self._finish_planes(wholes, updates)
             return wholes
 

@@ -13,8 +13,11 @@ import torch
 from torch import Tensor
 
 from mxshard.exporting.layouts import LAYOUTS
+from mxshard.exporting.layouts.compressed_tensors import CompressedLayout
+from mxshard.exporting.layouts.gpt_oss import GptOssLayout
 from mxshard.exporting.layouts.layout import DEFAULT_FORMAT, LayoutOptions, Unpacked, why_the_recipe_does_not_fit
 from mxshard.exporting.models.architecture import WRAPPER, Architecture, Route, Tensors
+from mxshard.exporting.models.stacks import GPT_OSS, LLAMA_4, permuted_by_engines, quantizable_stacks
 from mxshard.exporting.report import ExportReport
 from mxshard.formats.recipe import Recipe
 from mxshard.policy.fused_layers import fused_layer_of
@@ -26,6 +29,10 @@ _NOT_ALL_CONVERTED = (
     'experts="{}" stores them for engines'
 )
 _OTHER_GLOBAL_SCALE = "engines fuse it with a weight that has another global scale"
+_OTHER_BLOCKS = "its blocks lie along its outputs, and engines need them along the inputs"
+_PERMUTED = "engines permute its rows, and not its scales"
+_ONLY_EXPERTS = "gpt-oss's layout holds only experts"
+_NOT_ALL_STACKS = "engines load such experts quantized only if all of them are"
 _EXPERT = re.compile(r"(?<=\bexperts)\.\d+\.[^.]+\.weight$")  # engines make one layer of all the experts of a block
 _HEADS = "lm_head", "score", "classifier", "qa_outputs"
 _LOADED_AS_LLAMA_BY_SGLANG = "llama", "mistral", "ministral3", "phi3", "internlm3", "iquestcoder", "TeleFLM"
@@ -42,11 +49,17 @@ class Contents:
         cast: Those that come as planes.
         buffers: Those that are no parameters. They keep their dtypes.
         scale_groups: Those with the same value here come with the same global scale.
+        as_they_are: For those whose planes are what training or a checkpoint made of them: whether each is transposed.
+            None for a square one, which can be turned.
 
     Attributes:
         dtypes: The stored dtype of each tensor that is not cast.
         outside: The entries of a module around the model, which are for no loader.
         is_only_for_engines: Whether transformers would misread a folder.
+        cast: Those that are to come as planes. It leaves out any that the layout has no use for.
+        stacks: Those that checkpoints hold as stacks, and that are stored in another form.
+        transposed: Those of `cast` that are to be cast transposed, unless they come as they are.
+        copies: For each stack that transformers cannot load quantized, the name of its decoded copy in a folder.
     """
 
     def __init__(
@@ -58,11 +71,22 @@ class Contents:
         recipe: Recipe,
         options: LayoutOptions,
         scale_groups: Mapping[str, Hashable],
+        as_they_are: Mapping[str, bool | None] = {},
     ) -> None:
-        self.architecture = architecture
         self.layout = LAYOUTS[options.format](options, recipe)
         if architecture.text_model_type in _LOADED_AS_LLAMA_BY_SGLANG:
             self.layout = self.layout.for_sglangs_llama()
+        self._as_they_are = as_they_are
+        # transformers then builds a module for each expert.
+        self._has_linear_experts = architecture.text_model_type == LLAMA_4 and isinstance(self.layout, CompressedLayout)
+        architecture = architecture.with_obstacle(permuted_by_engines(architecture), _PERMUTED)
+        as_stacks = {route.inputs[0]: next(iter(route.outputs)) for route in architecture.routes}
+        architecture, stacks = self._with_quantizable_stacks(architecture, cast)
+        if stacks and architecture.text_model_type == GPT_OSS:
+            self.layout = GptOssLayout(options, recipe)
+            architecture = architecture.with_obstacle(as_stacks.keys() - stacks, _ONLY_EXPERTS)
+            cast = [name for name in cast if name in stacks or name in as_they_are]
+        self.architecture, self.cast, self.stacks = architecture, cast, stacks
         self._buffers = buffers
         self.outside = {name for name in dtypes if name.startswith(WRAPPER) and architecture.base_prefix is not None}
         kept_in_fp32 = architecture.kept_in_fp32 | set(filter(_NEEDS_FP32.search, dtypes)) | self.outside
@@ -74,10 +98,15 @@ class Contents:
             self._decode_what_is_fused_across(scale_groups)
         self._decode_what_is_fused_with_others()
         self._converted = {name for route in architecture.routes if route.is_converted_on_load for name in route.inputs}
+        self._converted -= stacks
         if recipe.format.has_four_bits and options.experts is None and not self._converted <= self._packed.keys():
             self._decode(self._converted, _NOT_ALL_CONVERTED.format(options.format))
-        has_packed_stacks = any(self._routes[name].holds_experts for name in self._packed)
-        self.is_only_for_engines = has_packed_stacks and self.layout.why_experts_are_decoded is not None
+        split = {name for name in self._packed if self._routes[name].holds_experts and not self._has_linear_experts}
+        needs_copies = bool(split & stacks)
+        is_misread = options.experts is not None if needs_copies else self.layout.why_experts_are_decoded is not None
+        self.is_only_for_engines = bool(split) and is_misread
+        self.copies = {name: as_stacks[name] for name in split & stacks if not is_misread}
+        self.transposed = {name for name in cast if self._routes[name].is_transposed and recipe.planes == ("rowwise",)}
         self._waiting: Tensors = {}  # for the other inputs of their routes
         # It stays on the device until the end, so that the host never waits for it.
         self._changed: Tensor | None = None
@@ -91,12 +120,31 @@ class Contents:
             None if self.layout.changes_values else 0,
         )
 
-    def entries(self, name: str, whole: Plane | Tensor) -> Iterator[tuple[str, Tensor]]:
+    def _with_quantizable_stacks(
+        self, architecture: Architecture, cast: Collection[str]
+    ) -> tuple[Architecture, set[str]]:
+        """Also the stacks that are then stored in another form. Engines lose experts if only some are."""
+        stacks = quantizable_stacks(architecture)
+        if architecture.text_model_type == GPT_OSS and self.layout.options.format != "mxfp4":
+            return architecture, set()
+        reasons = {name: self._obstacle(route) for name, route in stacks.items() if name in cast}
+        if self._has_linear_experts or (len(reasons) == len(stacks) and not any(reasons.values())):
+            routes = [stacks.get(route.inputs[0], route) for route in architecture.routes]
+            return architecture._replace(routes=routes), set(stacks)
+        routes = [
+            route._replace(obstacle=reasons[name] or _NOT_ALL_STACKS) if (name := route.inputs[0]) in reasons else route
+            for route in architecture.routes
+        ]
+        return architecture._replace(routes=routes), set()
+
+    def entries(self, name: str, whole: Plane | Tensor, *, with_copies: bool = False) -> Iterator[tuple[str, Tensor]]:
         """What is stored for one tensor. It may have to wait for others, and come with theirs."""
         route = self._routes[name]
         if name in self._packed:
             assert isinstance(whole, Plane)
-            yield from self._packed_entries(route, whole)
+            yield from self._packed_entries(route, whole.transposed() if route.is_transposed else whole)
+            if with_copies and name in self.copies:
+                yield self.copies[name], whole.dequantize(torch.bfloat16)
             return
         self._waiting[name] = whole.dequantize(torch.bfloat16) if isinstance(whole, Plane) else whole
         if all(each in self._waiting for each in route.inputs):
@@ -109,11 +157,21 @@ class Contents:
         keys = (key for name in self._packed for key in self._routes[name].outputs)
         return {key + suffix for key in keys for suffix in self.layout.suffixes[1:]}
 
+    def copied_names(self) -> set[str]:
+        """The entries for which transformers reads `copies`."""
+        keys = (key for name in self.copies for key in self._routes[name].outputs)
+        return {key + suffix for key in keys for suffix in self.layout.suffixes}
+
+    def bytes_of_copies(self) -> int:
+        shapes = (shape for name in self.copies for shape in self._routes[name].outputs.values())
+        return sum(map(math.prod, shapes)) * torch.bfloat16.itemsize
+
     def final_report(self) -> ExportReport:
         """Once all the entries have been made."""
         return dataclasses.replace(self.report, changed_values=0 if self._changed is None else int(self._changed))
 
     def _packed_entries(self, route: Route, plane: Plane) -> Iterator[tuple[str, Tensor]]:
+        assert not plane.is_transposed
         if self._changed is None:
             self._changed = torch.zeros((), dtype=torch.int64, device=plane.data.device)
         codes, scales, *global_scales = (each.contiguous() for each in self.layout.encode(plane, self._changed))
@@ -134,9 +192,13 @@ class Contents:
             return reason
         if reason := next(filter(None, map(self.layout.why_the_shape_does_not_fit, set(route.outputs.values()))), None):
             return reason
-        if not route.holds_experts or self.layout.options.experts not in (None, "decoded"):
+        if self._as_they_are.get(route.inputs[0]) not in (None, route.is_transposed):
+            return _OTHER_BLOCKS
+        if not (route.holds_experts or route.is_transposed) or self.layout.options.experts not in (None, "decoded"):
             return None
-        return 'experts is "decoded"' if self.layout.options.experts else self.layout.why_experts_are_decoded
+        if self.layout.options.experts:
+            return 'experts is "decoded"'
+        return None if self._has_linear_experts else self.layout.why_experts_are_decoded
 
     def _decode_what_is_fused_across(self, scale_groups: Mapping[str, Hashable]) -> None:
         layers: defaultdict[str, set[str]] = defaultdict(set)

@@ -66,12 +66,14 @@ class Exporter:
     def __init__(self, source: Source, request: Request, describe: Describe = architecture_of) -> None:
         self.view = view_of(source, request.group)
         self.view.together(lambda: self._plan(request, describe), lambda facts: facts)
-        self._casting = Casting(self.model, self.contents.dtypes, self.view)
+        self._casting = Casting(self.model, self.contents.dtypes, self.contents.transposed, self.view)
 
-    def start(self, bucket: Mapping[str, Master]) -> Callable[[], Iterator[tuple[str, Tensor]]]:
+    def start(
+        self, bucket: Mapping[str, Master], *, with_copies: bool = False
+    ) -> Callable[[], Iterator[tuple[str, Tensor]]]:
         """Starts to gather the bucket, and returns the call that finishes it. Iterating communicates nothing."""
         finish = self._casting.start(bucket)
-        return lambda: self._entries_of(finish())
+        return lambda: self._entries_of(finish(), with_copies)
 
     def write(self, folder: str | os.PathLike[str], overwrite: bool, file_size: int, tokenizer: Any) -> None:
         """The first rank writes. The ranks agree after each bucket, so all raise if its disk fails."""
@@ -90,7 +92,7 @@ class Exporter:
                 delay=_QUIET_SECONDS,
                 leave=False,
             ):
-                self.view.together(functools.partial(_add, writer, self.start(bucket)()))
+                self.view.together(functools.partial(_add, writer, self.start(bucket, with_copies=True)()))
             self.view.together(lambda: writer.finish() if writer else None)
         changed_values = self.contents.final_report().changed_values
         for comm in self.view.comms:  # only the writer has seen the entries
@@ -106,10 +108,13 @@ class Exporter:
         self._buffers = buffers = model.buffers()
         self._check_masters()
         architecture, cast = describe(model.root, model.members), dict.fromkeys(model.cast)
-        architecture = _with_obstacle(architecture, model.left_in_fp8(), "training casts it to 8 bits, and not to four")
+        architecture = architecture.with_obstacle(model.left_in_fp8(), "training casts it to 8 bits, and not to four")
         groups = model.scale_groups()
         options = request.options._replace(has_float_scales=model.has_float_scales())
-        self.contents = Contents(architecture, dtypes, cast, buffers, model.recipe, options, groups)
+        self.contents = Contents(
+            architecture, dtypes, cast, buffers, model.recipe, options, groups, model.as_they_are()
+        )
+        self.model = model._replace(cast=list(self.contents.cast))
         self.report, self.buckets = self.contents.report, split_into_buckets(model.masters, bucket_size, groups)
         stored = {name: self.contents.dtypes.get(name, "cast") for name in model.masters}
         facts: dict[str, object] = {"the recipe": model.recipe, "the options": (request.options, bucket_size)}
@@ -125,10 +130,10 @@ class Exporter:
                 masters[f"lora_B of adapter {number} of {name}"] = adapter.b
         check_finite({name: local_part(master.values) for name, master in masters.items()}, self._buffers)
 
-    def _entries_of(self, gathered: dict[str, Plane | Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _entries_of(self, gathered: dict[str, Plane | Tensor], with_copies: bool) -> Iterator[tuple[str, Tensor]]:
         check_finite(gathered, self._buffers)  # a merge, or a narrower dtype, can overflow
         for name in list(gathered):
-            yield from self.contents.entries(name, gathered.pop(name))
+            yield from self.contents.entries(name, gathered.pop(name), with_copies=with_copies)
 
     def _start_folder(
         self, folder: Any, overwrite: bool, file_size: int, tokenizer: Any, cleanup: contextlib.ExitStack
@@ -146,15 +151,6 @@ class Exporter:
         if tokenizer is not None:
             tokenizer.save_pretrained(writer.draft)
         return writer
-
-
-def _with_obstacle(architecture: Architecture, names: set[str], reason: str) -> Architecture:
-    """These tensors will be stored decoded."""
-    routes = [
-        route if route.obstacle or names.isdisjoint(route.inputs) else route._replace(obstacle=reason)
-        for route in architecture.routes
-    ]
-    return architecture._replace(routes=routes)
 
 
 def _add(writer: FolderWriter | None, entries: Iterator[tuple[str, Tensor]]) -> None:

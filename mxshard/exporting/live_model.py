@@ -54,6 +54,17 @@ class LiveModel(NamedTuple):
             return set()
         return {name for name in self.cast if self.masters[name].recipe and not four_bit_recipe_of(self.masters[name])}
 
+    def as_they_are(self) -> dict[str, bool | None]:
+        """As a `Contents` takes it."""
+        found, wider = {}, self.left_in_fp8()
+        for name, master in self.masters.items():
+            recipe = master.recipe
+            if recipe and (name in wider or recipe.format.has_four_bits == self.recipe.format.has_four_bits):
+                found[name] = None if recipe.planes[0] == "square" else master.is_cast_transposed
+            elif recipe and recipe.format.has_four_bits and self.recipe.planes != ("square",):
+                found[name] = master.is_cast_transposed
+        return found
+
     def scale_groups(self) -> dict[str, Hashable]:
         """The weights with the same value share a global scale. Those that training casts so keep to themselves."""
         groups = scale_groups({name: self.masters[name].shape for name in self.cast}, self.recipe)

@@ -79,7 +79,8 @@ class FSDPHandle(Handle):
         totals = Counter(gradient_bytes({each.group: each.params.values() for each in self.gathers}, self._reductions))
         for gather in self.gathers:
             totals.update(gather.step_bytes())
-        cast = {name: param.shape for gather in self.gathers for name, param in gather.params.items()}
+        params = {name: param for gather in self.gathers for name, param in gather.params.items()}
+        cast = {name: param.shape for name, param in params.items() if param.is_tensor_parallel}
         notes = dict.fromkeys(filter(None, (gather.note() for gather in self.gathers)))
         return {"cast": self.plan.cast | cast, "notes": list(notes), **totals}
 
@@ -180,7 +181,10 @@ def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Plan
         skipped[name] = "not gathered by FSDP2"
     cast = {name: param for params in chosen.values() for name, param in params.items()}
     parallel = {name: param.shape for name, param in cast.items() if param.is_tensor_parallel}
-    plan = Plan(policy, weights, skipped, fp8_gemms_of(groups[0].device), parallel)
+    transposable = [name for name, param in cast.items() if param.shard_dim == 0 and not param.is_tensor_parallel]
+    plan = Plan(policy, weights, skipped, fp8_gemms_of(groups[0].device), parallel, transposable)
+    for name in plan.transposed:
+        cast[name].transpose()
     frozen = set(plan.frozen)
     for group, params in chosen.items():
         for name, param in params.items():

@@ -44,7 +44,7 @@ class FrozenShards:
             packet = torch.empty_like(packet, device="cpu", pin_memory=packet.is_cuda).copy_(packet)
         self._packet = packet
         shards = [
-            _shard_in(packet, place, comm.rank, recipe, param.master())
+            _shard_in(packet, place, comm.rank, recipe, param)
             for param, place in zip(params.values(), packing.places, strict=True)
         ]
         for param, shard in zip(params.values(), shards, strict=True):
@@ -81,7 +81,8 @@ class FrozenShards:
             param.restore_master(shard.decoded() if isinstance(shard, ByteBacked) else shard)
 
 
-def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, master: Tensor) -> ByteBacked:
+def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, param: Param) -> ByteBacked:
+    master = param.master().mT if param.is_transposed else param.master()
     (format,), chunks, shape = recipe.formats, place.chunks, tuple(master.shape)
     is_cut_by_rows = chunks.dim == len(shape) - 2 and master.numel() > 0
     rows_above = rank * chunks.length % format.block[0] if is_cut_by_rows else 0
@@ -99,7 +100,8 @@ def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, mast
                 chunks.dim, min(rank * chunks.length, chunks.shape[chunks.dim]), shape[chunks.dim]
             )
         global_scale = global_scale.clone(memory_format=torch.contiguous_format)
-    encoding = Encoding(format, True, rows_above, is_shard=True, has_odd_cols=format.leaves_half_a_byte(shape[-1]))
+    has_odd_cols = format.leaves_half_a_byte(shape[-1])
+    encoding = Encoding(format, True, rows_above, True, has_odd_cols, is_transposed=param.is_transposed)
     return ByteBacked(codes, scales, encoding, master.dtype, global_scale=global_scale)
 
 

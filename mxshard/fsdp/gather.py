@@ -34,6 +34,7 @@ class GroupGather(Unit):
         self.group, self.params = group, params
         self.recipe = recipe = plan.policy.recipe
         self._plan, self._passes = plan, passes
+        self.transposed = [name for name, param in params.items() if param.is_transposed]
         self._comm = Comm(group.process_group)
         frozen = params.keys() & plan.frozen
         self._recipes = {plane: dataclasses.replace(recipe, planes=(plane,)) for plane in recipe.planes}
@@ -126,6 +127,8 @@ class GroupGather(Unit):
             self._consumers = self._make_consumers()
         for consumer, recipe in self._consumers:
             consumer.consume(packets, recipe or self._recipes[plane], self.group.in_backward)
+        for name in self.transposed:
+            self.params[name].transpose_back()
         self.plane_held = plane
 
     def _make_consumers(self) -> list[tuple[Consumer, Recipe | None]]:

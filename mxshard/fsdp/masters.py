@@ -20,6 +20,7 @@ def master_view(model: nn.Module) -> MasterView:
     in_modules = {(use.module, use.path[-1]): weight.param for weight in weights_of(model) for use in weight.uses}
     gathers = {gather: handle.policy for handle in handles_of(model) for gather in getattr(handle, "gathers", ())}
     policies = {param.place: policy for gather, policy in gathers.items() for param in gather.params.values()}
+    transposed = {gather.params[name].place for gather in gathers for name in gather.transposed}
     masters = {}
     # The model may be a part of what is trained, and a group may list adapters that were merged away.
     for group in (*groups_of(model), *(gather.group for gather in gathers)):
@@ -28,7 +29,7 @@ def master_view(model: nn.Module) -> MasterView:
             # first forward pass that a loader has replaced it.
             values = in_modules[param.place] if group.is_sharded else param.sharded
             master = Master(values, tuple(values.shape), param.compute_dtype, policies.get(param.place))
-            masters[id(in_modules[param.place])] = master
+            masters[id(in_modules[param.place])] = master._replace(is_transposed=param.place in transposed)
     tensors, cpu = [*(master.values for master in masters.values()), *model.parameters()], torch.device("cpu")
     if meshes := [tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)]:
         mesh = max(meshes, key=DeviceMesh.size)

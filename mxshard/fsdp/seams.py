@@ -66,7 +66,7 @@ class GroupCast:
         return {name: list(itertools.islice(pieces, place.chunks.parts)) for name, place in places}
 
     def _masters(self) -> list[Tensor]:
-        return [param.master() for param in self._held]
+        return [param.master_as_cast() for param in self._held]
 
 
 def exchange_seams(casts: Sequence[GroupCast], *, notice_any_change: bool = False) -> None:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from mxshard.integrations.callback import attached_handle
 from mxshard.policy.default_rule import unwrapped_path
 from mxshard.policy.selection import weights_of
-from mxshard.tensors.planes import quantize
+from mxshard.tensors.planes import plane_of
 from mxshard.weights.amax import amax_of_each
 from mxshard.weights.masters import assemble, local_part
 
@@ -43,6 +43,6 @@ def _with_casts(model: nn.Module, weights: Iterator[tuple[str, Tensor]]) -> Iter
             is_merged = "base_layer" in name
             master = masters[name].values if is_merged else sent
             master = assemble(local_part(master), master) if isinstance(master, DTensor) else master.contiguous()
-            cast = quantize(master, recipe, amax=amax.get(name)).planes[recipe.planes[0]].dequantize()
+            cast = plane_of(master, recipe, amax.get(name), masters[name].is_transposed).dequantize()
             sent = (cast + (sent.float() - master) if is_merged else cast).to(sent.dtype)
         yield sent_name, sent

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mxshard.exporting.folder_writer import ONLY_FOR_ENGINES
+from mxshard.exporting.folder_writer import INDEX_WITH_COPIES, ONLY_FOR_ENGINES
 from mxshard.exporting.models.transformers_models import import_transformers, unsharded_name
 from mxshard.policy.options import FOUR_BITS
 from mxshard.policy.patterns import check_patterns
@@ -65,24 +65,27 @@ def from_pretrained(
     else:
         config_class = getattr(model_class, "config_class", None) or transformers.AutoConfig
         config, options = config_class.from_pretrained(config or name, return_unused_kwargs=True, **hub, **options)
-    declared = _take_quantization_from(config)
+    parts = [vars(part) for part in (config, *(getattr(config, key, None) for key in config.sub_configs)) if part]
+    declared, is_for_engines = _take_quantization(parts), _turn_to_the_files_of_engines(parts)
     if declared and dtype == "auto" and config.dtype is None:  # transformers would take that of the first scales
         dtype = torch.bfloat16
-    request = Request(frozen, list(check_patterns("exclude", exclude)), declared)
+    request = Request(frozen, list(check_patterns("exclude", exclude)), declared, is_for_engines)
     model_class = model_class or _class_named_by(config, transformers, bool(hub.get("trust_remote_code")))
     return model_class.from_pretrained(name, config=config, dtype=dtype, quantization_config=request, **hub | options)
 
 
-def _take_quantization_from(config: Any) -> dict[str, Any] | None:
-    """Leaves the config of a 16-bit model."""
-    declared = []
-    for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
-        fields = getattr(part, "__dict__", {})
-        declared.append(fields.pop("quantization_config", None))
-        if fields.get("transformers_weights") == ONLY_FOR_ENGINES:
-            del fields["transformers_weights"]
-    outermost = next(filter(None, declared), None)
-    return outermost if isinstance(outermost, dict | None) else outermost.to_dict()
+def _take_quantization(parts: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """From the fields of a config, and of those inside it. It leaves the config of a 16-bit model."""
+    outermost = next(filter(None, [fields.pop("quantization_config", None) for fields in parts]), None)
+    return outermost if outermost is None or isinstance(outermost, dict) else outermost.to_dict()
+
+
+def _turn_to_the_files_of_engines(parts: list[dict[str, Any]]) -> bool:
+    """If an export has quantized experts only in those."""
+    found = [fields for fields in parts if fields.get("transformers_weights") in (ONLY_FOR_ENGINES, INDEX_WITH_COPIES)]
+    for fields in found:
+        del fields["transformers_weights"]
+    return bool(found)
 
 
 def _class_named_by(config: Any, transformers: Any, runs_remote_code: bool) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps
+from transformers.core_model_loading import Concatenate, ConversionOps, MergeModulelist, Transpose, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -20,13 +20,14 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from mxshard.core.handle import handles_of
 from mxshard.core.held_bytes import become, cast_together
 from mxshard.exporting.layouts.declared import layouts_declared_by
+from mxshard.exporting.models.transformers_models import splits_experts
 from mxshard.formats.recipe import SQUARE
 from mxshard.fsdp.private.groups import groups_of
 from mxshard.loading.files import QuantizedEntry, entries_of
 from mxshard.loading.stored import StoredWeight, plane_in, square_if_exact
 from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.options import FOUR_BITS
-from mxshard.policy.selection import choose, is_cast_transposed, weights_of
+from mxshard.policy.selection import choose, is_cast_transposed, is_inputs_first, weights_of
 from mxshard.weights.loaded import LoadedWeight, is_loaded
 
 _METHOD = "mxshard"
@@ -34,10 +35,16 @@ _METHOD = "mxshard"
 
 @register_quantization_config(_METHOD)
 class Request(QuantizationConfigMixin):
-    """`declared` is the checkpoint's own `quantization_config`, if it has one."""
+    """`declared` is the checkpoint's own `quantization_config`, if it has one.
 
-    def __init__(self, frozen: str | None, exclude: Sequence[str], declared: dict[str, Any] | None) -> None:
+    `is_for_engines` says that the files are those of an export for engines, in place of those for transformers.
+    """
+
+    def __init__(
+        self, frozen: str | None, exclude: Sequence[str], declared: dict[str, Any] | None, is_for_engines: bool
+    ) -> None:
         self.quant_method = _METHOD
+        self.is_for_engines = is_for_engines
         self.frozen, self.exclude, self.declared = frozen, exclude, declared
 
 
@@ -65,6 +72,7 @@ class Quantizer(HfQuantizer):
         held = [weight for weight in weights if weight.name not in skipped]
         self._held = {name: tuple(param.shape) for name, param, _ in held}
         self._transposed = {weight.name for weight in held if is_cast_transposed(weight, self._recipe)}
+        self._stacks = [weight for weight in weights if weight.name.endswith(".experts.gate_up_proj")]
         self._groups = scale_groups(self._held, self._recipe)
         self._waiting: dict[str, dict[str, nn.Parameter]] = {}  # for the rest of those that share their global scale
 
@@ -76,6 +84,23 @@ class Quantizer(HfQuantizer):
         if frozen is not None and any(recipe != self._recipe for recipe in recipes):
             raise ValueError(f'frozen="{frozen}" would round a quantized checkpoint a second time; leave it out')
         self._is_quantized, self._recipe = True, recipes[0]
+
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+        """Quantized, the experts of some models are stored apart, though transformers knows only their stacks."""
+        self._joins: list[WeightConverter] = []
+        are_apart = any(".experts.0.gate_proj.weight" in name for name in self._entries or ())
+        if self._stacks and are_apart and not any(map(splits_experts, conversions)):
+            last = [Transpose(1, 2)] if is_inputs_first(self._stacks[0].uses) else []
+            gate, up, down = (f".experts.*.{part}_proj.weight" for part in ("gate", "up", "down"))
+            self._joins = [
+                WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(0), Concatenate(1), *last]),
+                WeightConverter(down, ".experts.down_proj", [MergeModulelist(0), *last]),
+            ]
+        for conversion in conversions if self.quantization_config.is_for_engines else ():
+            for operation in getattr(conversion, "operations", ()):
+                if isinstance(operation, Transpose):  # it would take a square stack for one that is not transposed
+                    operation.check_dims = False
+        return [*conversions, *self._joins]
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if shape := self._held.get(param_name):
@@ -118,6 +143,8 @@ class Quantizer(HfQuantizer):
         while self._waiting:  # the checkpoint lacks some of their group
             self._cast_group(self._waiting.popitem()[1])
         self._settle(model)
+        model._weight_conversions = [each for each in model._weight_conversions if each not in self._joins]
+        self._stacks = []
         return findings, offloaded
 
     def _settle(self, model: nn.Module) -> None:

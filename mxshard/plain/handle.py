@@ -40,17 +40,22 @@ class _Layer(Unit):
         self.recipe = plan.recipe_of(weights[0].name)
         self.places: dict[str, Place] = {name: (uses[0].module, uses[0].path[-1]) for name, _, uses in weights}
         sharing = list(self.places.values()) if len(weights) > 1 else []
-        self.casts = {name: Cast(self.recipe, sharing, as_bytes=name in plan.choice.as_bytes) for name in self.places}
+        self.transposed = plan.transposed
+        self.casts = {
+            name: Cast(
+                self.recipe, sharing, as_bytes=name in plan.choice.as_bytes, is_transposed=name in self.transposed
+            )
+            for name in self.places
+        }
 
     def masters(self) -> dict[str, Tensor]:
         masters = {name: master_at(place) for name, place in self.places.items()}
         return {name: master for name, master in masters.items() if master is not None and master.requires_grad}
 
     def pieces(self) -> dict[str, list[CastPiece]]:
-        return {
-            name: [CastPiece(Stack.of(master.shape), 0, [self.casts[name].plane(master).as_part()])]
-            for name, master in self.masters().items()
-        }
+        planes = {name: self.casts[name].plane(master) for name, master in self.masters().items()}
+        planes |= {name: plane.transposed() for name, plane in planes.items() if plane.is_transposed}
+        return {name: [CastPiece(Stack.of(plane.shape), 0, [plane.as_part()])] for name, plane in planes.items()}
 
 
 class PlainHandle(WholeWeightsHandle):
@@ -84,10 +89,12 @@ class PlainHandle(WholeWeightsHandle):
 
     def master_view(self) -> MasterView:
         """It has only the cast weights, since any other tensor is its own master."""
-        cast = [master_at(place) for layer in self._layers for place in layer.places.values()]
+        cast = {name: master_at(place) for layer in self._layers for name, place in layer.places.items()}
         masters = {
-            id(each): Master(each, tuple(each.shape), each.dtype, self.policy)
-            for each in (*cast, *self._frozen.values())
+            id(each): Master(
+                each, tuple(each.shape), each.dtype, self.policy, is_transposed=name in self.plan.transposed
+            )
+            for name, each in (cast | self._frozen).items()
         }
         return MasterView(self.model, self._comms, _device_of(self.model), masters)
 
@@ -175,7 +182,8 @@ def _plan(model: nn.Module, policy: Policy) -> Plan:
         )
     weights, device = weights_of(model), _device_of(model)
     check_compute(policy.compute, policy.recipe, [device])
-    plan = Plan(policy, weights, choose(model, weights, policy.select, policy.exclude), fp8_gemms_of(device))
+    skipped = choose(model, weights, policy.select, policy.exclude)
+    plan = Plan(policy, weights, skipped, fp8_gemms_of(device), transposable=[weight.name for weight in weights])
     plan.check_scale_groups(plan.frozen.__contains__, "freeze both or neither")
     for name, param, _ in weights:
         if name in plan.loaded:

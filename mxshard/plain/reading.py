@@ -20,7 +20,7 @@ from mxshard.formats.recipe import INPUTS, Recipe
 from mxshard.kernels.cast import round_trip
 from mxshard.plain.read_only import may_write, read_only
 from mxshard.runtime.dispatch import is_eager, never_traced, uses_triton
-from mxshard.tensors.planes import Plane, quantize, shared_amax
+from mxshard.tensors.planes import Plane, plane_of, shared_amax
 
 Place = tuple[nn.Module, str]
 
@@ -36,14 +36,17 @@ def master_at(place: Place) -> Tensor:
 class Cast:
     """How one weight is cast. `sharing` has the places of the weights that share its global scale, if any others do."""
 
-    def __init__(self, recipe: Recipe, sharing: Sequence[Place], *, as_bytes: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, sharing: Sequence[Place], *, as_bytes: bool, is_transposed: bool = False
+    ) -> None:
         self.recipe, self.sharing, self.as_bytes = recipe, sharing, as_bytes
+        self.is_transposed = is_transposed
 
     def plane(self, master: Tensor) -> Plane:
         amax = None
         if self.sharing:
             amax = shared_amax([master_at(place).detach().contiguous() for place in self.sharing], self.recipe)
-        return quantize(master.detach().contiguous(), self.recipe, amax=amax).planes[self.recipe.planes[0]]
+        return plane_of(master.detach(), self.recipe, amax, self.is_transposed)
 
     def decoded(self, master: Tensor, dtype: torch.dtype) -> Tensor:
         """The cast in the dtype of `master`, converted to `dtype`. It has no gradient."""

@@ -13,6 +13,7 @@ from mxshard.formats.format import E2M1, FORMATS, ROW_BLOCK, Format, PlanePart, 
 from mxshard.formats.recipe import BLOCKS, DEFAULT, ELEMENTS, Recipe
 from mxshard.runtime.checks import check_dtype, check_recipe, check_sides, check_tensor
 from mxshard.tensors import ops
+from mxshard.tensors.reference import pack_pairs, unpack_pairs
 from mxshard.tensors.scale_layouts import arrange_scales, repeat_square
 
 
@@ -62,11 +63,12 @@ class Plane:
         return self.data.view(torch.uint8), scales if scales.dtype == torch.float32 else scales.view(torch.uint8)
 
     def transposed(self) -> Plane:
-        """That of the tensor's transpose. Only square blocks of FP8 are moved for it."""
-        if self.is_transposed or self.kind != "square" or self.format.has_four_bits:
+        """That of the tensor's transpose. Only square blocks are moved for it."""
+        if self.is_transposed or self.kind != "square":
             return replace(self, is_transposed=not self.is_transposed)
-        codes, scales = (each.mT.contiguous() for each in self.bytes())
-        return self.of_bytes(codes, scales, self.format)
+        (codes, scales), (rows, cols) = self.bytes(), self.shape[-2:]
+        codes = pack_pairs(unpack_pairs(codes, cols).mT) if self.format.has_four_bits else codes.mT
+        return self.of_bytes(codes.contiguous(), scales.mT.contiguous(), self.format, self.global_scale, rows)
 
     def tensors(self) -> tuple[Tensor, ...]:
         """`bytes()`, and the global scale if there is one."""

@@ -94,7 +94,7 @@ class HealthCheck:
         )
         samples, amax = max_over_ranks(samples, masters), amax_of_each(masters, recipe, view.device)
         for name, of_matrices in amax.items():
-            stack = Stack.of(masters[name].shape)
+            stack = _as_cast(masters[name])
             matrices = _sampled_along(stack.rows, stack.matrices)[::BAND].clamp(min=0) // stack.rows
             samples[name] = torch.cat([samples[name], of_matrices.view(-1)[matrices].view(torch.int32)])
         names, figures = list(samples), []
@@ -111,7 +111,7 @@ class HealthCheck:
         on_host = dict(zip(samples, now.cpu(), strict=True))
         earlier = [self._earlier.get(name, sample) for name, sample in on_host.items()]
         prepared = [
-            _as_first_updated(sample, name, masters[name].shape, model, recipe) if name in self._earlier else sample
+            _as_first_updated(sample, name, _as_cast(masters[name]), model, recipe) if name in self._earlier else sample
             for name, sample in zip(samples, earlier, strict=True)
         ]
         self._earlier |= on_host
@@ -128,12 +128,20 @@ class HealthCheck:
             raise ValueError(f"{name} is on the meta device, and has no values; load the weights first")
         values = local_part(master.values).detach().reshape(-1)
         if name not in self._places:
-            indices = _sampled_indices(Stack.of(master.shape))
+            indices = _sampled_indices(stack := _as_cast(master))
+            if master.is_transposed:
+                matrix, row, col = torch.unravel_index(indices.clamp(min=0), stack)
+                indices = ((matrix * stack.cols + col) * stack.rows + row).masked_fill(indices < 0, -1)
             local = master.local_indices(indices.clamp(min=0)).masked_fill(indices < 0, -1)
             self._places[name] = (local >= 0).nonzero().view(-1).to(device), local[local >= 0].to(values.device)
         in_sample, in_master = self._places[name]
         held = values[in_master.to(values.device)].to(device, torch.float32).view(torch.int32)
         return torch.full((_SIDE * _SIDE,), _NOT_HELD, dtype=torch.int32, device=device).index_copy_(0, in_sample, held)
+
+
+def _as_cast(master: Master) -> Stack:
+    matrices, rows, cols = Stack.of(master.shape)
+    return Stack(matrices, cols, rows) if master.is_transposed else Stack(matrices, rows, cols)
 
 
 def _sampled_along(length: int, repeats: int) -> Tensor:
@@ -154,13 +162,13 @@ def _cast(samples: Tensor, recipe: Recipe) -> list[Plane]:
     return list(quantize(bands.contiguous(), recipe, amax=amax if amax.numel() else None).planes.values())
 
 
-def _as_first_updated(sample: Tensor, name: str, shape: tuple[int, ...], model: nn.Module, recipe: Recipe) -> Tensor:
+def _as_first_updated(sample: Tensor, name: str, stack: Stack, model: nn.Module, recipe: Recipe) -> Tensor:
     """What `prepare_master` would make of it."""
 
     def pieces() -> list[CastPiece]:
         return [CastPiece(Stack(_TILES, BAND, _SIDE), 0, [plane.as_part() for plane in _cast(sample[None], recipe)])]
 
-    draw = draws_for(name, model, lambda indices: _sampled_indices(Stack.of(shape))[indices])
+    draw = draws_for(name, model, lambda indices: _sampled_indices(stack)[indices])
     prepare_master((prepared := sample.clone())[: _SIDE**2], recipe, pieces, draw)
     return prepared
 

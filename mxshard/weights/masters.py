@@ -47,6 +47,7 @@ class Master(NamedTuple):
             weight that has no master, it is the byte-backed weight.
         dtype: That in which the model computes with it.
         policy: That under which training casts it; None if it is not cast.
+        is_transposed: Whether training casts the transpose of this master.
     """
 
     values: Tensor
@@ -54,6 +55,12 @@ class Master(NamedTuple):
     dtype: torch.dtype
     policy: Policy | None = None
     cut: FlatCut | None = None
+    is_transposed: bool = False
+
+    @property
+    def is_cast_transposed(self) -> bool:
+        local = local_part(self.values)
+        return local.encoding.is_transposed if isinstance(local, ByteBacked) else self.is_transposed
 
     @property
     def is_held_as_bytes(self) -> bool:
@@ -165,16 +172,18 @@ def stored_plane(weight: Tensor) -> Plane:
     if isinstance(local, LoadedWeight):
         return _gathered_as_by_fsdp(local, weight).plane()
     codes, scales, (format, _, top, *_) = local.codes, local.scales, local.encoding
+    like: Any = weight.detach().mT if local.encoding.is_transposed else weight
     # With a byte and a scale for each element, both are cut as the weight is, whatever its placements.
-    (height, width), (rows, cols) = format.block, local.shape[-2:]
+    (height, width), (rows, cols) = format.block, local_part(like).shape[-2:]
     spread = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., top : top + rows, :cols]
-    scales = assemble(spread, weight)[..., ::height, ::width].contiguous()
-    codes = pack_pairs(assemble(unpack_pairs(codes, cols), weight)) if format.has_four_bits else assemble(codes, weight)
+    scales = assemble(spread, like)[..., ::height, ::width].contiguous()
+    codes = pack_pairs(assemble(unpack_pairs(codes, cols), like)) if format.has_four_bits else assemble(codes, like)
     if (global_scale := local.global_scale) is not None:
-        global_scale = among_all_matrices(global_scale.to(codes.device), weight)
-        for group in weight.device_mesh.get_all_groups():
+        global_scale = among_all_matrices(global_scale.to(codes.device), like)
+        for group in like.device_mesh.get_all_groups():
             Comm(group).max(global_scale.view(-1).view(torch.int32))
-    return Plane.of_bytes(codes.clone(), scales.clone(), format, global_scale, weight.shape[-1])
+    plane = Plane.of_bytes(codes.clone(), scales.clone(), format, global_scale, like.shape[-1])
+    return plane.transposed() if local.encoding.is_transposed else plane
 
 
 def _gathered_as_by_fsdp(shard: LoadedWeight, like: DTensor) -> ByteBacked:

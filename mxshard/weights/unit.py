@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from mxshard.sharded.pipeline import CastPiece
 
 class Unit(abc.ABC):
     recipe: Recipe
+    transposed: Collection[str] = ()  # the masters whose pieces are those of their transposes
 
     @abc.abstractmethod
     def masters(self) -> dict[str, Tensor]:

@@ -150,9 +150,8 @@ def test_a_model_of_diffusers_is_refused(tmp_path):
 def test_models_that_would_not_load_are_refused(tmp_path):
     stage = small_model("llama")
     stage.config.distributed_config = types.SimpleNamespace(pp_size=2)
-    for model, cause in ((stage, "one stage of a pipeline"), (small_model("llama4"), "Llama 4's experts")):
-        with pytest.raises(ValueError, match=cause):
-            mx.export(model, tmp_path / "out")
+    with pytest.raises(ValueError, match="one stage of a pipeline"):
+        mx.export(stage, tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 

@@ -113,7 +113,7 @@ def test_conversions_keep_the_bytes_and_writes_are_refused(tmp_path):
     assert_same_values(type(model).from_pretrained(tmp_path / "merged"), merged.state_dict())
 
 
-@pytest.mark.parametrize("layout", ["block", "nvfp4", "modelopt"])
+@pytest.mark.parametrize("layout", ["block", "nvfp4", "modelopt", "gpt-oss"])
 def test_an_untrained_adapter_exports_the_checkpoints_bytes(layout, tmp_path):
     model = with_lora(mx.from_pretrained(write(tmp_path / "base", layout)), target_parameters=EXPERTS)
     mx.enable(model)
@@ -123,6 +123,7 @@ def test_an_untrained_adapter_exports_the_checkpoints_bytes(layout, tmp_path):
     for name, each in load_file(tmp_path / "base/model.safetensors").items():
         if name.endswith("_scale_2"):  # compressed-tensors has a divisor in its place
             name, each = name.replace("scale_2", "global_scale"), 1 / each.view(1)
+        each = each.float() if layout == "gpt-oss" and "norm" in name else each  # as the model declares them
         if "input_" not in name or "norm" in name:
             expected[f"{name}_packed" if layout == "modelopt" and each.dtype == torch.uint8 else name] = each
     assert_same_entries(read_folder(tmp_path / "export", 3 if layout == "gpt-oss" else 1), expected)

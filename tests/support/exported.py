@@ -104,7 +104,6 @@ def small_model(kind, **options):
             **SIDES | {"moe_intermediate_size": 96, "num_experts": 4, "num_experts_per_tok": 2} | options
         ),
         "mixtral": lambda: transformers.MixtralConfig(**SIDES, num_local_experts=3),
-        "llama4": lambda: transformers.Llama4TextConfig(**SIDES, intermediate_size_mlp=96, num_local_experts=2),
         "gpt-oss": lambda: transformers.GptOssConfig(
             **SIDES | {"head_dim": 64, "num_local_experts": 3, "num_experts_per_tok": 2} | options
         ),

@@ -62,11 +62,11 @@ def auto_class(model_type):
     return getattr(transformers, next(name for name, kinds in AUTO_CLASSES.items() if model_type in kinds))
 
 
-def tiny_model(model_type, depth):
+def tiny_model(model_type, depth, **settings):
     """In BF16, with matrices that every format holds exactly, under differing scales. None if it cannot be built so."""
     with contextlib.suppress(Exception):
         kind = transformers.CONFIG_MAPPING[model_type]
-        config = kind.from_dict(_shrunk(kind().to_dict(), depth))
+        config = kind.from_dict(_shrunk(kind().to_dict(), depth) | settings)
         with torch.device("meta"):
             if auto_class(model_type).from_config(config).num_parameters() > _MOST_PARAMETERS:
                 return None
@@ -82,6 +82,20 @@ def tiny_model(model_type, depth):
                 param.data.copy_((param + torch.randint(1, 4, param.shape) / 64).bfloat16())
         return model
     return None
+
+
+STACKED_EXPERTS = "llama4_text", "gemma4_text", "qwen3_vl_moe", "granitemoe"
+
+
+def model_with_stacks(model_type):
+    """Every format holds its experts exactly along their inputs."""
+    gemma = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128}
+    model = tiny_model(model_type, 2, **gemma if model_type == "gemma4_text" else {})
+    for name, param in model.named_parameters():
+        if model_type in ("llama4_text", "gpt_oss") and ".experts." in name and param.dim() == 3:
+            param.data = torch.randint_like(param, -4, 5) / 256
+            param.data[:, ::16] = 6 / 256
+    return model
 
 
 def meta_model(model_type, depth):

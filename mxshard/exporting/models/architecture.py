@@ -31,6 +31,7 @@ class Route(NamedTuple):
         obstacle: Why they cannot be stored quantized, whatever their shapes.
         convert: Makes the outputs from the inputs. Without it there is one input, stored under each name.
         holds_experts: There is one input, of experts, and the outputs are runs of its rows, in their order.
+        is_transposed: The outputs are, or are runs of the rows of, the transpose of the one input.
     """
 
     inputs: tuple[str, ...]
@@ -39,6 +40,7 @@ class Route(NamedTuple):
     obstacle: str | None = None
     convert: Callable[[Tensors], Tensors] | None = None
     holds_experts: bool = False
+    is_transposed: bool = False
 
     @property
     def is_converted_on_load(self) -> bool:
@@ -79,6 +81,14 @@ class Architecture(NamedTuple):
     has_text_only_class: bool = False
     towers: tuple[str, ...] = ()
     transposed: tuple[str, ...] = ()
+
+    def with_obstacle(self, names: Collection[str], reason: str) -> Architecture:
+        """These tensors will be stored decoded."""
+        routes = [
+            route._replace(obstacle=route.obstacle or reason) if route.inputs[0] in names else route
+            for route in self.routes
+        ]
+        return self._replace(routes=routes)
 
 
 class Member(NamedTuple):

@@ -237,12 +237,13 @@ def _with_experts_stored_apart(model: nn.Module, on_load: list[Any]) -> nn.Modul
     if (used := getattr(model, "_weight_conversions", None)) is None:
         return model
 
-    def splits_experts(conversion: Any) -> bool:
-        return any(re.search(r"experts\\?\.\*", pattern) for pattern in conversion.source_patterns)
-
     if any(map(splits_experts, used)):
         return model
     return shallow_copy(model, _weight_conversions=[*used, *filter(splits_experts, on_load)])
+
+
+def splits_experts(conversion: Any) -> bool:
+    return any(re.search(r"experts\\?\.\*", pattern) for pattern in conversion.source_patterns)
 
 
 def renamer_of(model: Any) -> Callable[[str], str]:
@@ -257,11 +258,6 @@ def check_exportable(model: Any) -> None:
         raise ValueError("the model is already quantized; export the FP32, BF16 or FP16 model that it was made from")
     if (getattr(getattr(model.config, "distributed_config", None), "pp_size", None) or 1) > 1:
         raise ValueError("the model is one stage of a pipeline; load its checkpoint without pp_size, and export that")
-    if any(type(module).__name__.endswith("Llama4TextExperts") for module in model.modules()):
-        raise ValueError(
-            f"{type(model).__name__} cannot be exported: transformers builds other modules for Llama 4's experts when "
-            "it loads a quantized folder; save this model with save_pretrained"
-        )
 
 
 def _ties_of(model: Any) -> dict[str, str] | None:

@@ -52,6 +52,19 @@ class Param:
         self.holders: list[nn.Module] = [param._module_info.module, *param._module_info.shared_modules]
         self.is_tensor_parallel: bool = param.is_dtensor
         self.offloaded: bool = param.offload_to_cpu
+        self.is_transposed = False
+
+    def transpose(self) -> None:
+        """For a stack that is cut only between its matrices. `shape` is then that of the transpose, which is cast."""
+        self.is_transposed, self.shape = True, (self.shape[0], self.shape[2], self.shape[1])
+
+    def master_as_cast(self) -> Tensor:
+        return self.master().detach().mT.contiguous() if self.is_transposed else self.master()
+
+    def transpose_back(self) -> None:
+        """Of the unsharded parameter, whose memory holds the decoded transpose."""
+        unsharded = self._param._unsharded_param.data
+        unsharded.copy_(unsharded.view(self.shape).clone().mT)
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -148,6 +161,7 @@ class Param:
     def set_unsharded(self, weight: Tensor, memory: Tensor) -> Tensor:
         """Returns the parameter that modules see while the group is unsharded. FSDP2 frees `memory` at a reshard."""
         param = self._param
+        weight = weight.view(param._orig_size) if self.is_transposed else weight
         param.all_gather_outputs = [weight]
         param.init_unsharded_param()
         param.all_gather_outputs, param._unsharded_inner_tensors = [], [memory]

@@ -70,22 +70,29 @@ def _check_that_no_merge_flips_ties(samples: Mapping[str, Tensor], recipe: Recip
 
 
 def check_not_rounded_again(
-    weights: Mapping[str, Tensor], cast: Mapping[str, Sequence[int]], recipe: Recipe, transposed: Sequence[str] = ()
+    weights: Mapping[str, Tensor],
+    cast: Mapping[str, Sequence[int]],
+    recipe: Recipe,
+    inputs_first: Collection[str] = (),
+    transposed: Collection[str] = (),
 ) -> None:
-    """Refuses weights that were loaded from four bits, if this cast to four bits changes them.
+    """Refuses plain weights that were decoded from four bits, if this cast to four bits changes them.
 
-    Those that are `transposed` are stored as [inputs, outputs], so the blocks of a checkpoint lie down their columns.
+    A checkpoint's blocks lie down the columns of those that are `inputs_first`, as do the cast's if they are
+    `transposed`.
     """
-    loaded = {name: each for name, each in weights.items() if not (each.is_meta or isinstance(each, ByteBacked))}
-    samples = _samples({name: loaded[name] for name in _some_of(cast.keys() & loaded.keys())})
-    _check_sampled_four_bits(samples, loaded, cast, recipe)
-    for name in [name for name in transposed if name in loaded and local_part(loaded[name]).dim() > 1][:4]:
-        matrices = local_part(loaded[name]).detach().flatten(0, -2)
-        if is_in_four_bits(_samples({name: matrices[:64, :256].T})[name]):
+    plain = {name: each for name, each in weights.items() if not (each.is_meta or isinstance(each, ByteBacked))}
+    for name in [name for name in inputs_first if name in plain and local_part(plain[name]).dim() > 1]:
+        corner = local_part(plain[name]).detach().flatten(0, -2)[:64, :256].T
+        if name in transposed:
+            plain[name], cast = corner, {**cast, name: corner.shape}
+        elif is_in_four_bits(_samples({name: corner})[name]):
             raise ValueError(
                 f"{name} holds values of four bits in blocks along its inputs, which this cast along its outputs "
-                'would round again; keep such a base with frozen="mxfp8", or train it with recipe=mxshard.SQUARE'
+                "would round again; load it with mxshard.from_pretrained, or train it with recipe=mxshard.SQUARE"
             )
+    samples = _samples({name: plain[name] for name in _some_of(cast.keys() & plain.keys())})
+    _check_sampled_four_bits(samples, plain, cast, recipe)
 
 
 def quantized_before(masters: Mapping[str, Master], recipe: Recipe, view: MasterView) -> set[str]:
@@ -154,7 +161,7 @@ def _check_one_global_scale(samples: Mapping[str, Tensor], groups: Mapping[str, 
         if len(of_the_layer) > _MOST_MANTISSAS:
             raise ValueError(
                 f"The fused layer of {name} holds NVFP4 values under several global scales. Engines need one, so this "
-                "cast rounds the values again; to keep them, exclude the weights of such layers"
+                "cast rounds the values again; to keep them, load with mxshard.from_pretrained, or exclude such layers"
             )
 
 

@@ -134,13 +134,15 @@ class Starts:
     def _prepare(
         self, unit: Unit, name: str, master: Tensor, sample: Ints, pieces: Callable[[], dict[str, list[CastPiece]]]
     ) -> None:
-        if self._not_quantized.get((unit, name)) == sample.tobytes():  # a second look would wait for the device
-            _move_any_ties(master, sample, unit.recipe, lambda: pieces()[name])
-            return
+        as_cast = master.data.mT.contiguous() if name in unit.transposed else master
         indexer = functools.cache(lambda: unit.indexer(name, pieces()[name][0]))
         draw = draws_for(name, self._model, lambda indices: indexer()(indices))
-        if not prepare_master(master, unit.recipe, lambda: pieces()[name], draw):
+        if self._not_quantized.get((unit, name)) == sample.tobytes():  # a second look would wait for the device
+            _move_any_ties(as_cast, sample, unit.recipe, lambda: pieces()[name])
+        elif not prepare_master(as_cast, unit.recipe, lambda: pieces()[name], draw):
             self._not_quantized[unit, name] = sample.tobytes()
+        if as_cast is not master:
+            master.data.copy_(as_cast.mT)
 
     def _make_views(self, of_units: dict[Unit, dict[str, Tensor]]) -> None:
         views: list[Tensor] = []

@@ -217,7 +217,7 @@ class ModelState:
                 if group[0] in plan.loaded:  # it accepts only the values that it has
                     params[group[0]].copy_(values[group[0]])
                 else:
-                    for name, plane in cast_together(values, plan.policy.frozen_recipe).items():
+                    for name, plane in cast_together(values, plan.policy.frozen_recipe, plan.transposed).items():
                         params[name].fill(plane)
 
 
