@@ -40,11 +40,11 @@ def log_probabilities(model):
 
 def load_and_reload(model_type, format, exclude, folder, experts=None):
     """Returns vLLM's distance from transformers, before and after an update, over the size of that update."""
-    from tiny_models import tiny_model
+    from tiny_models import model_with_stacks
 
-    vllm, model = import_vllm(), tiny_model(model_type, depth=2)
+    vllm, model = import_vllm(), model_with_stacks(model_type)
     report = mx.export(model, folder, exclude=exclude, format=format, experts=experts)
-    engine = vllm.LLM(str(folder), skip_tokenizer_init=True, **SMALL_ENGINE)
+    engine = vllm.LLM(str(folder), skip_tokenizer_init=True, language_model_only=True, **SMALL_ENGINE)
 
     def served():
         (result,) = engine.generate({"prompt_token_ids": TOKENS}, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0))
@@ -70,6 +70,9 @@ def load_and_reload(model_type, format, exclude, folder, experts=None):
         ("mixtral", ["*.0.mlp.experts"]),
         ("granitemoe", []),
         ("gpt_oss", []),
+        ("llama4_text", []),
+        ("gemma4_text", []),
+        ("qwen3_vl_moe", []),
     ],
 )
 def test_vllm_loads_a_folder_and_then_a_stream(model_type, exclude, format, tmp_path, record_property):

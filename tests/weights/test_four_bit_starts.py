@@ -99,7 +99,7 @@ def test_four_bits_along_the_inputs_of_a_transposed_weight_are_refused():
         pass
 
     model = nn.Sequential(Conv1D("0.weight", cast(samples.weight((64, 256)), mx.MXFP4).T.contiguous()))
-    with pytest.raises(ValueError, match=r'along its inputs.*frozen="mxfp8"'):
+    with pytest.raises(ValueError, match=r"along its inputs.*from_pretrained"):
         mx.ZeroOptimizer(model, torch.optim.SGD, mx.MXFP4)
 
 
