@@ -9,23 +9,18 @@ from __future__ import annotations
 
 import argparse
 import ctypes
-import re
 import tempfile
 from pathlib import Path
 
 import mxshard as mx
 from benchmarks.export import SMALL, sharded_llama
 from benchmarks.steps import save
+from benchmarks.timing import resident_bytes, restart_resident_peak
 from launch.llama import LlamaConfig
 from mxshard.cli.world import Parser, Refusal, World, positive, run
 
 BUCKET_SIZE, FILE_SIZE = 1 << 24, 1 << 25
 _MMAP_THRESHOLD = -3  # glibc's number for that option
-
-
-def _resident(field: str) -> int:
-    (kilobytes,) = re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kilobytes)
 
 
 def main(args: argparse.Namespace, world: World) -> None:
@@ -37,10 +32,10 @@ def main(args: argparse.Namespace, world: World) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(world.comm.share(scratch)[0])
         mx.export(sharded_llama(SMALL, world), folder / "first")  # maps in the code that an export runs
-        Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
-        before = _resident("VmRSS")
+        restart_resident_peak()
+        before = resident_bytes("VmRSS")
         report = mx.export(model, folder / "measured", bucket_size=BUCKET_SIZE, file_size=FILE_SIZE)
-        peaks = world.comm.share(_resident("VmHWM") - before)
+        peaks = world.comm.share(resident_bytes("VmHWM") - before)
     parameters = sum(param.numel() for param in model.parameters())
     sizes = {"bucket_size": BUCKET_SIZE, "file_size": FILE_SIZE, "export_bytes": report.total_bytes}
     results = {"parameters": parameters, **sizes, "peak_bytes_of_each_rank": peaks}

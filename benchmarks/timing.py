@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -74,6 +76,16 @@ def row(name: str, call: Call, moved: float, bandwidth: float, **peers: float | 
         flush=True,
     )
     return {"name": name, "floor_us": round(floor, 1), "us": times, "peers_us": timed}
+
+
+def resident_bytes(field: str) -> int:
+    """Of this process, by Linux's names: "VmRSS" now, or "VmHWM" at its peak."""
+    (kilobytes,) = re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kilobytes)
+
+
+def restart_resident_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def environment() -> dict[str, str]:

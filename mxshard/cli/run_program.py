@@ -1,7 +1,7 @@
 """Runs a script or a module as it is, with mxshard's callback on every Trainer of transformers, TRL or Lightning.
 
 mxshard run train.py ARGUMENTS
-mxshard run --frozen mxfp8 -m trl.scripts.sft --config sft.yaml
+mxshard run --load-frozen -m trl.scripts.sft --config sft.yaml
 torchrun --nproc-per-node gpu -m mxshard run train.py ARGUMENTS
 """
 
@@ -21,6 +21,7 @@ from typing import Any
 
 from mxshard.core.handle import Handle
 from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE
+from mxshard.loading.pretrained import from_pretrained
 from mxshard.optim.state import KINDS
 from mxshard.policy.options import Policy
 
@@ -65,6 +66,26 @@ def _add_the_callback(module: Any, options: dict[str, Any]) -> None:
     module.Trainer.__init__ = initialise_with_the_callback
 
 
+def _load_the_base_frozen(module: Any, options: dict[str, Any]) -> None:
+    """The base is the first model that is loaded. A reference of the same name is loaded alike."""
+    load, base = module.PreTrainedModel.from_pretrained.__func__, None
+
+    @functools.wraps(load)
+    def from_pretrained_frozen(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal base
+        name = pretrained_model_name_or_path
+        base = base or str(name)
+        if str(name) != base or getattr(kwargs.get("quantization_config"), "quant_method", None) == "mxshard":
+            return load(cls, name, *args, **kwargs)
+        if args:
+            raise TypeError(f"with --load-frozen, pass {cls.__name__}.from_pretrained its options as keywords")
+        return from_pretrained(
+            name, options.get("frozen"), exclude=options.get("exclude", ()), model_class=cls, **kwargs
+        )
+
+    module.PreTrainedModel.from_pretrained = classmethod(from_pretrained_frozen)
+
+
 def _parser() -> argparse.ArgumentParser:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser("mxshard run", None, __doc__, formatter_class=formatter, allow_abbrev=False)
@@ -73,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--compute", choices=["auto", "fp8", "decoded"], help="default: auto")
     parser.add_argument("--gradients", choices=["exact", "mxfp8"], help="default: exact")
     parser.add_argument("--frozen", choices=["masters", "mxfp8", "nvfp4", "mxfp4"], help="default: masters")
+    parser.add_argument("--load-frozen", action="store_true", help="load the first model with mxshard.from_pretrained")
     parser.add_argument("--ranks-per-node", type=int, metavar="N", help="for the two hops of MXFP8 gradients")
     parser.add_argument("--optimizer-state", choices=KINDS, help="use mxshard.AdamW in place of torch's")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, and not a script")
@@ -84,6 +106,8 @@ def main(argv: list[str] | None = None) -> None:
     parser = _parser()
     options = {name: value for name, value in vars(parser.parse_args(argv)).items() if value is not None}
     is_module, command = options.pop("is_module"), options.pop("command")
+    if (loads_frozen := options.pop("load_frozen")) and options.get("frozen") == "masters":
+        parser.error("--load-frozen keeps no masters of the base; leave --frozen out, or name a format")
     command = command[command[:1] == ["--"] :]
     if not command or not (is_module or Path(command[0]).is_file()):
         parser.error(f"{command[0]} is not a file; for a module, use -m" if command else "name a script, or -m MODULE")
@@ -96,12 +120,14 @@ def main(argv: list[str] | None = None) -> None:
         Policy(**checked)
     except ValueError as error:
         parser.error(str(error))
-    add = functools.partial(_add_the_callback, options=options)
-    for name in _TRAINERS:
+    actions = dict.fromkeys(_TRAINERS, functools.partial(_add_the_callback, options=options))
+    if loads_frozen:
+        actions["transformers.modeling_utils"] = functools.partial(_load_the_base_frozen, options=options)
+    for name, action in actions.items():
         if name in sys.modules:
-            add(sys.modules[name])
+            action(sys.modules[name])
         else:
-            sys.meta_path.insert(0, _AfterImport(name, add))
+            sys.meta_path.insert(0, _AfterImport(name, action))
     sys.argv = command
     sys.path.insert(0, os.getcwd() if is_module else str(Path(command[0]).resolve().parent))
     try:

@@ -37,6 +37,11 @@ def with_bytes(weight: ByteBacked, change: Callable[[Tensor], Tensor], dtype: to
     return weight.__tensor_unflatten__(inner, (encoding, dtype or own_dtype, geometry))
 
 
+def _caller() -> str:
+    """The module that has called the function which asks."""
+    return sys._getframe(2).f_globals.get("__name__", "")
+
+
 class LoadedWeight(ByteBacked):
     """Any other code that copies it, or makes zeros like it, expects a plain tensor. So the caller decides."""
 
@@ -47,7 +52,7 @@ class LoadedWeight(ByteBacked):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in (aten._to_copy.default, aten.new_zeros.default, aten.copy_.default) and isinstance(args[0], cls):
-            weight, caller = args[0], sys._getframe(1).f_globals.get("__name__", "")
+            weight, caller = args[0], _caller()
             if func is aten._to_copy.default and caller.startswith(_MOVERS):
                 return weight._moved(**(kwargs or {}))
             if func is aten.new_zeros.default and caller.startswith(_FSDP):
@@ -63,6 +68,10 @@ class LoadedWeight(ByteBacked):
                 "cpu_ram_efficient_loading to false"
             )
         return with_bytes(self, lambda inner: inner.to(device, non_blocking=non_blocking), dtype)
+
+    def data_ptr(self) -> int:
+        """Accelerate tells parameters apart by it, and gives it to no kernel."""
+        return self.codes.data_ptr() if _caller().startswith("accelerate.") else super().data_ptr()
 
     def pin_memory(self, *_: Any, **__: Any) -> Any:
         return with_bytes(self, Tensor.pin_memory)

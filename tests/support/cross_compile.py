@@ -112,6 +112,7 @@ def launch_four_bits():
         unpacker = Unpacker(packing.places, x.dtype, x.device)
         unpacker(torch.zeros(2, packing.size, dtype=torch.uint8), recipe, x.new_empty(unpacker.size))
     mx.quantize(torch.ones(33, 33), mx.NVFP4).dequantize()
+    block_fp8.from_blocks(x.to(torch.float8_e4m3fn), torch.ones(1, 2)).dequantize(torch.bfloat16)
     cast_in_turns([[shard_of(x.float(), *cut)] for cut in ((0, 4104), (4104, x.numel()))], mx.NVFP4, "seams")
 
 
