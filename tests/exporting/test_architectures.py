@@ -24,6 +24,13 @@ def generated(model):
         return None
 
 
+def differences(model, expected, names):
+    state = model.state_dict()
+    return [
+        name for name in names if name not in state or not torch.equal(state[name].double(), expected[name].double())
+    ]
+
+
 def model_and_plain_checkpoint(model_type, folder):
     """Some need more layers to have each kind of layer."""
     usable = None
@@ -67,9 +74,8 @@ def test_an_export_loads_and_generates_or_is_refused(model_type, tmp_path, recor
         assert tokens is None or generated(loaded) in (tokens, generated(model) or tokens), format
         with contextlib.suppress(Exception):
             loaded()  # whatever it then misses, a model that has not decoded its weights does so first
-        state = loaded.state_dict()
-        wrong = [
-            name for name in kept if name not in state or not torch.equal(state[name].double(), theirs[name].double())
-        ]
-        assert not wrong, format
+        assert not differences(loaded, theirs, kept), format
+        if format in ("fp8-block", "nvfp4"):
+            as_bytes = mx.from_pretrained(tmp_path / format, model_class=auto_class(model_type))
+            assert not differences(as_bytes, theirs, kept), format
         record_property(format, f"{'generates' if tokens else 'loads'}: {report}")

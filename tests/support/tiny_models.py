@@ -91,6 +91,8 @@ def model_with_stacks(model_type):
     """Every format holds its experts exactly along their inputs."""
     gemma = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128}
     model = tiny_model(model_type, 2, **gemma if model_type == "gemma4_text" else {})
+    if model_type == "qwen3_vl_moe":
+        model.config.text_config.norm_topk_prob = True  # as published, for engines
     for name, param in model.named_parameters():
         if model_type in ("llama4_text", "gpt_oss") and ".experts." in name and param.dim() == 3:
             param.data = torch.randint_like(param, -4, 5) / 256
