@@ -125,10 +125,10 @@ def round_trip(
     before = 3 * list(BLOCKS).index(recipe.planes[0])
     earlier_planes, the_rest = [None] * before, [None] * (3 * len(BLOCKS) - before)
     run = Prepared(cast_kernel, grid, device, *the_rest, *extent, **constants, warps=options.warps)
-    strides = torch.empty(shape, device="meta").stride()
+    sizes, strides = tuple(shape), torch.empty(shape, device="meta").stride()
 
     def cast_and_decode(x: torch.Tensor) -> torch.Tensor:
-        out = allocator_on(device)(shape, strides, wanted)
+        out = allocator_on(device)(sizes, strides, wanted)
         run(x, *earlier_planes, out)
         return out
 

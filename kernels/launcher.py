@@ -32,6 +32,7 @@ current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 _empty_on_the_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_empty_on_the_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 class KernelConstant(str):
@@ -182,7 +183,12 @@ class Prepared:
 
 
 def allocator_on(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
-    """Makes empty tensors from (shape, strides, dtype): on the current GPU as compiled code does, in half the time."""
+    """Makes empty tensors from (shape, strides, dtype): on the current GPU as compiled code does, in half the time.
+
+    It takes plain tuples, and no `torch.Size`. So does that of the CPU, where the tests of kernels then show it.
+    """
+    if device.type == "cpu":
+        return _empty_on_the_cpu
     if device.type == "cuda" and device.index == current_device():
         return _empty_on_the_current_gpu
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from decoders import causal_model
 from ranks import run_ranks
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mxshard as mx
@@ -85,9 +86,10 @@ def as_if_captured():
 
 def checks_in_a_graph(is_sharded):
     torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     model = nn.Sequential(nn.Linear(64, 96, bias=False), nn.Linear(96, 64, bias=False))
     nn.init.ones_(model[1].weight)  # which always looks loaded
-    mx.enable(fully_shard(model) if is_sharded else model, compute="decoded")
+    mx.enable(fully_shard(model, mesh=mesh) if is_sharded else model, compute="decoded")
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
 
     def step():
@@ -111,7 +113,7 @@ def checks_in_a_graph(is_sharded):
             step()
 
     model = nn.Sequential(nn.Linear(64, 64, bias=False))
-    mx.enable(fully_shard(model) if is_sharded else model, compute="decoded")
+    mx.enable(fully_shard(model, mesh=mesh) if is_sharded else model, compute="decoded")
     with as_if_captured(), pytest.raises(RuntimeError, match="run an eager step before capturing"):
         step()
 
