@@ -7,9 +7,10 @@
 A code counts steps in the bits of a float32, upward from an offset that decoding subtracts. So zero is code 0, and the
 steps are even near it.
 
-The root has 8 steps in each of 64 octaves. The first moment is never many times the root, so it needs no exponent of
-its own: its unit is the power of two at or below the root plus its offset. It has 16 steps in an octave up to 1.75
-units, where it mostly lies, and then 4 up to 27.75.
+The root has 8 steps in an octave up to 32, and then 2 up to 2^64, where its square is infinite in any float32 state.
+The first moment is never many times the root, so it needs no exponent of its own: its unit is the power of two at or
+below the root plus its offset. It has 16 steps in an octave up to 1.75 units, where it mostly lies, and then 4 up to
+27.75.
 
 Rounding to nearest would stall a slow average. So each code is rounded up with the chance of its fraction, by 32 bits
 of noise: a hash of the element's place in the uncut parameter, plus `GOLDEN` for each step. That sequence covers its
@@ -20,11 +21,12 @@ VERSION = 1
 
 ROOT_OFFSET, ROOT_OFFSET_BITS = 2.0**-44, (127 - 44) << 23
 ROOT_SHIFT = 20
-NAN_CODE = 511  # a root that is too large takes the code before it
+ROOT_KNEE = 392 << ROOT_SHIFT  # from a knee on, a step is four times as long
+NAN_CODE = 511
 
 SIZE_OFFSET, SIZE_OFFSET_BITS = 0.25, (127 - 2) << 23
 SIZE_SHIFT = 19
-KNEE = 48 << SIZE_SHIFT  # from here on, a step is four times as long
+SIZE_KNEE = 48 << SIZE_SHIFT
 LARGEST_SIZE = 63
 MOST_ROOTS = 16  # about the largest first moment that fits, whatever the root
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mxshard.formats import moments
-from mxshard.formats.moments import KNEE, LARGEST_SIZE, NAN_CODE, ROOT_SHIFT, SIZE_SHIFT
+from mxshard.formats.moments import LARGEST_SIZE, NAN_CODE, ROOT_KNEE, ROOT_SHIFT, SIZE_KNEE, SIZE_SHIFT
 from mxshard.kernels.adamw import Coefficients
 from mxshard.optim.places import Place
 
@@ -88,24 +88,36 @@ def noise_at(places: Tensor, step: int) -> Tensor:
     return (bits ^ ((bits >> 16) & 0xFFFF)) * moments.MIXERS[1] + ((step * moments.GOLDEN + 2**31) % 2**32 - 2**31)
 
 
+def _shortened(steps: Tensor, knee: int) -> Tensor:
+    return torch.minimum(steps, (steps >> 2) + 3 * knee // 4)
+
+
+def _lengthened(steps: Tensor, knee: int) -> Tensor:
+    return torch.maximum(steps, steps * 4 - 3 * knee)
+
+
+def _raised_root(code: Tensor) -> Tensor:
+    """The bits of the root plus its offset."""
+    return _lengthened(code << ROOT_SHIFT, ROOT_KNEE) + moments.ROOT_OFFSET_BITS
+
+
 def decode(high: Tensor, low: Tensor) -> tuple[Tensor, Tensor]:
     """The first moment, and the root of the second."""
     word = (high.int() << 8) | low
     code = word & NAN_CODE
-    raised = (code << ROOT_SHIFT) + moments.ROOT_OFFSET_BITS
+    raised = _raised_root(code)
     root = (_float(raised) - moments.ROOT_OFFSET).masked_fill_(code == NAN_CODE, math.nan)
     steps = ((word >> 9) & LARGEST_SIZE) << SIZE_SHIFT
-    size = _float(torch.maximum(steps, steps * 4 - 3 * KNEE) + moments.SIZE_OFFSET_BITS) - moments.SIZE_OFFSET
+    size = _float(_lengthened(steps, SIZE_KNEE) + moments.SIZE_OFFSET_BITS) - moments.SIZE_OFFSET
     return size * _float((raised & _EXPONENT) | (word & -0x80000000)), root
 
 
 def encode(first: Tensor, root: Tensor, noise: Tensor | int) -> tuple[Tensor, Tensor]:
-    steps = _bits(root + moments.ROOT_OFFSET) - moments.ROOT_OFFSET_BITS
+    steps = _shortened(_bits(root + moments.ROOT_OFFSET) - moments.ROOT_OFFSET_BITS, ROOT_KNEE)
     code = ((steps + ((noise >> 12) & 0xFFFFF)) >> ROOT_SHIFT).clamp_(max=NAN_CODE - 1)
-    inverse_unit = _float((254 << 23) - moments.ROOT_OFFSET_BITS - (code >> 3 << 23))
+    inverse_unit = _float((254 << 23) - (_raised_root(code) & _EXPONENT))
     steps = _bits(first.abs() * inverse_unit + moments.SIZE_OFFSET) - moments.SIZE_OFFSET_BITS
-    steps = torch.minimum(steps, (steps >> 2) + 3 * KNEE // 4)
-    size = ((steps + ((noise & 0xFFF) << 7)) >> SIZE_SHIFT).clamp_(max=LARGEST_SIZE)
+    size = ((_shortened(steps, SIZE_KNEE) + ((noise & 0xFFF) << 7)) >> SIZE_SHIFT).clamp_(max=LARGEST_SIZE)
     word = ((_bits(first) >> 16) & 0x8000) | (size << 9) | code
     word.masked_fill_(root.isnan(), NAN_CODE)
     return (word >> 8).char(), word.byte()

@@ -77,14 +77,14 @@ def test_every_stored_word_has_the_value_of_version_1():
     given = optimizer.torch_state_dict()
     first, root = (each.astype(np.float32) for each in oracle_moments.decode(words))
     assert np.array_equal(given["state"][0]["exp_avg"], first)
-    assert np.array_equal(given["state"][0]["exp_avg_sq"], root * root)
+    assert np.array_equal(given["state"][0]["exp_avg_sq"], torch.from_numpy(root).square())
     optimizer.load_state_dict(given)
     assert torch.equal(words_of(optimizer.state_dict()["state"][0]), words)
 
 
 def test_moments_are_rounded_by_their_place_and_step(device):
     """With both betas zero, the moments are the gradient and its size. A GPU's root of a square may be a bit off."""
-    sizes = 2.0 ** torch.randint(-50, 24, (2500,), generator=torch.Generator().manual_seed(0))
+    sizes = 2.0 ** torch.randint(-50, 61, (2500,), generator=torch.Generator().manual_seed(0))
     param = torch.zeros(2500, device=device)
     param.grad = (normal(2500, 1, dtype=BF16).float() * sizes).to(device)
     optimizer = mx.AdamW([param], betas=(0.0, 0.0))
@@ -139,7 +139,7 @@ def test_the_kernel_gives_the_same_bits_at_any_cut_and_follows_its_twin(kernel_d
 def test_moments_follow_gradients_that_change_size(beta2):
     params, steps = [torch.zeros(2000) for _ in range(2)], round(1.5 / (1 - beta2))
     optimizers = mx.AdamW(params[:1], betas=(0.9, beta2)), torch.optim.AdamW(params[1:], betas=(0.9, beta2))
-    before, after = (normal(2000, seed).exp() * 10 ** torch.linspace(-8, 2, 2000) for seed in (0, 1))
+    before, after = (normal(2000, seed).exp() * 10 ** torch.linspace(-10, 0, 2000) for seed in (0, 1))
     for step in range(steps):
         params[0].grad = params[1].grad = normal(2000, step + 2) * (before if step < steps // 3 else after)
         for optimizer in optimizers:
@@ -148,6 +148,20 @@ def test_moments_follow_gradients_that_change_size(beta2):
     ratios = (ours["exp_avg_sq"] / theirs["exp_avg_sq"]).sqrt()
     assert abs(ratios.mean() - 1) < 0.02 and (ratios - 1).abs().median() < 0.1 and ratios.min() > 0.5
     assert (params[0] - params[1]).norm() < 0.15 * params[1].norm()
+
+
+@pytest.mark.parametrize("size", [1e2, 1e7, 1e12, 1e18, 1e30])
+def test_huge_gradients_move_a_parameter_as_far_as_in_torch(size):
+    """At the last size, the second moment is infinite and nothing moves."""
+    params = [torch.zeros(2000) for _ in range(2)]
+    optimizers = mx.AdamW(params[:1]), torch.optim.AdamW(params[1:])
+    sizes = size * torch.linspace(0.5, 1, 2000)
+    for step in range(200):
+        params[0].grad = params[1].grad = (1 + normal(2000, step)) * sizes
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (params[0] - params[1]).norm() <= 0.2 * params[1].norm()
+    assert (params[0].mean() - params[1].mean()).abs() <= 0.05 * params[1].mean().abs()
 
 
 def test_a_root_that_is_stored_as_zero_does_not_blow_up_its_update():

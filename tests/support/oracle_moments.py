@@ -2,8 +2,9 @@
 
 import numpy as np
 
-ROOTS = np.array([2.0 ** (code // 8 - 44) * (1 + code % 8 / 8) - 2.0**-44 for code in range(511)])
-UNITS = np.array([2.0 ** (code // 8 - 44) for code in range(511)])
+_OCTAVES = [(2.0**octave, 8 if octave < 5 else 2) for octave in range(-44, 65)]
+ROOTS = np.array([unit * (1 + step / steps) - 2.0**-44 for unit, steps in _OCTAVES for step in range(steps)])[:511]
+UNITS = np.array([unit for unit, steps in _OCTAVES for _ in range(steps)])[:511]
 SIZES = np.array(
     [2.0**octave * (1 + step / 16) - 0.25 for octave in (-2, -1, 0) for step in range(16)]
     + [2.0**octave * (1 + step / 4) - 0.25 for octave in (1, 2, 3, 4) for step in range(4)]
