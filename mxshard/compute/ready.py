@@ -82,9 +82,12 @@ class ReadyWeights:
         ReadyWeights._latest = weakref.ref(self)
         self._summed_dim = summed_dim = int(not in_backward)
         self._ready, self._wanted[summed_dim] = self._wanted[summed_dim], 0
-        if self._ready:
-            self._codes = torch.empty(self.unpacker.ready_size, dtype=E4M3, device=device)
-        return self._codes, self._ready, summed_dim
+        if not self.unpacker.products:
+            return None, 0, summed_dim
+        # There is memory even if nothing is wanted. None would take another launch, which a CUDA graph cannot prepare.
+        codes = torch.empty(self.unpacker.ready_size if self._ready else 1, dtype=E4M3, device=device)
+        self._codes = codes if self._ready else None
+        return codes, self._ready, summed_dim
 
     def take(self, number: int, summed_dim: int) -> tuple[Tensor, Tensor] | None:
         if summed_dim != self._summed_dim:

@@ -7,6 +7,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
+import triton
 from decoders import causal_model
 from ranks import run_ranks
 from torch import nn
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import mxshard as mx
 from mxshard.compute import choice
 from mxshard.fsdp import passes
+from mxshard.runtime import dispatch
 from mxshard.weights.starts import preparing
 
 STEPS = 4
@@ -121,3 +123,27 @@ def checks_in_a_graph(is_sharded):
 @pytest.mark.parametrize("world", [1, 2])
 def test_what_a_graph_cannot_prepare_is_refused(world):
     run_ranks(world, checks_in_a_graph, world > 1)
+
+
+def second_step_on_kernels_that_do_not_run():
+    """The root's product comes after another group's gather, so it never takes the copy that was left ready for it."""
+    choice.SHORTEST_SIDE, variants = 128, set()
+    dispatch.TRITON_DEVICES.add("cpu")
+    model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(2)))
+    for module in model[0], model:
+        fully_shard(module, mesh=init_device_mesh("cpu", (3,)), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    assert len(mx.enable(model, compute="fp8", gradients="mxfp8").report().fp8) == 2
+
+    def note(kernel, _):
+        return lambda *args, **options: variants.add((kernel.__name__, *map(type, args), *options.values()))
+
+    with mock.patch.object(triton.KernelInterface, "__getitem__", note):
+        model(torch.ones(16, 128)).sum().backward()
+        first = set(variants)
+        with as_if_captured(), mock.patch.object(torch, "from_numpy", side_effect=AssertionError("it uploads a table")):
+            model(torch.ones(16, 128)).sum().backward()
+    assert variants == first and any(name == "unpack_kernel" for name, *_ in first)
+
+
+def test_a_second_step_compiles_and_uploads_nothing():
+    run_ranks(3, second_step_on_kernels_that_do_not_run)
