@@ -49,15 +49,18 @@ def load_coefficients(fields: tl.tensor) -> Coefficients:
 
 @triton.jit
 def update(
-    x: tl.tensor, grad: tl.tensor, m: tl.tensor, v: tl.tensor, given: Coefficients, NATIVE: tl.constexpr
+    x: tl.tensor, grad: tl.tensor, m: tl.tensor, v: tl.tensor, given: Coefficients, QUICK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The new master, the new moments, and the root of the second."""
+    """The new master, the new moments, and the root of the second.
+
+    QUICK is for NVIDIA's GPUs and state in 8 bits, where the arithmetic would otherwise bound the step. It takes a
+    subnormal `v` for zero, which the least `eps` of that state hides.
+    """
     m += given.gain1 * tl.fma(grad, given.sign, -m)
     v = given.beta2 * v + given.gain2 * grad * grad
-    # A GPU's root and quotient are not the nearest. Those would branch at each element, and bound the step.
-    root = tl.sqrt(v)
+    root = tl.sqrt(v) if QUICK else tl.sqrt_rn(v)
     denominator = root * given.correction + given.eps
-    if NATIVE:  # without Triton's care for denominators beyond the normal range
+    if QUICK:
         ratio = tl.inline_asm_elementwise(
             "div.approx.ftz.f32 $0, $1, $2;", "=f,f,f", [m, denominator], tl.float32, True, 1
         )
@@ -93,7 +96,7 @@ def adamw_kernel(
         second = tl.load(step + SECOND_MOMENT).to(tl.pointer_type(tl.float32))
         grad = formats.widen(tiles.load(gradient, tile, TILING.loads, TILING))
         m, v = tiles.load(first, tile, TILING.loads, TILING), tiles.load(second, tile, TILING.loads, TILING)
-        x, m, v, _ = update(x, grad, m, v, load_coefficients(step + COEFFICIENTS), FORMAT.native)
+        x, m, v, _ = update(x, grad, m, v, load_coefficients(step + COEFFICIENTS), False)
         tiles.store(first, tile, m, TILING.loads, TILING)
         tiles.store(second, tile, v, TILING.loads, TILING)
         tiles.store(master, tile, x, TILING.loads, TILING)

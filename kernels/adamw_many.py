@@ -124,7 +124,7 @@ def _step(
     if PACKED:
         m, root = moments.decode(m, v)
         v = root * root
-    x, m, v, root = adamw.update(x, formats.widen(grad), m, v, given, FORMAT.native)
+    x, m, v, root = adamw.update(x, formats.widen(grad), m, v, given, PACKED and FORMAT.native)
     if PACKED:
         m, v = moments.encode(m, root, noise)
     tl.store(firsts, m, inside)

@@ -69,6 +69,13 @@ def test_fp32_state_follows_torch(device):
     torch.testing.assert_close(*states, rtol=2e-6, atol=2e-7, check_device=False)
 
 
+def test_fp32_state_keeps_a_subnormal_second_moment(device):
+    param = torch.zeros(8, device=device)
+    param.grad = torch.full_like(param, 1e-18)
+    mx.AdamW([param], lr=1.0, eps=0.0, state="fp32").step()
+    assert (param + 1).abs().max() < 1e-3
+
+
 def test_every_stored_word_has_the_value_of_version_1():
     words = torch.arange(-(2**15), 2**15, dtype=torch.int16)
     words = words[words & 511 != 511]
