@@ -53,7 +53,9 @@ class Cast:
         values = master.detach()
         if _takes_one_pass(values, self.recipe, dtype):
             return round_trip(values.shape, self.recipe, values.device, values.dtype, dtype)(values)
-        return self.plane(values).dequantize(values.dtype).to(dtype)
+        values = self.plane(values).dequantize(values.dtype)
+        # torch 2.11 compiles a zero gradient for an autograd function that returns the result of an idle `to`.
+        return values if values.dtype == dtype else values.to(dtype)
 
     def __call__(self, master: Tensor) -> Tensor:
         """A tensor that was put in the parameter's place is for code that cannot multiply bytes."""
