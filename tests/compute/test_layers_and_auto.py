@@ -322,7 +322,7 @@ def auto_by_token_count():
     ]:
         auto, fp8, decoded = (enabled(kind, compute, **options) for compute in ("auto", "fp8", "decoded"))
         assert set(auto.handle.report().paths.values()) == {"FP8 GEMMs, from 16 tokens", f"{FUSED}, from 8 tokens"}
-        first = both_passes(fp8, 21)  # nothing is ready yet
+        first = both_passes(fp8, 21)
         for tokens in (21, 21, 7, 21, 7, 7, 21, 21):
             assert_same(both_passes(auto, tokens), first if tokens == 21 else both_passes(decoded, tokens))
         assert_same(both_passes(fp8, 21), first)
@@ -343,10 +343,11 @@ def ready_weights():
     for compute in ("fp8", "auto"):
         model = enabled("fsdp", compute)
         first = both_passes(model, 21)
-        assert len(shifts) == 12
-        shifts.clear()
         both_passes(model, 33)
         assert not shifts
+    both_passes(model, 7)  # it decodes, so the next gathers leave nothing ready
+    assert_same(both_passes(model, 21), first)
+    assert len(shifts) == 12
 
     def mask_rows(module, _):
         module.weight.data[:5].zero_()
