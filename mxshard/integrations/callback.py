@@ -67,6 +67,16 @@ class Callback:
         for optimizer in optimizers:
             adopt(optimizer, self._optimizer_state)
 
+    def _check_resumed(self, optimizers: Iterable[Any]) -> None:
+        """Collective. torch's AdamW takes a full state dict in 8 bits as moments of zero; rank 0 alone may see it."""
+        groups = [group for each in optimizers if type(each) is torch.optim.AdamW for group in each.param_groups]
+
+        def check() -> None:
+            if any(group.get("state") == "8bit" for group in groups):
+                raise ValueError('the checkpoint has its optimizer state in 8 bits; resume with optimizer_state="8bit"')
+
+        agree(Comm(None), check)
+
     def _health_figures(self) -> dict[str, float]:
         """Collective."""
         summary = self.handle.health().summary() if self.handle and self.handle.is_attached else {}

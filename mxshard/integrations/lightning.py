@@ -30,6 +30,7 @@ class MXShardCallback(Callback, lightning.pytorch.Callback):
     # `setup` comes before `configure_model`, and `on_fit_start` before a checkpoint is loaded. These follow both.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._check_resumed(trainer.optimizers)
         self._enable(getattr(trainer.strategy, "deepspeed_engine", None) or pl_module)
 
     on_validation_start = on_test_start = on_predict_start = on_train_start

@@ -95,6 +95,7 @@ class MXShardCallback(Callback, TrainerCallback):
                 "optimizer_state came too late, or DeepSpeed made the optimizer; pass MXShardCallback as "
                 "Trainer(callbacks=[...]), or leave the option out"
             )
+        self._check_resumed([_unwrapped(others.get("optimizer"))])
         self._serve(trainer := _calling_trainer(), model, args)
         if trainer and self._log not in (handler := trainer.callback_handler).callbacks:
             handler.callbacks = [self._log, *handler.callbacks]  # a new list, since this event is walking the old one

@@ -23,11 +23,13 @@ def loader():
     return torch.utils.data.DataLoader(dataset(), batch_size=4)
 
 
-def trainer_of(callback, **settings):
+def trainer_of(callback, saves_shards=True, **settings):
     import lightning
     from lightning.pytorch.strategies import ModelParallelStrategy
 
-    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    strategy = ModelParallelStrategy(
+        data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=saves_shards
+    )
     return lightning.Trainer(**{"strategy": strategy, "callbacks": [callback], "max_epochs": 1} | settings)
 
 
@@ -81,13 +83,15 @@ def check_every_stage_and_resuming(callback_type, module_type):
 def check_resuming_8_bit_state(callback_type, module_type):
     results = []
     for seed, epochs, checkpoint in [(0, 2, None), (0, 1, None), (1, 2, "8bit")]:
-        trainer = trainer_of(callback_type(optimizer_state="8bit"), max_epochs=epochs)
+        trainer = trainer_of(callback_type(optimizer_state="8bit"), saves_shards=False, max_epochs=epochs)
         trainer.fit(module := module_type(llama(seed)), loader(), ckpt_path=checkpoint)
         assert all("moments_low" in state for state in trainer.optimizers[0].state.values())
         if epochs == 1:
             trainer.save_checkpoint("8bit")
         results.append(masters_of(module))
     assert_same_weights(results[2], results[0])
+    with pytest.raises(ValueError, match='resume with optimizer_state="8bit"'):
+        trainer_of(callback_type(), max_epochs=2).fit(module_type(llama()), loader(), ckpt_path="8bit")
 
 
 def check_logging(callback_type, module_type):

@@ -90,6 +90,8 @@ def check_resuming_8_bit_state(callback_type):
             results.append(masters_of(model))
             dist.barrier()
         assert_same_weights(*results)
+    with pytest.raises(ValueError, match='resume with optimizer_state="8bit"'):
+        trainer_of(llama(), callback_type(), kind, **settings).train(resume_from_checkpoint=checkpoint)
     with pytest.raises(ValueError, match=r"the optimizer is .*SGD"):
         trainer_of(llama(), callback_type(optimizer_state="8bit"), optim="sgd").train()
     trainer = trainer_of(llama(), callback_type())
