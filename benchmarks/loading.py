@@ -55,7 +55,7 @@ def _write(args: argparse.Namespace, format: str, folder: Path) -> None:
     entries = {name: each.to("cpu", copy=True).contiguous() for name, each in entries.items()}
     config.update({"num_hidden_layers": args.layers, "dtype": "bfloat16", "architectures": [type(model).__name__]})
     config.save_pretrained(folder)
-    places = {}
+    places: dict[str, str] = {}
     for layer in range(args.layers):
         own = {name.replace("layers.0.", f"layers.{layer}."): each for name, each in entries.items()}
         own = {name: each for name, each in own.items() if not layer or "layers." in name}

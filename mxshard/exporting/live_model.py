@@ -66,9 +66,13 @@ class LiveModel(NamedTuple):
         return found
 
     def scale_groups(self) -> dict[str, Hashable]:
-        """The weights with the same value share a global scale. Those that training casts so keep to themselves."""
+        """The weights with the same value share a global scale. Those that are cast or loaded so keep apart."""
         groups = scale_groups({name: self.masters[name].shape for name in self.cast}, self.recipe)
-        return {name: (group, four_bit_recipe_of(self.masters[name])) for name, group in groups.items()}
+        masters = self.masters
+        return {
+            name: (group, four_bit_recipe_of(masters[name]), is_loaded(masters[name].values))
+            for name, group in groups.items()
+        }
 
 
 def forward_plane(recipe: Recipe) -> Recipe:

@@ -4,31 +4,29 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import Concatenate, ConversionOps, MergeModulelist, Transpose, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from mxshard.core.handle import handles_of
 from mxshard.core.held_bytes import become, cast_together
 from mxshard.exporting.layouts.declared import layouts_declared_by
 from mxshard.exporting.models.transformers_models import splits_experts
 from mxshard.formats.recipe import SQUARE
-from mxshard.fsdp.private.groups import groups_of
 from mxshard.loading.files import QuantizedEntry, entries_of
+from mxshard.loading.methods import add_methods
 from mxshard.loading.stored import StoredWeight, plane_in, square_if_exact
 from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.options import FOUR_BITS
 from mxshard.policy.selection import choose, is_cast_transposed, is_inputs_first, weights_of
-from mxshard.weights.loaded import LoadedWeight, is_loaded
+from mxshard.weights.loaded import LoadedWeight
 
 _METHOD = "mxshard"
 
@@ -140,11 +138,12 @@ class Quantizer(HfQuantizer):
             cause = error.rpartition("\nError")[0].rpartition("\n")[2]
             raise ValueError(f"{name} cannot be made from its parts in the checkpoint ({cause})")
         _check_shapes(model, blanks, findings, load_config.ignore_mismatched_sizes)
+        if self._is_quantized:
+            _check_no_layer_lacks(model, findings.missing_keys & self._held.keys())
         while self._waiting:  # the checkpoint lacks some of their group
             self._cast_group(self._waiting.popitem()[1])
         self._settle(model)
         model._weight_conversions = [each for each in model._weight_conversions if each not in self._joins]
-        self._stacks = []
         return findings, offloaded
 
     def _settle(self, model: nn.Module) -> None:
@@ -165,24 +164,14 @@ class Quantizer(HfQuantizer):
             warnings.warn(f"{decoded[0]} and its like are decoded, since transformers rearranges them.", stacklevel=1)
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
-        """The config is that of a 16-bit model, so that no library takes its modules for another kind."""
-        assert self._has_loaded, "this release of transformers loads without _load_pretrained_model"
-        del model.config.quantization_config
+        """The model is left like one of 16 bits, so that no library takes its modules for another kind."""
+        if not self._has_loaded:
+            raise ValueError("transformers loaded this checkpoint in a way of its own; save it with save_pretrained")
+        del model.config.quantization_config, model.hf_quantizer
+        add_methods(model)
 
     def is_serializable(self) -> bool:
-        logging.get_logger("transformers").warning(
-            "Weights that were loaded as bytes are stored by mxshard.export; or in 16 bits, after model.dequantize()."
-        )
-        return False
-
-    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        """Makes the weights plain parameters of their decoded values, which are still frozen."""
-        if handles_of(model) or groups_of(model):
-            raise ValueError("dequantize() needs a model that is not sharded, with mxshard off; call remove() first")
-        for param in filter(is_loaded, model.parameters()):
-            become(param, param.decoded().to(dtype or param.dtype))
-        del model.hf_quantizer
-        return model
+        return True
 
 
 class _Cast(ConversionOps):
@@ -206,6 +195,15 @@ def _check_shapes(model: nn.Module, blanks: dict[str, Any], findings: Any, are_i
             f"{name} has shape {tuple(found)} in the checkpoint, and {tuple(expected)} by its config; get a sound "
             "copy, or for a new head pass ignore_mismatched_sizes=True"
         )
+
+
+def _check_no_layer_lacks(model: Any, missing: set[str]) -> None:
+    """transformers would initialize them at random, as it does a new head."""
+    ties = model.all_tied_weights_keys
+    optional = model._keys_to_ignore_on_load_missing or ()
+    for name in sorted(missing - {*ties, *ties.values()}):
+        if re.search(r"\.\d+\.", name) and not any(re.search(pattern, name) for pattern in optional):
+            raise ValueError(f"the checkpoint lacks {name}, or holds it under an unknown name; get a sound copy")
 
 
 def _with_our_entries(load: Callable[..., Any]) -> Callable[..., Any]:

@@ -38,8 +38,11 @@ def with_bytes(weight: ByteBacked, change: Callable[[Tensor], Tensor], dtype: to
 
 
 def _caller() -> str:
-    """The module that has called the function which asks."""
-    return sys._getframe(2).f_globals.get("__name__", "")
+    """The module that has called the function which asks, through any modes, such as that of a default device."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
 
 
 class LoadedWeight(ByteBacked):

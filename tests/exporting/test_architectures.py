@@ -56,6 +56,8 @@ def model_and_plain_checkpoint(model_type, folder):
 )
 def test_an_export_loads_and_generates_or_is_refused(model_type, tmp_path, record_property):
     model, plain, tokens = model_and_plain_checkpoint(model_type, tmp_path / "plain")
+    if model.config.get_text_config().model_type == "llama4_text":
+        pytest.skip("transformers builds other modules for its experts; test_stacked_experts.py checks those")
     ours, theirs = model.state_dict(), plain.state_dict()
     kept = [name for name, tensor in theirs.items() if name in ours and torch.equal(tensor, ours[name].to(tensor))]
     for format in (*FORMATS, *FOUR_BITS):

@@ -19,7 +19,7 @@ from exported import (
     with_experts_apart,
 )
 from programs import forked
-from ranks import BACKENDS, rank_device, run_ranks
+from ranks import rank_device, run_ranks
 from tiny_models import STACKED_EXPERTS, model_with_stacks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -193,7 +193,7 @@ def check_each_sharding():
         assert all(torch.equal(plain[name], sharded[name]) for name in plain)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, pytest.mark.slow])])
 def test_gpt_oss_trains_with_its_blocks_along_the_inputs(backend):
     run_ranks(2, check_each_sharding, backend=backend)
 

@@ -88,7 +88,8 @@ def test_conversions_keep_the_bytes_and_writes_are_refused(tmp_path):
     model = mx.from_pretrained(write(tmp_path / "base", "block"))
     held, twin = held_as_bytes(model), decoded_twin(tmp_path / "base")
     assert model.float().dtype == torch.float32 and held_as_bytes(model) == held
-    assert held_as_bytes(model.to("cpu", torch.bfloat16)) == held
+    with torch.device("cpu"):
+        assert held_as_bytes(model.to("cpu", torch.bfloat16)) == held
     assert_same_values(model, twin.state_dict())
     weight = model.model.layers[0].self_attn.q_proj.weight
     assert {type(each) for each in (weight.float(), weight.new_zeros(3), weight.clone())} == {torch.Tensor}
@@ -96,8 +97,8 @@ def test_conversions_keep_the_bytes_and_writes_are_refused(tmp_path):
     for other in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert_same_values(other, twin.state_dict())
 
-    with pytest.raises(ValueError, match="not serializable"):
-        model.save_pretrained(tmp_path / "refused")
+    model.save_pretrained(tmp_path / "decoded")
+    assert_same_values(type(model).from_pretrained(tmp_path / "decoded"), twin.state_dict())
     with pytest.raises(ValueError, match="cpu_ram_efficient_loading"):
         model.model.layers[0].self_attn.to("meta")
     with pytest.raises(ValueError, match="cannot be trained"):
@@ -219,9 +220,26 @@ def check_all(folders):
             sharded(with_lora(mx.from_pretrained(folder)), shard_placement_fn=lambda param: Shard(param.dim() - 1))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("ranks", [*(pytest.param(count, marks=pytest.mark.slow) for count in (1, 2)), 3])
-def test_ranks_keep_their_share_and_give_the_same_results(ranks, backend, tmp_path):
+def test_ranks_keep_their_share_and_give_the_same_results(ranks, tmp_path, pytestconfig):
     """On three ranks, chunks end inside blocks, and the last rank has no expert."""
-    layouts = ["block", "16 bits", "nvfp4", "gpt-oss"]
-    run_ranks(ranks, check_all, {each: write(tmp_path / each, each) for each in layouts}, backend=backend)
+    layouts = ["block", "16 bits", "nvfp4", "gpt-oss"][: 4 if pytestconfig.getoption("slow") else 2]
+    run_ranks(ranks, check_all, {each: write(tmp_path / each, each) for each in layouts})
+
+
+def check_on_the_device(folders):
+    """One model is cast on the device. The other is loaded on the CPU, and moved by `fully_shard`."""
+    for folder in folders:
+        twin = with_lora(mx.from_pretrained(folder, device_map={"": rank_device()}), is_trained=True)
+        model = sharded(with_lora(mx.from_pretrained(folder), is_trained=True))
+        assert held_as_bytes(model) == held_as_bytes(twin) != set()
+        for name in held_as_bytes(twin):
+            oracle.assert_same_bits(model.get_parameter(name).full_tensor(), twin.get_parameter(name).clone())
+        found, expected = (results(each, input_ids=TOKENS.to(rank_device())) for each in (model, twin))
+        assert_near({name: whole(each) for name, each in found.items()}, expected, 0.02)
+
+
+@pytest.mark.parametrize("backend", [pytest.param("gloo", marks=pytest.mark.slow), BACKENDS[1]])
+def test_bytes_reach_the_device_and_are_gathered_there(backend, tmp_path):
+    folders = [write(tmp_path / layout, layout) for layout in ("block", "16 bits")]
+    run_ranks(2, check_on_the_device, folders, backend=backend)

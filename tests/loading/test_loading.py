@@ -83,7 +83,7 @@ def test_block_fp8_keeps_its_values_through_an_export(kind, tmp_path):
     ours, theirs = mx.from_pretrained(tmp_path / "export"), load(tmp_path / "export")
     assert_same_values(ours, values)
     assert theirs(TOKENS).logits.dtype == torch.bfloat16
-    if kind == "moe" or not hasattr(theirs, "hf_quantizer"):  # transformers 5.17 rounds a Llama's scales to BF16
+    if kind == "moe" or not transformers.__version__.startswith("5.17."):  # that rounds a Llama's scales to BF16
         assert_same_values(ours, {name: theirs.get_parameter(name) for name in ours.state_dict()})
 
 
@@ -129,6 +129,7 @@ def _with(name, change):
         ("block", _without(f"{Q}_scale_inv"), f"lacks {Q}_scale_inv"),
         ("block", _without(f"{EXPERT}_scale_inv"), f"lacks {EXPERT}_scale_inv"),
         ("block", _without(Q), f"holds {Q}_scale_inv, which belongs to no"),
+        ("block", _without(Q, f"{Q}_scale_inv"), f"lacks {Q}, or"),
         ("block", _without(EXPERT, f"{EXPERT}_scale_inv"), "experts.gate_up_proj cannot be made from its parts"),
         ("block", _with(f"{Q}_scale_inv", lambda x: x.repeat(2, 1)), rf"{Q}_scale_inv has shape \(2, 1\)"),
         ("block", _with(Q, lambda x: x[:96]), rf"{Q} has shape \(96, 128\) in the checkpoint"),
