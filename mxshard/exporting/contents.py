@@ -110,6 +110,7 @@ class Contents:
         self._waiting: Tensors = {}  # for the other inputs of their routes
         # It stays on the device until the end, so that the host never waits for it.
         self._changed: Tensor | None = None
+        copied = [shape for name in self.copies for shape in self._routes[name].outputs.values()]
         self.report = ExportReport(
             tuple(self._packed),
             self._decoded,
@@ -118,6 +119,7 @@ class Contents:
             self.layout.config(self._unpacked()),
             options.format,
             None if self.layout.changes_values else 0,
+            sum(math.prod(shape) for shape in copied) * torch.bfloat16.itemsize,
         )
 
     def _with_quantizable_stacks(
@@ -161,10 +163,6 @@ class Contents:
         """The entries for which transformers reads `copies`."""
         keys = (key for name in self.copies for key in self._routes[name].outputs)
         return {key + suffix for key in keys for suffix in self.layout.suffixes}
-
-    def bytes_of_copies(self) -> int:
-        shapes = (shape for name in self.copies for shape in self._routes[name].outputs.values())
-        return sum(map(math.prod, shapes)) * torch.bfloat16.itemsize
 
     def final_report(self) -> ExportReport:
         """Once all the entries have been made."""

@@ -51,6 +51,7 @@ def export(
             refuses it, and the others always do.
         experts: "decoded" stores stacked experts in BF16; "mxfp8" in the format's 8 bits, and "nvfp4" or "mxfp4" in its
             four. The first is the default under "compressed-tensors" and "nvfp4", where transformers needs it.
+            Otherwise transformers may get a BF16 copy, unless the format is named here.
         tokenizer: It, or a processor, is saved into the folder.
         overwrite: Lets the folder replace an earlier export.
         file_size: Bytes in each safetensors file, roughly.

@@ -89,7 +89,7 @@ class FolderWriter:
         self._folder, self._overwrite, self._file_size = folder.resolve(), overwrite, file_size
         parent = self._folder.parent
         parent.mkdir(parents=True, exist_ok=True)
-        if (needed := report.total_bytes + contents.bytes_of_copies()) > (free := shutil.disk_usage(parent).free):
+        if (needed := report.total_bytes + report.copied_bytes) > (free := shutil.disk_usage(parent).free):
             raise OSError(f"{folder} needs {needed:,} bytes, and {free:,} are free there; make room")
         scratch = tempfile.TemporaryDirectory(".partial", f".{self._folder.name}.", parent)
         self.draft = Path(cleanup.enter_context(scratch), "new")

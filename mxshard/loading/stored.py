@@ -53,9 +53,8 @@ def plane_in(weight: Tensor) -> Plane | None:
     if plane.is_transposed or len(plane.shape) != 2 or len(shape) != 2 or shape[1] != plane.shape[1]:
         return None
     height, top = plane.format.block[0], offset // shape[1]
-    if weight.geometry != Geometry.contiguous(shape)._replace(offset=top * shape[1]) or not _fill_blocks(
-        plane, top, shape[0]
-    ):
+    are_whole_rows = weight.geometry == Geometry.contiguous(shape)._replace(offset=top * shape[1])
+    if not (are_whole_rows and _fill_blocks(plane, top, shape[0])):
         return None
     codes, scales = weight.codes[top:][: shape[0]], weight.scales[top // height :][: shape[0] // height]
     return Plane.of_bytes(codes.clone(), scales.clone(), plane.format, plane.global_scale)
@@ -79,11 +78,8 @@ def _joined(planes: Sequence[Plane], dim: int) -> Plane | None:
     """One below the other. The equal parts of a stack may keep global scales of their own."""
     first = planes[0]
     dims = first.data.dim()
-    if (
-        dim % dims != dims - 2
-        or first.is_transposed
-        or not _fill_blocks(first, *(each.shape[-2] for each in planes[:-1]))
-    ):
+    heights = [plane.shape[-2] for plane in planes[:-1]]
+    if dim % dims != dims - 2 or first.is_transposed or not _fill_blocks(first, *heights):
         return None
     global_scale = None
     if first.global_scale is not None:

@@ -120,8 +120,8 @@ def _check_not_quantized(weights: list[Weight], chosen: set[str]) -> None:
     for name, param, uses in weights:
         if param.dim() >= 2 and param.itemsize == 1 and (not chosen or uses[0].module in holders):
             raise ValueError(
-                f"model is already quantized: {name} is {param.dtype}. Load it with dequantize=True in its "
-                "quantization_config."
+                f"model is already quantized: {name} is {param.dtype}. Load it with mxshard.from_pretrained, or with "
+                "dequantize=True in its quantization_config."
             )
 
 

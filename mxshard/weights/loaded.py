@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.formats.ranges import ceil_div
@@ -71,6 +71,21 @@ class LoadedWeight(ByteBacked):
                 "cpu_ram_efficient_loading to false"
             )
         return with_bytes(self, lambda inner: inner.to(device, non_blocking=non_blocking), dtype)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """It takes its own values in another dtype, as `prepare_model_for_kbit_training` of PEFT assigns them."""
+        if not (
+            isinstance(self, nn.Parameter) and values.device == self.device and self.decoded().to(values).equal(values)
+        ):
+            self._refuse_write("an assignment to .data")
+        torch.utils.swap_tensors(
+            self, nn.Parameter(with_bytes(self, lambda inner: inner, values.dtype), requires_grad=False)
+        )
 
     def data_ptr(self) -> int:
         """Accelerate tells parameters apart by it, and gives it to no kernel."""

@@ -20,6 +20,7 @@ from exported import (
 )
 from programs import forked
 from ranks import rank_device, run_ranks
+from safetensors.torch import load_file
 from tiny_models import STACKED_EXPERTS, model_with_stacks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -62,7 +63,10 @@ def test_each_expert_is_stored_apart_and_every_loader_gets_the_same_values(kind,
     model = model_with_stacks(kind)
     is_asked_for = kind != "llama4_text" and format in ("compressed-tensors", "nvfp4")
     options = {"format": format, "experts": ("nvfp4" if format == "nvfp4" else "mxfp8") if is_asked_for else None}
-    assert stacks_of(model).keys() <= {*mx.export(model, tmp_path / "first", **options).quantized}
+    report = mx.export(model, tmp_path / "first", **options)
+    assert stacks_of(model).keys() <= {*report.quantized}
+    copies = [load_file(path) for path in (tmp_path / "first").glob("transformers-experts-*")]
+    assert report.copied_bytes == sum(each.nbytes for file in copies for each in file.values())
     stored = read_folder(tmp_path / "first", version=3)
     assert_same_entries(by_layer(stored), expected_experts(model, format))
     assert_same_entries(dict(mx.export_weights(model, **options)), stored)

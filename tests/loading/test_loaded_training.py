@@ -5,6 +5,7 @@ import gc
 import io
 
 import oracle
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -88,6 +89,8 @@ def test_conversions_keep_the_bytes_and_writes_are_refused(tmp_path):
     model = mx.from_pretrained(write(tmp_path / "base", "block"))
     held, twin = held_as_bytes(model), decoded_twin(tmp_path / "base")
     assert model.float().dtype == torch.float32 and held_as_bytes(model) == held
+    assert peft.prepare_model_for_kbit_training(model.bfloat16()).dtype == torch.float32
+    assert all(model.get_parameter(name).dtype == torch.float32 for name in held)
     with torch.device("cpu"):
         assert held_as_bytes(model.to("cpu", torch.bfloat16)) == held
     assert_same_values(model, twin.state_dict())
@@ -105,6 +108,8 @@ def test_conversions_keep_the_bytes_and_writes_are_refused(tmp_path):
         mx.enable(mx.from_pretrained(tmp_path / "base").requires_grad_())
     with pytest.raises(ValueError, match='use format="fp8-block"'):
         mx.export(model, tmp_path / "refused")
+    with pytest.raises(RuntimeError, match="loaded as block FP8 bytes"):
+        weight.data = weight.float() * 1.0001
     adapted = with_lora(model, is_trained=True)
     with pytest.raises(RuntimeError, match=r"dequantize\(\)"):
         adapted.merge_and_unload()
