@@ -104,6 +104,15 @@ def test_experts_are_decoded_if_one_stack_is_left_out(kind, format, tmp_path):
     assert_same_values(mx.from_pretrained(tmp_path), model.state_dict())
 
 
+def test_tiles_of_four_bits_are_turned(tmp_path):
+    model = model_with_stacks("llama4_text")
+    for param in model.parameters():
+        param.data.normal_()
+    mx.export(model, tmp_path, format="nvfp4", recipe=mx.NVFP4_SQUARE)
+    stacks = {name: stack.mT.contiguous() for name, stack in stacks_of(model).items()}
+    assert_same_entries(by_layer(read_folder(tmp_path, 3)), by_layer(expected_in_four_bits(stacks, mx.NVFP4_SQUARE)))
+
+
 def test_queries_and_keys_of_llama_4_are_stored_decoded():
     report = mx.export_weights(model_with_stacks("llama4_text"), format="mxfp8").report
     assert {name.split(".")[-2] for name in report.decoded} == {"q_proj", "k_proj", "v_proj"}
@@ -145,6 +154,16 @@ def test_the_checkpoint_cast_stores_the_same(kind, format, tmp_path):
     assert_same_entries(by_layer(read_folder(tmp_path / "out", version=3)), by_layer(expected))
     theirs = type(model).from_pretrained(tmp_path / "out")
     torch.testing.assert_close(theirs(TOKENS).logits, model(TOKENS).logits, atol=2e-3, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("size", [1e-5, 3e-4, 1e-3])
+def test_a_small_update_to_decoded_experts_of_gpt_oss_is_refused(size, dtype):
+    model = as_cast(source_model("gpt-oss", num_hidden_layers=1)).to(dtype)
+    for stack in stacks_of(model).values():
+        stack += size * torch.randn_like(stack)
+    with pytest.raises(ValueError, match="small update, which a cast would round away"):
+        mx.export_weights(model, format="mxfp4")
 
 
 def as_cast(model, recipe=mx.MXFP4):

@@ -102,6 +102,7 @@ class Masters(SimpleNamespace):
     """As much of a unit as ties in FP8 need."""
 
     recipe, pieces, __hash__ = mx.SQUARE, dict, object.__hash__
+    transposed = ()
 
 
 def test_samples_do_not_keep_masters_that_have_left_the_device(device):
