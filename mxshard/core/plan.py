@@ -14,7 +14,7 @@ from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.options import Policy
 from mxshard.policy.report import Report
 from mxshard.policy.selection import Weight, is_cast_transposed, is_inputs_first
-from mxshard.weights.loaded import is_loaded
+from mxshard.weights.loaded import UNTRAINABLE, is_loaded
 from mxshard.weights.masters import loaded_format
 from mxshard.weights.starts.earlier_casts import check_not_rounded_again
 
@@ -143,9 +143,7 @@ def follow_the_checkpoint(policy: Policy, weights: Sequence[Weight], skipped: di
     """`skipped`, and the frozen weights that a checkpoint has left in 16 bits beside its bytes, on purpose."""
     loaded = {name: param for name, param, _ in weights if is_loaded(param)}
     if trained := next((name for name, param in loaded.items() if param.requires_grad), None):
-        raise ValueError(
-            f"{trained} was loaded as bytes, and cannot be trained; freeze it, or first call the model's dequantize()"
-        )
+        raise ValueError(f"{trained} {UNTRAINABLE}")
     if not loaded or policy.select is not None or policy.frozen != "masters":
         return skipped
     left = (name for name, param, _ in weights if not (param.requires_grad or name in loaded))

@@ -20,6 +20,7 @@ from mxshard.weights.byte_backed import ByteBacked, Geometry
 
 aten = torch.ops.aten
 
+UNTRAINABLE = "was loaded as bytes, and cannot be trained; freeze it, or first call the model's dequantize()"
 _FSDP = "torch.distributed.fsdp"
 _MOVERS = "torch.nn.modules.module", _FSDP
 
@@ -38,9 +39,9 @@ def with_bytes(weight: ByteBacked, change: Callable[[Tensor], Tensor], dtype: to
 
 
 def _caller() -> str:
-    """The module that has called the function which asks, through any modes, such as that of a default device."""
+    """The module that has called the function which asks, through `nn.Parameter` and any modes."""
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__"):
+    while frame.f_back and frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__", "__new__"):
         frame = frame.f_back
     return frame.f_globals.get("__name__", "")
 
@@ -56,6 +57,8 @@ class LoadedWeight(ByteBacked):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in (aten._to_copy.default, aten.new_zeros.default, aten.copy_.default) and isinstance(args[0], cls):
             weight, caller = args[0], _caller()
+            if weight.requires_grad and caller.startswith(_FSDP):
+                raise ValueError(f"one of the weights {UNTRAINABLE}")
             if func is aten._to_copy.default and caller.startswith(_MOVERS):
                 return weight._moved(**(kwargs or {}))
             if func is aten.new_zeros.default and caller.startswith(_FSDP):
@@ -71,6 +74,10 @@ class LoadedWeight(ByteBacked):
                 "cpu_ram_efficient_loading to false"
             )
         return with_bytes(self, lambda inner: inner.to(device, non_blocking=non_blocking), dtype)
+
+    def requires_grad_(self, mode: bool = True) -> Any:  # type: ignore[override]
+        """`fully_shard` would unfreeze it by accident, as it moves it to the mesh's device."""
+        return super().requires_grad_(mode and not _caller().startswith(_FSDP))
 
     @property
     def data(self) -> Tensor:

@@ -16,6 +16,7 @@ from ranks import BACKENDS, rank_device, run_ranks
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_init import _move_states_to_device
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -230,6 +231,17 @@ def test_ranks_keep_their_share_and_give_the_same_results(ranks, tmp_path, pytes
     """On three ranks, chunks end inside blocks, and the last rank has no expert."""
     layouts = ["block", "16 bits", "nvfp4", "gpt-oss"][: 4 if pytestconfig.getoption("slow") else 2]
     run_ranks(ranks, check_all, {each: write(tmp_path / each, each) for each in layouts})
+
+
+def test_weights_stay_frozen_bytes_as_fully_shard_moves_them(tmp_path):
+    """To torch, a CPU with an index is another device."""
+    model = mx.from_pretrained(write(tmp_path, "block"))
+    held = held_as_bytes(model)
+    _move_states_to_device(list(model.parameters()), [], torch.device("cpu", 1))
+    assert held_as_bytes(model) == held == {name for name, each in model.named_parameters() if not each.requires_grad}
+    assert_same_values(model, decoded_twin(tmp_path).state_dict())
+    with pytest.raises(ValueError, match="cannot be trained"):
+        _move_states_to_device(list(model.requires_grad_().parameters()), [], torch.device("cpu", 1))
 
 
 def check_on_the_device(folders):
