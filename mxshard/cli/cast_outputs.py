@@ -124,4 +124,4 @@ class FolderOutput:
 
     def _add(self, name: str, whole: Plane | Tensor) -> None:
         check_finite({name: whole}, self._buffers)
-        self._writer.add(self._contents.entries(name, whole, with_copies=True))
+        self._writer.add(self._contents.entries(name, whole))

@@ -18,7 +18,7 @@ def add_export_options(parser: argparse.ArgumentParser, own_format: str | None =
     add(
         "--experts",
         choices=EXPERTS,
-        help=f"in BF16, or as --format has it (default: decoded for {DEFAULT_FORMAT} and nvfp4)",
+        help="in BF16, or as --format has it (default: decoded where transformers needs that)",
     )
 
 

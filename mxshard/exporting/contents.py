@@ -33,6 +33,9 @@ _OTHER_BLOCKS = "its blocks lie along its outputs, and engines need them along t
 _PERMUTED = "engines permute its rows, and not its scales"
 _ONLY_EXPERTS = "gpt-oss's layout holds only experts"
 _NOT_ALL_STACKS = "engines load such experts quantized only if all of them are"
+_ONLY_ON_REQUEST = (
+    'transformers cannot load these experts quantized; experts="{}" stores them for engines and mxshard.from_pretrained'
+)
 _EXPERT = re.compile(r"(?<=\bexperts)\.\d+\.[^.]+\.weight$")  # engines make one layer of all the experts of a block
 _HEADS = "lm_head", "score", "classifier", "qa_outputs"
 _LOADED_AS_LLAMA_BY_SGLANG = "llama", "mistral", "ministral3", "phi3", "internlm3", "iquestcoder", "TeleFLM"
@@ -59,7 +62,6 @@ class Contents:
         cast: Those that are to come as planes. It leaves out any that the layout has no use for.
         stacks: Those that checkpoints hold as stacks, and that are stored in another form.
         transposed: Those of `cast` that are to be cast transposed, unless they come as they are.
-        copies: For each stack that transformers cannot load quantized, the name of its decoded copy in a folder.
     """
 
     def __init__(
@@ -80,11 +82,10 @@ class Contents:
         # transformers then builds a module for each expert.
         self._has_linear_experts = architecture.text_model_type == LLAMA_4 and isinstance(self.layout, CompressedLayout)
         architecture = architecture.with_obstacle(permuted_by_engines(architecture), _PERMUTED)
-        as_stacks = {route.inputs[0]: next(iter(route.outputs)) for route in architecture.routes}
         architecture, stacks = self._with_quantizable_stacks(architecture, cast)
         if stacks and architecture.text_model_type == GPT_OSS:
             self.layout = GptOssLayout(options, recipe)
-            architecture = architecture.with_obstacle(as_stacks.keys() - stacks, _ONLY_EXPERTS)
+            architecture = architecture.with_obstacle(dtypes.keys() - stacks, _ONLY_EXPERTS)
             cast = [name for name in cast if name in stacks or name in as_they_are]
         self.architecture, self.cast, self.stacks = architecture, cast, stacks
         self._buffers = buffers
@@ -102,15 +103,11 @@ class Contents:
         if recipe.format.has_four_bits and options.experts is None and not self._converted <= self._packed.keys():
             self._decode(self._converted, _NOT_ALL_CONVERTED.format(options.format))
         split = {name for name in self._packed if self._routes[name].holds_experts and not self._has_linear_experts}
-        needs_copies = bool(split & stacks)
-        is_misread = options.experts is not None if needs_copies else self.layout.why_experts_are_decoded is not None
-        self.is_only_for_engines = bool(split) and is_misread
-        self.copies = {name: as_stacks[name] for name in split & stacks if not is_misread}
+        self.is_only_for_engines = bool(split and (stacks or self.layout.why_experts_are_decoded))
         self.transposed = {name for name in cast if self._routes[name].is_transposed and recipe.planes == ("rowwise",)}
         self._waiting: Tensors = {}  # for the other inputs of their routes
         # It stays on the device until the end, so that the host never waits for it.
         self._changed: Tensor | None = None
-        copied = [shape for name in self.copies for shape in self._routes[name].outputs.values()]
         self.report = ExportReport(
             tuple(self._packed),
             self._decoded,
@@ -119,17 +116,19 @@ class Contents:
             self.layout.config(self._unpacked()),
             options.format,
             None if self.layout.changes_values else 0,
-            sum(math.prod(shape) for shape in copied) * torch.bfloat16.itemsize,
         )
 
     def _with_quantizable_stacks(
         self, architecture: Architecture, cast: Collection[str]
     ) -> tuple[Architecture, set[str]]:
         """Also the stacks that are then stored in another form. Engines lose experts if only some are."""
-        stacks = quantizable_stacks(architecture)
-        if architecture.text_model_type == GPT_OSS and self.layout.options.format != "mxfp4":
+        stacks, options = quantizable_stacks(architecture), self.layout.options
+        is_gpt_oss = architecture.text_model_type == GPT_OSS
+        if is_gpt_oss and options.format != "mxfp4":
             return architecture, set()
         reasons = {name: self._obstacle(route) for name, route in stacks.items() if name in cast}
+        if options.experts is None and not (is_gpt_oss or self._has_linear_experts):
+            reasons = dict.fromkeys(reasons, _ONLY_ON_REQUEST.format(self.layout.default_recipe.format.name.lower()))
         if self._has_linear_experts or (len(reasons) == len(stacks) and not any(reasons.values())):
             routes = [stacks.get(route.inputs[0], route) for route in architecture.routes]
             return architecture._replace(routes=routes), set(stacks)
@@ -139,14 +138,12 @@ class Contents:
         ]
         return architecture._replace(routes=routes), set()
 
-    def entries(self, name: str, whole: Plane | Tensor, *, with_copies: bool = False) -> Iterator[tuple[str, Tensor]]:
+    def entries(self, name: str, whole: Plane | Tensor) -> Iterator[tuple[str, Tensor]]:
         """What is stored for one tensor. It may have to wait for others, and come with theirs."""
         route = self._routes[name]
         if name in self._packed:
             assert isinstance(whole, Plane)
             yield from self._packed_entries(route, whole.transposed() if route.is_transposed else whole)
-            if with_copies and name in self.copies:
-                yield self.copies[name], whole.dequantize(torch.bfloat16)
             return
         self._waiting[name] = whole.dequantize(torch.bfloat16) if isinstance(whole, Plane) else whole
         if all(each in self._waiting for each in route.inputs):
@@ -158,11 +155,6 @@ class Contents:
         """The entries that follow the codes of a weight."""
         keys = (key for name in self._packed for key in self._routes[name].outputs)
         return {key + suffix for key in keys for suffix in self.layout.suffixes[1:]}
-
-    def copied_names(self) -> set[str]:
-        """The entries for which transformers reads `copies`."""
-        keys = (key for name in self.copies for key in self._routes[name].outputs)
-        return {key + suffix for key in keys for suffix in self.layout.suffixes}
 
     def final_report(self) -> ExportReport:
         """Once all the entries have been made."""

@@ -68,12 +68,10 @@ class Exporter:
         self.view.together(lambda: self._plan(request, describe), lambda facts: facts)
         self._casting = Casting(self.model, self.contents.dtypes, self.contents.transposed, self.view)
 
-    def start(
-        self, bucket: Mapping[str, Master], *, with_copies: bool = False
-    ) -> Callable[[], Iterator[tuple[str, Tensor]]]:
+    def start(self, bucket: Mapping[str, Master]) -> Callable[[], Iterator[tuple[str, Tensor]]]:
         """Starts to gather the bucket, and returns the call that finishes it. Iterating communicates nothing."""
         finish = self._casting.start(bucket)
-        return lambda: self._entries_of(finish(), with_copies)
+        return lambda: self._entries_of(finish())
 
     def write(self, folder: str | os.PathLike[str], overwrite: bool, file_size: int, tokenizer: Any) -> None:
         """The first rank writes. The ranks agree after each bucket, so all raise if its disk fails."""
@@ -92,7 +90,7 @@ class Exporter:
                 delay=_QUIET_SECONDS,
                 leave=False,
             ):
-                self.view.together(functools.partial(_add, writer, self.start(bucket, with_copies=True)()))
+                self.view.together(functools.partial(_add, writer, self.start(bucket)()))
             self.view.together(lambda: writer.finish() if writer else None)
         changed_values = self.contents.final_report().changed_values
         for comm in self.view.comms:  # only the writer has seen the entries
@@ -130,10 +128,10 @@ class Exporter:
                 masters[f"lora_B of adapter {number} of {name}"] = adapter.b
         check_finite({name: local_part(master.values) for name, master in masters.items()}, self._buffers)
 
-    def _entries_of(self, gathered: dict[str, Plane | Tensor], with_copies: bool) -> Iterator[tuple[str, Tensor]]:
+    def _entries_of(self, gathered: dict[str, Plane | Tensor]) -> Iterator[tuple[str, Tensor]]:
         check_finite(gathered, self._buffers)  # a merge, or a narrower dtype, can overflow
         for name in list(gathered):
-            yield from self.contents.entries(name, gathered.pop(name), with_copies=with_copies)
+            yield from self.contents.entries(name, gathered.pop(name))
 
     def _start_folder(
         self, folder: Any, overwrite: bool, file_size: int, tokenizer: Any, cleanup: contextlib.ExitStack

@@ -50,8 +50,7 @@ def export(
         dynamic_activations: Under "compressed-tensors" and "mxfp4", declares that activations are cast too. "nvfp4"
             refuses it, and the others always do.
         experts: "decoded" stores stacked experts in BF16; "mxfp8" in the format's 8 bits, and "nvfp4" or "mxfp4" in its
-            four. The first is the default under "compressed-tensors" and "nvfp4", where transformers needs it.
-            Otherwise transformers may get a BF16 copy, unless the format is named here.
+            four. The first is the default wherever transformers needs it, as under "compressed-tensors" and "nvfp4".
         tokenizer: It, or a processor, is saved into the folder.
         overwrite: Lets the folder replace an earlier export.
         file_size: Bytes in each safetensors file, roughly.

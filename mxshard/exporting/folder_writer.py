@@ -34,15 +34,12 @@ VERSION_KEY = "mxshard_export_version"
 INDEX = WHOLE_FILE + INDEX_SUFFIX
 TRANSFORMERS_INDEX = "transformers.safetensors" + INDEX_SUFFIX
 WRAPPER_FILE = "wrapper.safetensors"
-INDEX_WITH_COPIES = "transformers-with-experts.safetensors" + INDEX_SUFFIX
 # No such file is written. transformers raises when it looks for it, with this name in its message.
 ONLY_FOR_ENGINES = "transformers-would-misread-these-experts.export-with-experts=decoded.safetensors"
 _VERSION_WITH_TRANSPOSES = 2
 _VERSION_WITH_SPLIT_STACKS = 3
 FILE_SIZE = 1 << 31
-# How the files' names start.
-_SHARED, _FOR_ENGINES, _FOR_TRANSFORMERS = "model", "scales", "transformers-scales"
-_EXPERTS, _COPIES = "experts", "transformers-experts"
+_SHARED, _FOR_ENGINES, _FOR_TRANSFORMERS = "model", "scales", "transformers-scales"  # how the files' names start
 
 
 def _is_export(folder: Path) -> bool:
@@ -89,16 +86,13 @@ class FolderWriter:
         self._folder, self._overwrite, self._file_size = folder.resolve(), overwrite, file_size
         parent = self._folder.parent
         parent.mkdir(parents=True, exist_ok=True)
-        if (needed := report.total_bytes + report.copied_bytes) > (free := shutil.disk_usage(parent).free):
-            raise OSError(f"{folder} needs {needed:,} bytes, and {free:,} are free there; make room")
+        if report.total_bytes > (free := shutil.disk_usage(parent).free):
+            raise OSError(f"{folder} needs {report.total_bytes:,} bytes, and {free:,} are free there; make room")
         scratch = tempfile.TemporaryDirectory(".partial", f".{self._folder.name}.", parent)
         self.draft = Path(cleanup.enter_context(scratch), "new")
         self.draft.mkdir()
         self._contents = contents
         self._scale_names = contents.scale_names()
-        self._stems = dict.fromkeys(contents.copied_names(), _EXPERTS) | dict.fromkeys(
-            contents.copies.values(), _COPIES
-        )
         contents.architecture.write_configs(self.draft)
         self._outside: dict[str, Tensor] = {}
         # By how their names start: the entries that wait for a file, and the size of each entry of each written file.
@@ -110,12 +104,10 @@ class FolderWriter:
         for name, tensor in entries:
             # A scale is written with its weight, so that each file can be decoded alone where they share one.
             is_scale = name in self._scale_names
-            if self._waiting and not is_scale and self._waiting_bytes + tensor.nbytes > self._file_size:
+            if self._waiting[_SHARED] and not is_scale and self._waiting_bytes + tensor.nbytes > self._file_size:
                 self._write_files()
             if name in self._contents.outside:
                 self._outside[name.removeprefix(WRAPPER)] = _copy_on_the_host(tensor)
-            elif name in self._stems:
-                self._keep(self._stems[name], name, tensor)
             elif other := self._for_transformers(name, tensor):
                 self._keep(_FOR_ENGINES, name, tensor)
                 self._keep(_FOR_TRANSFORMERS, *other)
@@ -127,13 +119,13 @@ class FolderWriter:
         for stem, files in self._files.items():
             for number in range(len(files)):
                 (self.draft / f"{stem}-{number}.safetensors").rename(self.draft / self._file_name(stem, number))
-        self._write_index(INDEX, _FOR_ENGINES, _EXPERTS)
+        self._write_index(INDEX, _FOR_ENGINES)
         if self._outside:
             self._save(self._outside, WRAPPER_FILE)
         transformers_weights = ONLY_FOR_ENGINES if self._contents.is_only_for_engines else None
-        if not transformers_weights and self._files.keys() & {_FOR_TRANSFORMERS, _COPIES}:
-            transformers_weights = INDEX_WITH_COPIES if _COPIES in self._files else TRANSFORMERS_INDEX
-            self._write_index(transformers_weights, _FOR_TRANSFORMERS, _COPIES)
+        if _FOR_TRANSFORMERS in self._files and not transformers_weights:
+            self._write_index(TRANSFORMERS_INDEX, _FOR_TRANSFORMERS)
+            transformers_weights = TRANSFORMERS_INDEX
         source_config = json.loads((self.draft / CONFIG).read_bytes())
         _write_json(self.draft / CONFIG, export_config(source_config, self._contents, transformers_weights))
         for path in (*self.draft.rglob("*"), self.draft):
@@ -168,10 +160,10 @@ class FolderWriter:
     def _file_name(self, stem: str, number: int) -> str:
         return f"{stem}-{number + 1:05}-of-{len(self._files[stem]):05}.safetensors"
 
-    def _write_index(self, index: str, *own_stems: str) -> None:
+    def _write_index(self, index: str, scales: str) -> None:
         places: dict[str, str] = {}
         size = 0
-        for stem in (_SHARED, *own_stems):
+        for stem in (_SHARED, scales):
             for number, sizes in enumerate(self._files.get(stem, ())):
                 places |= dict.fromkeys(sizes, self._file_name(stem, number))
                 size += sum(sizes.values())

@@ -21,7 +21,6 @@ class ExportReport:
         quantization_config: What `config.json` holds under that key.
         changed_values: How many elements of those weights differ from their MXFP8 values. Only "fp8-block" changes
             any, and its count is None until a stream has been read to its end.
-        copied_bytes: What a folder holds beyond `total_bytes`: decoded experts, which only transformers reads.
     """
 
     mxfp8: tuple[str, ...]
@@ -31,7 +30,6 @@ class ExportReport:
     quantization_config: dict[str, Any]
     format: str = "compressed-tensors"
     changed_values: int | None = 0
-    copied_bytes: int = 0
 
     @property
     def quantized(self) -> tuple[str, ...]:
@@ -46,14 +44,8 @@ class ExportReport:
         ]
 
     def findings(self) -> list[str]:
-        """One line for each other thing that a user may not expect."""
-        lines = [f"{self.changed_values:,} values differ from MXFP8's"] if self.changed_values else []
-        if self.copied_bytes:
-            lines.append(
-                f"a folder has {self.copied_bytes:,} more bytes of BF16 experts for transformers; for engines alone, "
-                f'pass experts="{"mxfp4" if self.format == "mxfp4" else "mxfp8"}"'
-            )
-        return lines
+        """One line for each thing that was found in the values."""
+        return [f"{self.changed_values:,} values differ from MXFP8's"] if self.changed_values else []
 
     def __str__(self) -> str:
         kind = _KINDS.get(self.format, "MXFP8")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mxshard.exporting.folder_writer import INDEX_WITH_COPIES, ONLY_FOR_ENGINES
+from mxshard.exporting.folder_writer import ONLY_FOR_ENGINES
 from mxshard.exporting.models.transformers_models import import_transformers, unsharded_name
 from mxshard.policy.options import FOUR_BITS
 from mxshard.policy.patterns import check_patterns
@@ -82,7 +82,7 @@ def _take_quantization(parts: list[dict[str, Any]]) -> dict[str, Any] | None:
 
 def _turn_to_the_files_of_engines(parts: list[dict[str, Any]]) -> bool:
     """If an export has quantized experts only in those."""
-    found = [fields for fields in parts if fields.get("transformers_weights") in (ONLY_FOR_ENGINES, INDEX_WITH_COPIES)]
+    found = [fields for fields in parts if fields.get("transformers_weights") == ONLY_FOR_ENGINES]
     for fields in found:
         del fields["transformers_weights"]
     return bool(found)

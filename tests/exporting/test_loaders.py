@@ -103,8 +103,7 @@ def test_what_is_left_out_of_gemma_4_is_listed_under_sglangs_names(format):
     config.text_config.update({"enable_moe_block": True, "num_experts": 2, "top_k_experts": 1})
     config.text_config.moe_intermediate_size = 32
     model = auto_class("gemma4").from_config(config)
-    stream = mx.export_weights(model, exclude="*.1.mlp.down_proj", format=format, experts="decoded")
-    quantization = stream.report.quantization_config
+    quantization = mx.export_weights(model, exclude="*.1.mlp.down_proj", format=format).report.quantization_config
     for parent in ("model", "model.language_model"):
         assert is_left_out(f"{parent}.layers.0.moe.experts.0.up_proj", quantization)
         assert is_left_out(f"{parent}.layers.1.mlp.down_proj", quantization)
@@ -172,9 +171,8 @@ def qwen3_vl_moe(inner_size):
 @pytest.mark.parametrize("inner_size", [96, 64, 128], ids=["oblong", "square gate_up", "square down"])
 def test_qwen3_vl_moe_has_its_experts_transposed(inner_size, tmp_path):
     model, stacks = qwen3_vl_moe(inner_size)
-    options = {"format": "mxfp8", "experts": "decoded"}
-    mx.export(model, tmp_path / "out", **options)
-    for entries in (read_folder(tmp_path / "out", version=2), dict(mx.export_weights(model, **options))):
+    mx.export(model, tmp_path / "out", format="mxfp8")
+    for entries in (read_folder(tmp_path / "out", version=2), dict(mx.export_weights(model, format="mxfp8"))):
         assert_same_entries({name: entries[name] for name in stacks}, stacks)
     for loader in (type(model), mx):
         assert_same_values(loader.from_pretrained(tmp_path / "out"), model)
@@ -186,11 +184,9 @@ def test_the_cast_transposes_those_experts_once(is_transposed, tmp_path):
     model, stacks = qwen3_vl_moe(96)
     model.save_pretrained(tmp_path / "source")
     save_file(model.state_dict() | (stacks if is_transposed else {}), tmp_path / "source/model.safetensors")
-    cast(tmp_path / "source", tmp_path / "out", "nvfp4")
+    cast(tmp_path / "source", tmp_path / "out")
     entries = read_folder(tmp_path / "out", version=2)
-    assert {name: entries[name].shape for name in stacks} == {name: each.shape for name, each in stacks.items()}
-    cast(tmp_path / "source", tmp_path / "quantized")
-    assert_same_values(mx.from_pretrained(tmp_path / "quantized"), model)
+    assert_same_entries({name: entries[name] for name in stacks}, stacks)
 
 
 @pytest.mark.parametrize(

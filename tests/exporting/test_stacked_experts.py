@@ -20,7 +20,6 @@ from exported import (
 )
 from programs import forked
 from ranks import rank_device, run_ranks
-from safetensors.torch import load_file
 from tiny_models import STACKED_EXPERTS, model_with_stacks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -61,12 +60,10 @@ def by_layer(entries):
 @pytest.mark.parametrize(("kind", "format"), CASES)
 def test_each_expert_is_stored_apart_and_every_loader_gets_the_same_values(kind, format, tmp_path):
     model = model_with_stacks(kind)
-    is_asked_for = kind != "llama4_text" and format in ("compressed-tensors", "nvfp4")
-    options = {"format": format, "experts": ("nvfp4" if format == "nvfp4" else "mxfp8") if is_asked_for else None}
+    is_asked_for = kind != "llama4_text" or format in ("fp8-block", "mxfp8")
+    options = {"format": format, "experts": (format if format in FOUR_BITS else "mxfp8") if is_asked_for else None}
     report = mx.export(model, tmp_path / "first", **options)
     assert stacks_of(model).keys() <= {*report.quantized}
-    copies = [load_file(path) for path in (tmp_path / "first").glob("transformers-experts-*")]
-    assert report.copied_bytes == sum(each.nbytes for file in copies for each in file.values())
     stored = read_folder(tmp_path / "first", version=3)
     assert_same_entries(by_layer(stored), expected_experts(model, format))
     assert_same_entries(dict(mx.export_weights(model, **options)), stored)
@@ -74,16 +71,17 @@ def test_each_expert_is_stored_apart_and_every_loader_gets_the_same_values(kind,
     if is_asked_for:
         with pytest.raises(OSError, match="would-misread-these-experts"):
             type(model).from_pretrained(tmp_path / "first")
+        by_default = mx.export(model, tmp_path / "default", format=format)
+        assert all(f'experts="{options["experts"]}"' in by_default.decoded[name] for name in stacks_of(model))
+        theirs = type(model).from_pretrained(tmp_path / "default")
+        assert all(torch.equal(theirs.get_parameter(name), stack) for name, stack in stacks_of(model).items())
     else:
         theirs, findings = type(model).from_pretrained(tmp_path / "first", output_loading_info=True)
         assert not any(findings.values())
         # Llama 4's modules for each expert sum in another order than its stacks do.
         torch.testing.assert_close(theirs(TOKENS).logits, model(TOKENS).logits, atol=2e-3, rtol=0.02)
-        if stacks_of(theirs):
-            assert_same_values(model, {name: theirs.state_dict()[name] for name in model.state_dict()})
-        else:
-            matrices = with_experts_apart({name: stack.mT for name, stack in stacks_of(model).items()})
-            assert all(torch.equal(theirs.get_parameter(name), each) for name, each in matrices.items())
+        matrices = with_experts_apart({name: stack.mT for name, stack in stacks_of(model).items()})
+        assert all(torch.equal(theirs.get_parameter(name), each) for name, each in matrices.items())
 
     ours = mx.from_pretrained(tmp_path / "first")
     assert stacks_of(model).keys() <= held_as_bytes(ours)
@@ -96,7 +94,8 @@ def test_each_expert_is_stored_apart_and_every_loader_gets_the_same_values(kind,
 )
 def test_experts_are_decoded_if_one_stack_is_left_out(kind, format, tmp_path):
     model = model_with_stacks(kind)
-    report = mx.export(model, tmp_path, exclude="*.1.*.experts.down_proj", format=format)
+    experts = "mxfp8" if format == "mxfp8" else None
+    report = mx.export(model, tmp_path, exclude="*.1.*.experts.down_proj", format=format, experts=experts)
     assert not any(".1." in name for name in stacks_of(model).keys() & report.quantized)
     assert kind == "llama4_text" or stacks_of(model).keys().isdisjoint(report.quantized)
     theirs = type(model).from_pretrained(tmp_path)
@@ -114,7 +113,7 @@ def test_tiles_of_four_bits_are_turned(tmp_path):
 
 
 def test_queries_and_keys_of_llama_4_are_stored_decoded():
-    report = mx.export_weights(model_with_stacks("llama4_text"), format="mxfp8").report
+    report = mx.export_weights(model_with_stacks("llama4_text"), format="mxfp8", experts="mxfp8").report
     assert {name.split(".")[-2] for name in report.decoded} == {"q_proj", "k_proj", "v_proj"}
 
 
@@ -148,12 +147,13 @@ def test_gpt_oss_is_stored_as_published(tmp_path):
 def test_the_checkpoint_cast_stores_the_same(kind, format, tmp_path):
     model = model_with_stacks(kind)
     model.save_pretrained(tmp_path / "source")
-    forked(1, "mxshard.cast_checkpoint", tmp_path / "source", "--format", format, "--output", tmp_path / "out").ok()
+    experts = "mxfp4" if format == "mxfp4" else "mxfp8"
+    arguments = "--format", format, "--experts", experts, "--output", tmp_path / "out"
+    forked(1, "mxshard.cast_checkpoint", tmp_path / "source", *arguments).ok()
     recipe = mx.Recipe(("rowwise",)) if format == "compressed-tensors" else None
-    expected = dict(mx.export_weights(model, format=format, recipe=recipe))
+    expected = dict(mx.export_weights(model, format=format, recipe=recipe, experts=experts))
     assert_same_entries(by_layer(read_folder(tmp_path / "out", version=3)), by_layer(expected))
-    theirs = type(model).from_pretrained(tmp_path / "out")
-    torch.testing.assert_close(theirs(TOKENS).logits, model(TOKENS).logits, atol=2e-3, rtol=0.02)
+    assert_same_values(mx.from_pretrained(tmp_path / "out"), model.state_dict())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -76,7 +76,11 @@ def load_and_reload(model_type, format, exclude, folder, experts=None):
     ],
 )
 def test_vllm_loads_a_folder_and_then_a_stream(model_type, exclude, format, tmp_path, record_property):
-    errors = in_a_new_process(load_and_reload, model_type, format, exclude, tmp_path / "out")
+    from tiny_models import STACKED_EXPERTS
+
+    experts = {"fp8-block": "mxfp8", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}.get(format)
+    experts = experts if model_type in STACKED_EXPERTS else None
+    errors = in_a_new_process(load_and_reload, model_type, format, exclude, tmp_path / "out", experts)
     record_property("errors", errors)
     # With experts, the two differ by about 0.05 at most, alike in every format. On a GPU, activations are cast too.
     assert max(errors) < (0.3 if torch.cuda.is_available() else 0.1)
