@@ -53,7 +53,7 @@ def from_pretrained(
         if options.pop(option, None) is not None:
             raise ValueError(f"mxshard.from_pretrained takes no {option}; {fix}")
     transformers = import_transformers()
-    from mxshard.loading.quantizer import Request
+    from mxshard.loading.quantizer import Request, supplying_entries
 
     name = os.fspath(name)
     dtypes = [options.pop(key, None) for key in ("dtype", "torch_dtype")]
@@ -63,6 +63,13 @@ def from_pretrained(
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
+        if not transformers.PreTrainedConfig.get_config_dict(config or name, **hub)[
+            0
+        ]:  # a class would use its defaults
+            raise ValueError(
+                f"{config or name} has no config.json; for an adapter, load its base, and pass that to "
+                "PeftModel.from_pretrained"
+            )
         config_class = getattr(model_class, "config_class", None) or transformers.AutoConfig
         config, options = config_class.from_pretrained(config or name, return_unused_kwargs=True, **hub, **options)
     parts = [vars(part) for part in (config, *(getattr(config, key, None) for key in config.sub_configs)) if part]
@@ -71,7 +78,10 @@ def from_pretrained(
         dtype = torch.bfloat16
     request = Request(frozen, list(check_patterns("exclude", exclude)), declared, is_for_engines)
     model_class = model_class or _class_named_by(config, transformers, bool(hub.get("trust_remote_code")))
-    return model_class.from_pretrained(name, config=config, dtype=dtype, quantization_config=request, **hub | options)
+    with supplying_entries():
+        return model_class.from_pretrained(
+            name, config=config, dtype=dtype, quantization_config=request, **hub | options
+        )
 
 
 def _take_quantization(parts: list[dict[str, Any]]) -> dict[str, Any] | None:

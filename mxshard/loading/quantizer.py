@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -206,17 +206,19 @@ def _check_no_layer_lacks(model: Any, missing: set[str]) -> None:
             raise ValueError(f"the checkpoint lacks {name}, or holds it under an unknown name; get a sound copy")
 
 
-def _with_our_entries(load: Callable[..., Any]) -> Callable[..., Any]:
-    """A quantizer has no other way to supply the state dict. Any other load goes on as it was called."""
+@contextlib.contextmanager
+def supplying_entries() -> Iterator[None]:
+    """A quantizer has no other way to supply the state dict. Any other load, as of an adapter, goes on as it was."""
+    original = vars(PreTrainedModel)["_load_pretrained_model"]
 
-    @functools.wraps(load)
-    def load_pretrained_model(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **rest: Any) -> Any:
+    def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
         quantizer = load_config.hf_quantizer
         if isinstance(quantizer, Quantizer) and not quantizer._has_loaded:
-            return quantizer.load(load, model, checkpoint_files, load_config)
-        return load(model, state_dict, checkpoint_files, load_config, **rest)
+            return quantizer.load(original, model, checkpoint_files, load_config)
+        return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 
-    return load_pretrained_model
-
-
-PreTrainedModel._load_pretrained_model = staticmethod(_with_our_entries(PreTrainedModel._load_pretrained_model))
+    PreTrainedModel._load_pretrained_model = staticmethod(load)
+    try:
+        yield
+    finally:
+        PreTrainedModel._load_pretrained_model = original

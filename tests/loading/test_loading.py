@@ -157,6 +157,22 @@ def test_a_truncated_file_is_named(tmp_path):
         mx.from_pretrained(tmp_path)
 
 
+def test_an_adapters_folder_is_refused(tmp_path):
+    with_lora(small_model("llama")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="for an adapter, load its base"):
+        mx.from_pretrained(tmp_path, model_class=transformers.LlamaForCausalLM)
+
+
+def test_transformers_is_left_as_it_was(tmp_path):
+    small_model("llama").save_pretrained(tmp_path)
+    before = dict(vars(transformers.PreTrainedModel))
+    mx.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="by its config"):
+        mx.from_pretrained(tmp_path, vocab_size=7)
+    assert vars(transformers.PreTrainedModel) == before
+    assert vars(transformers.PreTrainedModel)["_load_pretrained_model"].__module__ == "transformers.modeling_utils"
+
+
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
 
 
