@@ -137,6 +137,7 @@ def _with(name, change):
         ("block", _with(Q, lambda x: x.view(torch.float8_e5m2)), f"holds {Q} as F8_E5M2"),
         ("nvfp4", _without(f"{Q}_global_scale"), f"lacks {Q}_global_scale"),
         ("nvfp4", _with(f"{Q}_global_scale", lambda x: x.repeat(3)), rf"{Q}_global_scale has shape \(3,\)"),
+        ("nvfp4", _with(f"{Q}_global_scale", torch.neg), f"{Q}_global_scale is negative"),
         ("nvfp4", _with(f"{Q}_g_idx", lambda _: torch.arange(128)), f"holds {Q}_g_idx"),
         ("modelopt", _without(f"{Q}_scale_2"), f"lacks {Q}_scale_2"),
     ],

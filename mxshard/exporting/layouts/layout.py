@@ -123,6 +123,8 @@ def checked_plane(entries: Mapping[str, Tensor], format: Format) -> Plane:
         stack = tuple(codes.shape[:-2])
         check_scales(entries, 2, [stack, (*stack, 1)])
         global_scale = global_scales[0].float().view(stack)
+        if (global_scale < 0).any():  # a plane would take it for a factor
+            raise ValueError(f"{list(entries)[2]} is negative; get a sound copy of the checkpoint")
     return Plane.of_bytes(codes, scales, format, global_scale)
 
 
