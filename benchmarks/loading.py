@@ -109,8 +109,8 @@ def _train(model: Any, length: int) -> dict[str, Any]:
 
 
 def _in_a_process(function: Callable[..., Any], *args: Any) -> Any:
-    """It is forked, so this one must not have touched the GPU."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    """A fork starts sooner, but cannot use CUDA once an import has asked whether there is a GPU."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if _device() == "cuda" else "fork")) as pool:
         return pool.submit(function, *args).result()
 
 
