@@ -108,7 +108,9 @@ class Plane:
             raise ValueError(f"scales has shape {tuple(self.scales.shape)}; pass the compact scales, of shape {shape}")
         if (global_scale := self.global_scale) is not None:
             has_parts = isinstance(global_scale, Tensor) and global_scale.dim() == self.data.dim() - 1 > 1
-            _check_one_for_each_matrix("global_scale", global_scale[..., 0] if has_parts else global_scale, self.data)
+            parts = global_scale.shape[-1] if has_parts else 0
+            matrices = self.data.unflatten(-2, (parts, -1)) if parts and not sides[-2] % parts else self.data
+            _check_one_for_each_matrix("global_scale", global_scale, matrices)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Each element times its scale, rounded to `dtype`."""

@@ -87,6 +87,12 @@ def test_block_fp8_keeps_its_values_through_an_export(kind, tmp_path):
         assert_same_values(ours, {name: theirs.get_parameter(name) for name in ours.state_dict()})
 
 
+def test_experts_whose_gate_and_up_have_their_own_global_scales_are_exported_decoded(tmp_path):
+    values = write_checkpoint(source_model(num_hidden_layers=1), tmp_path / "base", "nvfp4")
+    mx.export(mx.from_pretrained(tmp_path / "base"), tmp_path / "export", format="nvfp4")
+    assert_same_values(mx.from_pretrained(tmp_path / "export"), values)
+
+
 def test_ragged_blocks_are_128_wide(tmp_path):
     values = write_checkpoint(source_model("llama", intermediate_size=192), tmp_path, "block")
     assert_same_values(mx.from_pretrained(tmp_path), values)
