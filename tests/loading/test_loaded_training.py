@@ -179,7 +179,8 @@ def check_fsdp(folder, layout, options):
     twin = with_lora(mx.from_pretrained(folder, dtype=torch.float32), is_trained=True).to(rank_device())
     model = sharded(with_lora(mx.from_pretrained(folder, dtype=torch.float32), is_trained=True), **options)
     assert held_as_bytes(model) == held_as_bytes(twin)
-    assert storage_of(model) <= 0.52 * storage_of(twin) or dist.get_world_size() == 1
+    share = 2 / 3 if layout == "gpt-oss" else 0.52  # it has three experts
+    assert storage_of(model) <= share * storage_of(twin) or dist.get_world_size() == 1
     for name in held_as_bytes(twin) if not options else ():
         oracle.assert_same_bits(model.get_parameter(name).full_tensor(), twin.get_parameter(name).clone())
     for compute in (None, "fp8"):
