@@ -117,7 +117,7 @@ def small_model(kind, **options):
 
 def block_matrices(model):
     """What the default rule casts in these models."""
-    names = (name for name, param in model.named_parameters() if param.dim() > 1)
+    names = (name for name, param in model.named_parameters() if param.dim() > 1 and "_scale" not in name)
     return {name for name in names if (".layers." in name or ".h." in name) and not name.endswith(".gate.weight")}
 
 
