@@ -28,7 +28,7 @@ SIZE_OFFSET, SIZE_OFFSET_BITS = 0.25, (127 - 2) << 23
 SIZE_SHIFT = 19
 SIZE_KNEE = 48 << SIZE_SHIFT
 LARGEST_SIZE = 63
-MOST_ROOTS = 16  # about the largest first moment that fits, whatever the root
+MOST_ROOTS = 13.875  # the largest first moment that fits, whatever the root
 
 GOLDEN = 0x9E3779B9
 MIXERS = 0x2C1B3C6D, 0x297A2D39

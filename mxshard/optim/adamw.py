@@ -156,8 +156,15 @@ def _check_options(group: Mapping[str, Any]) -> None:
             raise ValueError(f"mxshard.AdamW has no {option}; leave it out, or use torch.optim.AdamW")
     beta1, beta2 = group["betas"]
     may_overflow = group["state"] == "8bit" and not isinstance(beta1, Tensor) and not isinstance(beta2, Tensor)
-    if may_overflow and beta1 and 1 - beta1 > MOST_ROOTS * math.sqrt(1 - beta2):
+    if may_overflow and beta1 and _most_roots_in_a_first_moment(beta1, beta2) > MOST_ROOTS:
         raise ValueError(f'betas are {beta1} and {beta2}, whose moments lie too far apart for 8 bits; use state="fp32"')
+
+
+def _most_roots_in_a_first_moment(beta1: float, beta2: float) -> float:
+    """Whatever the gradients, by the Cauchy-Schwarz inequality."""
+    if beta1**2 >= beta2:
+        return math.inf
+    return (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
 
 
 def adopt(optimizer: Optimizer, kind: str) -> None:

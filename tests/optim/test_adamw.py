@@ -309,7 +309,8 @@ def test_a_weight_that_is_listed_twice_is_stepped_once():
         ({"amsgrad": True}, "no amsgrad"),
         ({"differentiable": True}, "no differentiable"),
         ({"lr": -1.0}, "learning rate"),
-        ({"betas": (0.9, 0.99999)}, 'use state="fp32"'),
+        ({"betas": (0.9, 0.9999)}, 'use state="fp32"'),
+        ({"betas": (0.99, 0.9)}, 'use state="fp32"'),
     ],
 )
 def test_bad_options(options, message):
