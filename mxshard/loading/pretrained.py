@@ -63,9 +63,8 @@ def from_pretrained(
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
-        if not transformers.PreTrainedConfig.get_config_dict(config or name, **hub)[
-            0
-        ]:  # a class would use its defaults
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(config or name, **hub)
+        if not stored:  # a class would use its defaults
             raise ValueError(
                 f"{config or name} has no config.json; for an adapter, load its base, and pass that to "
                 "PeftModel.from_pretrained"
