@@ -312,7 +312,8 @@ def test_the_held_out_benchmark_writes_what_the_check_reads(tmp_path, monkeypatc
     monkeypatch.setattr(estimates, "MEASURED", tmp_path)
     cases = {name: case.shrunk() for name, case in whole_models.HELD_OUT.items()}
     jobs = estimates.whole_model_steps("whole-models-held-out-shrunk", estimates.jobs_of(cases), "")
-    assert [len(list(estimates.errors(job))) for job in jobs] == [len(case.set_ups) for case in cases.values()]
+    checked = [len(estimates.OPTIONS.keys() & case.set_ups) for case in cases.values()]
+    assert [len(list(estimates.errors(job))) for job in jobs] == checked and all(checked)
 
 
 @pytest.mark.parametrize(

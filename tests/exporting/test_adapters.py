@@ -483,8 +483,13 @@ def test_smollm2_keeps_its_fine_tune(frozen, tmp_path, record_property):
         record_property(format, f"{before:.3f} trains to {after:.3f}, and is served as {loss:.3f}")
         assert 0.85 < (before - loss) / (before - after) < 1.05
     optimizer.remove()
-    with pytest.raises(ValueError, match="pass the PEFT model"):
-        mx.export(model.merge_and_unload(), tmp_path / "merged", format=(*own, "compressed-tensors")[0])
+    merged, format = model.merge_and_unload(), (*own, "compressed-tensors")[0]
+    if frozen == "masters":  # an update this large flips few more ties than it should
+        mx.export(merged, tmp_path / "merged", format=format)
+        assert 0.85 < (before - loss_of(load(tmp_path / "merged").float()).item()) / (before - after) < 1.15
+    else:
+        with pytest.raises(ValueError, match="pass the PEFT model"):
+            mx.export(merged, tmp_path / "merged", format=format)
 
 
 def test_a_lost_update_is_found_in_any_layer():
