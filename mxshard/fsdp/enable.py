@@ -22,7 +22,7 @@ from mxshard.fsdp.private.groups import Group, groups_of
 from mxshard.fsdp.private.params import Param
 from mxshard.fsdp.two_planes import COMPILED_CHECKPOINT, TwoPlaneGather
 from mxshard.policy.options import Policy, check_compute
-from mxshard.policy.selection import Select, check_model, choose, weights_of
+from mxshard.policy.selection import Select, check_model, choose, names_by_place, weights_of
 from mxshard.runtime.agreement import Facts, agree
 from mxshard.runtime.checks import check_dtype, check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
@@ -162,7 +162,7 @@ def _choose(model: nn.Module, groups: list[Group], policy: Policy) -> tuple[Plan
     check_is_off(model)
     weights = weights_of(model)
     skipped = choose(model, weights, policy.select, policy.exclude)
-    names = {(use.module, use.path[-1]): weight.name for weight in weights for use in weight.uses}
+    names = names_by_place(weights)
     skipped = follow_the_checkpoint(policy, weights, skipped)
     loaded = {name for name, param, _ in weights if is_loaded(param)}  # FSDP2 gathers these itself
     uncast = skipped.keys() | loaded

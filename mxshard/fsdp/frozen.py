@@ -17,7 +17,7 @@ from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param, read_sharded
 from mxshard.fsdp.seams import GroupCast, exchange_seams
 from mxshard.policy.patterns import plain_name
-from mxshard.policy.selection import weights_of
+from mxshard.policy.selection import names_by_place, weights_of
 from mxshard.runtime.agreement import refuse_together
 from mxshard.runtime.comm import Comm
 from mxshard.sharded.packet import ChunkPlace, EvenPacking
@@ -107,7 +107,7 @@ def _shard_in(packet: Tensor, place: ChunkPlace, rank: int, recipe: Recipe, para
 
 def loaded_params(model: nn.Module, groups: Sequence[Group]) -> dict[str, Param]:
     """Those that were loaded as bytes, by name."""
-    names = {(use.module, use.path[-1]): weight.name for weight in weights_of(model) for use in weight.uses}
+    names = names_by_place(weights_of(model))
     return {names[param.place]: param for group in groups for param in group.params if is_loaded(param.sharded)}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -44,6 +44,11 @@ def check_model(model: object) -> None:
 
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     return {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+
+
+def names_by_place(weights: Iterable[Weight]) -> dict[tuple[nn.Module, str], str]:
+    """A place is a module and the name of its attribute. A tied weight has several."""
+    return {(use.module, use.path[-1]): weight.name for weight in weights for use in weight.uses}
 
 
 def weights_of(model: nn.Module) -> list[Weight]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mxshard.formats.recipe import DEFAULT, Recipe
 from mxshard.runtime.comm import Comm
-from mxshard.runtime.dispatch import never_traced
+from mxshard.runtime.dispatch import is_capturing, never_traced
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.assembly import Assembly
 from mxshard.sharded.packet import pack_tightly
@@ -147,7 +147,7 @@ class ShardCaster:
                 self._valid = valid
 
     def is_capturing(self) -> bool:
-        return self._packet.is_cuda and torch.cuda.is_current_stream_capturing()
+        return self._packet.is_cuda and is_capturing()
 
     def _views(self, weight: int) -> MXShard:
         fragments = {}
