@@ -18,7 +18,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from mxshard.compute.fp8_weight import FP8Weight
 from mxshard.formats.recipe import INPUTS, Recipe
 from mxshard.kernels.cast import round_trip
-from mxshard.plain.read_only import may_write, read_only
+from mxshard.plain.read_only import WriteGuard, kind_of_reader, read_only_when_compiled
 from mxshard.runtime.dispatch import is_eager, never_traced, uses_triton
 from mxshard.tensors.planes import Plane, plane_of, shared_amax
 
@@ -41,6 +41,7 @@ class Cast:
     ) -> None:
         self.recipe, self.sharing, self.as_bytes = recipe, sharing, as_bytes
         self.is_transposed = is_transposed
+        self.guard = WriteGuard()
 
     def plane(self, master: Tensor) -> Plane:
         amax = None
@@ -109,7 +110,8 @@ class CastParameters(dict[str, Any]):
         if name not in self.casts or master is None:
             return super().__getitem__(name)
         if torch.compiler.is_compiling():
-            return self.casts[name](master)
+            cast = self.casts[name](master)
+            return cast if self.casts[name].as_bytes else read_only_when_compiled(cast)
         reader = sys._getframe(1)
         if reader.f_code is not _GET_ATTRIBUTE:  # whoever goes to the table itself may put the result back
             return master
@@ -119,11 +121,11 @@ class CastParameters(dict[str, Any]):
                 return self._lend(name, master)
             # A call may read a weight many times, as in a loop over experts. Its casts last as long as its frame.
             casts = call.f_locals.setdefault("mxshard casts", {})
-            is_guarded = may_write(code) and not self.casts[name].as_bytes  # bytes refuse writes themselves
-            key = id(master), 0 if master.is_inference() else master._version, torch.is_grad_enabled(), is_guarded
+            kind = "trusted" if self.casts[name].as_bytes else kind_of_reader(code)  # bytes refuse writes themselves
+            key = id(master), 0 if master.is_inference() else master._version, torch.is_grad_enabled(), kind
             if key not in casts:
                 cast = self.casts[name](master)
-                casts[key] = read_only(cast) if is_guarded else cast
+                casts[key] = cast if kind == "trusted" else self.casts[name].guard(cast, kind)
             return casts[key]
         is_recomputed = torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1  # by a checkpoint
         return self.casts[name](master) if is_recomputed else master

@@ -145,13 +145,26 @@ def zero_a_row(layer):
     layer.weight[0] = 0
 
 
+def limit_the_norm(layer):
+    layer.weight.data = layer.weight.data.renorm(2, 0, 0.1)
+
+
 WRITES = {
     "in place": lambda layer: layer.weight.div_(2),
     "an initializer": lambda layer: nn.init.zeros_(layer.weight),
     "elements": zero_a_row,
     "detached": lambda layer: layer.weight.detach().clamp_(max=0),
     "through data": lambda layer: operator.isub(layer.weight.data, 1),
-    "new data": lambda layer: setattr(layer.weight, "data", layer.weight.data.renorm(2, 0, 0.1)),
+    "new data": limit_the_norm,
+    "a view": lambda layer: layer.weight.view(-1).mul_(2),
+    "a row": lambda layer: layer.weight[0].zero_(),
+    "a view's data": lambda layer: layer.weight.T.data[1:].add_(1),
+    "a chunk": lambda layer: layer.weight.chunk(2)[1].neg_(),
+    "a list": lambda layer: torch._foreach_mul_([layer.weight], 2),
+}
+HIDDEN_WRITES = {
+    "out": lambda layer: torch.mul(layer.weight, 2, out=layer.weight),
+    "a helper": lambda layer: F.relu(layer.weight[0], inplace=True),
 }
 
 
@@ -163,8 +176,26 @@ def test_a_write_in_a_pass_is_refused_and_not_lost(write, mode):
         layer(WRITES[write])
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", HIDDEN_WRITES)
+def test_a_write_that_the_code_does_not_show_is_refused_by_the_next_pass(write, mode):
+    mx.enable(layer := Runs(64, 64))
+    with mode(), pytest.raises(RuntimeError, match="a forward pass writes to a weight"):
+        for _ in range(2):
+            layer(HIDDEN_WRITES[write])
+
+
+@pytest.mark.parametrize("write", WRITES | HIDDEN_WRITES)
+def test_a_write_in_compiled_code_is_refused(write):
+    torch.compiler.reset()
+    mx.enable(layer := Runs(64, 64))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="a forward pass writes to a weight"):
+        torch.compile(layer, backend="eager")((WRITES | HIDDEN_WRITES)[write])
+
+
 READS = {
     "a copy that is changed": lambda layer: layer.weight.data.clone().mul_(1),
+    "rows that are copied": lambda layer: layer.weight[torch.arange(64)].mul_(1),
     "deepcopy": lambda layer: copy.deepcopy(layer.weight.data),
     "pickle": lambda layer: pickle.loads(pickle.dumps(layer.weight.data)),
     "compiled": lambda layer: torch.compile(lambda x: x * 1, backend="aot_eager", fullgraph=True)(layer.weight),
