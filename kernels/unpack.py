@@ -123,7 +123,7 @@ def unpack_kernel(
     WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """A uint8 `out` keeps a square plane as it is. Any other gets the decoded values.
+    """A uint8 `out` keeps a square plane as it is. Any other gets the decoded values. It may be None.
 
     The products whose bits are in `wanted` also go to `ready`, as `shift_weights_kernel` would write them.
     WHOLE_BANDS says that no band has rows of two ranks, which saves the instructions that four bits are short of.
@@ -169,15 +169,16 @@ def unpack_kernel(
         scales += first_rank.to(tl.int64) * packet_size + grid_row.to(tl.int64) * pitch
         byte = tl.load(scales + entry, entry < pitch, other=0)
 
-    target = out + _aligned(job.out, REGULAR) + (top + down).to(tl.int64) * out_cols + col
-    if out.dtype.element_ty == tl.uint8:
-        tl.store(target, code, inside)
-        tl.store(out + job.out_scales + band.to(tl.int64) * tl.cdiv(out_cols, 32) + entry, byte, entry < pitch)
-    else:
-        each = tl.reshape(byte, (byte.shape[0], WIDTH // FORMAT.side, 32 if PLANE == COLWISE else 1))
-        global_scales = (packets + job.global_scales).to(tl.pointer_type(tl.float32))
-        x = formats.decode_blocks(code, each, global_scales, band // bands, FORMAT)
-        tl.store(target, formats.narrow(tl.reshape(x, (32, WIDTH)), out.dtype.element_ty, FORMAT.native), inside)
+    if out is not None:
+        target = out + _aligned(job.out, REGULAR) + (top + down).to(tl.int64) * out_cols + col
+        if out.dtype.element_ty == tl.uint8:
+            tl.store(target, code, inside)
+            tl.store(out + job.out_scales + band.to(tl.int64) * tl.cdiv(out_cols, 32) + entry, byte, entry < pitch)
+        else:
+            each = tl.reshape(byte, (byte.shape[0], WIDTH // FORMAT.side, 32 if PLANE == COLWISE else 1))
+            global_scales = (packets + job.global_scales).to(tl.pointer_type(tl.float32))
+            x = formats.decode_blocks(code, each, global_scales, band // bands, FORMAT)
+            tl.store(target, formats.narrow(tl.reshape(x, (32, WIDTH)), out.dtype.element_ty, FORMAT.native), inside)
     if largest is not None:  # noqa: SIM102
         if tile == 0:
             own = _largest_of(largest, job.weight, job.weight, job.weight)
@@ -253,7 +254,7 @@ def prepare(
     jobs: Sequence[GatheredStack],
     packet_size: int,
     recipe: Recipe,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     device: torch.device,
     transposes: bool,
 ) -> list[Prepared]:
@@ -275,7 +276,7 @@ def prepare(
             and all(job.rows % 32 == job.chunk_rows % 32 == 0 for job in chosen),
             "TRANSPOSE": transposes,
             "WIDTH": width,
-            "VECTOR": 16 // dtype.itemsize,
+            "VECTOR": 16 // (dtype or torch.uint8).itemsize,
         }
         launches.append(Prepared(unpack_kernel, (len(work),), device, *tables, packet_size, warps=warps, **constants))
     return launches

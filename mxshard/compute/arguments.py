@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from mxshard.compute.ready import WatchedParameter, version_of
+from mxshard.compute.ready import WATCHED, version_of
 from mxshard.formats.recipe import INPUTS
 from mxshard.kernels.launcher import current_device
 from mxshard.runtime.dispatch import is_eager, is_traced
@@ -34,7 +34,7 @@ def context_of(x: Tensor, *params: Any) -> list[Any] | None:
     context = [dtype, x.shape[-1:], x.layout, device, device < 0 or current_device(), result_dtype(x, dtype)]
     for param in params:
         if param is not None:
-            context += id(param), version_of(param) if type(param) is WatchedParameter else param.dtype
+            context += id(param), version_of(param) if type(param) in WATCHED else param.dtype
     return context
 
 

@@ -122,6 +122,9 @@ class Choice:
         for binding in self._bindings.values():
             binding.detach()
 
+    def is_in_a_fused_layer(self, name: str) -> bool:
+        return name in self._in_layers
+
     def _join(self, product: tuple[str, ...]) -> None:
         if all((name,) in self.products for name in product):
             self.products = [each for each in self.products if each[0] not in product] + [product]

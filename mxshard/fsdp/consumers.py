@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mxshard.compute.fp8_weight import FP8Weight
 from mxshard.compute.ready import ReadyWeights
 from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.params import Param, alias, reallocate
+from mxshard.runtime.dispatch import never_traced
 from mxshard.sharded.packet import ChunkPlace
 from mxshard.sharded.unpack import Products, Unpacker
 from mxshard.weights.byte_backed import Encoding
@@ -24,10 +27,15 @@ class Consumer:
     """
 
     def __init__(
-        self, places: Mapping[Param, ChunkPlace], dtype: torch.dtype, device: torch.device, products: Products | None
+        self,
+        places: Mapping[Param, ChunkPlace],
+        dtype: torch.dtype,
+        device: torch.device,
+        products: Products | None,
+        are_fused: bool,
     ) -> None:
         """`products` is None, unless the weights are matrices that are multiplied in FP8: see `Unpacker`."""
-        self._ready: ReadyWeights | None = None
+        self.ready: ReadyWeights | None = None
         with torch.inference_mode(False), torch.no_grad():
             self._unpacker = unpacker = Unpacker(list(places.values()), dtype, device, products)
             self._memory = memory = torch.empty(unpacker.size, dtype=dtype, device=device)
@@ -40,9 +48,23 @@ class Consumer:
                     weight = FP8Weight(weight, scales, encoding, param.compute_dtype, largest=largest)
                 weights.append(param.set_unsharded(weight, memory))
             if products:
-                self._ready = ReadyWeights(unpacker, weights)
+                self.ready = ReadyWeights(unpacker, weights, are_fused)
+            memory.untyped_storage().resize_(0)  # as between passes
 
     def consume(self, packets: Tensor, recipe: Recipe, in_backward: bool) -> None:
-        reallocate(self._memory)
-        ready = () if self._ready is None else self._ready.begin_gather(in_backward, packets.device)
-        self._unpacker(packets, recipe, self._memory, *ready)
+        operands = () if self.ready is None else self.ready.begin_gather(in_backward, packets.device)
+        if self.ready is not None and self.ready.may_defer:
+            self._unpacker(packets, recipe, None, *operands)
+            self.ready.defer(functools.partial(self._decode_late, packets, recipe))
+        else:
+            reallocate(self._memory)
+            self._unpacker(packets, recipe, self._memory, *operands)
+
+    @never_traced
+    def _decode_late(self, packets: Tensor, recipe: Recipe) -> None:
+        """The caller may be anywhere in a pass, and no mode that it has turned on is to see this."""
+        with torch.no_grad(), _disable_current_modes(), torch._C._DisableFuncTorch():
+            reallocate(self._memory)
+            self._unpacker(packets, recipe, self._memory)
+            if packets.is_cuda:  # the streams of the gather have waited only for the first unpacking
+                packets.record_stream(torch.cuda.current_stream(packets.device))

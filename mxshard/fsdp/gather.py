@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mxshard.compute.ready import ReadyWeights
 from mxshard.core.plan import Plan
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.recipe import Recipe
@@ -50,6 +51,7 @@ class GroupGather(Unit):
         self.frozen_params = {name: param for name, param in params.items() if name in frozen}
         self._frozen: FrozenShards | None = None
         self._consumers: list[tuple[Consumer, Recipe | None]] = []  # with a recipe, if it is not that of the masters
+        self._ready: list[ReadyWeights] = []
         self._plane_in_flight = self.plane_held = recipe.planes[0]
 
     def _add_to_packet(self, params: dict[str, Param], recipe: Recipe) -> EvenPacking:
@@ -109,7 +111,12 @@ class GroupGather(Unit):
         self.consume(packets, plane)
 
     def before_pass(self) -> None:
-        pass
+        for ready in self._ready:
+            ready.watch()
+
+    def before_reshard(self) -> None:
+        for ready in self._ready:
+            ready.end_deferral()
 
     def before_reduction(self) -> None:
         self._passes.end_backward(self, self.casts.values())
@@ -125,6 +132,7 @@ class GroupGather(Unit):
     def consume(self, packets: Tensor, plane: str) -> None:
         if not self._consumers:
             self._consumers = self._make_consumers()
+            self._ready = [consumer.ready for consumer, _ in self._consumers if consumer.ready is not None]
         for consumer, recipe in self._consumers:
             consumer.consume(packets, recipe or self._recipes[plane], self.group.in_backward)
         for name in self.transposed:
@@ -150,7 +158,8 @@ class GroupGather(Unit):
             ]
             products = [tuple(map(names.index, each)) for each in inside] if is_multiplied else None
             places = {self.params[name]: self._places[name] for name in names}
-            consumers.append((Consumer(places, dtype, self.group.device, products), recipe))
+            are_fused = all(map(choice.is_in_a_fused_layer, names))
+            consumers.append((Consumer(places, dtype, self.group.device, products, are_fused), recipe))
         return consumers
 
     def _can_be_ready(self, name: str) -> bool:

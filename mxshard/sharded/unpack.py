@@ -63,7 +63,7 @@ class Unpacker:
             self.slots.append(Slot(self.size, scales_at))
             scales = math.prod(SQUARE_FORMAT.scale_shape(place.chunks.shape)) if self._keeps_planes else 0
             self.size = scales_at + round_up(scales, _ALIGNMENT)
-        self._launches: dict[tuple[Recipe, int, int | None], Any] = {}
+        self._launches: dict[tuple[Any, ...], Any] = {}
         self._largest: Tensor | None = None
         if products is not None:
             self._largest = torch.zeros(len(places), LARGEST_FIELDS.value, dtype=torch.float32, device=device)
@@ -98,21 +98,24 @@ class Unpacker:
         self,
         packets: Tensor,
         recipe: Recipe,
-        out: Tensor,
+        out: Tensor | None,
         ready: Tensor | None = None,
         wanted: int = 0,
         summed_dim: int = 1,
     ) -> None:
-        """`packets` is [ranks, bytes], and holds the one plane of `recipe`. `wanted` has a bit for each product."""
+        """`packets` is [ranks, bytes], and holds the one plane of `recipe`. `wanted` has a bit for each product.
+
+        With no `out`, only the products are written.
+        """
         with profiled("decode"):
-            if not uses_triton(out.device):
+            if not uses_triton(packets.device):
                 self._unpack_in_torch(packets, recipe, out, ready, wanted, summed_dim)
                 return
-            key = recipe, packets.shape[1], None if ready is None else summed_dim
+            dtype = None if out is None else self._dtype
+            key = dtype, recipe, packets.shape[1], None if ready is None else summed_dim
             if key not in self._launches:
-                self._launches[key] = _prepare(
-                    self._jobs_of_each_weight(key[1]), self._dtype, *key, self._largest is not None, out.device
-                )
+                jobs = self._jobs_of_each_weight(packets.shape[1])
+                self._launches[key] = _prepare(jobs, *key, self._largest is not None, packets.device)
             measure, launches = self._launches[key]
             if measure is not None:
                 measure(packets, self._largest)
@@ -136,19 +139,18 @@ class Unpacker:
         )
 
     def _unpack_in_torch(
-        self, packets: Tensor, recipe: Recipe, out: Tensor, ready: Tensor | None, wanted: int, summed_dim: int
+        self, packets: Tensor, recipe: Recipe, out: Tensor | None, ready: Tensor | None, wanted: int, summed_dim: int
     ) -> None:
         (format,), planes = recipe.formats, {}
         for index, (place, slot) in enumerate(zip(self._places, self.slots, strict=True)):
             data, scales = _assemble(packets, place, format)
             shape = place.chunks.shape
-            elements = view_at(out, slot.elements, shape)
-            if self._keeps_planes:
-                elements.copy_(data)
+            if out is not None and self._keeps_planes:
+                view_at(out, slot.elements, shape).copy_(data)
                 view_at(out, slot.scales, scales.shape).copy_(scales)
-            else:
-                global_scale = global_scales_of(place, packets[0], format)
-                Plane.of_bytes(data, scales, format, global_scale, shape[-1]).decode_into(elements)
+            elif out is not None:
+                plane = Plane.of_bytes(data, scales, format, global_scales_of(place, packets[0], format), shape[-1])
+                plane.decode_into(view_at(out, slot.elements, shape))
             if self._largest is not None:
                 planes[index] = Matrix(data, scales, largest_scale(scales))
                 self._largest[index, PARTS.value] = planes[index].largest
@@ -166,7 +168,7 @@ def _own(view: Tensor) -> Tensor:
 
 @functools.lru_cache(32)  # layers repeat
 def _prepare(
-    weights: Any, dtype: torch.dtype, recipe: Recipe, size: int, summed_dim: Any, measures: bool, device: torch.device
+    weights: Any, dtype: Any, recipe: Recipe, size: int, summed_dim: Any, measures: bool, device: torch.device
 ) -> Any:
     launches = unpack_kernel.prepare(sum(weights, ()), size, recipe, dtype, device, summed_dim == 0)
     return unpack_kernel.prepare_largest(weights, size, device) if measures else None, launches

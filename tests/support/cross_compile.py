@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from turns import cast_in_turns
 
 import mxshard as mx
+from mxshard.compute.decoders.generating import times_encoded
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.gates import Gate
 from mxshard.formats.layers import Heads, Norm
@@ -41,6 +42,7 @@ from mxshard.tensors import (
     routing,
     rows,
 )
+from mxshard.weights.byte_backed import ByteBacked
 
 NEED_FP8_TENSOR_CORES = {"multiply_groups_kernel", "sum_over_groups_kernel"}
 
@@ -161,6 +163,10 @@ def launch_everything():
         out, ready = torch.empty(unpacker.size, dtype=dtype), torch.empty(unpacker.ready_size, dtype=torch.uint8)
         for prepared in ((), (ready, 1, 0), (ready, 1, 1)):
             unpacker(packets, mx.SQUARE, out, *prepared)
+    for summed_dim in (0, 1):
+        unpacker(packets, mx.SQUARE, None, ready, 1, summed_dim)
+    for weight in (x, x.float(), ByteBacked.of(mx.quantize(x, mx.SQUARE).square, x.dtype)):
+        times_encoded(x[:3], [weight, weight], (64, 64))
     exchange = SeamExchange(Plan(packing.own(0)[0], 0, mx.SQUARE.formats, "seams"), np.array([[16]]), x.device)
     exchange.adopt(packets[0], exchange.buffer)
     cast = operands.cast_tokens(x)

@@ -105,7 +105,7 @@ class BeforeMixer(torch.autograd.Function):
             ctx.save_for_backward(rows, weight)
             return x, unflattened(normed.values, x.shape)
         tape = [rows, weight]
-        joined = entry.projection.forward(normed, params, tape)
+        joined = entry.projection.forward(normed, params, tape, x.shape[1] == 1)
         cos, sin = _rows(cos), _rows(sin)
         has_norms = q_weight is not None or k_weight is not None
         ctx.save_for_backward(*tape, joined if has_norms else None, q_weight, k_weight, cos, sin)
@@ -149,10 +149,11 @@ class AfterMixer(torch.autograd.Function):
         _, _, mixer_exit, entry, gate, mlp_exit = steps
         ctx.steps, ctx.shapes, ctx.mixed_dtype = steps, (x.shape, mixed.shape), mixed.dtype
         delta = _rows(mixed)
+        is_generating = x.shape[1] == 1
         tape: list[Any] = []
         if (outer := mixer_exit.projection) is not None:
             tape.append(None if outer.reads_again == NOTHING else delta)
-            delta = outer.forward(passes.in_forms(delta, outer.reads), params[: outer.param_count], tape)
+            delta = outer.forward(passes.in_forms(delta, outer.reads), params[: outer.param_count], tape, is_generating)
             params = params[outer.param_count :]
         delta = mixer_exit.normalized(delta, first, x.dtype, tape)
         summed, normed = passes.add_and_normalize(_rows(x), delta, mixer_exit.factor, weight, entry.norm, entry.reads)
@@ -161,12 +162,13 @@ class AfterMixer(torch.autograd.Function):
             ctx.save_for_backward(*tape, summed, weight)
             return unflattened(summed, x.shape), unflattened(normed.values, x.shape)
         del delta
-        hidden = inner.forward(normed, params[: inner.param_count], tape)
+        hidden = inner.forward(normed, params[: inner.param_count], tape, is_generating)
         del normed
         activated, cast = passes.activate(hidden, gate, down.reads, keeps and inner.reads.cast)
         tape += cast or (hidden, None)
         del hidden
-        delta = mlp_exit.normalized(down.forward(activated, params[inner.param_count :], tape), last, x.dtype, tape)
+        delta = down.forward(activated, params[inner.param_count :], tape, is_generating)
+        delta = mlp_exit.normalized(delta, last, x.dtype, tape)
         ctx.save_for_backward(*tape, summed, weight)
         return unflattened(torch.add(summed, delta, alpha=mlp_exit.factor), x.shape)
 

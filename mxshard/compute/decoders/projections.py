@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from mxshard.compute.arguments import can_join
 from mxshard.compute.decoders.adapters import Adapters
+from mxshard.compute.decoders.generating import takes_one_launch, times_encoded
 from mxshard.compute.decoders.linears import LinearForm
 from mxshard.compute.products import matrices_of, prepare, times_weights, weight_gradients
 from mxshard.compute.reading import Unreadable
@@ -54,13 +55,14 @@ class Projection:
         self._count = count = len(layers)
         weights, biases, of_adapters = params[:count], params[count : 2 * count], params[2 * count :]
         self.param_count, self.dtype = len(params), like.dtype
-        self._rows = [weight.shape[0] for weight in weights]
+        self._rows = tuple(weight.shape[0] for weight in weights)
         self.outputs = sum(self._rows)
         _check_shapes(layers, params, like.shape[1])
         if gemms and count > 1 and not can_join(weights, gemms == "mxfp8"):
             raise Unreadable("weights that cannot be joined")
         self._product = prepare(like, weights, self.dtype, native=gemms == "mxfp8") if gemms else None
         self._casts = [cast_at((layer.base, "weight")) for layer in layers]
+        self._takes_one_launch = takes_one_launch(weights, self._casts, like)
         self._adapters = Adapters(layers, self._rows, of_adapters, like) if of_adapters else None
         self._trains, self._trains_biases, self._trains_adapters = (
             any(each is not None and each.requires_grad for each in group) for group in (weights, biases, of_adapters)
@@ -76,7 +78,8 @@ class Projection:
     def _forms(self, values: bool, cast: bool) -> Wanted:
         return Wanted(self.dtype if values else None, cast)
 
-    def forward(self, x: Rows, params: Sequence[Any], tape: list[Any]) -> Tensor:
+    def forward(self, x: Rows, params: Sequence[Any], tape: list[Any], is_generating: bool) -> Tensor:
+        """`is_generating` if each sequence has one token."""
         count, product = self._count, self._product
         weights, bias = params[:count], params[count]
         if bias is not None:
@@ -87,9 +90,7 @@ class Projection:
             y = times_weights(product, x.cast or product.cast_input(x.values), matrices, 1, bias)
         else:
             tape += weights
-            y = x.values.new_empty(x.values.shape[0], self.outputs)
-            for index, part in enumerate(self._columns(y)):
-                torch.mm(x.values, self._decoded(index, weights[index]).t(), out=part)
+            y = self._times_decoded(x.values, weights, is_generating)
             if bias is not None:
                 y += bias
         if self._adapters is not None:
@@ -125,6 +126,14 @@ class Projection:
         if self._adapters is not None and self._trains_adapters:
             grads[2 * count :] = self._adapters.gradients(grad.values, x.values, of_adapters)
         return grads
+
+    def _times_decoded(self, x: Tensor, weights: Sequence[Any], is_generating: bool) -> Tensor:
+        if is_generating and self._takes_one_launch and (y := times_encoded(x, weights, self._rows)) is not None:
+            return y
+        y = x.new_empty(x.shape[0], self.outputs)
+        for index, part in enumerate(self._columns(y)):
+            torch.mm(x, self._decoded(index, weights[index]).t(), out=part)
+        return y
 
     def _columns(self, joined: Tensor) -> Sequence[Tensor]:
         return (joined,) if self._count == 1 else joined.split_with_sizes(self._rows, 1)

@@ -51,10 +51,10 @@ class FusedLayer:
             if (context := context_of(x, *params)) is not None:
                 context += [each if each is None else (each.requires_grad, each.shape) for each in params]
                 context += [tokens >= fewest for fewest in self._fewest_tokens]
-        latest_context, steps, _ = self._latest
-        if context is None or context != latest_context:
-            steps = self._steps(x, params, tokens)
-            self._latest = context, steps, params
+            latest_context, steps, _ = self._latest
+            if context is None or context != latest_context:
+                steps = self._steps(x, params, tokens)
+                self._latest = context, steps, params
         return steps if type(steps) is str else (steps, params)
 
     def _steps(self, x: Tensor, params: list[Any], tokens: int) -> Steps | str:

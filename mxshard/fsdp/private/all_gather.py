@@ -31,6 +31,9 @@ class Gather(Protocol):
     def before_pass(self) -> None:
         """Runs before each forward or backward pass of the group, whether or not FSDP2 gathered for it."""
 
+    def before_reshard(self) -> None:
+        """Runs before the unsharded parameters are freed, perhaps more than once."""
+
     def before_reduction(self) -> None:
         """Runs when the group's backward pass has ended."""
 

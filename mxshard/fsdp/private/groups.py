@@ -22,7 +22,7 @@ _GROUP_FIELDS = (
     *("fsdp_params", "modules", "mesh_info", "post_forward_mesh_info", "device", "device_handle", "comm_ctx"),
     *("unshard", "wait_for_unshard", "post_backward", "is_sharded", "is_unsharded", "unshard_in_backward"),
     *("_to_sharded", "_to_unsharded", "_training_state", "_all_gather_comm", "_all_gather_result"),
-    "_reduce_scatter_comm",
+    *("_reduce_scatter_comm", "reshard_after_backward"),
 )
 _STATE_FIELDS = (
     *("_auto_reshard_after_forward", "_root_pre_forward", "_state_ctx", "_modules", "_modules_to_run_forward"),
@@ -91,9 +91,15 @@ class Group:
     def take_over(self, gather: Gather, cast: Collection[Param]) -> None:
         self.reshard_and_drop_buffers()
         all_gather = AllGather(self._group, gather, [param for param in self.params if param not in cast])
-        post_backward = self._group.post_backward
+        post_backward, to_sharded = self._group.post_backward, self._group._to_sharded
+
+        def announce_and_reshard() -> None:
+            gather.before_reshard()
+            to_sharded()
 
         def announce_and_reduce(*args: Any) -> None:
+            if self._group.reshard_after_backward:  # FSDP2 reads the gradients first
+                gather.before_reshard()
             gather.before_reduction()
             if self._reduce_scatter is not None:
                 self._reduce_scatter.before_reduction()
@@ -102,6 +108,7 @@ class Group:
         self._group.unshard = torch.compiler.disable(all_gather.start)
         self._group.wait_for_unshard = torch.compiler.disable(all_gather.finish)
         self._group.post_backward = torch.compiler.disable(announce_and_reduce)
+        self._group._to_sharded = announce_and_reshard
 
     def take_over_copy_in(self) -> Callable[[], None]:
         """For a group with no cast weight. Returns a function that undoes it."""
@@ -124,7 +131,7 @@ class Group:
         if self._reduce_scatter is not None:
             self._reduce_scatter.remove()
             self._reduce_scatter = None
-        del self._group.unshard, self._group.wait_for_unshard, self._group.post_backward
+        del self._group.unshard, self._group.wait_for_unshard, self._group.post_backward, self._group._to_sharded
 
     def compiles_a_checkpoint(self) -> bool:
         """Whether the modules show both; `tracing_a_checkpoint` finds the cases that do not show."""

@@ -1,0 +1,120 @@
+"""Under "auto", a gather writes no values for weights that only fused layers read. Anything else still finds them."""
+
+import contextlib
+
+import oracle
+import pytest
+import torch
+from decoders import causal_model, tokens
+from ranks import BACKENDS, rank_device, run_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import mxshard as mx
+from mxshard.compute import choice
+from mxshard.compute.ready import ReadyWeights
+from mxshard.core import plan
+
+FEWEST_TOKENS = 8
+
+
+class Run:
+    """Each way of using the model is a method, which is called before the second step and may return a context."""
+
+    def __init__(self, mesh, defers):
+        ReadyWeights.has_compiled = not defers
+        self.model = causal_model(depth=1, dtype=torch.bfloat16, use_cache=False).to(rank_device())
+        self.model.set_attn_implementation("eager")
+        (self.layer,) = self.model.model.layers
+        for module in (self.layer, self.model):
+            fully_shard(module, mesh=mesh)
+        mx.enable(self.model)
+        self.master = self.layer.mlp.up_proj.weight
+        self.ids = tokens(rank_device())
+        self.seen = []
+        self.had_memory = []
+        self.layer.register_forward_hook(self._note_memory, prepend=True)
+
+    @torch.compiler.disable
+    def _note_memory(self, *_):
+        with torch._C.DisableTorchFunctionSubclass():
+            self.had_memory.append(self.layer.mlp.down_proj.weight.untyped_storage().nbytes() > 0)
+
+    def step(self):
+        output = self.model(self.ids, labels=self.ids)
+        output.loss.backward()
+        self.seen += output.logits.detach(), self.master.grad.to_local().clone()
+
+    def read(self, *_):
+        self.seen.append(self.layer.self_attn.k_proj.weight.detach().clone())
+
+    def untouched(self):
+        pass
+
+    def hook_before_the_layer(self):
+        self.layer.register_forward_pre_hook(self.read)
+
+    def hook_inside(self):
+        self.layer.mlp.register_forward_hook(lambda *_: None)
+
+    def hook_in_the_backward_pass(self):
+        def on_the_output(_, __, output):
+            output.register_hook(self.read)
+
+        self.layer.register_forward_hook(on_the_output)
+
+    def write(self):
+        def halve(*_):
+            self.layer.mlp.up_proj.weight.data.mul_(0.5)
+
+        self.layer.register_forward_pre_hook(halve)
+
+    def few_tokens(self):
+        self.ids = self.ids[:1, :4]
+
+    def unshard(self):
+        self.layer.unshard()
+        self.read()
+        self.layer.reshard()
+
+    def kept_after_the_backward_pass(self):
+        self.layer.set_reshard_after_backward(False)
+
+    def kept_after_the_forward_pass(self):
+        self.layer.set_reshard_after_forward(False)
+
+    def checkpointing(self):
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def offloaded_activations(self):
+        return torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x)
+
+    def compiled(self):
+        self.layer.forward = torch.compile(self.layer.forward, backend="eager", fullgraph=True)
+
+
+def in_each_way(ways):
+    choice.SHORTEST_SIDE = 128
+    choice.fewest_tokens = lambda *_, **__: FEWEST_TOKENS
+    given = plan.Choice
+    plan.Choice = lambda *args: given(*args[:4], "fp8", args[5])
+    mesh = init_device_mesh(rank_device().type, (1,))
+    for way in ways:
+        runs = []
+        for defers in (False, True):
+            runs.append(run := Run(mesh, defers))
+            run.step()
+            with way(run) or contextlib.nullcontext():
+                run.step()
+                run.step()
+        decoded, deferred = runs
+        assert decoded.had_memory == [True] * 3
+        assert not deferred.had_memory[0] and deferred.had_memory[-1] == (way is not Run.untouched), way
+        for found, expected in zip(deferred.seen, decoded.seen, strict=True):
+            oracle.assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_use_of_a_weight_can_tell(backend):
+    ways = list(vars(Run).values())
+    run_ranks(1, in_each_way, [each for each in ways[ways.index(Run.untouched) :] if callable(each)], backend=backend)
