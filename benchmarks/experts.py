@@ -21,9 +21,9 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 from triton.testing import do_bench
 
 import mxshard as mx
-from benchmarks.steps import ROUNDS, save
-from benchmarks.timing import Row
+from benchmarks.timing import Row, save
 
+ROUNDS = 3
 Passes = Callable[[], tuple[Tensor, ...]]
 
 

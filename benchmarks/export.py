@@ -24,8 +24,7 @@ from torch.distributed.tensor import DTensor
 
 import mxshard as mx
 from benchmarks.peers import check_bytes
-from benchmarks.steps import save
-from benchmarks.timing import Row, copy_bandwidth, row
+from benchmarks.timing import Row, copy_bandwidth, row, save
 from launch.llama import Llama, LlamaConfig
 from mxshard.cli.world import Parser, World, positive, run
 from mxshard.exporting.exporter import BUCKET_SIZE

@@ -14,8 +14,7 @@ from pathlib import Path
 
 import mxshard as mx
 from benchmarks.export import SMALL, sharded_llama
-from benchmarks.steps import save
-from benchmarks.timing import resident_bytes, restart_resident_peak
+from benchmarks.timing import resident_bytes, restart_resident_peak, save
 from launch.llama import LlamaConfig
 from mxshard.cli.world import Parser, Refusal, World, positive, run
 

@@ -30,7 +30,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mxshard as mx
-from benchmarks.steps import save
+from benchmarks.timing import save
 from mxshard.weights.starts import preparing
 
 BF16, TIES_LEFT = "BF16", "mxshard, ties left in place"

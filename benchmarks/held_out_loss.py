@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 import mxshard as mx
 from benchmarks.simulated_ranks import Casting, SimulatedRanks, next_token_loss
-from benchmarks.steps import save
+from benchmarks.timing import save
 from launch.llama import Llama, LlamaConfig
 
 CONFIG = LlamaConfig(256, 512, 8, 8, 8, 1408)

@@ -24,8 +24,7 @@ import transformers
 from safetensors.torch import save_file
 
 import mxshard as mx
-from benchmarks.steps import save
-from benchmarks.timing import resident_bytes, restart_resident_peak
+from benchmarks.timing import resident_bytes, restart_resident_peak, save
 
 BASELINE = "bf16, by transformers"
 # The format of each load's folder.

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import mxshard as mx
-from benchmarks.steps import save
+from benchmarks.timing import save
 from mxshard.cli.world import Parser, World, run
 
 ELEMENTS = 1 << 24

@@ -6,25 +6,24 @@ Only mxshard's public names are used, so that another release can be timed with 
 from __future__ import annotations
 
 import contextlib
-import functools
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import mxshard as mx
+from benchmarks import rival_stacks
+from benchmarks.cases import Case
+from benchmarks.frameworks import FRAMEWORKS, LEARNING_RATE, Job
 
 # mxshard's keywords in each of its set-ups.
 KEYWORDS: dict[str, dict[str, Any]] = {
     "decoded": {"compute": "decoded"},
+    "gradients": {"compute": "decoded", "gradients": "mxfp8"},
     "fp8": {"compute": "fp8"},
     "auto": {"compute": "auto"},
     "frozen": {"compute": "decoded", "frozen": "mxfp8"},
@@ -32,166 +31,96 @@ KEYWORDS: dict[str, dict[str, Any]] = {
     "frozen-fp8": {"compute": "fp8", "frozen": "mxfp8"},
     "frozen-nvfp4": {"compute": "decoded", "frozen": "nvfp4"},
     "frozen-nvfp4-auto": {"compute": "auto", "frozen": "nvfp4"},
+    "frozen-mxfp4": {"compute": "decoded", "frozen": "mxfp4"},
 }
-# "best" is compiled blocks, torchao's float8 with its FP8 gather, and a chunked loss.
-SET_UPS = "BF16", "Liger", "best", *KEYWORDS
+# Gradients are reduced in FP32, except in "BF16-reduction". "+AdamW" takes mxshard's optimizer in place of torch's.
+SET_UPS = "BF16", "BF16-reduction", "Liger", "best", *KEYWORDS, *(f"{name}+AdamW" for name in KEYWORDS)
+INTERFACES = "loop", "graph", *FRAMEWORKS
 
-# The ranks of each sharding. "plain" has BF16 parameters, and "autocast" FP32 ones.
+# The ranks of each sharding, unless torchrun has started some. "plain" has BF16 parameters, and "autocast" FP32 ones.
 RANKS = {"one-of-8": 8, "fsdp2": 1, "zero": 1, "plain": 0, "autocast": 0}
 
-_LEARNING_RATE = 1e-6
-_TOKENS_IN_A_CHUNK = 4096
 
-
-def _gather_own_part(output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False) -> None:
-    """An all-gather in which every rank has sent what this one did."""
-    part = input_tensor.view(-1).view(torch.uint8)
-    whole = output_tensor.view(-1).view(torch.uint8)
-    # torch's broadcasting copy moves one element at a time, so it needs wide ones to be as fast as a link's writes.
-    if all(number % 16 == 0 for number in (len(part), part.storage_offset(), whole.storage_offset())):
-        part = part.view(torch.complex128)
-        whole = whole.view(torch.complex128)
-    rows = whole.view(-1, len(part))
-    is_in_place = whole.data_ptr() == part.data_ptr()
-    (rows[1:] if is_in_place else rows).copy_(part)
-
-
-def _keep_own_part(output: Tensor, input: Tensor, op: Any = None, group: Any = None, async_op: bool = False) -> None:
-    """A reduce-scatter to which no other rank adds."""
-    output.view(-1).copy_(input.view(-1)[: output.numel()])
-
-
-@contextlib.contextmanager
-def first_rank_of(ranks: int, device: torch.device) -> Iterator[None]:
-    """The other ranks are torch's fake process group. Stand-in collectives keep the values real, and send nothing."""
-    with contextlib.ExitStack() as undo:
-        if ranks == 1:
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        elif ranks:
-            dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-            stand_ins: dict[str, Any] = dict.fromkeys(["all_gather_into_tensor", "all_gather_single"], _gather_own_part)
-            stand_ins |= dict.fromkeys(["reduce_scatter_tensor", "reduce_scatter_single"], _keep_own_part)
-            undo.enter_context(mock.patch.multiple(dist, create=True, **stand_ins))
-        if ranks:
-            undo.callback(dist.destroy_process_group)
-        yield
-
-
-@torch.compile(dynamic=False)
-def _summed_loss(logits: Tensor, labels: Tensor, cap: float | None) -> Tensor:
-    logits = logits.float()
-    if cap is not None:
-        logits = cap * torch.tanh(logits / cap)
-    return nn.functional.cross_entropy(logits, labels, reduction="sum")
-
-
-class _ChunkedHead(torch.autograd.Function):
-    """Makes both gradients in the forward pass, so that only one chunk's logits exist at a time."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, cap: float | None) -> Tensor:
-        share = 1 / (labels >= 0).sum()
-        loss = torch.zeros_like(share)
-        of_hidden = torch.empty_like(hidden)
-        of_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for start in range(0, len(hidden), _TOKENS_IN_A_CHUNK):
-            chunk = slice(start, start + _TOKENS_IN_A_CHUNK)
-            logits = (hidden[chunk] @ weight.T).requires_grad_()
-            with torch.enable_grad():
-                summed = _summed_loss(logits, labels[chunk], cap)
-            (of_logits,) = torch.autograd.grad(summed, logits, share)
-            loss += summed * share
-            del logits, summed
-            torch.mm(of_logits, weight, out=of_hidden[chunk])
-            if of_weight is not None:
-                of_weight.addmm_(of_logits.T, hidden[chunk], beta=1 if start else 0)
-            del of_logits
-        ctx.gradients = [of_hidden, of_weight]
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, of_loss: Tensor) -> tuple[Tensor | None, ...]:
-        scaled = [each if each is None else each.mul_(of_loss) for each in vars(ctx).pop("gradients")]
-        return *scaled, None, None
-
-
-def _forward_with_chunked_head(model: Any, input_ids: Tensor, labels: Tensor, **_: Any) -> CausalLMOutputWithPast:
-    hidden = model.base_model(input_ids).last_hidden_state.flatten(0, 1)
-    next_tokens = nn.functional.pad(labels[:, 1:], (0, 1), value=-100).flatten()
-    cap = getattr(model.config, "final_logit_softcapping", None)
-    loss = _ChunkedHead.apply(hidden.bfloat16(), model.lm_head.weight.bfloat16(), next_tokens, cap)
-    return CausalLMOutputWithPast(loss=loss)
-
-
-def _convert_to_float8(layers: nn.Module, gathers_fp8: bool, device: torch.device) -> None:
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-    def is_converted(layer: Any, name: str) -> bool:
-        return layer.in_features % 16 == layer.out_features % 16 == 0 and not name.endswith(("gate", "router"))
-
-    config = Float8LinearConfig(enable_fsdp_float8_all_gather=gathers_fp8, emulate=device.type == "cpu")
-    convert_to_float8_training(layers, module_filter_fn=is_converted, config=config)
+def shard(model: nn.Module, layers: nn.ModuleList, reduce_dtype: torch.dtype = torch.float32) -> None:
+    mesh = dist.init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduce_dtype))
 
 
 class Trainer:
     """A new model in one set-up. Whatever it changes outside of itself, it leaves to `undo`."""
 
     def __init__(
-        self, case: Any, set_up: str, optimizer: str, device: torch.device, undo: contextlib.ExitStack
+        self, case: Case, set_up: str, optimizer: str, device: torch.device, undo: contextlib.ExitStack
     ) -> None:
+        set_up, _, own_optimizer = set_up.partition("+")
+        self._case = case
         self._device = device
-        self._uses_autocast = case.sharding == "autocast"
+        self._keywords = KEYWORDS.get(set_up)
+        self._has_8_bit_state = self._keywords is not None and (own_optimizer or optimizer) == "AdamW"
         self._gathers_fp8 = set_up == "best" and RANKS[case.sharding] > 1
+        self._reduce_dtype = torch.bfloat16 if set_up == "BF16-reduction" else torch.float32
+        self.model = self._make_model(set_up, undo)
+        if case.interface not in FRAMEWORKS:
+            self._optimizer = self._make_optimizer()
+
+    def _make_model(self, set_up: str, undo: contextlib.ExitStack) -> Any:
+        case = self._case
         torch.manual_seed(0)
-        with device:
+        with self._device:
             dtype = torch.bfloat16 if case.lora or case.sharding == "plain" else torch.float32
             model = transformers.AutoModelForCausalLM.from_config(case.config(), dtype=dtype).train()
         layers = model.base_model.layers
         if set_up == "Liger":
-            from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-            undo.enter_context(mock.patch.dict(vars(sys.modules[type(model).__module__])))
-            _apply_liger_kernel_to_instance(model)
+            rival_stacks.apply_liger(model, undo)
         if set_up == "best":
-            undo.callback(torch.compiler.reset)
             undo.enter_context(torch._dynamo.config.patch(recompile_limit=64))
-            model.forward = functools.partial(_forward_with_chunked_head, model)
-            _convert_to_float8(layers, self._gathers_fp8, device)
+            rival_stacks.apply_float8_and_chunked_loss(model, self._gathers_fp8)
+            model.enable_input_require_grads()  # or else LoRA's first layer is compiled apart
         if case.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if case.lora:
             import peft
 
-            with device:  # or else the adapters are initialised on the CPU
+            with self._device:  # or else the adapters are initialised on the CPU
                 config = peft.LoraConfig(r=case.lora, target_modules="all-linear")
                 # With no mixed precision around them, FP32 adapters would slow PEFT's own layers by a third.
                 model = peft.get_peft_model(model, config, autocast_adapter_dtype=case.sharding != "plain")
         for layer in layers if set_up == "best" else ():
             layer.compile(dynamic=False)
         if case.sharding in ("one-of-8", "fsdp2"):
-            mesh = dist.init_device_mesh(device.type, (RANKS[case.sharding],))
-            for module in (*layers, model):
-                fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+            shard(model, layers, self._reduce_dtype)
             if case.lora:  # PEFT's generate() calls the model inside of the root
                 register_fsdp_forward_method(model, "generate")
-        self.model = model
-        self._optimizer = self._make_optimizer(case.sharding, KEYWORDS.get(set_up), optimizer)
+        return model
 
-    def _make_optimizer(self, sharding: str, keywords: dict[str, Any] | None, name: str) -> torch.optim.Optimizer:
-        """Also turns mxshard on, if there are `keywords`."""
-        kind = getattr(mx, name) if keywords and name != "torch" else torch.optim.AdamW
-        if sharding == "zero":
-            keywords = keywords or {"recipe": None}
-            return mx.ZeroOptimizer(self.model, kind, param_dtype=torch.bfloat16, lr=_LEARNING_RATE, **keywords)
-        if keywords:
-            (mx.enable_fsdp if RANKS[sharding] else mx.enable)(self.model, **keywords)
-        trained = [param for param in self.model.parameters() if param.requires_grad]
-        options: dict[str, Any] = {"fused": True} if kind is torch.optim.AdamW else {}
-        return kind(trained, lr=_LEARNING_RATE, **options)
+    def _make_optimizer(self) -> torch.optim.Optimizer:
+        """Also turns mxshard on, in its set-ups."""
+        kind = mx.AdamW if self._has_8_bit_state else torch.optim.AdamW
+        options: dict[str, Any] = {"lr": LEARNING_RATE, "fused": True, "capturable": self._case.interface == "graph"}
+        if self._case.sharding == "zero":
+            options |= self._keywords or {"recipe": None}
+            options |= {"param_dtype": torch.bfloat16, "reduce_dtype": self._reduce_dtype}
+            return mx.ZeroOptimizer(self.model, kind, **options)
+        if self._keywords:
+            mx.enable(self.model, **self._keywords)
+        return kind([param for param in self.model.parameters() if param.requires_grad], **options)
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._uses_autocast)
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._case.sharding == "autocast")
+
+    def train(self, batches: Sequence[Tensor], after_step: Callable[[], None]) -> float:
+        """Returns a loss. Only the plain loop may be asked twice."""
+        if self._case.interface in FRAMEWORKS:
+            options = self._keywords
+            if options and self._has_8_bit_state:
+                options = options | {"optimizer_state": "8bit"}
+            return FRAMEWORKS[self._case.interface](Job(self.model, options, batches, after_step))
+        step = self._captured_step(batches[0]) if self._case.interface == "graph" else self.step
+        for ids in batches:
+            step(ids)
+            after_step()
+        return self.loss.item()
 
     def step(self, ids: Tensor) -> None:
         with self._autocast():
@@ -205,8 +134,28 @@ class Trainer:
 
             precompute_float8_dynamic_scale_for_fsdp(self.model)
 
-    def generate(self, ids: Tensor, new_tokens: int) -> None:
-        with self._autocast():
-            self.model.generate(ids, min_new_tokens=new_tokens, max_new_tokens=new_tokens, use_cache=True)
-        if isinstance(self.model, FSDPModule):
-            self.model.reshard()
+    def _captured_step(self, example: Tensor) -> Callable[[Tensor], None]:
+        """As in docs/pretraining.md. A replay allocates nothing, so the peak that counts is the capture's."""
+        tokens = example.clone()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            self.step(tokens)
+        torch.cuda.reset_peak_memory_stats()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            self.step(tokens)
+
+        def replay(ids: Tensor) -> None:
+            tokens.copy_(ids)
+            graph.replay()
+
+        return replay
+
+    def generate(self, batches: Sequence[Tensor], after_step: Callable[[], None], new_tokens: int) -> float:
+        """Returns the loss of the last step before it."""
+        for ids in batches:
+            with self._autocast():
+                self.model.generate(ids, min_new_tokens=new_tokens, max_new_tokens=new_tokens, use_cache=True)
+            if isinstance(self.model, FSDPModule):
+                self.model.reshard()
+            after_step()
+        return self.loss.item()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import statistics
 import time
@@ -91,3 +92,8 @@ def restart_resident_peak() -> None:
 def environment() -> dict[str, str]:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
     return {"gpu": gpu, "torch": torch.__version__, "triton": triton.__version__, "cuda": str(torch.version.cuda)}
+
+
+def save(path: Path, results: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"version": 1, "environment": environment(), **results}, indent=1) + "\n")

@@ -24,8 +24,7 @@ import torch
 import transformers
 from torch.distributed.fsdp import FSDPModule
 
-from benchmarks.steps import save
-from benchmarks.timing import Row
+from benchmarks.timing import Row, save
 from mxshard.cli.world import Parser, Refusal, World, positive, run
 from mxshard.integrations.transformers import MXShardCallback
 
