@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -40,17 +39,18 @@ def main() -> None:
     torch.manual_seed(0)
     peers = Peers.load(args.te)
     versions = {"torchao": metadata.version("torchao")} if peers.to_mx else {}
-    results: dict[str, Any] = {"version": 1, "environment": timing.environment() | versions}
+    results: dict[str, Any] = {"environment": timing.environment() | versions}
     if sections:
         bandwidth = timing.copy_bandwidth()
         results["copy_tb_per_s"] = round(bandwidth / 1e6, 3)
     print(results)
     for name in sections:
-        results[name] = list(ON_GPU[name](bandwidth, peers))
+        for row in ON_GPU[name](bandwidth, peers):
+            results.setdefault(name, []).append(row)
+            timing.save(args.output / "casts.json", results)
     if "host" in args.only:
         results |= {"planning": list(host.planning()), "cpu": list(host.cpu_cast(peers))}
-    args.output.mkdir(parents=True, exist_ok=True)
-    (args.output / "casts.json").write_text(json.dumps(results, indent=1) + "\n")
+    timing.save(args.output / "casts.json", results)
     plots.draw(args.output)
 
 

@@ -1,223 +1,195 @@
-"""Held-out loss with each of mxshard's options, against BF16 from the same seeds.
+"""Held-out loss with mxshard, against BF16 from the same seeds, on the Python source of the installed torch.
 
-    python -m benchmarks.held_out_loss
-    python -m benchmarks.held_out_loss --experts
-    python -m benchmarks.held_out_loss --fine-tune HuggingFaceTB/SmolLM2-135M --rates 2e-4 2e-5
-    python -m benchmarks.held_out_loss --set-ups BF16 "8-bit state" "BF16, perturbed start" --beta2 0.95 0.999
+    python -m benchmarks.held_out_loss large
+    python -m benchmarks.held_out_loss small --jobs 4
+    python -m benchmarks.held_out_loss fine-tuning --jobs 7
+    torchrun --nproc-per-node 2 -m benchmarks.held_out_loss small --set-ups BF16 gradients everything
 
-A byte-level Llama of 26M parameters trains from scratch, or a Llama from the hub is fine-tuned, on the Python
-source of the installed torch. Four data ranks are simulated in one process. A loss is that of the weights
-as an export serves them, with BF16 products, unless its name says otherwise.
+"noise" is BF16 from a start that is perturbed by 0.1%. "AdamW" is BF16 with mxshard's optimizer.
 """
 
 from __future__ import annotations
 
 import argparse
-import copy
-import itertools
-import re
+import functools
+import multiprocessing
+import statistics
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
 
-import mxshard as mx
-from benchmarks.simulated_ranks import Casting, SimulatedRanks, next_token_loss
-from benchmarks.timing import save
-from launch.llama import Llama, LlamaConfig
+from benchmarks.cases import Case
+from benchmarks.corpus import Corpus, read_corpus
+from benchmarks.loss_runs import SET_UPS, Choices, Experiment, train
+from benchmarks.ranks import run_alone_or_as_a_rank
+from benchmarks.timing import Row, save
+from mxshard.cli.world import Parser, Refusal, positive
 
-CONFIG = LlamaConfig(256, 512, 8, 8, 8, 1408)
-RANKS, LENGTH, STRETCH = 4, 512, 8192
-PERTURBED, PERTURBATION = "BF16, perturbed start", 1e-3  # relative; a quarter of BF16's rounding
-SET_UPS = {
-    "BF16": Casting(),
-    "weights and gradients": Casting(mx.SQUARE, True),
-    "weights, gradients and FP8": Casting(mx.SQUARE, True, True),
-    PERTURBED: Casting(),
-    "weights": Casting(mx.SQUARE),
-    "NVFP4": Casting(mx.NVFP4),
-    "MXFP4": Casting(mx.MXFP4),
-    "8-bit state": Casting(),
-    "weights, gradients, FP8 and 8-bit state": Casting(mx.SQUARE, True, True),
+_VOCABULARY = 8192
+_EXPERTS = {"moe_intermediate_size": 704, "num_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
+_SMALL = Experiment(
+    Case("Llama", (512, 1408, 4, 8, _VOCABULARY), ()),
+    steps=800,
+    warm_up=1 / 3,
+    batch=(16, 512),
+    comparisons={(1e-3, 0.95): ("BF16", "AdamW", "everything", "noise"), (1e-3, 0.999): ("BF16", "AdamW")},
+    is_compiled=True,
+)
+EXPERIMENTS = {
+    "large": Experiment(
+        Case("Qwen3", (2048, 8192, 5, 16, _VOCABULARY), ()),
+        steps=320,
+        warm_up=1 / 3,
+        batch=(16, 1024),
+        comparisons={(3e-4, 0.95): ("auto+AdamW", "BF16", "noise")},
+        seeds=1,
+        evaluations=10,
+        is_sharded=True,
+    ),
+    "small": _SMALL,
+    "experts": _SMALL._replace(
+        model=Case("Qwen3Moe", (512, 1408, 4, 8, _VOCABULARY), (), _EXPERTS),
+        comparisons={(1e-3, 0.95): ("BF16", "everything", "noise")},
+        is_sharded=True,
+    ),
+    "fine-tuning": Experiment(
+        "HuggingFaceTB/SmolLM2-135M",
+        steps=200,
+        warm_up=0.1,
+        batch=(8, 512),
+        comparisons={
+            (2e-4, 0.95): ("BF16", "AdamW", "everything"),
+            (2e-5, 0.95): ("BF16", "everything"),
+            (2e-4, 0.999): ("BF16", "AdamW"),
+        },
+        is_compiled=True,
+    ),
 }
-CAST_AFTERWARDS = "weights", "NVFP4", "MXFP4"  # the set-ups whose casts of BF16's fine-tune are evaluated too
 
 
-class Schedule(NamedTuple):
-    steps: int
-    warm_up: int
-    batch: int  # of one rank
-    rate: float  # at its peak, from which it falls to zero
-    beta2: float = 0.95
+def chosen_experiment(args: argparse.Namespace) -> Experiment:
+    experiment = EXPERIMENTS[args.experiment]
+    if args.shrink:
+        model = experiment.model if isinstance(experiment.model, str) else experiment.model.shrunk()
+        experiment = experiment._replace(model=model, steps=4, batch=(2, 16), held_out_tokens=32, is_compiled=False)
+    if args.set_ups:
+        experiment = experiment._replace(comparisons=dict.fromkeys(experiment.comparisons, tuple(args.set_ups)))
+    given = {name: getattr(args, name) for name in ("model", "steps", "seeds", "is_compiled", "casts_afterwards")}
+    return experiment._replace(**{name: value for name, value in given.items() if value is not None})
 
 
-FROM_SCRATCH = Schedule(1500, 500, 8, 1e-3)  # with a warm-up of 100 steps, BF16 ends 2% higher
-FINE_TUNING = Schedule(300, 20, 2, 2e-4)
-_NAMES = {
-    r"^model\.": "",
-    "embed_tokens": "embed",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "mlp_norm",
-    **{f"self_attn.{name[0]}_proj": f"attention.{name}" for name in ("query", "key", "value", "out")},
-}
+def speed_up_at_equal_loss(baseline: list[Row], other: list[Row]) -> float:
+    """The times in which both curves reach the higher of their best losses, by interpolation."""
+    target = max(min(point["loss"] for point in curve) for curve in (baseline, other))
+
+    def seconds_to_reach(curve: list[Row]) -> float:
+        first = next(number for number, point in enumerate(curve) if point["loss"] <= target)
+        around = [curve[first], curve[max(first - 1, 0)]]
+        return float(np.interp(target, [each["loss"] for each in around], [each["seconds"] for each in around]))
+
+    return round(seconds_to_reach(baseline) / seconds_to_reach(other), 3)
 
 
-def _files() -> list[Path]:
-    return sorted(Path(torch.__file__).parent.rglob("*.py"))
+def against_bf16(runs: list[Row]) -> Row:
+    """By the rate, the beta and the name: each seed's loss above BF16's, in percent, and any curve's speed-up."""
+    runs = sorted(runs, key=lambda run: run["seed"])
+    baselines = {(run["seed"], run["rate"], run["beta2"]): run for run in runs if run["set_up"] == "BF16"}
+    rows: dict[str, Row] = {}
+    for run in runs:
+        baseline = baselines.get((run["seed"], run["rate"], run["beta2"]))
+        for name, loss in run["losses"].items():
+            if baseline is None or name == "BF16":
+                continue
+            row = rows.setdefault(f"rate {run['rate']:g}, beta2 {run['beta2']}, {name}", {"percent": []})
+            row["percent"].append(round(100 * (loss / baseline["losses"]["BF16"] - 1), 3))
+            row["mean"] = round(statistics.mean(row["percent"]), 3)
+            if len(run["curve"]) > 2 and loss == run["curve"][-1]["loss"]:
+                speed_up = speed_up_at_equal_loss(baseline["curve"], run["curve"])
+                row.setdefault("speed_up_at_equal_loss", []).append(speed_up)
+    return rows
 
 
-def _bytes_of(files: list[Path]) -> Tensor:
-    return torch.frombuffer(bytearray(b"".join(path.read_bytes() for path in files)), dtype=torch.uint8)
+def _corpus_of(experiment: Experiment, args: argparse.Namespace) -> Corpus:
+    vocabulary = experiment.model if isinstance(experiment.model, str) else experiment.model.sizes[4]
+    return read_corpus(vocabulary, 100 if args.shrink else None)
 
 
-def _tokens_of(files: list[Path], tokenizer: Any) -> Tensor:
-    encoded = tokenizer([path.read_text("utf-8") for path in files], verbose=False).input_ids
-    return torch.tensor([token for tokens in encoded for token in (*tokens, tokenizer.eos_token_id)])
+def _runs(
+    experiment: Experiment, args: argparse.Namespace, device: torch.device
+) -> Iterator[tuple[Choices, Callable[[], Row]]]:
+    """Each call returns the run's results, or raises its error."""
+    all_choices = [
+        Choices(seed, rate, beta2, set_up)
+        for seed in range(experiment.seeds)
+        for (rate, beta2), set_ups in experiment.comparisons.items()
+        for set_up in set_ups
+    ]
+    if args.jobs == 1:
+        corpus = _corpus_of(experiment, args)
+        yield from ((each, functools.partial(train, experiment, each, corpus, device)) for each in all_choices)
+        return
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        for _ in range(args.jobs):  # so that they import while the text is read
+            pool.submit(int)
+        corpus = _corpus_of(experiment, args)
+        futures = {pool.submit(train, experiment, each, corpus, device): each for each in all_choices}
+        yield from ((futures[future], future.result) for future in as_completed(futures))
 
 
-def _split(text: Tensor) -> tuple[Tensor, Tensor]:
-    """To train on, and every twentieth stretch held out, so that both parts come from all over the text."""
-    stretches = text.unfold(0, 20 * STRETCH, 20 * STRETCH)
-    return stretches[:, STRETCH:].flatten(), stretches[:, :STRETCH].flatten()
+def main(args: argparse.Namespace, device: torch.device) -> None:
+    experiment = chosen_experiment(args)
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    if device.type != "cuda" and not args.shrink:
+        raise Refusal("this benchmark needs a CUDA device; pass --shrink to try it on the CPU")
+    if args.jobs > 1 and (ranks > 1 or experiment.evaluations > 1):
+        raise Refusal("--jobs is for one rank, and for experiments that are not timed; leave it out")
+    if experiment.batch[0] % ranks:
+        raise Refusal(f"{ranks} ranks cannot share {experiment.batch[0]} sequences; start a number that divides them")
+    is_first_rank = ranks == 1 or dist.get_rank() == 0
+    settings = {name: value for name, value in experiment._asdict().items() if name != "comparisons"}
+    results: Row = {"settings": settings | {"ranks": ranks, "jobs": args.jobs}, "runs": [], "failures": []}
+    for choices, result in _runs(experiment, args, device):
+        try:
+            results["runs"].append(run := result())
+            if not np.isfinite(run["curve"][-1]["loss"]):
+                raise FloatingPointError(f"the losses are {results['runs'].pop()['losses']}")
+            line = f"{choices}: {run['losses']} after {run['curve'][-1]['seconds']:.1f} s"
+        except Exception as error:
+            traceback.print_exc()
+            results["failures"].append(line := f"FAILED {choices}: {error!r}"[:300])
+        results["against_bf16"] = against_bf16(results["runs"])
+        if experiment.evaluations > 1:
+            results["loss-curves"] = {run["set_up"]: run["curve"] for run in results["runs"] if not run["seed"]}
+        if is_first_rank:
+            print(line, flush=True)
+            save(args.output / f"loss-{args.experiment}{'-shrunk' * args.shrink}.json", results)
+    for name, row in results["against_bf16"].items() if is_first_rank else ():
+        print(f"{name}: {row}", flush=True)
+    if results["failures"]:
+        raise Refusal("\n".join(["some runs failed:", *results["failures"]]))
 
 
-def _as_our_llama(theirs: Any) -> Llama:
-    """transformers' own forward pass waits for the device, which a CUDA graph cannot hold."""
-    config, state = theirs.config, {}
-    sizes = config.hidden_size, config.num_hidden_layers, config.num_attention_heads, config.num_key_value_heads
-    ours = Llama(LlamaConfig(config.vocab_size, *sizes, config.intermediate_size, config.rope_parameters["rope_theta"]))
-    if config.tie_word_embeddings:
-        ours.lm_head.weight = ours.embed.weight
-    for name, value in theirs.state_dict().items():
-        for pattern, replacement in _NAMES.items():
-            name = re.sub(pattern, replacement, name)
-        state[name] = value
-    ours.load_state_dict(state)
-    with torch.no_grad():
-        torch.testing.assert_close(ours(tokens := torch.arange(32)[None]), theirs(tokens).logits, atol=0.01, rtol=0)
-    return ours
-
-
-def _with_experts(model: Llama) -> Llama:
-    """Each MLP becomes Qwen3-MoE's, with 8 experts of half its width, of which a token takes 2."""
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeSparseMoeBlock
-
-    sizes = {"hidden_size": CONFIG.dim, "moe_intermediate_size": CONFIG.hidden // 2, "num_local_experts": 8}
-    config = Qwen3MoeConfig(**sizes, num_experts_per_tok=2, norm_topk_prob=True, experts_implementation="grouped_mm")
-    for block in model.layers:
-        block.mlp = Qwen3MoeSparseMoeBlock(config)
-    model.init_weights()
-    return model
-
-
-def _windows(text: Tensor, starts: Tensor) -> Tensor:
-    return text[starts[..., None] + torch.arange(LENGTH + 1, device=text.device)].long()
-
-
-class Run:
-    """One model, whose step is a CUDA graph on a stream of its own, so that runs fill the GPU together."""
-
-    def __init__(self, name: str, start: Llama, seed: int, schedule: Schedule, text: Tensor) -> None:
-        torch.manual_seed(seed)
-        self._masters, self._schedule, self._text = copy.deepcopy(start).cuda(), schedule, text
-        with torch.device("cuda"):
-            self._starts = torch.randint(len(text) - LENGTH, (schedule.steps, RANKS, schedule.batch))
-            self._step, self._rate = torch.zeros(1, dtype=torch.int64), torch.tensor(0.0)
-        for master in self._masters.parameters() if name == PERTURBED else ():
-            master.data *= 1 + PERTURBATION * torch.randn_like(master)
-        self._ranks = SimulatedRanks(self._masters, SET_UPS[name], RANKS)
-        self._ranks.move_ties()
-        for block in () if SET_UPS[name].products else self._ranks.model.layers:  # the compiler would unfuse them
-            block.compile(fullgraph=True, dynamic=False)
-        self._optimizer = (mx.AdamW if name.endswith("8-bit state") else torch.optim.AdamW)(
-            self._masters.parameters(), self._rate, (0.9, schedule.beta2), weight_decay=0.1, fused=True, capturable=True
-        )
-        self._stream = torch.cuda.Stream()
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    def step(self) -> None:
-        if self._graph is not None:
-            with torch.cuda.stream(self._stream):
-                self._graph.replay()
-            return
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            self._train()
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=self._stream):
-            self._train()
-
-    @torch.no_grad()
-    @torch.compiler.set_stance("force_eager")
-    def held_out_loss(self, text: Tensor, casting: Casting) -> float:
-        torch.cuda.synchronize()
-        (ranks := SimulatedRanks(self._masters, casting, RANKS)).publish()
-        batches = torch.arange(0, len(text) - LENGTH, LENGTH, device="cuda").split(32)[:-1]
-        return round(
-            torch.stack([next_token_loss(ranks.model, _windows(text, each)) for each in batches]).mean().item(), 5
-        )
-
-    def _train(self) -> None:
-        steps, warm_up, _, rate, _ = self._schedule
-        self._ranks.backward(_windows(self._text, self._starts.index_select(0, self._step)[0]).unbind())
-        nn.utils.clip_grad_norm_(self._masters.parameters(), 1.0)
-        self._step += 1
-        self._rate.copy_(rate * torch.minimum(self._step / warm_up, (steps - self._step) / (steps - warm_up))[0])
-        self._optimizer.step()
-
-
-def _evaluate(name: str, run: Run, held_out: Tensor, is_fine_tuned: bool) -> dict[str, float]:
-    casting = SET_UPS[name]
-    castings = {name: Casting(casting.recipe)}
-    if casting.products:
-        castings[f"{name}, with FP8 activations"] = casting
-    if name == "BF16" and is_fine_tuned:
-        castings |= {f"BF16, then {other}": SET_UPS[other] for other in CAST_AFTERWARDS}
-    return {key: run.held_out_loss(held_out, each) for key, each in castings.items()}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.held_out_loss", description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rates", type=float, nargs="+", help="peak learning rates (default: the schedule's)")
-    parser.add_argument("--beta2", type=float, nargs="+", default=[FROM_SCRATCH.beta2], help="default: %(default)s")
-    parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=list(SET_UPS), metavar="NAME")
-    models = parser.add_mutually_exclusive_group()
-    models.add_argument("--experts", action="store_true", help="train a mixture of experts from scratch")
-    models.add_argument("--fine-tune", metavar="MODEL", help="a Llama's name on the hub, or its folder")
-    parser.add_argument("--output", type=Path, default=Path("results"), metavar="FOLDER")
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
-    if args.fine_tune:
-        from transformers import AutoTokenizer, LlamaForCausalLM
-
-        pretrained = _as_our_llama(LlamaForCausalLM.from_pretrained(args.fine_tune, dtype=torch.float32))
-        tokenizer, schedule = AutoTokenizer.from_pretrained(args.fine_tune), FINE_TUNING
-        text = _tokens_of(_files(), tokenizer)
-    else:
-        text, schedule = _bytes_of(_files()), FROM_SCRATCH
-    training, held_out = _split(text.cuda())
-    results: dict[str, Any] = {"schedule": schedule._asdict(), "tokens": [len(training), len(held_out)], "runs": []}
-    file = "fine-tuning.json" if args.fine_tune else f"held-out-loss{'-experts' * args.experts}.json"
-    for seed, rate, beta2 in itertools.product(range(args.seeds), args.rates or [schedule.rate], args.beta2):
-        torch.manual_seed(seed)
-        start = pretrained if args.fine_tune else _with_experts(Llama(CONFIG)) if args.experts else Llama(CONFIG)
-        runs = {
-            name: Run(name, start, seed, schedule._replace(rate=rate, beta2=beta2), training) for name in args.set_ups
-        }
-        if args.fine_tune and "BF16" in runs and "before" not in results:
-            results["before"] = _evaluate("BF16", runs["BF16"], held_out, True)
-        for run in [*runs.values()] * schedule.steps:
-            run.step()
-        losses: dict[str, float] = {}
-        for name in args.set_ups:
-            losses |= _evaluate(name, runs.pop(name), held_out, bool(args.fine_tune))
-        results["runs"].append({"seed": seed, "rate": rate, "beta2": beta2, "losses": losses})
-        print(results["runs"][-1], flush=True)
-        save(args.output / file, results)
+def make_parser() -> Parser:
+    parser = Parser("python -m benchmarks.held_out_loss", __doc__)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    add = parser.add_argument
+    add("experiment", choices=EXPERIMENTS, help="it has the defaults of the other options")
+    add("--model", metavar="NAME_OR_FOLDER", help="a pretrained one to start from")
+    add("--set-ups", nargs="+", choices=SET_UPS)
+    add("--steps", type=int, help="0 evaluates the start")
+    add("--seeds", type=positive)
+    add("--eager", dest="is_compiled", action="store_false", default=None, help="do not compile BF16's blocks")
+    add("--casts-afterwards", action="store_true", default=None, help="also evaluate BF16's result in each format")
+    add("--jobs", type=positive, default=1, help="runs at a time, since a small one alone leaves the GPU waiting")
+    add("--shrink", action="store_true", help="make all of it tiny, to try the command")
+    add("--output", type=Path, default=Path("results"), metavar="FOLDER")
+    return parser
 
 
 if __name__ == "__main__":
-    main()
+    run_alone_or_as_a_rank(make_parser(), main)

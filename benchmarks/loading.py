@@ -13,8 +13,8 @@ import json
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ FORMATS = {BASELINE: "bf16", "bf16": "bf16", "fp8-block": "fp8-block", "nvfp4": 
 _SHAPE = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts_per_tok": 8, "head_dim": 128}
 _SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 4}
 _STEPS = 3
+_WRITERS = 4
 _PAGE = 4096
 
 
@@ -54,12 +55,15 @@ def _write(args: argparse.Namespace, format: str, folder: Path) -> None:
     entries = {name: each.to("cpu", copy=True).contiguous() for name, each in entries.items()}
     config.update({"num_hidden_layers": args.layers, "dtype": "bfloat16", "architectures": [type(model).__name__]})
     config.save_pretrained(folder)
-    places: dict[str, str] = {}
-    for layer in range(args.layers):
+
+    def write_layer(layer: int) -> dict[str, str]:
         own = {name.replace("layers.0.", f"layers.{layer}."): each for name, each in entries.items()}
         own = {name: each for name, each in own.items() if not layer or "layers." in name}
         save_file(own, folder / f"layer-{layer}.safetensors", {"format": "pt"})
-        places |= dict.fromkeys(own, f"layer-{layer}.safetensors")
+        return dict.fromkeys(own, f"layer-{layer}.safetensors")
+
+    with ThreadPoolExecutor(_WRITERS) as writers:
+        places = {name: file for each in writers.map(write_layer, range(args.layers)) for name, file in each.items()}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
 
 
@@ -107,10 +111,11 @@ def _train(model: Any, length: int) -> dict[str, Any]:
     return figures
 
 
-def _in_a_process(function: Callable[..., Any], *args: Any) -> Any:
+def _started_process() -> ProcessPoolExecutor:
     """A fork starts sooner, but cannot use CUDA once an import has asked whether there is a GPU."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if _device() == "cuda" else "fork")) as pool:
-        return pool.submit(function, *args).result()
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if _device() == "cuda" else "fork"))
+    process.submit(_device)  # so that it imports while the files are written
+    return process
 
 
 def main() -> None:
@@ -120,15 +125,22 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     parser.add_argument("--only", nargs="+", choices=sorted({*FORMATS.values()}), default=list(FORMATS.values()))
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="FOLDER")
-    args, loads = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {name: getattr(args, name) for name in ("layers", "experts", "vocabulary", "tokens")}
+    results["loads"] = {}
+    processes = {load: _started_process() for load in FORMATS if FORMATS[load] in args.only}
     for format in dict.fromkeys(args.only):
         with tempfile.TemporaryDirectory() as folder:
-            _in_a_process(_write, args, format, Path(folder))
+            _write(args, format, Path(folder))
+            torch.cuda.empty_cache()
             for load in (load for load in FORMATS if FORMATS[load] == format):
-                loads[load] = _in_a_process(_measure, args, load, Path(folder))
-                print(f"{load}: {loads[load]}", flush=True)
-    sizes = {name: getattr(args, name) for name in ("layers", "experts", "vocabulary", "tokens")}
-    save(args.output / f"loading-{args.layers}.json", sizes | {"loads": loads})
+                with processes[load] as process:
+                    measured = process.submit(_measure, args, load, Path(folder))
+                if error := measured.exception():
+                    traceback.print_exception(error)
+                results["loads"][load] = {"failure": repr(error)} if error else measured.result()
+                print(f"{load}: {results['loads'][load]}", flush=True)
+                save(args.output / f"loading-{args.layers}.json", results)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 from collections.abc import Iterator
 
 import torch
@@ -39,10 +39,11 @@ def _parameters(dtype: torch.dtype, mesh: dist.DeviceMesh, are_dtensors: bool) -
 
 
 def _flash_optim(params: list[Tensor]) -> float | None:
-    if importlib.util.find_spec("flashoptim") is None:
-        print("flashoptim is not installed, so it is not timed")
+    try:
+        return measure(importlib.import_module("flashoptim").FlashAdamW(params).step)["call"]
+    except Exception as error:
+        print(f"FlashOptim is not timed: {error!r}")
         return None
-    return measure(importlib.import_module("flashoptim").FlashAdamW(params).step)["call"]
 
 
 def run(bandwidth: float, _: Peers, device: str = "cuda") -> Iterator[Row]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 _PEERS = {"te": "Transformer Engine", "torchao": "torchao, compiled"}
@@ -51,13 +53,21 @@ def _scaling(results: dict[str, Any]) -> Figure:
     return figure
 
 
-def _losses(results: dict[str, Any]) -> Figure:
-    figure = Figure((9, 3.4), layout="constrained")
-    for axes, parallel in zip(figure.subplots(1, 2, sharey=True), ("fsdp", "zero"), strict=True):
-        for precision, style in (("bf16", "-"), ("mxfp8", "--")):
-            axes.plot(results["losses"][f"{parallel} {precision}"], style, linewidth=0.9, label=precision.upper())
-        axes.set(xlabel="step", ylabel="loss", title={"fsdp": "FSDP2", "zero": "ZeRO"}[parallel])
-        axes.legend()
+def _loss_curves(results: dict[str, Any]) -> Figure:
+    figure = Figure((12, 3.8), layout="constrained")
+    by_steps, by_time, differences = figure.subplots(1, 3)
+    curves = results["loss-curves"]
+    for (name, curve), style in zip(curves.items(), itertools.cycle(("-", "--", ":"))):
+        steps, seconds, losses = (np.array([point[key] for point in curve]) for key in ("step", "seconds", "loss"))
+        by_steps.plot(steps, losses, style, label=name)
+        by_time.plot(seconds, losses, style)
+        if "BF16" in curves:
+            differences.plot(steps, 100 * (losses / [point["loss"] for point in curves["BF16"]] - 1), style)
+    by_steps.set(xlabel="steps", ylabel="held-out loss")
+    by_time.set(xlabel="seconds of training", ylabel="held-out loss")
+    differences.set(xlabel="steps", ylabel="above BF16, %")
+    by_steps.legend()
+    figure.suptitle(f"{results['runs'][0]['parameters'] / 1e6:.0f}M parameters, {results['environment']['gpu']}")
     return figure
 
 
@@ -74,7 +84,7 @@ def _post_training(results: dict[str, Any]) -> Figure:
 
 
 def draw(folder: Path) -> None:
-    plots = {"matrix": _matrix, "scaling": _scaling, "losses": _losses, "post-training": _post_training}
+    plots = {"matrix": _matrix, "scaling": _scaling, "loss-curves": _loss_curves, "post-training": _post_training}
     for file in folder.glob("*.json"):
         results = json.loads(file.read_text())
         for name, plot in plots.items():

@@ -1,7 +1,6 @@
 """transformers' Trainer, PEFT and Accelerate. Importing them is slow, so each test makes several checks."""
 
 import gc
-import json
 import weakref
 
 import pytest
@@ -13,13 +12,11 @@ from frameworks import (
     dataset,
     forget_earlier_accelerators,
     llama,
-    make_accelerate_shard_on_the_cpu,
     masters_of,
     reports_printed,
     run_example,
     set_up_accelerate,
 )
-from programs import forked
 from ranks import BACKENDS, run_ranks
 
 import mxshard as mx
@@ -233,13 +230,3 @@ def train_in_every_way(folder, longer_checks=False):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_trainer_lora_and_accelerate(backend, tmp_path, pytestconfig):
     run_ranks(2, train_in_every_way, tmp_path, pytestconfig.getoption("slow"), backend=backend)
-
-
-@pytest.mark.slow
-def test_the_benchmark_runs(tmp_path):
-    set_ups = "full-bf16", "full-mxfp8", "lora-mxfp8", "lora-frozen"
-    options = "--layers", 1, "--tokens", 8, "--steps", 1, "--output", tmp_path, "--set-ups", *set_ups
-    forked(2, "benchmarks.trainer", *options, before=make_accelerate_shard_on_the_cpu).ok()
-    results = json.loads((tmp_path / "trainer.json").read_text())
-    assert results["lora-frozen"]["loss"] == results["lora-mxfp8"]["loss"]
-    assert results["full-bf16"]["speed_up"] == 1 and results["full-mxfp8"]["step_ms"] > 0
