@@ -128,14 +128,16 @@ class AdamW(torch.optim.AdamW):
         sizes = [[len(group["params"]) for group in each] for each in (stored["param_groups"], self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"state_dict has groups of {sizes[0]} parameters, and this optimizer of {sizes[1]}")
-        groups, kinds = [], {}
+        groups, kinds, stored_kinds = [], {}, {}
         for group, saved in zip(self.param_groups, stored["param_groups"], strict=True):
             groups.append(self.defaults | saved | {"state": group["state"]})
             _check_options(groups[-1])
+            check_kind("the stored state", saved.get("state", "fp32"))
             kinds.update(dict.fromkeys(group["params"], group["state"]))
+            stored_kinds.update(dict.fromkeys(group["params"], saved.get("state", "fp32")))
         found = list(self._stored_states(stored))
         for name, param, state, _ in found:
-            check_stored(name, param, state)
+            check_stored(name, param, state, stored_kinds[param])
         states = {param: converted(param, state, kinds[param]) for _, param, state, _ in found}
         return stored | {"state": states, "param_groups": groups}
 
@@ -179,12 +181,13 @@ def adopt(optimizer: Optimizer, kind: str) -> None:
         return
     for group in groups:
         _check_options(group | ours)
+    stored = optimizer.state_dict() if optimizer.state else None
     for group in groups:
         group.update(ours)
     optimizer.__class__ = AdamW
     vars(optimizer).pop("_step_supports_amp_scaling", None)  # with fused=True, torch's step unscales the gradients
     optimizer.__setstate__({})
-    if optimizer.state:
-        optimizer.load_state_dict(optimizer.state_dict())
+    if stored is not None:
+        optimizer.load_state_dict(stored)
     if vars(optimizer).pop("step", None):  # a scheduler watches torch's step. This idle one watches ours in its place.
         torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=1.0)

@@ -56,11 +56,16 @@ def check_state(name: str, local: Tensor, state: Mapping[str, Tensor]) -> None:
             raise ValueError(f"{key} of {name} has shape {tuple(value.shape)}, not {tuple(local.shape)}")
 
 
-def check_stored(name: str, param: Tensor, stored: Mapping[str, Any]) -> None:
-    keys = stored.keys() - {"remainder"}
-    if not any(keys == {"step", *moments} for moments in KINDS.values()):
+def check_stored(name: str, param: Tensor, stored: Mapping[str, Any], kind: str) -> None:
+    """`kind` is the one that its stored group names.
+
+    Given a checkpoint of another kind, `set_state_dict` leaves the optimizer's own moments in place, and with
+    `broadcast_from_rank0` only rank 0 also sees the stored ones. All ranks get the stored kind and step, so those tell.
+    """
+    is_counted_by_torch = getattr(stored.get("step"), "dtype", None) == torch.float32
+    if stored.keys() - {"remainder"} != {"step", *KINDS["fp32" if is_counted_by_torch else kind]}:
         raise ValueError(
-            f"the state of {name} has {list(stored)}, which is neither that of mxshard.AdamW nor of torch's. Load a "
+            f"the state of {name} is neither that of mxshard.AdamW nor of torch's, or is a mix of two kinds. Load a "
             "checkpoint into the kind of optimizer that saved it, and pass that one's state_dict()."
         )
     for key in stored.keys() - {"step"}:

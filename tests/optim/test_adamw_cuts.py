@@ -1,12 +1,20 @@
 """mxshard.AdamW gives the bits of the uncut model under FSDP2, tensor parallelism and ZeRO, and across a checkpoint."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import rank_device, run_ranks
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -132,6 +140,22 @@ def torchs_state_moves_alike():
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
+def a_broadcast_of_another_kind_is_refused_on_all_ranks():
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
+    kinds = {"torch": torch.optim.AdamW, "fp32": functools.partial(mx.AdamW, state="fp32"), "8bit": mx.AdamW}
+    for saver, kind in kinds.items():
+        saved = train(model := sharded(Model()), kind(model.parameters()), [0])
+        stored = get_optimizer_state_dict(*saved, options=options)
+        for loader in "fp32", "8bit":
+            run = with_adamw(model, state=loader)
+            if (saver == "8bit") != (loader == "8bit"):
+                with pytest.raises(ValueError, match="a mix of two kinds"):
+                    set_optimizer_state_dict(*run, stored, options=options)
+            else:
+                set_optimizer_state_dict(*run, stored, options=options)
+                torch.testing.assert_close(results(*run), results(*saved), rtol=0, atol=0, check_dtype=False)
+
+
 def zero_resumes_at_another_size(folder):
     def build(seed, group=None):
         model = Model(seed=seed)
@@ -157,6 +181,7 @@ def all_cuts(folder):
     other_layouts_of_fsdp()
     two_dimensions()
     torchs_state_moves_alike()
+    a_broadcast_of_another_kind_is_refused_on_all_ranks()
     zero_resumes_at_another_size(folder)
 
 
