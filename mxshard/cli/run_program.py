@@ -30,6 +30,7 @@ _RECIPES = {"square": SQUARE, "nvfp4": NVFP4, "nvfp4-square": NVFP4_SQUARE, "mxf
 _TRAINERS = {
     "transformers.trainer": "mxshard.integrations.transformers",
     "lightning.pytorch.trainer.trainer": "mxshard.integrations.lightning",
+    "pytorch_lightning.trainer.trainer": "mxshard.integrations.lightning",
 }
 _NOTHING_CAST = (
     "mxshard: no model was cast, since no Trainer of transformers, TRL or Lightning ran in this process. For a loop of "

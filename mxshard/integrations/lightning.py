@@ -1,17 +1,23 @@
-"""The callback for Lightning's `Trainer`."""
+"""The callback for Lightning's `Trainer`, whether that comes from `lightning` or from `pytorch_lightning`."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import lightning.pytorch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from mxshard.integrations.callback import Callback
 
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
-class MXShardCallback(Callback, lightning.pytorch.Callback):
+# Each package has its own copy of every class, and takes only its own callbacks.
+_INSTALLED = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.partition(".")[0])]
+_PACKAGES = [import_module(name) for name in _INSTALLED or ["lightning.pytorch"]]
+_DEEPSPEED_STRATEGIES = tuple(package.strategies.DeepSpeedStrategy for package in _PACKAGES)
+
+
+class MXShardCallback(Callback, *(package.Callback for package in _PACKAGES)):  # type: ignore[misc]
     """Calls `mxshard.enable(module, **options)` before the first batch of any stage, and prints the report on rank 0.
 
     The loggers get the summary of `handle.health()` at every logging step of training.
@@ -24,7 +30,7 @@ class MXShardCallback(Callback, lightning.pytorch.Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._optimizer_state is not None:
-            self._adopt(trainer.optimizers, under_deepspeed=isinstance(trainer.strategy, DeepSpeedStrategy))
+            self._adopt(trainer.optimizers, under_deepspeed=isinstance(trainer.strategy, _DEEPSPEED_STRATEGIES))
             trainer.optimizers = trainer.optimizers  # Lightning's wrappers derive from each one's class
 
     # `setup` comes before `configure_model`, and `on_fit_start` before a checkpoint is loaded. These follow both.

@@ -128,6 +128,7 @@ SCRIPT = """
 import sys
 
 import lightning
+import pytorch_lightning
 import torch
 import transformers
 
@@ -135,7 +136,7 @@ sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 64, "num_atte
 rows = [{"input_ids": row, "labels": row} for row in torch.arange(32).view(8, 4)]
 
 
-class Module(lightning.LightningModule):
+class Steps:
     def training_step(self, batch):
         print("steps with", type(self.trainer.optimizers[0]).__module__)
         return self.model(**batch).loss
@@ -146,9 +147,12 @@ class Module(lightning.LightningModule):
 
 if __name__ == "__main__":
     print("arguments", sys.argv[1:])
-    module = Module()
-    module.model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
-    lightning.Trainer(max_steps=1, accelerator="cpu", barebones=True).fit(module, torch.utils.data.DataLoader(rows))
+    for package in lightning, pytorch_lightning:
+        module = type("Module", (Steps, package.LightningModule), {})()
+        module.model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+        trainer = package.Trainer(max_steps=1, accelerator="cpu", barebones=True)
+        trainer.fit(module, torch.utils.data.DataLoader(rows))
+        assert all(isinstance(callback, package.Callback) for callback in trainer.callbacks)
     args = transformers.TrainingArguments("run", max_steps=1, use_cpu=True, save_strategy="no")
     trainer = transformers.Trainer(transformers.LlamaForCausalLM(module.model.config), args, train_dataset=rows)
     trainer.train()
@@ -166,7 +170,7 @@ def test_run_puts_the_callback_on_every_trainer(tmp_path, job):
     (tmp_path / "job.py").write_text(SCRIPT)
     options = "--recipe", "nvfp4", "--exclude", "*.o_proj", "--optimizer-state", "8bit"
     output = output_of_run(tmp_path, *options, *job, "--recipe", "mine")
-    assert output.count("Cast to NVFP4: 6") == output.count("steps with mxshard") == 2
+    assert output.count("Cast to NVFP4: 6") == output.count("steps with mxshard") == 3
     assert "arguments ['--recipe', 'mine']" in output
     assert "no model was cast" not in output
 
