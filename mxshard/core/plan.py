@@ -22,8 +22,9 @@ _NOT_SQUARE = "its checkpoint's scales are not powers of two for square blocks"
 
 
 class Plan:
-    """`gemms` and `tensor_parallel` are as for a `Choice`. `transposable` names the weights whose transposes could
-    be cast. By default those are the frozen ones, which are cast whole.
+    """`skipped` comes from `follow_the_checkpoint`. `gemms` and `tensor_parallel` are as for a `Choice`.
+
+    `transposable` names the weights whose transposes could be cast: by default the frozen ones, which are cast whole.
 
     Attributes:
         cast, skipped, frozen: As in a `Report`.
@@ -46,7 +47,6 @@ class Plan:
         self.policy = policy
         self.notes: list[str] = []
         self.loaded = {name: format for name, param, _ in weights if (format := loaded_format(param))}
-        skipped = follow_the_checkpoint(policy, weights, skipped)
         self.skipped = {name: reason for name, reason in skipped.items() if name not in self.loaded}
         cast = [weight for weight in weights if weight.name not in self.skipped]
         self.cast = {name: tuple(param.shape) for name, param, _ in cast}

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mxshard.core.handle import check_is_off
-from mxshard.core.plan import Plan
+from mxshard.core.plan import Plan, follow_the_checkpoint
 from mxshard.core.publisher import Publisher
 from mxshard.core.state_dicts import WholeWeightsHandle, Withheld, refuse_pickle
 from mxshard.formats.ranges import clip_range
@@ -211,7 +211,7 @@ def enable(
         skipped = choose(engine.module, [weight for weight in weights if weight.name in stepped], select, exclude)
         reason = "not in DeepSpeed's optimizer, so never gathered"
         skipped |= {weight.name: reason for weight in weights if weight.name not in stepped}
-        plan = Plan(policy, weights, skipped, None)
+        plan = Plan(policy, weights, follow_the_checkpoint(policy, weights, skipped), None)
         plan.check_scale_groups({each.name: each.cut.comm.group for each in placed}.get, "give them the same ranks")
         plan.check_values({name: param for name, param, _ in weights})
         return plan, placed

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from mxshard.compute.choice import fp8_gemms_of
 from mxshard.core.handle import check_is_off
 from mxshard.core.held_bytes import hand_back, hold_as_bytes
-from mxshard.core.plan import Plan
+from mxshard.core.plan import Plan, follow_the_checkpoint
 from mxshard.core.state_dicts import WholeWeightsHandle
 from mxshard.formats.blocks import Stack
 from mxshard.formats.recipe import SQUARE
@@ -182,7 +182,7 @@ def _plan(model: nn.Module, policy: Policy) -> Plan:
         )
     weights, device = weights_of(model), _device_of(model)
     check_compute(policy.compute, policy.recipe, [device])
-    skipped = choose(model, weights, policy.select, policy.exclude)
+    skipped = follow_the_checkpoint(policy, weights, choose(model, weights, policy.select, policy.exclude))
     plan = Plan(policy, weights, skipped, fp8_gemms_of(device), transposable=[weight.name for weight in weights])
     plan.check_scale_groups(plan.frozen.__contains__, "freeze both or neither")
     for name, param, _ in weights:

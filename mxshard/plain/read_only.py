@@ -66,7 +66,7 @@ class WriteGuard:
 
 def _is_alias(value: Any, tensor: Tensor) -> bool:
     is_stored = isinstance(value, Tensor) and torch._C._has_storage(value)
-    return is_stored and torch._C._is_alias_of(value, tensor)
+    return is_stored and torch._C._is_alias_of(value, tensor)  # type: ignore[attr-defined]
 
 
 class _ReadOnly(Tensor):

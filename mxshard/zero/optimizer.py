@@ -18,7 +18,7 @@ from torch.optim.optimizer import ParamsT
 
 from mxshard.compute.choice import fp8_gemms_of
 from mxshard.core.handle import check_is_off, handles_of
-from mxshard.core.plan import Plan
+from mxshard.core.plan import Plan, follow_the_checkpoint
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.optim.adamw import AdamW
 from mxshard.optim.fused_adamw import FusedAdamW
@@ -119,7 +119,7 @@ class ZeroOptimizer(Optimizer):
             check_compute(compute, recipe, [self._device])
             skipped = arguments.uncast_weights(model, weights, roles, policy)
             arguments.check_weights(model, weights, skipped, comm)
-            plan = Plan(policy, weights, skipped, fp8_gemms_of(self._device))
+            plan = Plan(policy, weights, follow_the_checkpoint(policy, weights, skipped), fp8_gemms_of(self._device))
             plan.check_scale_groups(roles.get, "freeze both or neither")
             if not earlier:  # their model holds their cast, and not its own values
                 check_is_off(model)

@@ -121,6 +121,16 @@ def test_ties_are_found_in_a_new_storage_at_a_masters_old_address():
     assert not torch.equal(master, loaded) and torch.equal(master.bfloat16().float(), loaded)
 
 
+def test_preparing_one_unit_samples_no_other_again(monkeypatch):
+    units = [Masters(masters={"weight": weights()["0.weight"]}.copy) for _ in range(3)]
+    (starts := Starts(units)).sample()
+    expected = starts._joined
+    monkeypatch.setattr(starts, "_joined", None)
+    before = starts._latest.clone()
+    starts.prepare_all()
+    assert torch.equal(starts._latest, expected()) and not torch.equal(starts._latest, before)
+
+
 def checkpoints_blocks_that_are_roots():
     (run := Run("fsdp", weights())).step()
     model = nn.Sequential(*(fully_shard(Drifting(*pair).to(rank_device()), mesh=mesh()) for pair in weights().items()))

@@ -70,8 +70,8 @@ class Starts:
         self._views: list[Tensor] = []
         self._copy: Tensor | None = None
         self._copied: torch.cuda.Event | None = None
-        self._due: dict[Unit, dict[str, Ints]] = {}  # each master's sample
-        self._not_quantized: dict[tuple[Unit, str], bytes] = {}  # likewise
+        self._due: dict[Unit, dict[str, tuple[int, Ints]]] = {}  # each master's row, and its sample
+        self._not_quantized: dict[tuple[Unit, str], bytes] = {}  # each master's sample
         self._latest: Tensor | None = None  # the samples on the device
         self._read_by_graphs: list[Tensor] = []
 
@@ -118,9 +118,15 @@ class Starts:
             self._examine(self._copy)
         if due := self._due.pop(unit, None):
             masters, pieces = unit.masters(), functools.cache(unit.pieces)
-            for name, sample in due.items():
+            for name, (row, sample) in due.items():
                 self._prepare(unit, name, masters[name], sample, pieces)
-            self._latest = self._joined() if self._views else None
+                self._sample_again(row, masters[name])
+
+    def _sample_again(self, row: int, master: Tensor) -> None:
+        assert self._latest is not None
+        sample = samples.sample_of(master)
+        with torch.inference_mode():  # the samples may have been taken in it
+            self._latest[row * SAMPLES :][: len(sample)].copy_(sample, non_blocking=True)
 
     def prepare_all(self) -> None:
         for unit in self._units:
@@ -169,5 +175,5 @@ class Starts:
         for row in np.flatnonzero(is_narrow | is_quantized | self._is_first):
             unit, name, is_fp32 = self._sampled[row]
             if is_fp32 or is_quantized[row] or self._is_first:
-                self._due.setdefault(unit, {})[name] = rows[row]
+                self._due.setdefault(unit, {})[name] = int(row), rows[row]
         self._copy, self._is_first = None, False
