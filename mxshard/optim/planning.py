@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from mxshard.weights.masters import local_part
 _PARAMETERS = torch.float32, torch.bfloat16
 _OF_PARAMETERS: Sequence[Callable[[Tensor], Any]] = Tensor.data_ptr, Tensor.numel, operator.attrgetter("dtype")
 _OF_GRADIENTS: Sequence[Callable[[Tensor], Any]] = Tensor.get_device, Tensor.numel, operator.attrgetter("dtype")
+_GRADIENT, _IS_SPARSE = operator.attrgetter("grad"), operator.attrgetter("is_sparse")
 
 
 class Variant(NamedTuple):
@@ -65,6 +67,8 @@ def name_of(group: int, index: int) -> str:
 class Planner:
     """It reads little of each parameter at every step, and checks one again only if that has changed.
 
+    The host's time goes into those readings, so their loops are left to `map`.
+
     Attributes:
         flat_starts: Where each of ZeroOptimizer's flat masters starts in its parameter.
     """
@@ -77,31 +81,27 @@ class Planner:
 
     def plan(self, groups: Sequence[dict[str, Any]], states: dict[Tensor, Any]) -> Step:
         """It makes the state of a parameter that has none."""
-        params, parts, grads, positions, addresses = [], [], [], [], []
-        for number, group in enumerate(groups):
-            for index, param in enumerate(group["params"]):
-                if (grad := param.grad) is None:
-                    continue
-                part = getattr(param, "_local_tensor", param)  # faster than `local_part`
-                if part is not param:
-                    is_cut_alike = grad._spec.placements == param._spec.placements
-                    grad = grad._local_tensor if is_cut_alike else _cut_like(param, grad)
-                if grad.is_sparse:
-                    raise TypeError(f"{name_of(number, index)} has a sparse gradient; pass its embedding sparse=False")
-                if not (state := states[param]):
-                    state.update(_first_state(name_of(number, index), param, group["state"]))
-                params.append(param)
-                parts.append(part)
-                grads.append(grad.contiguous())
-                positions.append((number, index))
-                addresses.append({key: getattr(each, "_local_tensor", each).data_ptr() for key, each in state.items()})
-        readings: list[list[Any]] = [positions, addresses, list(map(id, params))]
+        params, grads, positions = _with_gradients(groups)
+        parts = _local_parts(params)
+        if any(map(operator.is_not, parts, params)):
+            grads = list(map(_local_gradient, params, grads))
+        if any(are_sparse := list(map(_IS_SPARSE, grads))):
+            name = name_of(*positions[are_sparse.index(True)])
+            raise TypeError(f"{name} has a sparse gradient; pass its embedding sparse=False")
+        grads = list(map(Tensor.contiguous, grads))
+        own_states = list(map(states.__getitem__, params))
+        if not all(own_states):
+            for (group, index), param, state in zip(positions, params, own_states, strict=True):
+                state.update(state or _first_state(name_of(group, index), param, groups[group]["state"]))
+        readings: list[list[Any]] = [positions, list(map(id, params))]
         readings += [list(map(reading, parts)) for reading in _OF_PARAMETERS]
         readings += [list(map(reading, grads)) for reading in _OF_GRADIENTS]
         readings.append(list(map(bool, map(Tensor.data_ptr, grads))))
-        if readings != self._readings:
-            self._batches = self._divide(params, grads, states, readings)
-            self._readings = readings
+        of_states = [list(chain(*own_states)), _addresses(chain(*map(dict.values, own_states)))]
+        if readings + of_states != self._readings:
+            of_each = [(list(state), _addresses(state.values())) for state in own_states]
+            self._batches = self._divide(params, grads, states, [*readings, of_each])
+            self._readings = readings + of_states
         return Step(params, parts, list(map(Tensor.contiguous, parts)), grads, self._batches)
 
     def _divide(
@@ -142,8 +142,34 @@ class Planner:
         return _Checked(Variant(part.device, part.dtype, grad.dtype, kind), place, (*addresses, part.numel(), *place))
 
 
-def _cut_like(param: DTensor, grad: DTensor) -> Tensor:
-    """This rank's part of a gradient that lies otherwise, as the partial sums of sequence parallelism do."""
+def _with_gradients(groups: Sequence[dict[str, Any]]) -> tuple[list[Tensor], list[Tensor], list[tuple[int, int]]]:
+    """The parameters that have one, those gradients, and each one's group and index in it."""
+    params: list[Tensor] = []
+    grads: list[Tensor] = []
+    positions: list[tuple[int, int]] = []
+    for number, group in enumerate(groups):
+        found = list(map(_GRADIENT, group["params"]))
+        is_used = list(map(operator.is_not, found, repeat(None)))
+        params += compress(group["params"], is_used)
+        grads += compress(found, is_used)
+        positions += zip(repeat(number), compress(range(len(found)), is_used))
+    return params, grads, positions
+
+
+def _local_parts(tensors: list[Tensor]) -> list[Tensor]:
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+
+
+def _addresses(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, _local_parts(list(tensors))))
+
+
+def _local_gradient(param: Any, grad: Any) -> Tensor:
+    """A gradient may lie otherwise than its parameter, as the partial sums of sequence parallelism do."""
+    if not hasattr(param, "_local_tensor"):
+        return grad
+    if grad._spec.placements == param._spec.placements:
+        return grad._local_tensor
     return torch.ops._c10d_functional.wait_tensor(local_part(grad.redistribute(placements=param.placements)))
 
 
