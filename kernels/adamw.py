@@ -48,6 +48,11 @@ def load_coefficients(fields: tl.tensor) -> Coefficients:
 
 
 @triton.jit
+def _multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor, FUSED: tl.constexpr) -> tl.tensor:
+    return tl.fma(a, b, c) if FUSED else a * b + c
+
+
+@triton.jit
 def update(
     x: tl.tensor, grad: tl.tensor, m: tl.tensor, v: tl.tensor, given: Coefficients, QUICK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -56,17 +61,17 @@ def update(
     QUICK is for NVIDIA's GPUs and state in 8 bits, where the arithmetic would otherwise bound the step. It takes a
     subnormal `v` for zero, which the least `eps` of that state hides.
     """
-    m += given.gain1 * tl.fma(grad, given.sign, -m)
-    v = given.beta2 * v + given.gain2 * grad * grad
+    m = _multiply_add(given.gain1, tl.fma(grad, given.sign, m * -1.0), m, QUICK)
+    v = _multiply_add(given.gain2 * grad, grad, given.beta2 * v, QUICK)
     root = tl.sqrt(v) if QUICK else tl.sqrt_rn(v)
-    denominator = root * given.correction + given.eps
+    denominator = _multiply_add(root, given.correction, given.eps, QUICK)
     if QUICK:
         ratio = tl.inline_asm_elementwise(
             "div.approx.ftz.f32 $0, $1, $2;", "=f,f,f", [m, denominator], tl.float32, True, 1
         )
     else:
         ratio = m / denominator
-    return x * given.decay - given.step_size * ratio, m, v, root
+    return _multiply_add(given.step_size * -1.0, ratio, x * given.decay, QUICK), m, v, root
 
 
 @triton.jit

@@ -117,20 +117,20 @@ def _step(
         remainders = _pointers(row + REMAINDER, first, index, tl.int8, WHOLE)
         remainder = tl.load(remainders, inside)
     given = adamw.load_coefficients(row + COEFFICIENTS)
-    noise = _noise(row, first, index)
+    noise = _noise(row, first, index)  # its branches keep the compiler from putting the loads off
 
     if tl.bfloat16 == DTYPE:
-        x = moments.join(x, remainder)
+        x = moments.join(x, remainder, FORMAT.native)
     if PACKED:
-        m, root = moments.decode(m, v)
+        m, root = moments.decode(moments.word_of(m, v, FORMAT.native))
         v = root * root
     x, m, v, root = adamw.update(x, formats.widen(grad), m, v, given, PACKED and FORMAT.native)
     if PACKED:
-        m, v = moments.encode(m, root, noise)
+        m, v = moments.bytes_of(moments.encode(m, root, noise), FORMAT.native)
     tl.store(firsts, m, inside)
     tl.store(seconds, v, inside)
     if tl.bfloat16 == DTYPE:
-        x, remainder = moments.split(x, noise)
+        x, remainder = moments.split(x, noise, FORMAT.native)
         tl.store(remainders, remainder, inside)
     tl.store(params, x, inside)
 

@@ -113,6 +113,7 @@ def launch(
     warps: int = 4,
     stages: int = 3,
     fuses: bool = True,
+    registers: int | None = None,
     **constants: Any,
 ) -> Any | None:
     """Runs `kernel` on the current stream of `device`. `constants` are its last parameters, in their order.
@@ -121,12 +122,15 @@ def launch(
     directly, and returned. `traits` holds everything that Triton's CUDA backend compiles a new variant for.
     A descriptor's tile must follow from the constants.
     `fuses` says whether a multiply and an add may be rounded as one.
+    `registers` is the most for a thread of NVIDIA's, and must follow from the constants.
     """
     if 0 in grid:
         return None
     if device.type == "cuda" and device.index != current_device():
         with torch.cuda.device(device):
-            return launch(kernel, grid, device, *args, warps=warps, stages=stages, fuses=fuses, **constants)
+            return launch(
+                kernel, grid, device, *args, warps=warps, stages=stages, fuses=fuses, registers=registers, **constants
+            )
     traits, words = [id(kernel), device, warps, stages, fuses, *constants.values()], []
     for arg in args:
         if type(arg) is int:
@@ -145,7 +149,8 @@ def launch(
     assert list(constants) == kernel.arg_names[len(args) :]
     began = time.monotonic()
     # Triton's default for fusing multiplies and adds differs between releases.
-    variant = kernel[grid](*args, **constants, num_warps=warps, num_stages=stages, enable_fp_fusion=fuses)
+    limit = {} if registers is None else {"maxnreg": registers}
+    variant = kernel[grid](*args, **constants, **limit, num_warps=warps, num_stages=stages, enable_fp_fusion=fuses)
     if device.type == "cuda" and time.monotonic() - began > _SECONDS_TO_COMPILE:
         _tell_of_compiling()
     if _can_call_directly(device):

@@ -32,3 +32,6 @@ MOST_ROOTS = 13.875  # the largest first moment that fits, whatever the root
 
 GOLDEN = 0x9E3779B9
 MIXERS = 0x2C1B3C6D, 0x297A2D39
+REMAINDER_MIXER = (
+    0x7713F11F  # it turns `GOLDEN` into the fraction of the root of 2, so that the two draws are unrelated
+)

@@ -18,6 +18,7 @@ from mxshard.optim.reference import Options
 from mxshard.runtime.dispatch import CAPTURED_TOO_EARLY, is_capturing
 
 _SPARES = 16
+_REGISTERS = 96  # all that BF16 in 8 bits needs. ptxas would take 128, and leave room for fewer loads in flight.
 
 
 class Uploads:
@@ -65,6 +66,8 @@ def launch_batch(step: Step, variant: Variant, options: Sequence[Options], uploa
         uploaded_options[at].copy_(value.reshape(()))
     work = torch.empty(programs + 1, dtype=torch.int32, device=device)
     launch(adamw_many.begin_step_kernel, (len(rows),), device, uploaded, uploaded_options, work, warps=1, fuses=False)
+    format = format_of(SQUARE, device)
+    is_narrow = variant.kind == "8bit" and variant.dtype == variant.gradient_dtype == torch.bfloat16
     launch(
         adamw_many.adamw_many_kernel,
         (programs,),
@@ -72,8 +75,9 @@ def launch_batch(step: Step, variant: Variant, options: Sequence[Options], uploa
         uploaded,
         work,
         fuses=False,
+        registers=_REGISTERS if format.native and is_narrow else None,
         DTYPE=DTYPES[variant.dtype],
         GRADIENT_DTYPE=DTYPES[variant.gradient_dtype],
         PACKED=variant.kind == "8bit",
-        FORMAT=format_of(SQUARE, device),
+        FORMAT=format,
     )

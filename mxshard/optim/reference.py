@@ -129,7 +129,7 @@ def join(param: Tensor, remainder: Tensor) -> Tensor:
 
 
 def split(x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    bits = _bits(x).masked_fill(x.isnan(), _NAN) + ((noise >> 12) & 0xFF)
+    bits = _bits(x).masked_fill(x.isnan(), _NAN) + (((noise * moments.REMAINDER_MIXER) >> 24) & 0xFF)
     return ((bits + 0x8000) >> 16).short().view(torch.bfloat16), (bits >> 8).char()
 
 
