@@ -151,10 +151,10 @@ class Contents:
             outputs = route.convert(inputs) if route.convert else dict.fromkeys(route.outputs, inputs[name])
             yield from ((key, tensor.contiguous()) for key, tensor in outputs.items())
 
-    def scale_names(self) -> set[str]:
-        """The entries that follow the codes of a weight."""
-        keys = (key for name in self._packed for key in self._routes[name].outputs)
-        return {key + suffix for key in keys for suffix in self.layout.suffixes[1:]}
+    def scale_names(self) -> dict[str, tuple[int, ...]]:
+        """The entries that follow the codes of a weight, each with that weight's shape."""
+        outputs = (output for name in self._packed for output in self._routes[name].outputs.items())
+        return {key + suffix: shape for key, shape in outputs for suffix in self.layout.suffixes[1:]}
 
     def final_report(self) -> ExportReport:
         """Once all the entries have been made."""
@@ -180,8 +180,10 @@ class Contents:
     def _obstacle(self, route: Route) -> str | None:
         if reason := route.obstacle or why_the_recipe_does_not_fit(self.layout.recipe):
             return reason
-        if reason := next(filter(None, map(self.layout.why_the_shape_does_not_fit, set(route.outputs.values()))), None):
-            return reason
+        has_own_scales = not route.holds_experts and route.inputs[0] in self.layout.options.with_float_scales
+        for shape in set(route.outputs.values()):
+            if reason := self.layout.why_the_shape_does_not_fit(shape, has_own_scales):
+                return reason
         if self._as_they_are.get(route.inputs[0]) not in (None, route.is_transposed):
             return _OTHER_BLOCKS
         if not (route.holds_experts or route.is_transposed) or self.layout.options.experts not in (None, "decoded"):

@@ -108,7 +108,7 @@ class Exporter:
         architecture, cast = describe(model.root, model.members), dict.fromkeys(model.cast)
         architecture = architecture.with_obstacle(model.left_in_fp8(), "training casts it to 8 bits, and not to four")
         groups = model.scale_groups()
-        options = request.options._replace(has_float_scales=model.has_float_scales())
+        options = request.options._replace(with_float_scales=model.with_float_scales())
         self.contents = Contents(
             architecture, dtypes, cast, buffers, model.recipe, options, groups, model.as_they_are()
         )

@@ -136,7 +136,8 @@ class FolderWriter:
         """The entry that transformers needs in place of this one, if any."""
         if name in self._contents.architecture.transposed and tensor.shape == tensor.mT.shape:
             return name, tensor.mT  # it tells a transposed stack only by its shape
-        return self._contents.layout.scales_for_transformers(name, tensor) if name in self._scale_names else None
+        shape = self._scale_names.get(name)
+        return None if shape is None else self._contents.layout.scales_for_transformers(name, tensor, shape)
 
     def _keep(self, stem: str, name: str, tensor: Tensor) -> None:
         self._waiting[stem][name] = _copy_on_the_host(tensor)

@@ -45,8 +45,8 @@ class LiveModel(NamedTuple):
     def buffers(self) -> set[str]:
         return {name for name, member in self.members.items() if not isinstance(member.tensor, nn.Parameter)}
 
-    def has_float_scales(self) -> bool:
-        return any(loaded_format(self.masters[name].values) == BLOCK_FP8 for name in self.cast)
+    def with_float_scales(self) -> tuple[str, ...]:
+        return tuple(name for name in self.cast if loaded_format(self.masters[name].values) == BLOCK_FP8)
 
     def left_in_fp8(self) -> set[str]:
         """In an export of a model that trains partly in four bits, the rest keeps the values that training gave it."""

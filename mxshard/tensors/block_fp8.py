@@ -12,27 +12,31 @@ from mxshard.runtime.dispatch import uses_triton
 from mxshard.tensors import reference
 from mxshard.tensors.planes import Plane
 
-_REPEATS = SIDE // BLOCK_FP8.block[0]  # of a block's scale, along each side of a plane's grid
+REPEATS = SIDE // BLOCK_FP8.block[0]  # of a block's scale, along each side of a plane's grid
 
 
 def from_blocks(codes: Tensor, scales: Tensor) -> Plane:
     """Blocks at the far edges may be ragged."""
-    *_, down, across = BLOCK_FP8.scale_shape(codes.shape)
-    grid = scales.repeat_interleave(_REPEATS, -2).repeat_interleave(_REPEATS, -1)
-    return Plane.of_bytes(codes, grid[..., :down, :across].contiguous(), BLOCK_FP8)
+    return Plane.of_bytes(codes, repeated_scales(scales, codes.shape), BLOCK_FP8)
+
+
+def repeated_scales(scales: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The grid of a plane of that shape."""
+    *_, down, across = BLOCK_FP8.scale_shape(shape)
+    return scales.repeat_interleave(REPEATS, -2).repeat_interleave(REPEATS, -1)[..., :down, :across].contiguous()
 
 
 def to_blocks(plane: Plane, changed: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes and scales of a square or rowwise E4M3 plane, whose sides are multiples of 128.
+    """The codes and scales of a plane from `from_blocks`, or of a square or rowwise E4M3 one that has whole blocks.
 
     A block takes the largest of its scales, or 2^-126, since engines read only a scale's exponent. So an element keeps
     its value unless it falls below E4M3's normal range. `changed`, an int64, counts those that do not, and NaNs.
     """
     (codes, grid), (height, width) = (part.contiguous() for part in plane.bytes()), plane.format.block
     *stack, rows, cols = codes.shape
-    assert plane.data.dtype == ROW_FORMAT.element and width > 1 and not rows % SIDE and not cols % SIDE
     if plane.format == BLOCK_FP8:
-        return codes, grid[..., ::_REPEATS, ::_REPEATS].clone(memory_format=torch.contiguous_format)
+        return codes, grid[..., ::REPEATS, ::REPEATS].clone(memory_format=torch.contiguous_format)
+    assert plane.data.dtype == ROW_FORMAT.element and width > 1 and not rows % SIDE and not cols % SIDE
     out, scales = torch.empty_like(codes), codes.new_empty((*stack, rows // SIDE, cols // SIDE), dtype=torch.float32)
     if uses_triton(codes.device):
         block_kernel.to_blocks(codes, grid, height, out, scales, changed)

@@ -17,10 +17,10 @@ from mxshard.exporting.layouts.layout import (
     check_scales,
     fp8_config,
 )
-from mxshard.formats.format import E4M3, E8M0
+from mxshard.formats.format import BLOCK_FP8, E4M3, E8M0
 from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import INPUTS, Recipe
-from mxshard.tensors.block_fp8 import SIDE, from_blocks, to_blocks
+from mxshard.tensors.block_fp8 import REPEATS, SIDE, from_blocks, repeated_scales, to_blocks
 from mxshard.tensors.planes import Plane
 
 
@@ -39,21 +39,31 @@ class BlockLayout(Layout):
     @classmethod
     def decode(cls, entries: Mapping[str, Tensor]) -> Plane:
         codes, scales = entries.values()
+        wide = (scales.view(E8M0) if scales.itemsize == 1 else scales).float()
+        if scales.shape == BLOCK_FP8.scale_shape(codes.shape):  # as transformers' own copy may be
+            plane = from_blocks(codes, wide[..., ::REPEATS, ::REPEATS])
+            if torch.equal(plane.scales, wide):
+                return plane
         check_scales(entries, 1, [(*codes.shape[:-2], *(ceil_div(side, SIDE) for side in codes.shape[-2:]))])
-        return from_blocks(codes, (scales.view(E8M0) if scales.itemsize == 1 else scales).float())
+        return from_blocks(codes, wide)
 
-    def why_the_shape_does_not_fit(self, shape: tuple[int, ...]) -> str | None:
-        """transformers infers the block from the shapes, and would misread a ragged one in silence."""
-        if shape[-2] % SIDE or shape[-1] % SIDE:
+    def why_the_shape_does_not_fit(self, shape: tuple[int, ...], has_own_scales: bool) -> str | None:
+        """Engines refuse many ragged weights, so only those of a checkpoint are kept."""
+        multiple = SIDE // REPEATS if has_own_scales else SIDE
+        if shape[-2] % multiple or shape[-1] % multiple:
             return f'its sides are not multiples of {SIDE}; format "mxfp8" needs only rows that are multiples of 32'
         return None
+
+    def scales_for_transformers(self, name: str, scales: Tensor, shape: tuple[int, ...]) -> tuple[str, Tensor] | None:
+        """It infers the block from the shapes, and would misread a ragged one. So it gets smaller blocks."""
+        return (name, repeated_scales(scales, shape)) if shape[-2] % SIDE or shape[-1] % SIDE else None
 
     def for_sglangs_llama(self) -> Layout:
         return CompressedBlockLayout(self.options._replace(dynamic_activations=False), self.recipe)
 
     def config(self, unpacked: Unpacked) -> dict[str, Any]:
         config = fp8_config("fp8", self.block, unpacked)
-        if self.options.has_float_scales:  # engines would read only their exponents
+        if self.options.with_float_scales:  # engines would read only their exponents
             del config["scale_fmt"]
         return config
 
@@ -70,12 +80,16 @@ class CompressedBlockLayout(CompressedLayout, BlockLayout):
     def __init__(self, options: LayoutOptions, recipe: Recipe) -> None:
         """BF16 holds each power of two. transformers 5.17 may decode a weight to the dtype of its scales."""
         super().__init__(options, recipe)
-        self._scale_dtype = torch.float32 if options.has_float_scales else torch.bfloat16
+        self._scale_dtype = torch.float32 if options.with_float_scales else torch.bfloat16
         self.scale_bytes = self._scale_dtype.itemsize
 
     def encode(self, plane: Plane, changed: Tensor) -> tuple[Tensor, Tensor]:
         codes, scales = super().encode(plane, changed)
         return codes, scales.to(self._scale_dtype)
+
+    def why_the_shape_does_not_fit(self, shape: tuple[int, ...], has_own_scales: bool) -> str | None:
+        """Here transformers takes the block from the config, and may be given no other scales."""
+        return super().why_the_shape_does_not_fit(shape, has_own_scales=False)
 
     def activations(self) -> dict[str, Any]:
         """Without them, engines have no FP8 kernel for blocks."""

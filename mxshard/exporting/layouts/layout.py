@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.format import E4M3, E8M0, ROW_BLOCK, ROW_FORMAT, SQUARE_FORMAT, Format
+from mxshard.formats.ranges import ceil_div
 from mxshard.formats.recipe import SQUARE, Recipe
 from mxshard.tensors.planes import Plane
 from mxshard.tensors.scale_layouts import repeat_square
@@ -24,7 +25,7 @@ class LayoutOptions(NamedTuple):
     dynamic_activations: bool = False
     experts: str | None = None
     format: str = DEFAULT_FORMAT
-    has_float_scales: bool = False  # some of the source's own, which are no powers of two
+    with_float_scales: tuple[str, ...] = ()  # the weights that a checkpoint gave scales that are no powers of two
 
 
 class Unpacked(NamedTuple):
@@ -78,21 +79,25 @@ class Layout(abc.ABC):
         is_square = scales.shape == SQUARE_FORMAT.scale_shape(codes.shape)  # as transformers' own copy may be
         return checked_plane(entries, SQUARE_FORMAT if is_square else ROW_FORMAT)
 
-    def why_the_shape_does_not_fit(self, shape: tuple[int, ...]) -> str | None:
+    def why_the_shape_does_not_fit(self, shape: tuple[int, ...], has_own_scales: bool) -> str | None:
+        """`has_own_scales` if it is one matrix of `with_float_scales`."""
         return f"its rows are not a multiple of {self.block[1]} long" if shape[-1] % self.block[1] else None
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
         """Of the entries of one weight."""
         format, rows, cols = self.recipe.format, math.prod(shape[:-1]), shape[-1]
-        scales = rows * cols // math.prod(self.block) * self.scale_bytes
+        scales = ceil_div(rows, self.block[0]) * ceil_div(cols, self.block[1]) * self.scale_bytes
         return rows * format.row_bytes(cols) + scales + 4 * format.has_global_scale
 
     def for_sglangs_llama(self) -> Layout:
         """The layout of a model that SGLang loads as a Llama. That loader skips every `weight_scale_inv` in silence."""
         return self
 
-    def scales_for_transformers(self, name: str, scales: Tensor) -> tuple[str, Tensor] | None:
-        """The entry that transformers needs in place of this one, if it cannot read what engines read."""
+    def scales_for_transformers(self, name: str, scales: Tensor, shape: tuple[int, ...]) -> tuple[str, Tensor] | None:
+        """The entry that transformers needs in place of this one, if it cannot read what engines read.
+
+        `shape` is the weight's.
+        """
         return None
 
     @abc.abstractmethod

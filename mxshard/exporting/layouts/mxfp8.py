@@ -24,7 +24,7 @@ class MXFP8Layout(Layout):
     def for_sglangs_llama(self) -> Layout:
         return _RefusedBySGLang(self.options, self.recipe)
 
-    def scales_for_transformers(self, name: str, scales: Tensor) -> tuple[str, Tensor]:
+    def scales_for_transformers(self, name: str, scales: Tensor, shape: tuple[int, ...]) -> tuple[str, Tensor]:
         """It infers the block from the shapes as it decodes, so a square block's scale need not be repeated."""
         height = self.recipe.formats[0].block[0]
         return f"{name}_inv", scales[..., :: 1 if scales.shape[-2] % height else height, :]
