@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from torch import Tensor
 
 from mxshard.exporting.layouts.layout import Layout
 from mxshard.formats.format import E4M3, E8M0
+from mxshard.loading.reader import SMALLEST, Reader
 from mxshard.loading.stored import StoredWeight
 from mxshard.storage.quantized_file import open_safetensors, read_tensor
+from mxshard.weights.loaded import with_bytes
 
 # As safetensors names them.
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
@@ -33,9 +36,15 @@ class Entry:
     name: str
     path: Path
     file: Any
+    reader: Reader
 
     def __getitem__(self, _: Any) -> Tensor:
-        return read_tensor(self.file, self.path, self.name)
+        """A large one is on the reader's device, and any other on the CPU."""
+        stored = self.file.get_slice(self.name)
+        dtype, shape = _DTYPES.get(stored.get_dtype()), stored.get_shape()
+        if dtype is None or math.prod(shape) * dtype.itemsize < SMALLEST:
+            return read_tensor(self.file, self.path, self.name)
+        return self.reader.bytes_of(self.path, self.name).view(dtype).view(shape)
 
     def stored_dtype(self) -> str:
         return self.file.get_slice(self.name).get_dtype()
@@ -51,15 +60,18 @@ class QuantizedEntry:
 
     def __getitem__(self, _: Any) -> Tensor:
         plane = self.layout.decode({part.name: part[...] for part in self.parts})
-        return StoredWeight.holding(plane, torch.bfloat16)
+        weight, device = StoredWeight.holding(plane, torch.bfloat16), self.parts[0].reader.device
+        return with_bytes(weight, lambda inner: inner.to(device, non_blocking=True))
 
 
-def entries_of(paths: Iterable[Path], layouts: Sequence[type[Layout]], is_declared: bool) -> dict[str, Any]:
+def entries_of(
+    paths: Iterable[Path], layouts: Sequence[type[Layout]], is_declared: bool, reader: Reader
+) -> dict[str, Any]:
     """Refuses codes without their scales, and scales without their codes. `is_declared` if a config named `layouts`."""
     plain: dict[str, Entry] = {}
     for path in paths:
         file = open_safetensors(path, backend="pread")  # a mapped file would stay resident until all are read
-        plain |= {name: Entry(name, path, file) for name in file.offset_keys()}
+        plain |= {name: Entry(name, path, file, reader) for name in file.offset_keys()}
     quantized: dict[str, QuantizedEntry] = {}
     for layout in layouts:
         for weight in [name.removesuffix(layout.suffixes[0]) for name in plain if name.endswith(layout.suffixes[0])]:

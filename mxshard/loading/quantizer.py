@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import Concatenate, ConversionOps, MergeModulelist, Transpose, WeightConverter
@@ -22,6 +23,7 @@ from mxshard.exporting.models.transformers_models import splits_experts
 from mxshard.formats.recipe import SQUARE
 from mxshard.loading.files import QuantizedEntry, entries_of
 from mxshard.loading.methods import add_methods
+from mxshard.loading.reader import Reader
 from mxshard.loading.stored import StoredWeight, plane_in, square_if_exact
 from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.options import FOUR_BITS
@@ -57,12 +59,13 @@ class Quantizer(HfQuantizer):
         self._layouts = layouts_declared_by(quantization_config.declared)
         self._recipe = FOUR_BITS.get(quantization_config.frozen or "", SQUARE)
         self._entries: dict[str, Any] | None = None  # None for files of another kind, and after the load
+        self._reader = Reader()
         self._is_quantized = self._has_loaded = False
 
     def preprocess_model(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
         request, weights = self.quantization_config, weights_of(model)
         if all(file.endswith(".safetensors") for file in checkpoint_files):
-            self._entries = entries_of(map(Path, checkpoint_files), self._layouts, bool(request.declared))
+            self._entries = entries_of(map(Path, checkpoint_files), self._layouts, bool(request.declared), self._reader)
             self._keep_the_format_of([each for each in self._entries.values() if isinstance(each, QuantizedEntry)])
         elif request.declared:
             raise ValueError(f"{checkpoint_files[0]} is quantized, and is not in safetensors; convert it to that")
@@ -133,7 +136,8 @@ class Quantizer(HfQuantizer):
             raise ValueError("device_map offloads some modules, which cannot then hold bytes; put them all on GPUs")
         blanks, entries = model.state_dict(keep_vars=True), self._entries
         self._entries, self._has_loaded = None, True
-        findings, offloaded = load(model, entries, checkpoint_files, load_config)
+        with self._reader.reading_to(_sole_gpu(devices)):
+            findings, offloaded = load(model, entries, checkpoint_files, load_config)
         for name, error in findings.conversion_errors.items():
             cause = error.rpartition("\nError")[0].rpartition("\n")[2]
             raise ValueError(f"{name} cannot be made from its parts in the checkpoint ({cause})")
@@ -180,6 +184,12 @@ class _Cast(ConversionOps):
 
     def convert(self, tensors: dict[str, Any], **_: Any) -> dict[str, Tensor]:
         return {name: self._cast(name, each[0] if isinstance(each, list) else each) for name, each in tensors.items()}
+
+
+def _sole_gpu(devices: set[Any]) -> torch.device:
+    """Or else the CPU: only transformers knows where each entry belongs."""
+    first, *others = map(torch.device, devices or ["cpu"])
+    return first if first.type == "cuda" and not others else torch.device("cpu")
 
 
 def _check_shapes(model: nn.Module, blanks: dict[str, Any], findings: Any, are_ignored: bool) -> None:

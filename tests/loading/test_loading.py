@@ -98,6 +98,29 @@ def test_ragged_blocks_are_128_wide(tmp_path):
     assert_same_values(mx.from_pretrained(tmp_path), values)
 
 
+def test_ragged_blocks_keep_their_bytes_through_an_export(tmp_path):
+    """transformers would take 192 rows with two scales for blocks of 96."""
+    source = source_model(num_hidden_layers=1, mlp_only_layers=[0], intermediate_size=192)
+    values = write_checkpoint(source, tmp_path / "base", "block")
+    mx.export(with_lora(mx.from_pretrained(tmp_path / "base")), tmp_path / "export", format="fp8-block")
+    assert_same_entries(read_folder(tmp_path / "export"), load_file(tmp_path / "base/model.safetensors"))
+    ours, theirs = mx.from_pretrained(tmp_path / "export"), load(tmp_path / "export")
+    assert held_as_bytes(ours) == block_matrices(source)
+    assert_same_values(ours, values)
+    assert_same_values(ours, {name: theirs.get_parameter(name) for name in ours.state_dict()})
+
+
+@pytest.mark.parametrize("layout", ["bf16", "block", "nvfp4", "gpt-oss"])
+def test_tensors_that_are_read_in_pieces_are_the_same(layout, device, tmp_path, monkeypatch):
+    source = source_model("gpt-oss" if layout == "gpt-oss" else "moe", num_hidden_layers=1)
+    source.save_pretrained(tmp_path) if layout == "bf16" else write_checkpoint(source, tmp_path, layout)
+    monkeypatch.setattr("mxshard.loading.files.SMALLEST", 2**60)
+    expected = {name: each.clone() for name, each in mx.from_pretrained(tmp_path).state_dict().items()}
+    for name, size in {"files.SMALLEST": 500, "reader._STAGED": 5000, "reader._SMALLEST_PIECE": 700}.items():
+        monkeypatch.setattr(f"mxshard.loading.{name}", size)
+    assert_same_values(mx.from_pretrained(tmp_path, device_map={"": device}), expected)
+
+
 def test_rowwise_scales_are_kept(tmp_path):
     source = source_model("llama")
     mx.export(source, tmp_path / "first", format="mxfp8", recipe=mx.Recipe(("rowwise",)))
