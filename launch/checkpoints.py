@@ -1,6 +1,7 @@
 """A run's checkpoints: the folders `step-N`, each a torch.distributed.checkpoint with a `run.json` beside its files.
 
 A checkpoint is written as `step-N.partial` and renamed once it is whole. Only then is the one before it removed.
+On the CPU, at the same world size, a resumed run repeats the losses exactly.
 """
 
 from __future__ import annotations

@@ -46,7 +46,11 @@ def make_parser() -> Parser:
     add("--steps", type=positive, default=100, help=f"the step to stop after {default}")
     add("--batch", type=positive, default=16, help=f"sequences in a step, over all ranks {default}")
     add("--seq-len", type=positive, default=64, help=f"tokens in a sequence {default}")
-    add("--lr", type=float, help="the peak learning rate (default: 3e-3, or 5e-5 with --model)")
+    add(
+        "--lr",
+        type=float,
+        help=f"reached after {WARMUP_STEPS} steps; then it falls as 1/sqrt(step) (default: 3e-3, or 5e-5 with --model)",
+    )
     add("--seed", type=int, default=0, help=f"of the initial weights, the batches and dropout {default}")
     add("--log-file", "--log", type=Path, metavar="FILE", help="write each step's loss here, as JSON lines")
     add("--checkpoint", type=Path, metavar="FOLDER", help="save here, and resume from here")

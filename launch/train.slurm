@@ -5,6 +5,8 @@
 #   sbatch --nodes 4 --gpus-per-node 8 launch/train.slurm --model NAME --text FILE --batch 256 --checkpoint FOLDER
 #
 # Arguments go to train.py; settings are in setup.sh. A job that is restarted or requeued resumes from --checkpoint.
+# PORT sets the rendezvous port. Triton's cache is on each node's disk, unless TRITON_CACHE_DIR is set.
+# To restart on several nodes without this wrapper, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1.
 #SBATCH --job-name mxshard
 #SBATCH --nodes 2
 #SBATCH --ntasks-per-node 1

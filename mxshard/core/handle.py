@@ -64,7 +64,10 @@ class Handle(abc.ABC):
         return self.plan.report(loss=loss, **self._traffic())
 
     def health(self) -> Health:
-        """Whether quantization is hurting: print it for the worst few weights. Call it on every rank, between steps."""
+        """Whether quantization is hurting: print it for the worst few weights. Call it on every rank, between steps.
+
+        It samples up to 128×128 elements of each master.
+        """
         if not self.is_attached:
             raise ValueError("this handle was removed, so nothing is cast; turn mxshard on again")
         return self._health(self.master_view(), self.policy.recipe)

@@ -39,7 +39,9 @@ def export(
     """Writes a Hugging Face folder with the cast weights quantized. Call it on every rank, between steps.
 
     Args:
-        source: A model, sharded or not, or a `ZeroOptimizer`. PEFT's LoRA adapters are merged into what is written.
+        source: A model, sharded or not, or a `ZeroOptimizer`. PEFT's LoRA adapters are merged into what is written;
+            in a weight that is exported uncast, to nearest. A module that holds several of transformers' models is
+            stored under its own names.
         folder: The first rank writes it. It appears whole or not at all. A NaN or Inf in a weight is refused.
         select: `select(name, param)` says whether to cast a weight. By default, those that training casts are cast; if
             it casts none, those of the default rule.
@@ -48,15 +50,16 @@ def export(
             "nvfp4" or "mxfp4". A source in four bits needs its own format, or one of 8 bits if it has adapters.
         recipe: For a source that trains with none that the format holds. By default `SQUARE`, `NVFP4` or `MXFP4`.
         dynamic_activations: Under "compressed-tensors" and "mxfp4", declares that activations are cast too. "nvfp4"
-            refuses it, and the others always do.
+            refuses it, and the others always do. It changes transformers' logits; engines choose for themselves.
         experts: "decoded" stores stacked experts in BF16; "mxfp8" in the format's 8 bits, and "nvfp4" or "mxfp4" in its
             four. The first is the default wherever transformers needs it, as under "compressed-tensors" and "nvfp4".
         tokenizer: It, or a processor, is saved into the folder.
-        overwrite: Lets the folder replace an earlier export.
-        file_size: Bytes in each safetensors file, roughly.
+        overwrite: Lets the folder replace an earlier export, with all that is in its folder.
+        file_size: Bytes in each safetensors file, roughly. The first rank holds one file in memory.
         bucket_size: Elements that are gathered at a time. A larger weight is not split, nor are those that share a
-            global scale.
+            global scale. A rank holds a few buckets, or copies of a larger weight.
         group: The ranks that make the call. By default those that share the source, or all for a plain model.
+            To export a plain model on one rank, pass a group of that rank alone.
     """
     options = LayoutOptions(dynamic_activations, experts, format)
     exporter = _plan_and_warn(source, Request(select, exclude, recipe, options, bucket_size, group))

@@ -30,6 +30,19 @@ def enable(
     Call it between steps, once the model is on its device and has its adapters. If the model is shared between ranks,
     call it on each. The keywords are those of `enable_fsdp`.
 
+    By default these weights are not cast, by their names or by their modules:
+
+        embeddings     "embed", wte, wpe, shared, *_emb; nn.Embedding, nn.EmbeddingBag
+        output heads   "lm_head", embed_out, unembed, lm_out; outside the numbered layers, head, heads, output,
+                       output_layer, classifier, score, logits; the result of get_output_embeddings()
+        routers        "router", shared_expert_gate, gate.wg, a gate beside experts; *Router*, *Gate
+        norms          "norm", ln_*; *Norm*, but never an nn.Linear
+        convolutions   "conv", with three or more dimensions; torch's convolutions
+        others         "bias", A_log, LoRA's adapters, a side under 32; transformers' _keep_in_fp32_modules
+
+    The rule sees through PEFT's wrappers and parametrizations. A checkpoint has only names, so there a gate is a
+    router unless an up* or down* lies beside it.
+
     Args:
         model: A plain module, one in DistributedDataParallel, one under FSDP2, or a DeepSpeed engine. The parameters
             of the first two stay the masters, so optimizers and checkpoints need no change.

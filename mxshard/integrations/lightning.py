@@ -20,7 +20,7 @@ _DEEPSPEED_STRATEGIES = tuple(package.strategies.DeepSpeedStrategy for package i
 class MXShardCallback(Callback, *(package.Callback for package in _PACKAGES)):  # type: ignore[misc]
     """Calls `mxshard.enable(module, **options)` before the first batch of any stage, and prints the report on rank 0.
 
-    The loggers get the summary of `handle.health()` at every logging step of training.
+    The loggers get the summary of `handle.health()` every `log_every_n_steps` steps of training.
 
     With `optimizer_state="8bit"` or `"fp32"`, the trainer's `torch.optim.AdamW` becomes an `mxshard.AdamW`.
 

@@ -27,12 +27,14 @@ class MXShardCallback(Callback, TrainerCallback):
     """Calls `mxshard.enable(model, **options)` before the model first runs, and prints the report on rank 0.
 
     A trainer's `ref_model` is cast like its model, and vLLM is sent the cast weights. The log of each logging step
-    gains the summary of `handle.health()`.
+    gains the summary of `handle.health()`. For a reference of another architecture, `select` and `exclude` see its
+    own names.
 
     With `optimizer_state="8bit"` or `"fp32"`, the trainer's `torch.optim.AdamW` becomes an `mxshard.AdamW`.
 
     Attributes:
         handle: What the call returned. None until the first `train()`, `evaluate()` or `predict()`.
+        reference_handle: That of the trainer's `ref_model`.
     """
 
     def __init__(self, **options: Any) -> None:

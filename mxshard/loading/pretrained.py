@@ -35,7 +35,9 @@ def from_pretrained(
     """Loads one of transformers' models, with its large weights as frozen bytes. It is never whole in 16 bits.
 
     A checkpoint in MXFP8, block FP8, NVFP4 or MXFP4 keeps its bytes. Any other of 16 or 32 bits is cast as it is read,
-    on the device that `device_map` names.
+    on the device that `device_map` names, which may not offload. Scales of activations and of the cache are dropped.
+    What a checkpoint leaves in 16 bits stays so while it is frozen, unless `enable` is given `frozen` or `select`.
+    `save_pretrained()`, a deep copy and a pickle of the model decode all its weights.
 
     Args:
         name: A folder, or a model on the Hugging Face hub.

@@ -27,12 +27,17 @@ class AdamW(torch.optim.AdamW):
     """torch's AdamW for FP32 and BF16 parameters, plain or DTensors, in less memory.
 
     Given the same gradients, its results have the same bits at any cut. A BF16 parameter keeps its small updates in one
-    more byte. `load_state_dict` also takes the state of torch's AdamW, and `torch_state_dict` gives one back.
+    more byte, which is worth at most half its last bit, so the parameter may be overwritten. `load_state_dict` also
+    takes the state of torch's AdamW, and `torch_state_dict` gives one back.
+
+    In 8 bits, the root of the second moment ranges from 2^-44, which is also the least `eps`, to where torch's
+    overflows. Above 32 it is coarser.
 
     Args:
         state: With "8bit" the two moments share two bytes, and are rounded at random. With "fp32" they take eight.
             Like the other options, it may differ between groups.
         foreach, capturable, fused: Without effect. A step is always fused, and can be captured after a first one.
+            To schedule `lr` in a CUDA graph, make it a tensor on the GPU.
     """
 
     def __init__(

@@ -98,12 +98,20 @@ class ShardCaster:
         return self._packing.size * self.pipeline.comm.size
 
     def cast(self) -> list[MXShard]:
-        """Casts the masters as they are now. The fragments returned are views of a buffer that each cast reuses."""
+        """Casts the masters as they are now. The fragments returned are views of a buffer that each cast reuses.
+
+        It never allocates or waits, and can be captured in a CUDA graph after one call. It follows `master.data = ...`,
+        and refuses a freed or resized master; a graph replays without that check. If a master is a view of a tensor
+        whose storage is replaced, build a new caster.
+        """
         return self.cast_with(None)
 
     @never_traced
     def gather(self) -> list[MXTensor]:
-        """The last cast as whole tensors, the same on every rank, in new memory."""
+        """The last cast as whole tensors, the same on every rank, as views of one new buffer.
+
+        It waits for the device, and pads each rank's part to the largest.
+        """
         comm = self.pipeline.comm
         with profiled("gather"):
             packets = comm.gather(self._packet)

@@ -63,6 +63,8 @@ def _dequantize_per_head(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Ten
 def quantize_per_head(x: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Casts [batch, seq, heads, head_size] to INT8, with `scale = amax / 127` for each head.
 
+    The scale is at least 2^-126, and `data = round(x * (1 / scale))` with ties to even.
+
     `x` and `out` may have any strides that keep each head contiguous, as slices of a fused QKV tensor or of a cache
     do. An all-zero head gets scale 0. A head that holds NaN or Inf gets a NaN scale and zeros, and decodes to NaN.
 

@@ -118,9 +118,12 @@ def quantize_per_tensor(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Casts a contiguous tensor of any shape to FP8 as `x * scale`, without waiting for the device.
 
+    The FP32 product is rounded to nearest-even, saturating, and NaN becomes 0x7F.
+
     Args:
         scale: A number, or one float32 on the device of `x`; the same pass then records amax, for delayed scaling.
-            With None it is the element's largest value over amax, which takes a second pass.
+            With None it is the element's largest value over amax, which takes a second pass. That is at most
+            2^127; 1 if amax is 0; and NaN if amax is not finite. In compiled code, pass a changing one as a tensor.
         group: Ranks that each pass a shard of one tensor, empty or not, and get the amax of the whole. None means
             this tensor alone, even in a distributed job: pass `torch.distributed.group.WORLD` for all ranks.
         check: With a group, compares the ranks' arguments first, as `all_reduce_amax` does.

@@ -228,7 +228,15 @@ def _check_one_for_each_matrix(name: str, values: Any, stack: Tensor) -> None:
 def quantize(x: Tensor, recipe: Recipe = DEFAULT, *, amax: Tensor | None = None) -> MXTensor:
     """Casts a contiguous FP32, BF16 or FP16 matrix, or a stack of matrices.
 
-    For NVFP4, `amax` replaces each matrix's own in its global scale, so that several weights can share one.
+    For NVFP4, `amax` replaces each matrix's own in its global scale, so that several weights can share one. With
+    A that amax and a the block's, it computes in FP32, in Transformer Engine's order:
+
+        global scale    g = 2688 / A, or 1 if A is 0
+        block's scale   s = E4M3(a * (g * (1 / 6)))
+        element         q = E2M1(x * (1 / (s * (1 / g)))), which decodes to q * (s / g)
+
+    Both g and the factor of x stop at the largest float32. NaN or Inf makes g NaN, the scales 0x7F and the elements 0.
+    In MXFP4 it makes its block's scale 0xFF, and the elements 0.
     """
     check_tensor("x", x, meta=True)
     check_sides("x", x.shape)

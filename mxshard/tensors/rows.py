@@ -69,6 +69,12 @@ def quantize_rows(
 ) -> tuple[Tensor, Tensor]:
     """Casts a contiguous tensor, flattened to [M, K], to MXFP8 with 1×32 blocks.
 
+    Scale byte 0 means 2^-127, where FlashInfer's host code flushes the block. With B blocks in a padded row, block c of
+    row r has its scale at:
+
+        linear     r * B + c
+        swizzled   (r // 128 * ceil(B / 4) + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
+
     Args:
         alignment: A multiple of 32. Rows are padded with zeros to a multiple of it.
         layout: "linear" stores scales row by row; "swizzled" pads them to 128×4 tiles in a GEMM's order.

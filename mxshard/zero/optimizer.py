@@ -51,7 +51,12 @@ class ZeroOptimizer(Optimizer):
     It takes the place of DistributedDataParallel too: it starts from rank 0's weights and averages the gradients.
     Those are sharded, and `param.grad` holds a stand-in that torch can clip and clear. From construction on, the
     model holds the decoded weights. Every method but `no_sync`, `report` and `state_dict` is collective. A new
-    ZeroOptimizer on the same model takes the masters over.
+    ZeroOptimizer on the same model takes the masters over. The masters of frozen weights keep their dtype, until a
+    checkpoint brings values that need FP32.
+
+    Gradients are reduced during the backward pass, but wait for the clip or the step: in the first step; when the
+    number of other collectives in a step changes; if the backward pass has collectives of its own; if a rank leaves it
+    before another enters it; and for all but the first ZeroOptimizer that it reaches.
 
     Args:
         model: A plain module, whole on every rank.
@@ -69,7 +74,8 @@ class ZeroOptimizer(Optimizer):
         frozen: With "mxfp8", "nvfp4" or "mxfp4", cast weights that need no gradient have no masters, and the model
             holds only their bytes.
         ranks_per_node: For the two hops of MXFP8 gradients, as in `enable_fsdp`.
-        param_dtype: Converts the model to this, after the masters have been taken from it. What needs FP32 keeps it.
+        param_dtype: Converts the model to this, after the masters have been taken from it. Rotary frequencies,
+            routers' biases and whatever `from_pretrained(dtype=...)` keeps in FP32 stay so.
         reduce_dtype: The dtype in which gradients are summed across ranks.
         bucket_size: Elements in each gradient collective, roughly.
         skip_nonfinite: Skips a step on all ranks if a gradient is NaN or Inf, and counts it in `skipped_steps`.

@@ -1,4 +1,8 @@
-"""DeepSpeed's ZeRO stages 1 and 2, on CPU ranks. docs/frameworks.md says what to install."""
+"""DeepSpeed's ZeRO stages 1 and 2, on CPU ranks. They are skipped unless it is installed:
+
+.venv/bin/pip install deepspeed
+bash launch/test.sh --slow tests/integrations
+"""
 
 import copy
 import importlib.util

@@ -1,4 +1,9 @@
-"""torchtitan's own Trainer and debug models, on CPU ranks. docs/frameworks.md says what to install."""
+"""torchtitan's own Trainer and debug models, on CPU ranks. It needs an environment of its own:
+
+python3 -m venv .venv-titan
+.venv-titan/bin/pip install torch==2.16.0 torchtitan==0.4.0 "tokenizers<1" ml_dtypes pytest pytest-timeout -e .
+.venv-titan/bin/python -m pytest --slow tests/integrations/test_torchtitan.py
+"""
 
 import importlib.util
 import json
