@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,15 +17,13 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mxshard.formats.recipe import ELEMENTS, Recipe
+from mxshard.kernels import direct
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
-# The direct call relies on how these releases specialise and pass arguments. Others take Triton's own launch.
-_DIRECT_RELEASES = "3.6.", "3.7.", "3.8.", "3.9."
+_variants: dict[tuple[Any, ...], direct.DirectCall] = {}
 
-_variants: dict[tuple[Any, ...], Any] = {}
-
-_SECONDS_TO_COMPILE = 0.3  # loading a kernel from Triton's cache takes far less
+_SECONDS_TO_COMPILE = 0.15  # loading a kernel from Triton's cache takes far less
 _slow_launches = itertools.count(1)
 
 # A CPU build of torch has neither, and never calls a kernel directly.
@@ -83,24 +82,13 @@ def format_of(recipe: Recipe, device: torch.device) -> KernelFormat:
     )
 
 
-def _can_call_directly(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None and triton.__version__.startswith(_DIRECT_RELEASES)
-
-
-def _is_watched() -> bool:
-    """Whether a profiler has hooked Triton's launches, which a direct call would not tell."""
-    hook = triton.knobs.runtime.launch_enter_hook
-    return bool(getattr(hook, "calls", hook))
-
-
-def _header_of(variant: Any) -> tuple[Any, ...]:
-    """What a direct call takes between the stream and the kernel's own arguments."""
-    return variant.function, variant.packed_metadata, None, None, None
-
-
-def _tell_of_compiling() -> None:
-    """Once, at the second slow launch: the first of a process is slow with a full cache too."""
-    if next(_slow_launches) == 2 and os.environ.get("LOCAL_RANK", "0") == "0":
+@contextlib.contextmanager
+def _telling_of_compiling(device: torch.device) -> Iterator[None]:
+    """Once, after the second slow launch: the first of a process is slow with a full cache too."""
+    began = time.monotonic()
+    yield
+    is_slow = device.type == "cuda" and time.monotonic() - began > _SECONDS_TO_COMPILE
+    if is_slow and next(_slow_launches) == 2 and os.environ.get("LOCAL_RANK", "0") == "0":
         message = "mxshard is compiling its kernels, so the first step is slow. Triton keeps them in %s for later runs."
         logging.getLogger("mxshard").warning(message, triton.knobs.cache.dir)
 
@@ -115,11 +103,11 @@ def launch(
     fuses: bool = True,
     registers: int | None = None,
     **constants: Any,
-) -> Any | None:
+) -> direct.DirectCall | None:
     """Runs `kernel` on the current stream of `device`. `constants` are its last parameters, in their order.
 
-    Triton's own dispatch costs more host time than a small cast takes, so a variant that has run once is called
-    directly, and returned. `traits` holds everything that Triton's CUDA backend compiles a new variant for.
+    It returns the direct call, if it made one.
+    `traits` holds everything that Triton's CUDA backend compiles a new variant for.
     A descriptor's tile must follow from the constants.
     `fuses` says whether a multiply and an add may be rounded as one.
     `registers` is the most for a thread of NVIDIA's, and must follow from the constants.
@@ -142,20 +130,21 @@ def launch(
             traits.append(arg.base.dtype if arg is not None and type(arg) is TensorDescriptor else type(arg))
         words.append(arg)
     key = tuple(traits)
-    if (variant := _variants.get(key)) is not None and not _is_watched():
-        x, y, z, *_ = *grid, 1, 1
-        variant.run(x, y, z, _current_stream(device.index), *_header_of(variant), *words, *constants.values())
-        return variant
-    assert list(constants) == kernel.arg_names[len(args) :]
-    began = time.monotonic()
-    # Triton's default for fusing multiplies and adds differs between releases.
-    limit = {} if registers is None else {"maxnreg": registers}
-    variant = kernel[grid](*args, **constants, **limit, num_warps=warps, num_stages=stages, enable_fp_fusion=fuses)
-    if device.type == "cuda" and time.monotonic() - began > _SECONDS_TO_COMPILE:
-        _tell_of_compiling()
-    if _can_call_directly(device):
-        _variants[key] = variant
-    return _variants.get(key)
+    if (call := _variants.get(key)) is None or direct.is_watched():
+        assert list(constants) == kernel.arg_names[len(args) :]
+        # Triton's default for fusing multiplies and adds differs between releases.
+        options = constants | {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": fuses}
+        if registers is not None:
+            options["maxnreg"] = registers
+        if not direct.is_possible(device) or direct.is_watched():
+            with _telling_of_compiling(device):
+                kernel[grid](*args, **options)
+            return None
+        with _telling_of_compiling(device):
+            call = _variants[key] = direct.compile_variant(kernel, device, args, options)
+    x, y, z, *_ = *grid, 1, 1
+    call(x, y, z, _current_stream(device.index), *words, *constants.values())
+    return call
 
 
 class Prepared:
@@ -171,8 +160,7 @@ class Prepared:
         self._launch = lambda grid, *first: launch(kernel, grid, device, *first, *fixed, warps=warps, **constants)
         self._words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in fixed]
         self._words += constants.values()
-        self._header: tuple[Any, ...] = ()
-        self._run: Callable[..., None] | None = None
+        self._call: direct.DirectCall | None = None
 
     def __call__(self, *buffers: torch.Tensor | None, **numbers: int) -> None:
         self.over(self._grid[0], *buffers, **numbers)
@@ -180,11 +168,11 @@ class Prepared:
     def over(self, programs: int, *buffers: torch.Tensor | None, **numbers: int) -> None:
         """With this many programs in the first dimension. The kernel must not be specialised on the `numbers`."""
         grid = programs, self._grid[1], self._grid[2]
-        if self._run is not None and self._index == current_device() and not _is_watched():
+        if self._call is not None and self._index == current_device() and not direct.is_watched():
             addresses = [buffer if buffer is None else buffer.data_ptr() for buffer in buffers]
-            self._run(*grid, _current_stream(self._index), *self._header, *addresses, *numbers.values(), *self._words)
-        elif (variant := self._launch(grid, *map(_as_bytes_if_fp8, buffers), *numbers.values())) is not None:
-            self._header, self._run = _header_of(variant), variant.run
+            self._call(*grid, _current_stream(self._index), *addresses, *numbers.values(), *self._words)
+        else:
+            self._call = self._launch(grid, *map(_as_bytes_if_fp8, buffers), *numbers.values()) or self._call
 
 
 def allocator_on(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
@@ -192,10 +180,11 @@ def allocator_on(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, 
 
     It takes plain tuples, and no `torch.Size`. So does that of the CPU, where the tests of kernels then show it.
     """
-    if device.type == "cpu":
-        return _empty_on_the_cpu
-    if device.type == "cuda" and device.index == current_device():
+    kind = device.type
+    if kind == "cuda" and device.index == current_device():
         return _empty_on_the_current_gpu
+    if kind == "cpu":
+        return _empty_on_the_cpu
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 

@@ -22,7 +22,7 @@ from mxshard.kernels.launcher import Prepared, format_of
 from mxshard.kernels.products.weights import shift_codes
 from mxshard.kernels.tiles import COLWISE, ROWWISE
 
-SHAPE = 256, 4  # the width of a tile, and its warps
+_WIDTH = 256  # of a tile
 
 
 class GatheredStack(NamedTuple):
@@ -254,12 +254,16 @@ def prepare(
     jobs: Sequence[GatheredStack],
     packet_size: int,
     recipe: Recipe,
-    dtype: torch.dtype | None,
     device: torch.device,
     transposes: bool,
+    dtype: torch.dtype | None,
 ) -> list[Prepared]:
-    """Launches on the kernel's arguments up to `wanted`: one, and a second for rows of irregular length."""
-    (width, warps), launches = SHAPE, []
+    """Launches on the kernel's arguments up to `wanted`: one, and a second for rows of irregular length.
+
+    `dtype` is that of `out`, or None.
+    """
+    width, launches = _WIDTH, []
+    warps = 2 if dtype is None else 4
     for regular in (True, False):
         chosen = [job for job in jobs if regular == all(n % 16 == 0 for n in (job.cols, job.out_cols, job.out))]
         if not chosen:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from mxshard.compute.ready import WATCHED, version_of
+from mxshard.compute.watching import WATCHED, version_of
 from mxshard.formats.recipe import INPUTS
 from mxshard.kernels.launcher import current_device
 from mxshard.runtime.dispatch import is_eager, is_traced

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from mxshard.compute.fp8_weight import FP8Weight
 from mxshard.compute.ready import ReadyWeights
+from mxshard.compute.watching import Deferral
 from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.params import Param, alias, reallocate
@@ -35,7 +36,8 @@ class Consumer:
         are_fused: bool,
     ) -> None:
         """`products` is None, unless the weights are matrices that are multiplied in FP8: see `Unpacker`."""
-        self.ready: ReadyWeights | None = None
+        self._ready: ReadyWeights | None = None
+        self.deferral = Deferral((), False)
         with torch.inference_mode(False), torch.no_grad():
             self._unpacker = unpacker = Unpacker(list(places.values()), dtype, device, products)
             self._memory = memory = torch.empty(unpacker.size, dtype=dtype, device=device)
@@ -48,23 +50,24 @@ class Consumer:
                     weight = FP8Weight(weight, scales, encoding, param.compute_dtype, largest=largest)
                 weights.append(param.set_unsharded(weight, memory))
             if products:
-                self.ready = ReadyWeights(unpacker, weights, are_fused)
+                self._ready = ReadyWeights(unpacker, weights, are_fused)
+                self.deferral = self._ready.deferral
             memory.untyped_storage().resize_(0)  # as between passes
 
     def consume(self, packets: Tensor, recipe: Recipe, in_backward: bool) -> None:
-        operands = () if self.ready is None else self.ready.begin_gather(in_backward, packets.device)
-        if self.ready is not None and self.ready.may_defer:
+        operands = () if self._ready is None else self._ready.begin_gather(in_backward, packets.device)
+        if self.deferral.defers(functools.partial(self._decode_late, packets, recipe, in_backward)):
             self._unpacker(packets, recipe, None, *operands)
-            self.ready.defer(functools.partial(self._decode_late, packets, recipe))
         else:
             reallocate(self._memory)
             self._unpacker(packets, recipe, self._memory, *operands)
 
     @never_traced
-    def _decode_late(self, packets: Tensor, recipe: Recipe) -> None:
+    def _decode_late(self, packets: Tensor, recipe: Recipe, in_backward: bool) -> None:
         """The caller may be anywhere in a pass, and no mode that it has turned on is to see this."""
         with torch.no_grad(), _disable_current_modes(), torch._C._DisableFuncTorch():
             reallocate(self._memory)
-            self._unpacker(packets, recipe, self._memory)
+            # The launch of a gather that writes values, so that no third kernel is compiled.
+            self._unpacker(packets, recipe, self._memory, packets.new_empty(1), 0, int(not in_backward))
             if packets.is_cuda:  # the streams of the gather have waited only for the first unpacking
                 packets.record_stream(torch.cuda.current_stream(packets.device))

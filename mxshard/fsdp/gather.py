@@ -8,7 +8,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mxshard.compute.ready import ReadyWeights
 from mxshard.core.plan import Plan
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.recipe import Recipe
@@ -51,7 +50,6 @@ class GroupGather(Unit):
         self.frozen_params = {name: param for name, param in params.items() if name in frozen}
         self._frozen: FrozenShards | None = None
         self._consumers: list[tuple[Consumer, Recipe | None]] = []  # with a recipe, if it is not that of the masters
-        self._ready: list[ReadyWeights] = []
         self._plane_in_flight = self.plane_held = recipe.planes[0]
 
     def _add_to_packet(self, params: dict[str, Param], recipe: Recipe) -> EvenPacking:
@@ -111,12 +109,12 @@ class GroupGather(Unit):
         self.consume(packets, plane)
 
     def before_pass(self) -> None:
-        for ready in self._ready:
-            ready.watch()
+        for consumer, _ in self._consumers:
+            consumer.deferral.watch()
 
     def before_reshard(self) -> None:
-        for ready in self._ready:
-            ready.end_deferral()
+        for consumer, _ in self._consumers:
+            consumer.deferral.end()
 
     def before_reduction(self) -> None:
         self._passes.end_backward(self, self.casts.values())
@@ -132,7 +130,6 @@ class GroupGather(Unit):
     def consume(self, packets: Tensor, plane: str) -> None:
         if not self._consumers:
             self._consumers = self._make_consumers()
-            self._ready = [consumer.ready for consumer, _ in self._consumers if consumer.ready is not None]
         for consumer, recipe in self._consumers:
             consumer.consume(packets, recipe or self._recipes[plane], self.group.in_backward)
         for name in self.transposed:

@@ -12,6 +12,7 @@ from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.groups import Group
 from mxshard.fsdp.private.params import Param
 from mxshard.runtime.comm import Comm
+from mxshard.runtime.dispatch import current_stream
 from mxshard.runtime.guard import Guard
 from mxshard.runtime.profiling import profiled
 from mxshard.sharded.exchange import STALE_SEAMS
@@ -48,8 +49,8 @@ class GroupCast:
         """`may_be_stale` if the masters may have changed since the exchange."""
         if self._exchanged is not None and len(self.agreed):
             stream, event = self._exchanged
-            if torch.cuda.current_stream(packet.device) != stream:
-                event.wait(torch.cuda.current_stream(packet.device))
+            if (current := current_stream(packet.get_device())) != stream:
+                event.wait(current)
         self._pipeline.cast_with_seams(self._masters(), packet, self.agreed, may_be_stale=may_be_stale)
         if self._guard is not None:
             changed = self._guard.values_differ(self._masters()).any()

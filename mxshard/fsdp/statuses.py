@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from mxshard.runtime.dispatch import is_capturing
+from mxshard.runtime.dispatch import current_stream, is_capturing
 
 
 @functools.cache
@@ -23,14 +23,14 @@ class LateStatuses:
         self._copied: torch.cuda.Event | None = None  # of the last copy; they share a stream
 
     def add(self, statuses: Tensor) -> None:
-        if (collected := self._collected.get(len(statuses))) is not None:
+        if (collected := self._collected.get(statuses.shape[0])) is not None:
             collected.bitwise_or_(statuses)
         else:
             with torch.inference_mode(False):
-                self._collected[len(statuses)] = statuses.clone()
+                self._collected[statuses.shape[0]] = statuses.clone()
         if statuses.is_cuda:
             self._added = self._added or torch.cuda.Event()
-            self._added.record(torch.cuda.current_stream(statuses.get_device()))
+            self._added.record(current_stream(statuses.get_device()))
 
     def fetch(self) -> None:
         """Starts to copy what has been added to the host. The copy does not wait for work queued since."""

@@ -63,7 +63,7 @@ class Unpacker:
             self.slots.append(Slot(self.size, scales_at))
             scales = math.prod(SQUARE_FORMAT.scale_shape(place.chunks.shape)) if self._keeps_planes else 0
             self.size = scales_at + round_up(scales, _ALIGNMENT)
-        self._launches: dict[tuple[Any, ...], Any] = {}
+        self._launches: dict[tuple[Recipe, int, int | None], Any] = {}
         self._largest: Tensor | None = None
         if products is not None:
             self._largest = torch.zeros(len(places), LARGEST_FIELDS.value, dtype=torch.float32, device=device)
@@ -111,16 +111,16 @@ class Unpacker:
             if not uses_triton(packets.device):
                 self._unpack_in_torch(packets, recipe, out, ready, wanted, summed_dim)
                 return
-            dtype = None if out is None else self._dtype
-            key = dtype, recipe, packets.shape[1], None if ready is None else summed_dim
+            key = recipe, packets.shape[1], None if ready is None else summed_dim
             if key not in self._launches:
-                jobs = self._jobs_of_each_weight(packets.shape[1])
-                self._launches[key] = _prepare(jobs, *key, self._largest is not None, packets.device)
-            measure, launches = self._launches[key]
+                self._launches[key] = _prepare(
+                    self._jobs_of_each_weight(key[1]), self._dtype, *key, self._largest is not None, packets.device
+                )
+            measure, with_out, without_out = self._launches[key]
             if measure is not None:
                 measure(packets, self._largest)
             ready_scales = None if ready is None else self._ready_scales[summed_dim]
-            for launch in launches:
+            for launch in without_out if out is None else with_out:
                 launch(packets, out, self._largest, ready, ready_scales, wanted=wanted)
 
     def _jobs_of_each_weight(self, packet_size: int) -> tuple[tuple[GatheredStack, ...], ...]:
@@ -168,10 +168,12 @@ def _own(view: Tensor) -> Tensor:
 
 @functools.lru_cache(32)  # layers repeat
 def _prepare(
-    weights: Any, dtype: Any, recipe: Recipe, size: int, summed_dim: Any, measures: bool, device: torch.device
+    weights: Any, dtype: torch.dtype, recipe: Recipe, size: int, summed_dim: Any, measures: bool, device: torch.device
 ) -> Any:
-    launches = unpack_kernel.prepare(sum(weights, ()), size, recipe, dtype, device, summed_dim == 0)
-    return unpack_kernel.prepare_largest(weights, size, device) if measures else None, launches
+    """Both kinds of launch at once, since a CUDA graph that needs the other one cannot upload its tables."""
+    prepare = functools.partial(unpack_kernel.prepare, sum(weights, ()), size, recipe, device, summed_dim == 0)
+    measure = unpack_kernel.prepare_largest(weights, size, device) if measures else None
+    return measure, prepare(dtype), [] if summed_dim is None else prepare(None)
 
 
 def _jobs(place: ChunkPlace, slot: Slot, packet_size: int) -> Iterator[GatheredStack]:

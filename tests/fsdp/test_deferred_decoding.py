@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import mxshard as mx
 from mxshard.compute import choice
-from mxshard.compute.ready import ReadyWeights
+from mxshard.compute.watching import Deferral
 from mxshard.core import plan
 
 FEWEST_TOKENS = 8
@@ -22,7 +22,7 @@ class Run:
     """Each way of using the model is a method, which is called before the second step and may return a context."""
 
     def __init__(self, mesh, defers):
-        ReadyWeights.has_compiled = not defers
+        Deferral.is_allowed = defers
         self.model = causal_model(depth=1, dtype=torch.bfloat16, use_cache=False).to(rank_device())
         self.model.set_attn_implementation("eager")
         (self.layer,) = self.model.model.layers
@@ -72,6 +72,11 @@ class Run:
     def few_tokens(self):
         self.ids = self.ids[:1, :4]
 
+    def few_tokens_once(self):
+        ids = self.ids
+        for self.ids in (ids[:1, :4], ids):
+            self.step()
+
     def unshard(self):
         self.layer.unshard()
         self.read()
@@ -108,8 +113,9 @@ def in_each_way(ways):
                 run.step()
                 run.step()
         decoded, deferred = runs
-        assert decoded.had_memory == [True] * 3
-        assert not deferred.had_memory[0] and deferred.had_memory[-1] == (way is not Run.untouched), way
+        assert all(decoded.had_memory)
+        assert not deferred.had_memory[0]
+        assert deferred.had_memory[-1] != (way in (Run.untouched, Run.few_tokens_once)), way
         for found, expected in zip(deferred.seen, decoded.seen, strict=True):
             oracle.assert_same_bits(found, expected)
 

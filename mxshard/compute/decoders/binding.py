@@ -19,7 +19,7 @@ from mxshard.compute.decoders.running import FusedLayer
 from mxshard.compute.expressions import Expression
 from mxshard.compute.layers import CHANGED, PATCHED, FusedBinding, bound_forward, has_own_forward
 from mxshard.compute.reading import INPUT, Unreadable
-from mxshard.compute.ready import decode_deferred, decode_for_the_compiler
+from mxshard.compute.watching import give_up_deferrals, never_defer
 from mxshard.compute.wrappers import inside_checkpointing
 from mxshard.formats.recipe import INPUTS
 from mxshard.runtime.dispatch import never_traced
@@ -195,7 +195,7 @@ def _forward_of_a_decoder_layer(module: Any, *args: Any, **kwargs: Any) -> Any:
     if module._mxshard_binding is None:
         return type(module).forward(module, *args, **kwargs)
     if torch.compiler.is_compiling():
-        decode_for_the_compiler()
+        never_defer()
         return type(module).forward(module, *args, **kwargs)
     return inside_checkpointing(type(module).forward, _fused_or_plain)(module, *args, **kwargs)
 
@@ -213,7 +213,7 @@ def _fused(binding: LayerBinding, args: tuple[Any, ...], kwargs: dict[str, Any])
     binding.last_forward = binding.module.forward
     if isinstance(call, str):
         binding.last_obstacle = call
-        decode_deferred()
+        give_up_deferrals()
         return None
     binding.last_obstacle = None
     return FusedLayer.run(*call)

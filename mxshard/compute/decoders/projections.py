@@ -19,6 +19,7 @@ from mxshard.compute.decoders.generating import takes_one_launch, times_encoded
 from mxshard.compute.decoders.linears import LinearForm
 from mxshard.compute.products import matrices_of, prepare, times_weights, weight_gradients
 from mxshard.compute.reading import Unreadable
+from mxshard.compute.watching import with_values
 from mxshard.tensors.activations import Rows, Wanted
 from mxshard.tensors.operands import Matrix
 from mxshard.weights.byte_backed import ByteBacked
@@ -143,7 +144,7 @@ class Projection:
         if isinstance(weight, ByteBacked):
             return weight.decoded().to(self.dtype)
         cast = self._casts[index]
-        return weight.to(self.dtype) if cast is None else cast.decoded(weight, self.dtype)
+        return with_values(weight).to(self.dtype) if cast is None else cast.decoded(weight, self.dtype)
 
 
 def _popped(tape: list[Any], count: int) -> list[Any]:

@@ -40,26 +40,27 @@ class FusedLayer:
         self._places = before + after
         self._count_before = len(before)
         self._fewest_tokens = [fewest_tokens(layers) for layers in form.products()]
-        # One tuple, which another thread replaces whole. It keeps the parameters, so that no others take their ids.
-        self._latest: tuple[Any, Any, Any] = None, None, None
+        # By which products are in FP8. An entry keeps the parameters, so that no others take their ids.
+        self._prepared: dict[tuple[bool, ...], tuple[Any, Any, Any]] = {}
 
     def prepare(self, x: Tensor) -> tuple[Steps, list[Any]] | str:
         """The steps and the parameters of a call, or why the nodes cannot take it."""
         params = [module._parameters.get(name, ABSENT) for module, name in self._places]
         tokens = x.shape[0] * x.shape[1]
+        in_fp8 = tuple([tokens >= fewest for fewest in self._fewest_tokens])
         with torch._C.DisableTorchFunctionSubclass():
             if (context := context_of(x, *params)) is not None:
                 context += [each if each is None else (each.requires_grad, each.shape) for each in params]
-                context += [tokens >= fewest for fewest in self._fewest_tokens]
-            latest_context, steps, _ = self._latest
-            if context is None or context != latest_context:
-                steps = self._steps(x, params, tokens)
-                self._latest = context, steps, params
+            prepared_for, steps, _ = self._prepared.get(in_fp8, (None, None, None))
+            if context is None or context != prepared_for:
+                steps = self._steps(x, params, in_fp8)
+                still_valid = {key: each for key, each in self._prepared.items() if each[0] == context}
+                self._prepared = still_valid | {in_fp8: (context, steps, params)}
         return steps if type(steps) is str else (steps, params)
 
-    def _steps(self, x: Tensor, params: list[Any], tokens: int) -> Steps | str:
+    def _steps(self, x: Tensor, params: list[Any], in_fp8: Sequence[bool]) -> Steps | str:
         is_decoded = self._decodes_fp16 and result_dtype(x, x.dtype) == torch.float16
-        gemms = [None if is_decoded or tokens < fewest else self._gemms for fewest in self._fewest_tokens]
+        gemms = [self._gemms if pays and not is_decoded else None for pays in in_fp8]
         try:
             return prepare_steps(self.form, x, dict(zip(self._places, params, strict=True)), gemms)
         except Unreadable as error:

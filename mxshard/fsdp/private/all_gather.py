@@ -14,6 +14,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import AllGatherState
 
 from mxshard.fsdp.private.params import Param
 from mxshard.fsdp.private.uncast import OtherShards, PlainShards
+from mxshard.runtime.dispatch import current_stream
 from mxshard.runtime.profiling import profiled
 
 
@@ -110,14 +111,15 @@ class AllGather:
         if in_forward and context.all_gather_state is not None:
             self._let_gather_streams_reuse_memory_after(context.all_gather_state.event)
             context.all_gather_state = None
-        stream = group.device_handle.current_stream(group.device)  # finding the device would take longer than the rest
+        packets = result.all_gather_output
+        stream = current_stream(packets.get_device()) if packets.is_cuda else group.device_handle.current_stream()
         if result.all_gather_event is not None:
             stream.wait_event(result.all_gather_event)
         if isinstance(result.all_gather_work, dist.Work):
             result.all_gather_work.wait()
-        self._gather.unpack(result.all_gather_output)
+        self._gather.unpack(packets)
         for shards in self._copies:
-            shards.copy_out(result.all_gather_output)
+            shards.copy_out(packets)
         group._to_unsharded()
         copied = group.device_handle.Event()
         copied.record(stream)

@@ -1,0 +1,133 @@
+"""What is done to the decoded weights of an FSDP2 gather: whether they are written to, and whether they are read."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+GATHERED = "_mxshard_gathered"  # an attribute of such a weight
+_GATHERS_IN_A_STEP = 2
+
+
+class WatchedParameter(nn.Parameter):
+    """A decoded weight whose version also counts the writes through `.data`, which autograd's must not."""
+
+    _behind_data: Tensor | None = None
+
+    @property
+    def data(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self.detach()
+        if self._behind_data is None:
+            self._behind_data = Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        return self._behind_data.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        vars(self).pop(GATHERED, None)
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+
+
+class _Unread(WatchedParameter):
+    """It may have no memory. Any use gives it its values first; but that of a fused layer, which turns this off."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        give_up_deferrals()
+        return func(*args, **(kwargs or {}))
+
+
+WATCHED = WatchedParameter, _Unread
+
+
+def version_of(weight: Any) -> int:
+    behind_data = weight._behind_data if type(weight) in WATCHED else None
+    return weight._version if behind_data is None else weight._version + behind_data._version
+
+
+class Deferral:
+    """Lets the gathers of some weights write no values, while only fused layers read them, and those take FP8.
+
+    Once anything else has read one, a view of it may be anywhere. From then on every gather writes their values.
+    """
+
+    is_allowed: ClassVar[bool] = True
+    watching: ClassVar[weakref.WeakSet[Deferral]] = weakref.WeakSet()
+
+    def __init__(self, weights: Sequence[Tensor], is_possible: bool) -> None:
+        self._weights = [weakref.ref(weight) for weight in weights]
+        self._are_unread = is_possible and all(type(weight) is WatchedParameter for weight in weights)
+        self._gathers_with_values = 0  # the next ones
+        self._write_values: Callable[[], None] | None = None
+        self._is_due = False  # whether the latest gather's weights are to be watched
+
+    def defers(self, write_values: Callable[[], None]) -> bool:
+        """Called at each gather. If it returns True, it keeps `write_values` until that is needed, or until `end`."""
+        self._is_due = self._are_unread and self.is_allowed
+        if self._gathers_with_values:
+            self._gathers_with_values -= 1
+        elif self._is_due:
+            self._write_values = write_values
+        return self._write_values is not None
+
+    def watch(self) -> None:
+        """Before a pass, once FSDP2 has put the weights in their modules."""
+        if self._is_due:
+            self.watching.add(self)
+            self._set_class(_Unread)
+
+    def end(self) -> None:
+        if self._is_due:
+            self._is_due = False
+            self._write_values = None
+            self.watching.discard(self)
+            self._set_class(WatchedParameter)
+
+    def need_values(self) -> None:
+        """For a fused layer, which keeps no view of them. The next step will likely need them too."""
+        self._gathers_with_values = _GATHERS_IN_A_STEP
+        write_values, self._write_values = self._write_values, None
+        if write_values is not None:
+            write_values()
+
+    def give_up(self) -> None:
+        self._are_unread = False
+        self.need_values()
+        self.end()
+
+    def _set_class(self, kind: Any) -> None:
+        for weight in self._weights:
+            weight().__class__ = kind
+
+
+def with_values(weight: Tensor) -> Tensor:
+    """For one product of a fused layer."""
+    if type(weight) is not _Unread:
+        return weight
+    vars(weight)[GATHERED].group.deferral.need_values()
+    with torch._C.DisableTorchFunctionSubclass():
+        return weight.detach()
+
+
+def give_up_deferrals() -> None:
+    """Those of the weights that are gathered now."""
+    for deferral in list(Deferral.watching):
+        deferral.give_up()
+
+
+def never_defer() -> None:
+    """Called from compiled code, it runs once, while that is traced. Any later layer may then share the graph."""
+    Deferral.is_allowed = False
+    give_up_deferrals()
+
+
+# What `torch.compiler.assume_constant_result` does, without the second that it takes to import the compiler.
+never_defer._dynamo_marked_constant = True  # type: ignore[attr-defined]
