@@ -1,235 +1,144 @@
-"""What each layer of a traced model costs an H100 SXM, and what it holds. Times are in seconds."""
+"""What each layer of a traced model holds, and what its two passes cost. Times are in seconds."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any
 
 from torch import nn
 
-from mxshard.cli.model_trace import Call, CausalLoss, Stack, Trace
-from mxshard.compute.costs import ATTENTION, BF16_GEMM, CAST, ELEMENTWISE, FP8_GEMM, MEMORY, TRANSPOSITION
+from mxshard.cli.model_trace import ATTENTION, LOSS, Call, Trace
+from mxshard.compute import costs
 from mxshard.compute.decoders.binding import LayerBinding, least_call, read_layer
-from mxshard.compute.decoders.forms import LayerForm
-from mxshard.compute.decoders.linears import LinearForm
-from mxshard.compute.layers import fused_binding
+from mxshard.compute.layers import GatedBinding, fused_binding
 from mxshard.compute.recognition import module_call
-from mxshard.compute.stacks import is_transformers_experts
+from mxshard.compute.stacks import ExpertsBinding
 from mxshard.core.plan import Plan
 from mxshard.policy.options import Policy
-from mxshard.policy.selection import choose, weights_of
-
-_LAUNCHES_WITH_ADAPTERS = 1.5  # a fused layer launches about 120 kernels with LoRA, and 80 without
+from mxshard.policy.selection import Weight, choose, weights_of
 
 
 @dataclass
 class Layer:
-    """One group of FSDP2. The root is all that no single layer holds.
+    """One group of FSDP2. The root is all that no single layer holds."""
 
-    Attributes:
-        trained, frozen: Elements of weights. `trained_cast` and `frozen_cast` are those of them that mxshard casts.
-        kept: Bytes that wait for the backward pass. `working` is what that pass needs beside them.
-        input: Bytes that activation checkpointing keeps instead.
-        calls, nodes: The operators of BF16's forward pass, and the FP8 nodes that replace some.
-        fused, fused_calls: 1 for a fused decoder layer, or more if it has adapters; and the operators that it replaces.
-        in_fp8: The elements of weights that are multiplied in FP8.
-    """
-
+    with_masters: int = 0  # elements of weights, as are the next two
     trained: int = 0
-    trained_cast: int = 0
-    frozen: int = 0
-    frozen_cast: int = 0
+    cast: int = 0
+    loaded: int = 0  # bytes of the frozen weights that have no masters
+    sent: int = 0  # bytes of all weights in a gather
+    whole: int = 0  # and once they are gathered
+    copies: int = 0  # bytes of the casts that autograd keeps, where the parameters are the masters
+    first_gradient: int = 0  # bytes of that of the last product's weight
+    kept: float = 0  # bytes of the activations that wait for the backward pass
+    working: float = 0  # what that pass needs beside them
+    input: float = 0  # what checkpointing keeps instead
     forward: float = 0
     backward: float = 0
-    kept: float = 0
-    working: float = 0
-    input: float = 0
-    calls: int = 0
-    nodes: int = 0
-    fused: float = 0
-    fused_calls: int = 0
-    in_fp8: int = 0
-
-    @property
-    def elements(self) -> int:
-        return self.trained + self.frozen
-
-    @property
-    def cast(self) -> int:
-        return self.trained_cast + self.frozen_cast
+    host: float = 0
 
 
-def layers_of(trace: Trace, compute: str) -> list[Layer]:
-    """The root, and then the layers. A layer is an outermost member of a list, unless it has no modules inside."""
-    model, scale = trace.model, trace.scale
-    owners: dict[nn.Module, list[nn.Module]] = defaultdict(list)
-    layers = {model: Layer()}
-    for members in (each for each in model.modules() if isinstance(each, nn.ModuleList) and each not in owners):
-        for member in (each for each in members if any(True for _ in each.children())):
-            layers[member] = Layer(input=2 * scale * trace.inputs.get(member, 0))
-            for module in member.modules():
-                owners[module].append(member)
-
-    def layer_at(stack: Stack) -> Layer:
-        return layers[next((module for module in stack if module in layers and module is not model), model)]
-
-    weights = weights_of(model)
-    skipped = choose(model, weights, None)
-    for name, param, uses in weights:
-        holder, *others = {owner for use in uses for owner in owners.get(use.module, [model])}
-        layer, elements = layers[model if others else holder], param.numel()
-        if param.requires_grad:
-            layer.trained += elements
-            layer.trained_cast += elements * (name not in skipped)
-        else:
-            layer.frozen += elements
-            layer.frozen_cast += elements * (name not in skipped)
-
-    # As on Hopper, whatever this machine has.
-    nodes, decoders = _bound_modules(trace, Plan(Policy(compute=compute), weights, skipped, "fp8"))
-    fused: set[nn.Module] = set()  # the modules that a fused layer, or the fused loss, does not call
-    before_attention: set[nn.Module] = set()  # the attention modules that are still rotating their queries and keys
-    for module, binding in decoders.items():
-        form = read_layer(module, least_call(module), binding.fewest_tokens)
-        fused |= _add_decoder(layers[owners.get(module, [model])[0]], form, binding, trace)
-        before_attention |= {form.attention.module} if form.attention else set()
-    replaced = nodes | fused
-    losses = {module for module in trace.inputs if isinstance(module, CausalLoss) and compute != "decoded"}
-    products: dict[Stack, list[Call]] = defaultdict(list)  # of each FP8 node
+def layers_of(trace: Trace, frozen: str | None, bandwidth: float) -> list[Layer]:
+    """The root and then the layers: under `compute="auto"` on Hopper with this `frozen`, or for None in plain BF16."""
+    layers = {each: Layer(input=2 * trace.input(each)) for each in (trace.model, *trace.layers)}
+    weights = weights_of(trace.model)
+    skipped = choose(trace.model, weights, None) if frozen else {weight.name: "" for weight in weights}
+    plan = Plan(Policy(compute="auto", frozen=frozen or "masters"), weights, skipped, "fp8")
+    fused, in_fp8 = _add_nodes(layers, trace, plan)
+    replaced = fused | in_fp8 | ({LOSS} if frozen else set())
+    for weight in weights:
+        owner = next((each for each in weight.uses[0].ancestors.values() if each in trace.layers), trace.model)
+        _add_weight(layers[owner], weight, plan, weight.uses[0].module in replaced)
     for call in trace.calls:
-        layer, innermost = layer_at(call.stack), call.stack[-1] if call.stack else model
-        layer.calls += 1
-        if call.product or call.attention:
-            before_attention.discard(innermost)
-        if not fused.isdisjoint(call.stack) or innermost in before_attention or innermost in decoders:
-            layer.fused_calls += 1
-        elif depth := next((index + 1 for index, each in enumerate(call.stack) if each in nodes), 0):
-            if call.product:
-                products[call.stack[:depth]].append(call)
-        elif innermost not in losses:
-            _add_call(layer, call, BF16_GEMM, scale)
-    for stack, calls in products.items():
-        _add_node(layer_at(stack), stack[-1], calls, trace)
-    for loss in losses:
-        _add_loss(layers[model], scale * trace.inputs[loss])
-    for storage, stacks in trace.kept.items():
-        if losses.isdisjoint(stacks[0]):
-            layer, size = layer_at(stacks[0]), scale * storage.nbytes()
-            layer.working = max(layer.working, 2 * size)
-            layer.kept += size * any(map(replaced.isdisjoint, stacks))
+        layer, module = layers[call.place[0]], call.place[1]
+        forward, backward = _times(call, module in replaced, module in in_fp8, bandwidth)
+        layer.forward += trace.scale * forward
+        layer.backward += trace.scale * backward
+        layer.host += costs.HOST_FOR_A_CALL * (module not in fused)
+        if call.product:
+            layer.first_gradient = 2 * call.product[1] * call.product[2] * (call.gradients > 1)
+    for storage, views in trace.kept.items():
+        if any(module not in replaced for _, module in views):
+            size = min(storage.nbytes(), views.total()) if views.keys() <= fused else storage.nbytes()
+            layer = layers[next(iter(views))[0]]
+            layer.kept += trace.scale * size
+            layer.working = max(layer.working, 2 * trace.scale * size)
+    root, logits = layers[trace.model], 2 * trace.input(LOSS) * bool(frozen)
+    root.kept += logits  # the fused loss keeps them in BF16, and writes their gradient over them
+    root.working = max(root.working - logits, root.first_gradient)
+    root.backward += 3 * logits / bandwidth
     return list(layers.values())
 
 
-def _bound_modules(trace: Trace, plan: Plan) -> tuple[set[nn.Module], dict[nn.Module, LayerBinding]]:
-    """The linear layers, gated MLPs and blocks of experts that run in FP8 with the traced tokens, and fused layers."""
-    plan.choice.attach()
-    nodes, decoders = set(), {}
-    for module, elements in trace.inputs.items():
-        binding = vars(module).get("_mxshard_binding") if isinstance(module, nn.Linear) else fused_binding(module)
-        if isinstance(binding, LayerBinding):
-            decoders[module] = binding
-        elif binding and elements * trace.scale >= binding.fewest_elements:
-            nodes.add(module)
-    plan.choice.detach()
-    return nodes, decoders
+def _add_weight(layer: Layer, weight: Weight, plan: Plan, is_in_a_node: bool) -> None:
+    name, elements = weight.name, weight.param.numel()
+    is_cast, is_loaded, is_bytes = name in plan.cast, name in plan.frozen, name in plan.choice.as_bytes
+    size = plan.recipe_of(name).format.nbytes(plan.cast[name]) if is_cast else 2 * elements
+    whole = size if is_loaded or is_bytes else 2 * elements
+    layer.with_masters += elements * (not is_loaded)
+    layer.trained += elements * weight.param.requires_grad
+    layer.cast += elements * is_cast
+    layer.loaded += size * is_loaded
+    layer.sent += size
+    layer.whole += whole
+    layer.copies += whole * (is_cast and not is_loaded and (is_bytes or not is_in_a_node))
 
 
-def _add_passes(layer: Layer, tokens: float, forward: float, backward: float, kept: float = 0) -> None:
-    """The last three are bytes for a token."""
-    layer.forward += tokens * forward / ELEMENTWISE
-    layer.backward += tokens * backward / ELEMENTWISE
-    layer.kept += tokens * kept
-
-
-def _add_loss(root: Layer, logits: float) -> None:
-    """It keeps the BF16 logits and writes their gradient over them, from which the head makes its weight's."""
-    _add_passes(root, logits, forward=2, backward=4, kept=2)
-    root.working = max(root.working, root.trained)
-
-
-def _add_decoder(layer: Layer, form: LayerForm, binding: LayerBinding, trace: Trace) -> set[nn.Module]:
-    """Adds the two nodes of a fused layer, and returns the modules whose work they do."""
-    norms = [form.first.pre, form.first.post, form.second.pre, form.second.post if form.mlp else None]
-    modules = {norm.module for norm in norms if norm}
-    stream = trace.scale * trace.inputs[binding.module]
-    _add_passes(layer, stream, forward=2 * 6, backward=2 * 2)  # the two sums with the residual stream
-    for _ in modules:  # a norm keeps its input, and its derivative reads that and a gradient, and writes another
-        _add_passes(layer, stream, forward=2, backward=6, kept=2)
-    for linears in form.products():
-        tokens = stream / form.products()[0][0].base.in_features
-        is_fp8 = tokens >= binding.fewest_tokens(linears)
-        _add_projection(layer, linears, tokens, is_fp8)
-        outputs = sum(each.base.out_features for each in linears)
-        if form.attention and linears[0] is form.attention.inner[0]:  # the rotation; only norms need its input again
-            kept = 2 * outputs * bool(form.attention.q_norm or form.attention.k_norm)
-            _add_passes(layer, tokens, 4 * outputs, 2 * outputs + kept, kept)
-            modules.update(form.attention.module.children())
-        elif form.mlp and linears[0] is form.mlp.inner[0]:  # the activation, which keeps gate and up
-            kept = outputs * (1 if is_fp8 else 2)
-            _add_passes(layer, tokens, (2 + is_fp8) * outputs, outputs + kept, kept)
-            layer.working = tokens * outputs * (3 if is_fp8 and not linears[0].adapter else 5)
-            modules.add(cast(nn.Module, module_call(form.second.body)[0]))
-    has_adapters = any(each.adapter for linears in form.products() for each in linears)
-    layer.fused += _LAUNCHES_WITH_ADAPTERS if has_adapters else 1
-    return modules
-
-
-def _add_projection(layer: Layer, linears: Sequence[LinearForm], tokens: float, is_fp8: bool) -> None:
-    """Its products, and the writing of their operands by the passes around it."""
-    inputs = linears[0].base.in_features
-    outputs = sum(each.base.out_features for each in linears)
-    is_trained = any(each.base.weight.requires_grad for each in linears)
-    has_adapters = any(each.adapter for each in linears)
-    moved = (1 if is_fp8 else 2) * (inputs * outputs + tokens * inputs) + 2 * tokens * outputs
-    product = max(2 * tokens * inputs * outputs / (FP8_GEMM if is_fp8 else BF16_GEMM), moved / MEMORY)
-    layer.forward += product
-    layer.backward += product * (1 + is_trained)
-    layer.in_fp8 += inputs * outputs * is_fp8
-    operand = 1 + 2 * has_adapters if is_fp8 else 2  # adapters read BF16 values beside the cast
-    forward = operand * inputs
-    backward = operand * outputs
-    if is_trained:  # the input is made again
-        backward += (2 + operand) * inputs + TRANSPOSITION * is_fp8 * (inputs + outputs)
-    if has_adapters:  # thin products read one side and add to the other; both gradients read a side again
-        forward += 2 * inputs + 4 * outputs
-        backward += 10 * inputs + 4 * outputs
-    _add_passes(layer, tokens, forward, backward)
-
-
-def _add_call(layer: Layer, call: Call, gemm_rate: float, scale: float) -> None:
+def _times(call: Call, is_in_a_node: bool, is_fp8: bool, bandwidth: float) -> tuple[float, float]:
+    """Of the two passes. All that a node does between its products costs as much as casting both sides of each."""
     if call.attention:
-        time, backward = 2 * call.attention / ATTENTION, 2.5
-    elif call.product:
-        time, backward = max(2 * math.prod(call.product) / gemm_rate, call.moved / MEMORY), call.gradients
-    else:
-        time, backward = call.moved / ELEMENTWISE, 2 * bool(call.gradients)
-    layer.forward += scale * time
-    layer.backward += scale * time * backward
+        return 2 * call.attention / costs.ATTENTION, 5 * call.attention / costs.ATTENTION
+    if not call.product:
+        time = 0 if is_in_a_node else call.moved / (costs.ELEMENTWISE * bandwidth)
+        return time, 2 * time * bool(call.gradients)
+    rows, summed, columns = call.product
+    time = max(2 * rows * summed * columns / (costs.FP8_GEMM if is_fp8 else costs.BF16_GEMM), call.moved / bandwidth)
+    sides = is_in_a_node * rows * (summed + columns) / (costs.ELEMENTWISE * bandwidth)
+    transposition = costs.TRANSPOSITION * (is_fp8 and call.gradients > 1)
+    return time + costs.CAST * sides, call.gradients * time + (costs.CAST + transposition) * sides
 
 
-def _add_node(layer: Layer, module: nn.Module, calls: list[Call], trace: Trace) -> None:
-    """The last product has the sides of a linear layer, or those of a gated MLP's way down."""
-    for call in calls:
-        _add_call(layer, call._replace(moved=call.moved // 2), FP8_GEMM, trace.scale)
-    assert calls[-1].product is not None
-    rows, inner, width = calls[-1].product
-    is_trained = any(param.requires_grad for param in module.parameters())
-    per_gradient = CAST + 2 * TRANSPOSITION * is_trained
-    if isinstance(module, nn.Linear):
-        forward, backward = CAST * inner, CAST * width + TRANSPOSITION * is_trained * (inner + width)
-        kept = 0
-    elif is_transformers_experts(module):  # gate and up are kept as a cast, and no operand is transposed
-        forward = CAST * width + 7 * inner
-        backward = CAST * width + (6 + is_trained) * inner
-        kept = 2 * inner
-    else:  # the casts inside read gate and up, and in the backward pass a gradient too
-        forward, backward = CAST * width + 5 * inner, per_gradient * width + (8 + 6 * is_trained) * inner
-        kept = (4 + is_trained) * inner
-    layer.forward += trace.scale * rows * forward / MEMORY
-    layer.backward += trace.scale * rows * backward / MEMORY
-    layer.kept += trace.scale * (rows * kept + is_trained * trace.inputs[module])
-    layer.nodes += 1
-    layer.in_fp8 += sum(param.numel() for param in module.parameters())
+def _add_nodes(layers: dict[nn.Module, Layer], trace: Trace, plan: Plan) -> tuple[set[Any], set[Any]]:
+    """Adds what mxshard's nodes keep. Returns the modules inside fused layers, and those that multiply in FP8."""
+    plan.choice.attach()
+    called = [each for each in trace.inputs if isinstance(each, nn.Module)]  # the outermost come first
+    bindings = [vars(each).get("_mxshard_binding") for each in called if type(each) is nn.Linear or fused_binding(each)]
+    plan.choice.detach()
+    fused: set[Any] = set()
+    in_fp8: set[Any] = set()
+    for binding in filter(None, bindings):
+        module, layer = binding.module, layers[trace.inputs[binding.module][0]]
+        if isinstance(binding, LayerBinding):
+            _add_fused_layer(layer, binding, trace, fused, in_fp8)
+        elif module not in fused and module not in in_fp8 and trace.input(module) >= binding.fewest_elements:
+            is_trained = any(param.requires_grad for param in module.parameters())
+            in_fp8.update(module.modules())
+            layer.host += costs.HOST_FOR_LINEAR if type(module) is nn.Linear else costs.HOST_FOR_GATED
+            layer.kept += is_trained * trace.input(module)  # the cast of its input
+            if isinstance(binding, GatedBinding):  # gate and up, and the cast of their product
+                layer.kept += (4 + is_trained) * trace.input(getattr(module, binding.form.down))
+            elif isinstance(binding, ExpertsBinding):  # the cast of gate and up, for each of a token's choices
+                layer.kept += trace.input(module, 1) * 2 * binding.sides[1]
+                layer.working = trace.input(module, 1) * (2 * binding.sides[0] + 4 * binding.sides[1])
+    return fused, in_fp8
+
+
+def _add_fused_layer(layer: Layer, binding: LayerBinding, trace: Trace, fused: set[Any], in_fp8: set[Any]) -> None:
+    form: Any = read_layer(binding.module, least_call(binding.module), binding.fewest_tokens)
+    posts = [norm for norm in (form.first.post, form.mlp and form.second.post) if norm]
+    fused |= {binding.module, *(norm.module for norm in (form.first.pre, form.second.pre, *posts) if norm)}
+    for joined in form.products():
+        in_fp8 |= {each.base for each in joined if trace.tokens >= binding.fewest_tokens(joined)}
+    has_adapters = any(each.adapter for joined in form.products() for each in joined)
+    layer.host += costs.HOST_FOR_A_FUSED_LAYER * (1.5 if has_adapters else 1)  # for 120 kernels, or 80
+    layer.kept += 2 * trace.input(binding.module) * (2 + len(posts))  # the input of each half, and of those norms
+    if attention := form.attention:  # it gets q, k and v apart, even from one weight; their norms keep q and k
+        fused |= {*attention.module.modules(), (binding.module, ATTENTION)}
+        widths = attention.outer.base.in_features + sum(each.base.out_features for each in attention.inner)
+        layer.kept += trace.tokens * widths * bool(attention.q_norm or attention.k_norm)
+        layer.kept += 2 * trace.tokens * attention.outer.base.in_features * (not trace.uses_sdpa)  # its result
+    if mlp := form.mlp:
+        fused.update(module_call(form.second.body)[0].modules())
+        gate_and_up, is_fp8 = trace.tokens * 2 * mlp.outer.base.in_features, mlp.inner[0].base in in_fp8
+        layer.kept += gate_and_up * (1 if is_fp8 else 2)
+        layer.working = gate_and_up * (3 if is_fp8 and not has_adapters else 5)

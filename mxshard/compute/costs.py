@@ -5,17 +5,21 @@ from __future__ import annotations
 import math
 
 MEMORY = 2.8e12  # bytes a second
-# Operations a second, and the bytes a second of eager kernels, with a backward pass at twice the forward's bytes.
-# These are fitted to the Qwen3 rows of docs/results/whole-models-fitted.json, with BF16's rate held at 750e12.
-BF16_GEMM, FP8_GEMM, ATTENTION, ELEMENTWISE = 750e12, 1410e12, 400e12, 2.2e12
+BF16_GEMM, FP8_GEMM, ATTENTION = 670e12, 1300e12, 400e12  # operations a second
 # Bytes for an element of an FP8 operand: its cast in either pass, and its transposition for the weight's gradient.
 CAST, TRANSPOSITION = 3, 2
-_SHIFT = 6  # bytes in a step, for an element of a weight
+SHIFT = 6  # bytes in a step, for an element of a weight
+
+# Only the estimator reads these. Each card's GiB and the speed of its memory; their products are equally fast.
+GPUS = {"H100": (80, MEMORY), "H200": (140, 1.41 * MEMORY)}
+# Fitted to Qwen3's steps: the share of that speed at which activations move, and the host's time for both passes of an
+# operator, of a fused layer, and of FSDP2's hooks.
+ELEMENTWISE, HOST_FOR_A_CALL, HOST_FOR_A_FUSED_LAYER, HOST_FOR_A_GROUP = 0.72, 50e-6, 2.8e-3, 2.8e-3
 
 # What "auto" expects FP8 to save for one token and one element of a weight, in a layer's three products.
-_SAVED = 6 * (1 / 670e12 - 1 / 1300e12)
+_SAVED = 6 * (1 / BF16_GEMM - 1 / FP8_GEMM)
 # The host's extra time for a node. A step may be bound by the host, so the GPU must save at least as much.
-_HOST_FOR_LINEAR, _HOST_FOR_GATED = 120e-6, 200e-6
+HOST_FOR_LINEAR, HOST_FOR_GATED = 120e-6, 200e-6
 _SLOWER_ON_BLACKWELL = 8  # there the host's time is longer, and the products are shorter
 
 
@@ -32,7 +36,7 @@ def fewest_tokens(
     saved = elements * _SAVED - cast * (TRANSPOSITION if joined and gemms == "fp8" else CAST + TRANSPOSITION) / MEMORY
     if gemms not in ("fp8", "mxfp8") or saved <= 0:
         return None
-    host = (_HOST_FOR_GATED if is_gated else _HOST_FOR_LINEAR) * (_SLOWER_ON_BLACKWELL if gemms == "mxfp8" else 1)
+    host = (HOST_FOR_GATED if is_gated else HOST_FOR_LINEAR) * (_SLOWER_ON_BLACKWELL if gemms == "mxfp8" else 1)
     if joined > 1 and gemms == "fp8":
         host = 0
-    return math.ceil((host + elements * _SHIFT / MEMORY) / saved)
+    return math.ceil((host + elements * SHIFT / MEMORY) / saved)
