@@ -92,6 +92,7 @@ def _grpo(job: Job) -> float:
     def reward(completion_ids: Iterable[list[int]], **_: Any) -> list[float]:
         return [float(ids[0]) for ids in completion_ids]
 
+    job.model.generation_config.use_cache = True
     lengths = [max(ids.numel() // _GENERATIONS - _NEW_TOKENS, 1) for ids in job.batches]
     examples = [{"prompt": _spelled(ids.flatten()[:length])} for ids, length in zip(job.batches, lengths, strict=True)]
     settings = {"per_device_train_batch_size": _GENERATIONS, "num_generations": _GENERATIONS}
