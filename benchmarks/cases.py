@@ -19,7 +19,7 @@ class Case(NamedTuple):
     sizes: tuple[int, int, int, int, int]  # the width, the width inside an MLP, layers, heads and vocabulary
     tokens: tuple[int, ...]
     settings: Mapping[str, Any] = {}
-    set_ups: tuple[str, ...] = ("BF16", "decoded", "fp8", "auto")
+    set_ups: tuple[str, ...] = ("BF16", "auto", "auto+AdamW")
     lora: int | None = None
     checkpointing: bool = False
     sharding: str = "fsdp2"
@@ -77,36 +77,17 @@ _LORA: dict[str, Any] = {
 PEERS = {name: case._replace(**_IN_FULL) for name, case in _WITH_PEERS.items()} | {
     "Qwen3-8B+LoRA": _WITH_PEERS["Qwen3-8B"]._replace(tokens=(4096, 8192), **_LORA),
     "Llama-3-8B/4+LoRA": _WITH_PEERS["Llama-3-8B/4"]._replace(**_LORA),
+    "Llama-3-8B/4+checkpointing": _WITH_PEERS["Llama-3-8B/4"]._replace(checkpointing=True, sharding="one-of-8"),
 }
 
-# The estimator is fitted to those of Qwen3.
-FITTED = {
-    "Qwen3-1.7B": Case("Qwen3", (2048, 6144, 28, 16, 151936), (128, 1024, 4096, 8192), _TIED),
-    "Qwen3-8B/4": Case("Qwen3", (4096, 12288, 9, 32, 37984), (128, 1024, 4096, 16384)),
-    "Qwen3-30B-A3B/16": Case("Qwen3Moe", (2048, 768, 3, 32, 9496), (128, 4096, 16384), _QWEN3_EXPERTS),
-    "Llama-3.2-3B/2": Case("Llama", (3072, 8192, 14, 24, 64128), (2048, 8192), _TIED),
-    "Phi-4/8": Case("Phi3", (5120, 17920, 5, 40, 12544), (2048, 8192), _PHI),
-}
+_QUARTER = Case("Qwen3", (4096, 12288, 9, 32, 37984), (128, 1024, 4096), sharding="plain")
+FEW_TOKENS = {"Qwen3-8B/4": _QUARTER}
 
-# These check the estimator, so fit nothing to them. Those that compile kernels of their own come last.
-_TWO, _WITH_FROZEN = ("BF16", "auto"), ("BF16", "frozen", "frozen-auto", "frozen-nvfp4")
-_LLAMA = Case("Llama", (4096, 14336, 4, 32, 16032), (16384,), set_ups=_TWO)
-HELD_OUT = {
-    "Llama-3-8B/8, checkpointing": _LLAMA._replace(checkpointing=True),
-    "Llama-3-8B/8, LoRA": _LLAMA._replace(lora=16, set_ups=_WITH_FROZEN),
-    "Llama-3-8B/8, LoRA, checkpointing": _LLAMA._replace(lora=16, checkpointing=True, set_ups=("BF16", "frozen-auto")),
-    "Pythia-6.9B/8": Case("GPTNeoX", (4096, 16384, 4, 32, 6304), (8192,), set_ups=_TWO),
-    "Gemma-2-9B/7": Case("Gemma2", (3584, 14336, 6, 16, 36608), (8192,), set_ups=_TWO),
-    "Mixtral-8x7B/32": Case("Mixtral", (4096, 14336, 1, 32, 1000), (16384,), set_ups=_TWO),
-    "gpt-oss-20b/12": Case("GptOss", (2880, 2880, 2, 64, 16768), (8192,), _GPT_OSS, _TWO),
-}
-
-_WITH_AND_WITHOUT = ("BF16", "auto", "auto+AdamW")
-_ON_ONE_GPU = FITTED["Qwen3-8B/4"]._replace(tokens=(4096,), set_ups=_WITH_AND_WITHOUT, sharding="autocast")
+_ON_ONE_GPU = _QUARTER._replace(tokens=(4096,), sharding="autocast")
 INTERFACES = {
     **{name: _ON_ONE_GPU._replace(interface=name) for name in ("loop", "Trainer", "SFT", "DPO", "GRPO", "Lightning")},
     "ZeroOptimizer": _ON_ONE_GPU._replace(sharding="zero"),
-    "DeepSpeed": _ON_ONE_GPU._replace(interface="DeepSpeed", sharding="zero", set_ups=_TWO),
+    "DeepSpeed": _ON_ONE_GPU._replace(interface="DeepSpeed", sharding="zero", set_ups=("BF16", "auto")),
 }
 
 # For several ranks. With so few tokens, the link bounds the step.
@@ -117,4 +98,4 @@ LINK = {
     "ZeRO": _TINYLLAMA._replace(sharding="zero"),
     "LoRA": _TINYLLAMA._replace(lora=16, set_ups=("BF16", "frozen", "frozen-nvfp4", "frozen-mxfp4")),
 }
-SUITES = {"peers": PEERS, "interfaces": INTERFACES, "link": LINK, "fitted": FITTED, "held-out": HELD_OUT}
+SUITES = {"peers": PEERS, "interfaces": INTERFACES, "few-tokens": FEW_TOKENS, "link": LINK}

@@ -2,6 +2,7 @@
 
     python -m benchmarks.whole_models
     python -m benchmarks.whole_models --suite interfaces --varying
+    python -m benchmarks.whole_models --suite few-tokens --generate
     python -m benchmarks.whole_models --models Qwen3-8B --tokens 2048 --set-ups BF16 auto --interfaces graph --profile
     torchrun --nproc-per-node 2 -m benchmarks.whole_models --suite link
 
@@ -30,14 +31,12 @@ import transformers
 from torch import Tensor
 
 import mxshard as mx
-from benchmarks.cases import FITTED, HELD_OUT, PEERS, SEQUENCE, SUITES, Case
+from benchmarks.cases import SEQUENCE, SUITES, Case
 from benchmarks.ranks import first_rank_of, run_alone_or_as_a_rank
 from benchmarks.set_ups import INTERFACES, RANKS, SET_UPS, Trainer
 from benchmarks.step_meters import Clock, Profiler, ReceivedBytes
 from benchmarks.timing import Row, environment, save
 from mxshard.cli.world import Parser, Refusal, positive
-
-__all__ = ["FITTED", "HELD_OUT", "PEERS", "SEQUENCE", "Case"]
 
 NEW_TOKENS = 12
 
@@ -187,7 +186,7 @@ def make_parser() -> Parser:
     parser = Parser("python -m benchmarks.whole_models", __doc__)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
-    add("--suite", choices=SUITES, default="peers", help="the last two are the estimator's (default: peers)")
+    add("--suite", choices=SUITES, default="peers", help="default: peers")
     add("--models", nargs="+", metavar="NAME", help="default: all of the suite")
     add("--tokens", nargs="+", type=int, metavar="COUNT", help="default: each model's own")
     add("--set-ups", nargs="+", choices=SET_UPS, metavar="NAME", help=f"of {', '.join(SET_UPS)}")
