@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +43,7 @@ def compile_variant(kernel: Any, device: torch.device, args: tuple[Any, ...], op
     return lambda x, y, z, stream, *words: run(x, y, z, stream, *header, *words)
 
 
+@functools.cache
 def _with_torchs_launcher(variant: Any, device: torch.device) -> DirectCall:
     launcher = torch._C._StaticCudaLauncher
     warps, shared = variant.metadata.num_warps, variant.metadata.shared

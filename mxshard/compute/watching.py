@@ -41,8 +41,16 @@ class _Unread(WatchedParameter):
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling():
+            give_up_deferrals()
+            return func(*args, **(kwargs or {}))
+        never_defer()
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         give_up_deferrals()
-        return func(*args, **(kwargs or {}))
+        return nn.Parameter.__deepcopy__(self, memo)
 
 
 WATCHED = WatchedParameter, _Unread
@@ -84,12 +92,15 @@ class Deferral:
             self.watching.add(self)
             self._set_class(_Unread)
 
-    def end(self) -> None:
-        if self._is_due:
-            self._is_due = False
-            self._write_values = None
-            self.watching.discard(self)
+    def stop_watching(self) -> None:
+        if self in self.watching:
+            self.watching.remove(self)
             self._set_class(WatchedParameter)
+
+    def end(self) -> None:
+        self.stop_watching()
+        self._is_due = False
+        self._write_values = None
 
     def need_values(self) -> None:
         """For a fused layer, which keeps no view of them. The next step will likely need them too."""
@@ -104,8 +115,9 @@ class Deferral:
         self.end()
 
     def _set_class(self, kind: Any) -> None:
-        for weight in self._weights:
-            weight().__class__ = kind
+        for reference in self._weights:
+            if (weight := reference()) is not None:
+                weight.__class__ = kind
 
 
 def with_values(weight: Tensor) -> Tensor:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ from mxshard.compute.watching import Deferral
 from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.formats.recipe import Recipe
 from mxshard.fsdp.private.params import Param, alias, reallocate
-from mxshard.runtime.dispatch import never_traced
+from mxshard.runtime.dispatch import current_stream, never_traced
 from mxshard.sharded.packet import ChunkPlace
 from mxshard.sharded.unpack import Products, Unpacker
 from mxshard.weights.byte_backed import Encoding
@@ -56,18 +58,21 @@ class Consumer:
 
     def consume(self, packets: Tensor, recipe: Recipe, in_backward: bool) -> None:
         operands = () if self._ready is None else self._ready.begin_gather(in_backward, packets.device)
-        if self.deferral.defers(functools.partial(self._decode_late, packets, recipe, in_backward)):
+        stream = current_stream(packets.get_device()) if packets.is_cuda else None
+        if self.deferral.defers(functools.partial(self._decode_late, packets, recipe, in_backward, stream)):
             self._unpacker(packets, recipe, None, *operands)
         else:
             reallocate(self._memory)
             self._unpacker(packets, recipe, self._memory, *operands)
 
     @never_traced
-    def _decode_late(self, packets: Tensor, recipe: Recipe, in_backward: bool) -> None:
-        """The caller may be anywhere in a pass, and no mode that it has turned on is to see this."""
-        with torch.no_grad(), _disable_current_modes(), torch._C._DisableFuncTorch():
+    def _decode_late(self, packets: Tensor, recipe: Recipe, in_backward: bool, stream: Any) -> None:
+        """On the `stream` of the pass. The caller may be on another, and no mode that it has set is to see this."""
+        on_the_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+        with on_the_stream, torch.no_grad(), _disable_current_modes(), torch._C._DisableFuncTorch():
             reallocate(self._memory)
             # The launch of a gather that writes values, so that no third kernel is compiled.
             self._unpacker(packets, recipe, self._memory, packets.new_empty(1), 0, int(not in_backward))
-            if packets.is_cuda:  # the streams of the gather have waited only for the first unpacking
-                packets.record_stream(torch.cuda.current_stream(packets.device))
+        if stream is not None:
+            packets.record_stream(stream)  # the streams of the gather have waited only for the first unpacking
+            current_stream(packets.get_device()).wait_stream(stream)

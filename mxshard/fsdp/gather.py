@@ -118,6 +118,9 @@ class GroupGather(Unit):
 
     def before_reduction(self) -> None:
         self._passes.end_backward(self, self.casts.values())
+        if self.group.reshards_after_backward:  # FSDP2 reads only their gradients until then
+            for consumer, _ in self._consumers:
+                consumer.deferral.stop_watching()
 
     def gather_now(self, plane: str) -> Tensor:
         """Every rank's packet, gathered on the current stream."""

@@ -1,6 +1,7 @@
 """Under "auto", a gather writes no values for weights that only fused layers read. Anything else still finds them."""
 
 import contextlib
+import copy
 
 import oracle
 import pytest
@@ -22,6 +23,7 @@ class Run:
     """Each way of using the model is a method, which is called before the second step and may return a context."""
 
     def __init__(self, mesh, defers):
+        torch.compiler.reset()
         Deferral.is_allowed = defers
         self.model = causal_model(depth=1, dtype=torch.bfloat16, use_cache=False).to(rank_device())
         self.model.set_attn_implementation("eager")
@@ -53,6 +55,15 @@ class Run:
 
     def hook_before_the_layer(self):
         self.layer.register_forward_pre_hook(self.read)
+
+    def copy_in_a_hook(self):
+        self.layer.register_forward_pre_hook(
+            lambda *_: self.seen.append(copy.deepcopy(self.layer.mlp.up_proj.weight) + 0)
+        )
+
+    def compiled_hook(self):
+        doubled = torch.compile(lambda weight: 2 * weight, backend="eager", fullgraph=True)
+        self.layer.register_forward_pre_hook(lambda *_: self.seen.append(doubled(self.layer.mlp.up_proj.weight)))
 
     def hook_inside(self):
         self.layer.mlp.register_forward_hook(lambda *_: None)
@@ -117,7 +128,7 @@ def in_each_way(ways):
         assert not deferred.had_memory[0]
         assert deferred.had_memory[-1] != (way in (Run.untouched, Run.few_tokens_once)), way
         for found, expected in zip(deferred.seen, decoded.seen, strict=True):
-            oracle.assert_same_bits(found, expected)
+            oracle.assert_same_bits(found.detach(), expected.detach())
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

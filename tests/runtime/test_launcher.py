@@ -1,6 +1,7 @@
 """Which releases of Triton have their kernels called directly. The kernel and the GPU are recorders."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,11 +17,8 @@ class Kernel:
         return lambda *args, **options: self.launches.append("triton")
 
     def warmup(self, *args, **options):
-        return SimpleNamespace(
-            function=0,
-            packed_metadata=(),
+        return Mock(
             run=lambda *words: self.launches.append("direct"),
-            name="kernel",
             metadata=SimpleNamespace(num_warps=4, shared=0),
             metadata_group={"kernel.ptx": "a", "kernel.cubin": "b"},
             src=SimpleNamespace(signature={"buffer": "*fp32", "unused": "constexpr", "length": "i32"}),

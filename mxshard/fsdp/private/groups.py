@@ -65,6 +65,10 @@ class Group:
         return self._group.post_forward_mesh_info is not None and not kept_by_default
 
     @property
+    def reshards_after_backward(self) -> bool:
+        return self._group.reshard_after_backward
+
+    @property
     def is_sharded(self) -> bool:
         return self._group.is_sharded
 
@@ -98,8 +102,6 @@ class Group:
             to_sharded()
 
         def announce_and_reduce(*args: Any) -> None:
-            if self._group.reshard_after_backward:  # FSDP2 reads the gradients first
-                gather.before_reshard()
             gather.before_reduction()
             if self._reduce_scatter is not None:
                 self._reduce_scatter.before_reduction()
