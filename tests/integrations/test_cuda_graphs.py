@@ -31,7 +31,8 @@ def trained(model_type, is_sharded, eager_steps):
     if is_sharded:
         for module in (*model.model.layers, model):
             fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-    handle = mx.enable(model, compute="fp8", gradients="mxfp8" if is_sharded else "exact")
+    compute = "auto" if model_type == "qwen3" else "fp8"
+    handle = mx.enable(model, compute=compute, gradients="mxfp8" if is_sharded else "exact")
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, capturable=True)
     batches = torch.randint(3, 300, (STEPS, 2, 16), generator=torch.Generator().manual_seed(dist.get_rank())).cuda()
     ids, losses, graph = torch.empty_like(batches[0]), [], torch.cuda.CUDAGraph()
@@ -63,6 +64,7 @@ def trained(model_type, is_sharded, eager_steps):
 
 def eager_and_replayed(model_type, is_sharded):
     choice.SHORTEST_SIDE = 128
+    choice.fewest_tokens = lambda *_, **__: 1
     with torch.cuda.stream(torch.cuda.Stream()):
         expected, found = (trained(model_type, is_sharded, eager_steps) for eager_steps in (STEPS, 1))
         for ours, theirs in zip(found, expected, strict=True):
