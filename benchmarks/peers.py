@@ -19,7 +19,12 @@ from mxshard.tensors import reference
 
 @dataclass(frozen=True)
 class Peers:
-    """`te` is a module with Transformer Engine's kernels; docs/performance.md lists the functions it must have."""
+    """`te` is a module with Transformer Engine's kernels.
+
+    It has `partial_amax` and `partial_cast`, in mxshard's argument order. Its `cast_master_shards([(master, rows, cols,
+    start), ...])` returns rowwise data, colwise data and the two padded scale grids for each shard. It rounds FP32
+    masters through BF16.
+    """
 
     te: Any | None
     to_mx: Callable[[Tensor], tuple[Tensor, Tensor]] | None  # torchao: (scales, data), rowwise
