@@ -17,6 +17,11 @@ from mxshard.core.plan import Plan
 from mxshard.policy.options import Policy
 from mxshard.policy.selection import Weight, choose, weights_of
 
+FP8, BF16, FP32 = 1, 2, 4  # bytes of an element
+_ATTENTION_BACKWARD = 2.5  # it has five products, where the forward pass has two
+_LOSS_PASSES = 3  # the fused loss reads the logits twice, and writes their gradient over them
+_HOST_WITH_ADAPTERS = 120 / 80  # a fused layer's kernels with them, and without
+
 
 @dataclass
 class Layer:
@@ -27,20 +32,24 @@ class Layer:
     cast: int = 0
     loaded: int = 0  # bytes of the frozen weights that have no masters
     sent: int = 0  # bytes of all weights in a gather
-    whole: int = 0  # and once they are gathered
+    whole: int = 0  # their bytes once they are gathered
     copies: int = 0  # bytes of the casts that autograd keeps, where the parameters are the masters
-    first_gradient: int = 0  # bytes of that of the last product's weight
+    first_gradient: int = 0  # bytes of the gradient of the last product's weight
     kept: float = 0  # bytes of the activations that wait for the backward pass
-    working: float = 0  # what that pass needs beside them
-    input: float = 0  # what checkpointing keeps instead
-    forward: float = 0
+    working: float = 0  # bytes that this pass needs beside them
+    input: float = 0  # bytes that checkpointing keeps instead
+    forward: float = 0  # the GPU's time, as is the next
     backward: float = 0
-    host: float = 0
+    host: float = 0  # Python's time for both passes
+
+    @property
+    def runs(self) -> bool:
+        return self.host > 0
 
 
 def layers_of(trace: Trace, frozen: str | None, bandwidth: float) -> list[Layer]:
     """The root and then the layers: under `compute="auto"` on Hopper with this `frozen`, or for None in plain BF16."""
-    layers = {each: Layer(input=2 * trace.input(each)) for each in (trace.model, *trace.layers)}
+    layers = {each: Layer(input=BF16 * trace.input(each)) for each in (trace.model, *trace.layers)}
     weights = weights_of(trace.model)
     skipped = choose(trace.model, weights, None) if frozen else {weight.name: "" for weight in weights}
     plan = Plan(Policy(compute="auto", frozen=frozen or "masters"), weights, skipped, "fp8")
@@ -50,51 +59,61 @@ def layers_of(trace: Trace, frozen: str | None, bandwidth: float) -> list[Layer]
         owner = next((each for each in weight.uses[0].ancestors.values() if each in trace.layers), trace.model)
         _add_weight(layers[owner], weight, plan, weight.uses[0].module in replaced)
     for call in trace.calls:
-        layer, module = layers[call.place[0]], call.place[1]
+        owner, module = call.place
+        layer = layers[owner]
         forward, backward = _times(call, module in replaced, module in in_fp8, bandwidth)
         layer.forward += trace.scale * forward
         layer.backward += trace.scale * backward
-        layer.host += costs.HOST_FOR_A_CALL * (module not in fused)
+        layer.host += 0 if module in fused else costs.HOST_FOR_A_CALL
         if call.product:
-            layer.first_gradient = 2 * call.product[1] * call.product[2] * (call.gradients > 1)
+            _, summed, columns = call.product
+            layer.first_gradient = BF16 * summed * columns if call.gradients > 1 else 0
     for storage, views in trace.kept.items():
         if any(module not in replaced for _, module in views):
             size = min(storage.nbytes(), views.total()) if views.keys() <= fused else storage.nbytes()
-            layer = layers[next(iter(views))[0]]
-            layer.kept += trace.scale * size
-            layer.working = max(layer.working, 2 * trace.scale * size)
-    root, logits = layers[trace.model], 2 * trace.input(LOSS) * bool(frozen)
-    root.kept += logits  # the fused loss keeps them in BF16, and writes their gradient over them
+            owner, _ = next(iter(views))
+            layers[owner].kept += trace.scale * size
+            layers[owner].working = max(layers[owner].working, 2 * trace.scale * size)  # a gradient in, and one out
+    root = layers[trace.model]
+    logits = BF16 * trace.input(LOSS) if frozen else 0  # the fused loss keeps them
+    root.kept += logits
     root.working = max(root.working - logits, root.first_gradient)
-    root.backward += 3 * logits / bandwidth
+    root.backward += _LOSS_PASSES * logits / bandwidth
     return list(layers.values())
 
 
 def _add_weight(layer: Layer, weight: Weight, plan: Plan, is_in_a_node: bool) -> None:
-    name, elements = weight.name, weight.param.numel()
-    is_cast, is_loaded, is_bytes = name in plan.cast, name in plan.frozen, name in plan.choice.as_bytes
-    size = plan.recipe_of(name).format.nbytes(plan.cast[name]) if is_cast else 2 * elements
-    whole = size if is_loaded or is_bytes else 2 * elements
-    layer.with_masters += elements * (not is_loaded)
-    layer.trained += elements * weight.param.requires_grad
-    layer.cast += elements * is_cast
-    layer.loaded += size * is_loaded
+    name = weight.name
+    elements = weight.param.numel()
+    is_cast = name in plan.cast
+    is_bytes = name in plan.choice.as_bytes
+    size = plan.recipe_of(name).format.nbytes(plan.cast[name]) if is_cast else BF16 * elements
+    layer.trained += elements if weight.param.requires_grad else 0
+    layer.cast += elements if is_cast else 0
     layer.sent += size
+    if name in plan.frozen:
+        layer.loaded += size
+        layer.whole += size
+        return
+    whole = size if is_bytes else BF16 * elements
+    layer.with_masters += elements
     layer.whole += whole
-    layer.copies += whole * (is_cast and not is_loaded and (is_bytes or not is_in_a_node))
+    if is_cast and (is_bytes or not is_in_a_node):
+        layer.copies += whole
 
 
 def _times(call: Call, is_in_a_node: bool, is_fp8: bool, bandwidth: float) -> tuple[float, float]:
     """Of the two passes. All that a node does between its products costs as much as casting both sides of each."""
     if call.attention:
-        return 2 * call.attention / costs.ATTENTION, 5 * call.attention / costs.ATTENTION
+        operations = 2 * call.attention  # a multiply-add is two
+        return operations / costs.ATTENTION, _ATTENTION_BACKWARD * operations / costs.ATTENTION
     if not call.product:
         time = 0 if is_in_a_node else call.moved / (costs.ELEMENTWISE * bandwidth)
-        return time, 2 * time * bool(call.gradients)
+        return time, 2 * time if call.gradients else 0  # a derivative moves about twice the bytes
     rows, summed, columns = call.product
     time = max(2 * rows * summed * columns / (costs.FP8_GEMM if is_fp8 else costs.BF16_GEMM), call.moved / bandwidth)
-    sides = is_in_a_node * rows * (summed + columns) / (costs.ELEMENTWISE * bandwidth)
-    transposition = costs.TRANSPOSITION * (is_fp8 and call.gradients > 1)
+    sides = rows * (summed + columns) / (costs.ELEMENTWISE * bandwidth) if is_in_a_node else 0
+    transposition = costs.TRANSPOSITION if is_fp8 and call.gradients > 1 else 0
     return time + costs.CAST * sides, call.gradients * time + (costs.CAST + transposition) * sides
 
 
@@ -107,38 +126,50 @@ def _add_nodes(layers: dict[nn.Module, Layer], trace: Trace, plan: Plan) -> tupl
     fused: set[Any] = set()
     in_fp8: set[Any] = set()
     for binding in filter(None, bindings):
-        module, layer = binding.module, layers[trace.inputs[binding.module][0]]
+        module = binding.module
+        owner, _ = trace.inputs[module]
         if isinstance(binding, LayerBinding):
-            _add_fused_layer(layer, binding, trace, fused, in_fp8)
+            _add_fused_layer(layers[owner], binding, trace, fused, in_fp8)
         elif module not in fused and module not in in_fp8 and trace.input(module) >= binding.fewest_elements:
-            is_trained = any(param.requires_grad for param in module.parameters())
             in_fp8.update(module.modules())
-            layer.host += costs.HOST_FOR_LINEAR if type(module) is nn.Linear else costs.HOST_FOR_GATED
-            layer.kept += is_trained * trace.input(module)  # the cast of its input
-            if isinstance(binding, GatedBinding):  # gate and up, and the cast of their product
-                layer.kept += (4 + is_trained) * trace.input(getattr(module, binding.form.down))
-            elif isinstance(binding, ExpertsBinding):  # the cast of gate and up, for each of a token's choices
-                layer.kept += trace.input(module, 1) * 2 * binding.sides[1]
-                layer.working = trace.input(module, 1) * (2 * binding.sides[0] + 4 * binding.sides[1])
+            _add_fp8_module(layers[owner], binding, trace)
     return fused, in_fp8
+
+
+def _add_fp8_module(layer: Layer, binding: Any, trace: Trace) -> None:
+    """A linear layer, a gated MLP or a stack of experts, outside a fused layer."""
+    module = binding.module
+    kept_cast = FP8 if any(param.requires_grad for param in module.parameters()) else 0  # for a weight's gradient
+    layer.host += costs.HOST_FOR_LINEAR if type(module) is nn.Linear else costs.HOST_FOR_GATED
+    layer.kept += kept_cast * trace.input(module)
+    if isinstance(binding, GatedBinding):  # gate and up, and the cast of their product
+        layer.kept += (2 * BF16 + kept_cast) * trace.input(getattr(module, binding.form.down))
+    elif isinstance(binding, ExpertsBinding):
+        rows = trace.input(module, 1)  # one for each of a token's choices
+        gate_and_up = 2 * binding.sides[1]
+        layer.kept += rows * FP8 * gate_and_up
+        layer.working = rows * BF16 * (binding.sides[0] + gate_and_up)
 
 
 def _add_fused_layer(layer: Layer, binding: LayerBinding, trace: Trace, fused: set[Any], in_fp8: set[Any]) -> None:
     form: Any = read_layer(binding.module, least_call(binding.module), binding.fewest_tokens)
-    posts = [norm for norm in (form.first.post, form.mlp and form.second.post) if norm]
-    fused |= {binding.module, *(norm.module for norm in (form.first.pre, form.second.pre, *posts) if norm)}
+    post_norms = [norm for norm in (form.first.post, form.mlp and form.second.post) if norm]
+    fused |= {binding.module, *(norm.module for norm in (form.first.pre, form.second.pre, *post_norms) if norm)}
     for joined in form.products():
         in_fp8 |= {each.base for each in joined if trace.tokens >= binding.fewest_tokens(joined)}
     has_adapters = any(each.adapter for joined in form.products() for each in joined)
-    layer.host += costs.HOST_FOR_A_FUSED_LAYER * (1.5 if has_adapters else 1)  # for 120 kernels, or 80
-    layer.kept += 2 * trace.input(binding.module) * (2 + len(posts))  # the input of each half, and of those norms
-    if attention := form.attention:  # it gets q, k and v apart, even from one weight; their norms keep q and k
+    layer.host += costs.HOST_FOR_A_FUSED_LAYER * (_HOST_WITH_ADAPTERS if has_adapters else 1)
+    layer.kept += BF16 * trace.input(binding.module) * (2 + len(post_norms))  # the inputs of both halves, and of those
+    if attention := form.attention:  # it gets q, k and v apart, even from one weight
         fused |= {*attention.module.modules(), (binding.module, ATTENTION)}
-        widths = attention.outer.base.in_features + sum(each.base.out_features for each in attention.inner)
-        layer.kept += trace.tokens * widths * bool(attention.q_norm or attention.k_norm)
-        layer.kept += 2 * trace.tokens * attention.outer.base.in_features * (not trace.uses_sdpa)  # its result
+        if attention.q_norm or attention.k_norm:  # they keep q and k, which are half of q, k, v and the result
+            widths = attention.outer.base.in_features + sum(each.base.out_features for each in attention.inner)
+            layer.kept += BF16 * trace.tokens * widths // 2
+        if not trace.uses_sdpa:  # which would keep its result itself
+            layer.kept += BF16 * trace.tokens * attention.outer.base.in_features
     if mlp := form.mlp:
         fused.update(module_call(form.second.body)[0].modules())
-        gate_and_up, is_fp8 = trace.tokens * 2 * mlp.outer.base.in_features, mlp.inner[0].base in in_fp8
-        layer.kept += gate_and_up * (1 if is_fp8 else 2)
-        layer.working = gate_and_up * (3 if is_fp8 and not has_adapters else 5)
+        gate_and_up = trace.tokens * 2 * mlp.outer.base.in_features
+        is_fp8 = mlp.inner[0].base in in_fp8
+        layer.kept += gate_and_up * (FP8 if is_fp8 else BF16)
+        layer.working = gate_and_up * (BF16 + FP8 if is_fp8 and not has_adapters else 2 * BF16 + FP8)
