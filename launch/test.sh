@@ -7,4 +7,4 @@ set_up test
 cd "$root"
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 # Many tests start ranks of their own, so a few workers fill a large machine.
-exec "$python" -m pytest --numprocesses auto --maxprocesses 4 "$@"
+exec "$python" -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

@@ -9,6 +9,7 @@ from programs import ROOT, command, torchrun
 from benchmarks.held_out_loss import speed_up_at_equal_loss
 
 
+@pytest.mark.slow
 def test_the_export_benchmark_times_every_format_of_eight_bits(tmp_path):
     torchrun(2, "-m", "benchmarks.export", "--device", "cpu", "--output", tmp_path, cwd=ROOT).ok()
     results = json.loads((tmp_path / "export-2.json").read_text())

@@ -1,6 +1,5 @@
 """Seeded random weights, chunked along any dimension: cast under one seam exchange, and unpacked. Ranks take turns."""
 
-import itertools
 import random
 
 import numpy as np
@@ -104,7 +103,7 @@ def test_weights_leave_the_gather_ready_for_their_products(seed, device):
     unpacker = Unpacker(packing.places, dtype, device, [(5,), (1,), (4,), (2, 0), (6, 7, 8)])
     assert unpacker.products == [(5,), (4,), (2, 0), (6, 7, 8)]
     out = torch.empty(unpacker.size, dtype=dtype, device=device)
-    for summed_dim, target in itertools.product((0, 1), (out, None)):
+    for summed_dim, target in enumerate((out, None) if seed % 2 else (None, out)):
         ready = torch.full((unpacker.ready_size,), 0x55, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
         unpacker(packets, mx.SQUARE, target, ready, 0b1110, summed_dim)
         assert (oracle.raw(unpacker.ready_operand(ready, 0, summed_dim)[0]) == 0x55).all()
