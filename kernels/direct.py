@@ -16,7 +16,7 @@ DirectCall = Callable[..., None]
 
 # The direct call relies on how these releases specialise and pass arguments. Others take Triton's own launch.
 _KNOWN_RELEASES = "3.6.", "3.7.", "3.8.", "3.9."
-# This one runs the C compiler for each kernel's launcher, which is half of a first step. torch has one for any kernel.
+# This one runs the C compiler for each kernel's launcher, a third of a first step. torch has one for any kernel.
 _BUILDS_LAUNCHERS = "3.6."
 _TYPE_CODES = {"i32": "i", "i64": "l", "u64": "K", "u1": "I", "fp32": "f"}
 _ADDRESS = "O"

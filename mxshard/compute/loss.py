@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mxshard.kernels.launcher import DTYPES
-from mxshard.runtime.dispatch import is_eager, uses_triton
+from mxshard.runtime.dispatch import are_saved_tensors_hooked, is_eager, uses_triton
 from mxshard.tensors.cross_entropy import (
     differentiable_gradient,
     token_loss_gradient,
@@ -37,7 +37,7 @@ class TokenLosses(torch.autograd.Function):
         ctx.save_for_backward(logits, witness, labels, normalizers)
         ctx.ignored = ignored
         # A hook for saved tensors is handed `logits`, and may keep it.
-        ctx.is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        ctx.is_hooked = are_saved_tensors_hooked()
         return losses
 
     @staticmethod

@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from mxshard.compute.watching import GATHERED, Deferral, WatchedParameter, version_of
+from mxshard.runtime.dispatch import are_saved_tensors_hooked
 from mxshard.sharded.unpack import Unpacker
 from mxshard.tensors.operands import E4M3
-
-_hooks_of_saved_tensors = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class _Gathered(NamedTuple):
@@ -73,7 +72,7 @@ class ReadyWeights:
         if not (is_this_gather and self._ready & bit):
             self.deferral.need_values()
             return None
-        if _hooks_of_saved_tensors(True) is not None:  # they are handed views of the weights
+        if are_saved_tensors_hooked():  # they are handed views of the weights
             self.deferral.need_values()
         codes, self._ready = self._codes, self._ready ^ bit
         if not self._ready:

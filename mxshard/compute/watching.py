@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from mxshard.runtime.dispatch import runs_while_traced
+
 GATHERED = "_mxshard_gathered"  # an attribute of such a weight
 _GATHERS_IN_A_STEP = 2
 
@@ -135,11 +137,8 @@ def give_up_deferrals() -> None:
         deferral.give_up()
 
 
+@runs_while_traced
 def never_defer() -> None:
     """Called from compiled code, it runs once, while that is traced. Any later layer may then share the graph."""
     Deferral.is_allowed = False
     give_up_deferrals()
-
-
-# What `torch.compiler.assume_constant_result` does, without the second that it takes to import the compiler.
-never_defer._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -22,6 +22,16 @@ _LIBRARY = torch.library.Library("mxshard", "FRAGMENT")
 never_traced = torch._disable_dynamo
 
 
+def runs_while_traced(function: Callable[[], Any]) -> Callable[[], Any]:
+    """What `torch.compiler.assume_constant_result` does, without the second that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def are_saved_tensors_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def uses_triton(device: torch.device) -> bool:
     return device.type in TRITON_DEVICES
 

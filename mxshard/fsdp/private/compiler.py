@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import inspect
 
+from mxshard.runtime.dispatch import runs_while_traced
 
+
+@runs_while_traced
 def tracing_a_checkpoint() -> bool:
     """Called from compiled code, it runs once, while that is traced: is the code inside `torch.utils.checkpoint`?"""
     frame = inspect.currentframe()
@@ -14,7 +17,3 @@ def tracing_a_checkpoint() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-# What `torch.compiler.assume_constant_result` does, without the second that it takes to import the compiler.
-tracing_a_checkpoint._dynamo_marked_constant = True  # type: ignore[attr-defined]
