@@ -20,12 +20,13 @@ def check_caster(caster: Any) -> None:
 
 
 class _Stepped(FlatUnit):
-    """The masters that lie in the memory of an optimizer's parameters."""
+    """The masters that lie in the memory of an optimizer's parameters, unless those are frozen."""
 
     def __init__(self, caster: ShardCaster, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(caster, [f"shards[{index}]" for index in range(len(caster.shards))])
-        params = (param for group in optimizer.param_groups for param in group["params"] if param.grad is not None)
-        self._ranges = [range(param.data_ptr(), param.data_ptr() + param.nbytes) for param in params]
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        trained = (param for param in params if param.requires_grad or param.grad is not None)
+        self._ranges = [range(param.data_ptr(), param.data_ptr() + param.nbytes) for param in trained]
 
     def masters(self) -> dict[str, torch.Tensor]:
         masters = super().masters().items()
@@ -49,11 +50,12 @@ def cast_after_step(optimizer: torch.optim.Optimizer, caster: ShardCaster) -> Re
         raise TypeError(f"optimizer must be a torch.optim.Optimizer; got {type(optimizer).__name__}")
     check_caster(caster)
 
-    is_first = [True]
+    is_first = True
 
     def prepare(*_: Any) -> None:
+        nonlocal is_first
         if is_first and handle.id in optimizer._optimizer_step_post_hooks:
-            is_first.clear()
+            is_first = False
             prepare_masters(optimizer, caster)
 
     def cast(*_: Any) -> None:

@@ -246,8 +246,9 @@ def test_a_constant_start_is_not_taken_for_a_quantized_one(start):
     assert torch.equal(spread(start, mx.SQUARE), start)
 
 
+@pytest.mark.parametrize("gradient", ["at once", "from a closure", "in a later step"])
 @pytest.mark.parametrize("fused", [True, False], ids=["FusedAdamW", "cast_after_step"])
-def test_the_optimizers_of_a_shard_caster_spread_what_they_step(fused):
+def test_the_optimizers_of_a_shard_caster_spread_what_they_step(fused, gradient):
     start = cast(weights()["0.weight"])
     master, frozen = nn.Parameter(start.clone().view(-1)), start.clone().view(-1)
     caster = mx.ShardCaster([mx.Shard(each, start.shape) for each in (master, frozen)], mx.SQUARE)
@@ -255,8 +256,13 @@ def test_the_optimizers_of_a_shard_caster_spread_what_they_step(fused):
     optimizer = mx.FusedAdamW([master], caster, **options) if fused else torch.optim.AdamW([master], **options)
     if not fused:
         mx.cast_after_step(optimizer, caster)
-    master.grad = -DIRECTIONS["0.weight"].view(-1)
-    optimizer.step()
+
+    def backward():
+        master.grad = -DIRECTIONS["0.weight"].view(-1)
+
+    if gradient == "in a later step":
+        optimizer.step()
+    optimizer.step(backward if gradient == "from a closure" else backward())
     assert 0.8 < movement({"0.weight": start}, {"0.weight": caster.gather()[0].dequantize()}, 2e-5) < 1.2
     assert torch.equal(frozen, start.view(-1))
 
