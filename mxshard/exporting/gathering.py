@@ -26,7 +26,8 @@ from mxshard.sharded.packet import LINE, Packing, pack_tightly
 from mxshard.sharded.pipeline import MasterLayout, Pipeline
 from mxshard.sharded.plan import Cuts
 from mxshard.tensors.planes import Plane, quantize
-from mxshard.weights.masters import Master, assemble, stored_plane
+from mxshard.weights.masters import Master, assemble
+from mxshard.weights.stored_planes import stored_plane
 
 Finish = Callable[[], dict[str, Plane | Tensor]]  # waits for a gather, and returns its tensors
 Shaped = TypeVar("Shaped", Master, Tensor)

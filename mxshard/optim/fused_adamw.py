@@ -15,9 +15,10 @@ from torch.optim.optimizer import ParamsT
 from mxshard.formats.recipe import INPUTS
 from mxshard.kernels import adamw as adamw_kernel
 from mxshard.optim.after_step import check_caster, prepare_masters
+from mxshard.optim.planning import name_of
 from mxshard.optim.reference import Options
 from mxshard.runtime.agreement import agree
-from mxshard.runtime.checks import check_tensor
+from mxshard.runtime.checks import check_same_shape, check_tensor
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.sharded.caster import ShardCaster
 from mxshard.sharded.pipeline import Pipeline
@@ -119,7 +120,7 @@ class FusedAdamW(torch.optim.AdamW):
             if group["amsgrad"]:
                 raise ValueError("FusedAdamW has no amsgrad; use torch.optim.AdamW with mxshard.cast_after_step")
             for index, param in enumerate(group["params"]):
-                self._check_parameter(f"parameter {index} of group {number}", param)
+                self._check_parameter(name_of(number, index), param)
 
     def _check_parameter(self, name: str, param: Tensor) -> None:
         check_tensor(name, param, device=self.caster.device)
@@ -128,8 +129,7 @@ class FusedAdamW(torch.optim.AdamW):
             value, dtypes = (param.grad, INPUTS) if key == "grad" else (state.get(key), (param.dtype,))
             if value is not None:
                 check_tensor(f"{key} of {name}", value, dtypes, param.device)
-                if value.shape != param.shape:
-                    raise ValueError(f"{key} of {name} has shape {tuple(value.shape)}, not {tuple(param.shape)}")
+                check_same_shape(f"{key} of {name}", value, param)
 
     def _first_pass(self) -> Stages | None:
         """Advances the state and updates all but the masters, whose update is left to the stages returned."""

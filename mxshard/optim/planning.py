@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from mxshard.optim.places import Place, place_of
 from mxshard.optim.state import KINDS, check_state, kind_of, new_state
-from mxshard.runtime.checks import check_tensor
+from mxshard.runtime.checks import check_same_shape, check_tensor
 from mxshard.runtime.dispatch import CAPTURED_TOO_EARLY, is_capturing
 from mxshard.weights.masters import local_part
 
@@ -133,8 +133,7 @@ class Planner:
         part, kind = local_part(param), kind_of(state)
         check_tensor(name, part, _PARAMETERS, contiguous=False)
         check_tensor(f"the gradient of {name}", grad, device=part.device)
-        if grad.shape != part.shape:
-            raise ValueError(f"the gradient of {name} has shape {tuple(grad.shape)}, not {tuple(part.shape)}")
+        check_same_shape(f"the gradient of {name}", grad, part)
         check_state(name, part, state)
         place = place_of(name, param) if isinstance(param, DTensor) else Place(self.flat_starts.get(param, 0))
         keys = "step", *KINDS[kind], "remainder"

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from mxshard.optim import reference
-from mxshard.runtime.checks import check_tensor
+from mxshard.runtime.checks import check_same_shape, check_tensor
 from mxshard.weights.masters import local_part
 
 KINDS = {
@@ -52,8 +52,8 @@ def check_state(name: str, local: Tensor, state: Mapping[str, Tensor]) -> None:
     for key, dtype in dtypes.items():
         value = local_part(state[key])
         check_tensor(f"{key} of {name}", value, [dtype], local.device)
-        if key != "step" and value.shape != local.shape:
-            raise ValueError(f"{key} of {name} has shape {tuple(value.shape)}, not {tuple(local.shape)}")
+        if key != "step":
+            check_same_shape(f"{key} of {name}", value, local)
 
 
 def check_stored(name: str, param: Tensor, stored: Mapping[str, Any], kind: str) -> None:
@@ -70,8 +70,7 @@ def check_stored(name: str, param: Tensor, stored: Mapping[str, Any], kind: str)
         )
     for key in stored.keys() - {"step"}:
         value = stored[key]
-        if value.shape != param.shape:
-            raise ValueError(f"{key} of {name} has shape {tuple(value.shape)}, not {tuple(param.shape)}")
+        check_same_shape(f"{key} of {name}", value, param)
         if value.dtype != _CODES.get(key, value.dtype):
             raise TypeError(f"{key} of {name} was converted to {value.dtype}; load it as saved, into an mxshard.AdamW")
         if isinstance(value, DTensor) and _cut_of(value) != _cut_of(param):

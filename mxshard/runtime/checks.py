@@ -59,6 +59,11 @@ def check_tensor(
         raise ValueError(f"the storage of {name} was freed or shrunk; restore it first")
 
 
+def check_same_shape(name: str, x: torch.Tensor, like: torch.Tensor) -> None:
+    if x.shape != like.shape:
+        raise ValueError(f"{name} has shape {tuple(x.shape)}, not {tuple(like.shape)}")
+
+
 def check_recipe(recipe: Any) -> None:
     if not isinstance(recipe, Recipe):
         raise TypeError(f"recipe must be an mxshard.Recipe; got {recipe!r}")

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from mxshard.runtime.checks import check_int
-from mxshard.runtime.comm import Comm, PrivateComm
+from mxshard.runtime.comm import Comm
+from mxshard.runtime.private_groups import PrivateComm
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 

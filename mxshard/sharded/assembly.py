@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,7 +9,7 @@ from torch import Tensor
 from mxshard.formats.ranges import Ints, Runs, expand_ranges, offsets_of, round_up
 from mxshard.formats.recipe import Recipe
 from mxshard.sharded.exchange import Exchange, GridExchange, copier
-from mxshard.sharded.packet import Packing, global_scales_in
+from mxshard.sharded.packet import Packing, global_scales_in, view_at
 from mxshard.sharded.plan import Cuts
 from mxshard.tensors.planes import MXTensor, Plane
 
@@ -85,7 +83,3 @@ class Assembly:
                 has_odd_cols = format.leaves_half_a_byte(shape[-1])
                 planes[format.kind] = Plane(codes, grid, format.kind, global_scale, has_odd_cols)
         return [MXTensor(**planes) for planes in weights]
-
-
-def view_at(flat: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
-    return flat[start : start + math.prod(shape)].view(shape)

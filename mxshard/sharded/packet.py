@@ -31,6 +31,10 @@ class Packing(NamedTuple):
     size: int
 
 
+def view_at(flat: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
+    return flat[start : start + math.prod(shape)].view(shape)
+
+
 def global_scales_in(packet: Tensor, count: int, start: int = STATUS_BYTES) -> Tensor:
     return packet[start : start + 4 * count].view(torch.float32)
 

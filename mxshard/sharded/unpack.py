@@ -20,8 +20,7 @@ from mxshard.kernels.products.tokens import Operand, as_operand
 from mxshard.kernels.unpack import BOUND, LARGEST_FIELDS, PARTS, GatheredStack
 from mxshard.runtime.dispatch import uses_triton
 from mxshard.runtime.profiling import profiled
-from mxshard.sharded.assembly import view_at
-from mxshard.sharded.packet import ChunkPlace, global_scales_in
+from mxshard.sharded.packet import ChunkPlace, global_scales_in, view_at
 from mxshard.tensors.operands import Matrix, largest_scale, shift_weights
 from mxshard.tensors.planes import Plane
 
@@ -208,10 +207,10 @@ def _jobs(place: ChunkPlace, slot: Slot, packet_size: int) -> Iterator[GatheredS
 
 
 def global_scales_of(place: ChunkPlace, packet: Tensor, format: Format) -> Tensor | None:
+    if not format.has_global_scale:
+        return None
     stack = place.chunks.shape[:-2]
-    return (
-        global_scales_in(packet, math.prod(stack), place.global_scales).view(stack) if format.has_global_scale else None
-    )
+    return global_scales_in(packet, math.prod(stack), place.global_scales).view(stack)
 
 
 def _assemble(packets: Tensor, place: ChunkPlace, format: Format) -> tuple[Tensor, Tensor]:

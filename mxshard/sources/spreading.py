@@ -37,12 +37,11 @@ def spread_masters(
             master = view.master_of(param)
             if param.requires_grad and param.dim() > 1 and not master.values.is_meta:
                 runs = sample_of_runs(local_part(master.values).contiguous()).float().cpu()
-                found |= {name} if was_quantized(runs, master.recipe or recipe or SQUARE) else set()
+                if was_quantized(runs, master.recipe or recipe or SQUARE):
+                    found.add(name)
         return found
 
-    found = view.together(find, lambda _: {"seed": seed})
-    for comm in view.comms:
-        found = found.union(*comm.share(found, view.device))
+    found = view.on_any_rank(view.together(find, lambda _: {"seed": seed}))
     for module in view.model.modules():
         vars(module)[SEED] = seed
     return [name for name, _ in view.model.named_parameters() if name in found]

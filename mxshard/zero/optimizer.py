@@ -32,7 +32,7 @@ from mxshard.tensors.planes import MXTensor
 from mxshard.weights.byte_backed import UNFROZEN
 from mxshard.weights.health import Health
 from mxshard.weights.starts.preparing import Starts
-from mxshard.zero import arguments
+from mxshard.zero import arguments, trials
 from mxshard.zero.buckets import Role
 from mxshard.zero.gradients.averaging import Gradients, Totals
 from mxshard.zero.gradients.backward import end_failed_passes
@@ -110,12 +110,12 @@ class ZeroOptimizer(Optimizer):
         comm = Comm(group)
         weights = [w for w in weights_of(model) if w.param.is_floating_point() and w.param.numel()]
         self._device = weights[0].param.device if weights else torch.device("cpu")
-        trial_step = functools.partial(arguments.trial_step, optimizer_class, defaults=defaults, device=self._device)
+        trial_step = functools.partial(trials.trial_step, optimizer_class, defaults=defaults, device=self._device)
 
         earlier = [handle for handle in handles_of(model) if isinstance(handle, ZeroHandle)]
 
         def check() -> tuple[Plan, Facts]:
-            arguments.check_optimizer_class(optimizer_class)
+            trials.check_optimizer_class(optimizer_class)
             check_int("bucket_size", bucket_size, 1)
             check_dtype("reduce_dtype", reduce_dtype)
             check_dtype("param_dtype", param_dtype or torch.float32)
@@ -133,7 +133,7 @@ class ZeroOptimizer(Optimizer):
             Optimizer.__init__(self, groups, trial_step(groups).defaults)
             is_known = optimizer_class.__module__.startswith("torch.optim.") or issubclass(optimizer_class, AdamW)
             for group in () if is_known else self.param_groups:
-                arguments.check_is_elementwise(optimizer_class, group, defaults, self._device)
+                trials.check_is_elementwise(optimizer_class, group, defaults, self._device)
             options = recipe, compute, frozen, param_dtype, reduce_dtype, bucket_size, skip_nonfinite, keep_planes
             facts = {"the optimizer": optimizer_class.__name__, "the options": options, "earlier ones": len(earlier)}
             return plan, facts | policy.facts() | arguments.describe(model, weights, skipped, groups)

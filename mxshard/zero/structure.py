@@ -12,14 +12,14 @@ from torch import nn
 from mxshard.policy.selection import Weight, weights_of
 
 _REBUILD = "Change the model before building ZeroOptimizer, or build a new one, which takes the masters over."
-_FORM = operator.attrgetter("shape", "dtype", "device")
+form_of = operator.attrgetter("shape", "dtype", "device")
 
 
 class Structure:
     def __init__(self, model: nn.Module, weights: Sequence[Weight]) -> None:
         self._model, self.weights = model, weights
         self._params = [weight.param for weight in weights]
-        self._forms = list(map(_FORM, self._params))
+        self._forms = list(map(form_of, self._params))
         self._remember_the_tree()
 
     def fault(self) -> str | None:
@@ -28,7 +28,7 @@ class Structure:
             if fault := self.replacement() or self._addition():
                 return fault
             self._remember_the_tree()  # a wrapper, such as that of activation checkpointing, changes no parameter
-        if (forms := list(map(_FORM, self._params))) != self._forms:
+        if (forms := list(map(form_of, self._params))) != self._forms:
             for weight, now, before in zip(self.weights, forms, self._forms, strict=True):
                 if now != before:
                     return f"{weight.name} was {_describe(*before)} and is now {_describe(*now)}. {_REBUILD}"

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from traffic import Traffic
 
 import mxshard as mx
-from mxshard.weights.masters import stored_plane
+from mxshard.weights.stored_planes import stored_plane
 
 
 def by_rows(param):

@@ -21,7 +21,7 @@ from traffic import Traffic
 import mxshard as mx
 from mxshard.compute import choice as compute
 from mxshard.fsdp import passes
-from mxshard.weights.masters import stored_plane
+from mxshard.weights.stored_planes import stored_plane
 
 
 def assert_same_as_masters(recipe=mx.SQUARE, products="decoded", dtype=torch.float32, wrap=lambda m: m, **options):

@@ -16,8 +16,9 @@ from torch.distributed.fsdp import fully_shard
 
 import mxshard as mx
 from mxshard.runtime import nodes
-from mxshard.runtime.comm import Comm, PrivateComm
+from mxshard.runtime.comm import Comm
 from mxshard.runtime.nodes import hops_of
+from mxshard.runtime.private_groups import PrivateComm
 
 
 def zero(**options):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mxshard as mx
-from mxshard.weights.masters import stored_plane
+from mxshard.weights.stored_planes import stored_plane
 
 FROZEN = tuple(f"{block}.{leaf}" for block in "01" for leaf in ("experts", "up.weight", "down.weight"))[:-1]
 

@@ -101,9 +101,7 @@ def quantized_before(masters: Mapping[str, Master], recipe: Recipe, view: Master
     others = {name for name, runs in samples.items() if runs.any() and not _is_quantized(runs, recipe)}
     if recipe.format.has_four_bits:
         others |= {name for name, master in masters.items() if master.is_held_as_bytes}
-    for comm in view.comms:
-        others = others.union(*comm.share(others, view.device))
-    return masters.keys() - others
+    return masters.keys() - view.on_any_rank(others)
 
 
 def _some_of(names: Iterable[str]) -> list[str]:

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from mxshard.zero.gradients.communicator import OverlapDecision
 from mxshard.zero.gradients.shares import GradientShares
 from mxshard.zero.gradients.stand_in import GradientStandIn
+from mxshard.zero.structure import form_of
 
 _GRAD = operator.attrgetter("grad")
-_FORM = operator.attrgetter("shape", "dtype", "device")
 
 # Those whose pass queues buckets. One at a time may overlap: two would interleave differently on different ranks.
 _queueing: weakref.WeakSet[LocalGradients] = weakref.WeakSet()
@@ -71,7 +71,7 @@ class LocalGradients:
         self.params, self.sharded = params, len(shares.slots)
         self._owner = weakref.ref(owner)
         self._stand_ins = [GradientStandIn(param, self._owner, index) for index, param in enumerate(self.params)]
-        self._forms = list(map(_FORM, self.params))
+        self._forms = list(map(form_of, self.params))
         self.held: list[Tensor | None] = [None] * len(self.params)
         self.overlap = True
         self.left_out_are_local = False
@@ -191,7 +191,7 @@ class LocalGradients:
 
     def _parameters_are_intact(self) -> bool:
         """If they are not, gradients are left alone, and the next step says what happened."""
-        return list(map(_FORM, self.params)) == self._forms
+        return list(map(form_of, self.params)) == self._forms
 
     def unsent_buckets(self) -> list[bool]:
         return [any(map(self._is_unsent, members)) for members in self._shares.members]

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mxshard.runtime.comm import Comm, PrivateComm, count_other_collectives
+from mxshard.runtime.comm import Comm
 from mxshard.runtime.nodes import node_size
+from mxshard.runtime.private_groups import PrivateComm, count_other_collectives
 from mxshard.runtime.store import PASSED, StoreBarrier
 from mxshard.zero.gradients.mx_reduction import BackgroundReducer
 

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from mxshard.runtime.comm import Comm, PrivateComm
+from mxshard.runtime.comm import Comm
 from mxshard.runtime.nodes import hops_of
+from mxshard.runtime.private_groups import PrivateComm
 from mxshard.sharded.gradient_packets import PartLayout, Piece
 from mxshard.sharded.reduction import reduce_runs, reduced_bytes
 
