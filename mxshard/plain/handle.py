@@ -18,6 +18,7 @@ from mxshard.core.plan import Plan, follow_the_checkpoint
 from mxshard.core.state_dicts import WholeWeightsHandle
 from mxshard.formats.blocks import Stack
 from mxshard.formats.recipe import SQUARE
+from mxshard.plain.read_only import Verdicts
 from mxshard.plain.reading import Cast, CastParameters, Place, master_at
 from mxshard.policy.options import Policy, check_compute
 from mxshard.policy.selection import Weight, choose, weights_of
@@ -76,8 +77,9 @@ class PlainHandle(WholeWeightsHandle):
             for name, cast in layer.casts.items():
                 for use in weights[name].uses:
                     casts.setdefault(use.module, {})[use.path[-1]] = cast
+        self._verdicts = Verdicts()
         for module, of_the_module in casts.items():
-            module._parameters = CastParameters(module, of_the_module)
+            module._parameters = CastParameters(module, of_the_module, self._verdicts)
             self._undo.callback(_restore_the_table, module)
         self._keep_frozen_bytes_from_ddp()
         self._starts = Starts(self._layers, model)
@@ -129,6 +131,7 @@ class PlainHandle(WholeWeightsHandle):
     def _before_step(self, optimizer: Optimizer) -> None:
         if torch._C._current_graph_task_id() != -1:  # the steps of an optimizer for each parameter
             return
+        self._verdicts.check()
         if self._is_sampled:
             self._starts.prepare_all()
         elif self._has_gradients_in(optimizer):  # the hooks' parameters were replaced, or unused

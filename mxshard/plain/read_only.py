@@ -2,9 +2,9 @@
 
 The code that reads the weight      A write is found
 is torch's or mxshard's             never; they make none, and pay nothing
-looks as if it may write            at once, by a subclass
-is any other                        at the next read, since a compiled function fails if it is passed a subclass
-is being compiled                   in its graph
+looks as if it may write            at once, by a subclass; one through a pointer as for any other code
+is any other                        by the cast's values, when its call ends; the next read or step then raises
+is being compiled                   in its graph; a function that lets the cast out of its graph is not compiled
 """
 
 from __future__ import annotations
@@ -13,12 +13,17 @@ import dis
 import functools
 import os
 import re
+from collections import deque
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, fx
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from mxshard.runtime.dispatch import current_stream, is_capturing, is_traced, never_traced
 
 Reader = Literal["trusted", "suspected", "other"]
 
@@ -35,33 +40,83 @@ def _refuse(*_: Any) -> NoReturn:
 
 
 @functools.lru_cache(1024)
-def kind_of_reader(code: CodeType) -> Reader:
+def kind_of_reader(code: CodeType, may_be_compiled: bool) -> Reader:
     if code.co_filename.startswith(_TRUSTED) and "max_norm" not in code.co_names:  # an embedding's is a write
         return "trusted"
     stores_elements = any(each.opname in ("STORE_SUBSCR", "STORE_SLICE") for each in dis.get_instructions(code))
-    return "suspected" if stores_elements or any(map(_NAMES_OF_WRITES.fullmatch, code.co_names)) else "other"
+    may_write = stores_elements or any(map(_NAMES_OF_WRITES.fullmatch, code.co_names))
+    return "suspected" if may_write and not may_be_compiled else "other"  # compiled code fails on a subclass
 
 
-class WriteGuard:
-    """For the casts of one weight."""
+class Verdicts:
+    """Whether the casts of one model have kept their values. The host does not wait for the device to tell."""
 
     def __init__(self) -> None:
-        self._counter: Tensor | None = None  # it shares the version of the last cast, and none of its memory
-        self._version = 0
+        self._pending: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()
 
-    def __call__(self, cast: Tensor, reader: Reader) -> Tensor:
-        counter, self._counter = self._counter, None
-        if counter is not None and counter._version != self._version:
-            _refuse()
+    def add(self, has_changed: Tensor) -> None:
+        on_the_host = has_changed.to("cpu", non_blocking=True)
+        copied = current_stream(has_changed.get_device()).record_event() if has_changed.is_cuda else None
+        self._pending.append((on_the_host, copied))
+
+    def check(self) -> None:
+        while self._pending and not is_capturing():
+            has_changed, copied = self._pending[0]
+            if copied is not None and not copied.query():
+                return
+            self._pending.popleft()
+            if has_changed:
+                self._pending.clear()
+                _refuse()
+
+
+class GuardedCast:
+    """It lasts as long as the call that read the weight.
+
+    The cast is marked as copy-on-write, with no other owner. Whoever asks for a pointer that can be written through
+    removes that mark, and copies nothing. Only such a cast is compared with a new one.
+    """
+
+    def __init__(
+        self, cast: Tensor, reader: Reader, master: Tensor, cast_again: Callable[[], Tensor], verdicts: Verdicts
+    ) -> None:
+        self._master = master
+        self._version = version_of(master)
+        self._cast_again = cast_again
+        self._verdicts = verdicts
+        self._has_values = type(cast) is Tensor and not (cast.is_meta or is_traced(cast))
+        self.tensor = torch._lazy_clone(cast) if self._has_values else cast
+        if reader == "suspected":
+            self.tensor = _read_only(self.tensor)
+
+    @never_traced
+    def __del__(self) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            if not self._has_values or torch._C._is_cow_tensor(self.tensor):  # type: ignore[attr-defined]
+                return
+            if version_of(self._master) != self._version or is_capturing():
+                return
+            with _disable_current_modes(), torch.no_grad():
+                self._verdicts.add(_differ(self.tensor, self._cast_again()))
+
+
+def version_of(master: Tensor) -> int:
+    return 0 if master.is_inference() else master._version
+
+
+def _differ(cast: Tensor, expected: Tensor) -> Tensor:
+    if (cast.shape, cast.dtype, cast.device) != (expected.shape, expected.dtype, expected.device):
+        return torch.tensor(True, device="cpu")
+    integers = torch.int32 if cast.itemsize == 4 else torch.int16  # NaN equals no float
+    return (cast.view(integers) != expected.view(integers)).any()
+
+
+def _read_only(cast: Tensor) -> Tensor:
+    if cast.is_inference():  # which has no version
         with torch.inference_mode(False):
-            if cast.is_inference():  # which has no version
-                cast = cast.new_empty(0).set_(cast.untyped_storage(), cast.storage_offset(), cast.shape, cast.stride())
-            if reader == "suspected":
-                cast.__class__ = _ReadOnly
-            else:
-                self._counter, self._version = cast.detach(), cast._version
-                self._counter.data = cast.new_empty(0)
-        return cast
+            cast = cast.new_empty(0).set_(cast.untyped_storage(), cast.storage_offset(), cast.shape, cast.stride())
+    cast.__class__ = _ReadOnly
+    return cast
 
 
 def _is_alias(value: Any, tensor: Tensor) -> bool:
@@ -119,12 +174,22 @@ def _search_the_finished_graph(context: Any) -> None:
         frame = getattr(frame, "parent", None)
 
 
-def _refuse_writes(node: fx.Node, cast: Tensor, version: int, module: fx.GraphModule) -> None:
+def _aliases_from(node: fx.Node, cast: Tensor) -> Iterator[tuple[fx.Node, Tensor]]:
+    """The cast and its views, each with the node that gives it."""
     aliases = [each for each in tree_leaves(node.meta.get("example_value")) if _is_alias(each, cast)]
-    is_written = any(alias._version > version for alias in aliases)
+    yield from ((node, alias) for alias in aliases)
     for user in node.users if aliases else ():
-        if _WRITES_WITHOUT_A_VERSION.fullmatch(getattr(user.target, "__name__", "")):
-            is_written |= node in tree_leaves(user.args[0])
-        _refuse_writes(user, cast, version, module)
-    if is_written:
+        yield from _aliases_from(user, cast)
+
+
+def _refuse_writes(read: fx.Node, cast: Tensor, version: int, module: fx.GraphModule) -> None:
+    aliases = list(_aliases_from(read, cast))
+    uses = [(node, user) for node, _ in aliases for user in node.users]
+    if any(alias._version > version for _, alias in aliases):
         _refuse()
+    for node, user in uses:
+        is_a_write = _WRITES_WITHOUT_A_VERSION.fullmatch(getattr(user.target, "__name__", ""))
+        if is_a_write and node in tree_leaves(user.args[0]):
+            _refuse()
+    if any(user.op == "output" and user.graph is module.graph for _, user in uses):
+        raise torch._dynamo.exc.SkipFrame("a weight that mxshard casts outlives the graph that reads it")

@@ -6,6 +6,7 @@ are no hooks: a read looks up the stack for a call of the module, or of one that
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
 from types import FrameType
@@ -18,7 +19,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from mxshard.compute.fp8_weight import FP8Weight
 from mxshard.formats.recipe import INPUTS, Recipe
 from mxshard.kernels.cast import round_trip
-from mxshard.plain.read_only import WriteGuard, kind_of_reader, read_only_when_compiled
+from mxshard.plain.read_only import GuardedCast, Reader, Verdicts, kind_of_reader, read_only_when_compiled, version_of
 from mxshard.runtime.dispatch import is_eager, never_traced, uses_triton
 from mxshard.tensors.planes import Plane, plane_of, shared_amax
 
@@ -41,7 +42,6 @@ class Cast:
     ) -> None:
         self.recipe, self.sharing, self.as_bytes = recipe, sharing, as_bytes
         self.is_transposed = is_transposed
-        self.guard = WriteGuard()
 
     def plane(self, master: Tensor) -> Plane:
         amax = None
@@ -99,10 +99,11 @@ def _as_bytes(master: Tensor, cast: Cast) -> Tensor:
 class CastParameters(dict[str, Any]):
     """A module's `_parameters`. A copy or a pickle of it is a plain dict."""
 
-    def __init__(self, module: nn.Module, casts: dict[str, Cast]) -> None:
+    def __init__(self, module: nn.Module, casts: dict[str, Cast], verdicts: Verdicts) -> None:
         super().__init__(module._parameters)
         self.module = module
         self.casts = casts
+        self._verdicts = verdicts
         self._lent: dict[str, tuple[nn.Parameter, Tensor]] = {}  # a parametrization's copy, and its master
 
     def __getitem__(self, name: str) -> Any:
@@ -112,23 +113,35 @@ class CastParameters(dict[str, Any]):
         if torch.compiler.is_compiling():
             cast = self.casts[name](master)
             return cast if self.casts[name].as_bytes else read_only_when_compiled(cast)
-        reader = sys._getframe(1)
+        # The compiler may have skipped this frame and the reader's, and still be waiting for what they call.
+        may_be_compiled = callable(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+        return self._read(name, master, sys._getframe(1), may_be_compiled)
+
+    @never_traced
+    def _read(self, name: str, master: Tensor, reader: FrameType, may_be_compiled: bool) -> Tensor:
         if reader.f_code is not _GET_ATTRIBUTE:  # whoever goes to the table itself may put the result back
             return master
         if (call := _call_around(self.module, reader)) is not None:
             code = (reader.f_back or reader).f_code
             if code is _PARAMETRIZE:
                 return self._lend(name, master)
-            # A call may read a weight many times, as in a loop over experts. Its casts last as long as its frame.
-            casts = call.f_locals.setdefault("mxshard casts", {})
-            kind = "trusted" if self.casts[name].as_bytes else kind_of_reader(code)  # bytes refuse writes themselves
-            key = id(master), 0 if master.is_inference() else master._version, torch.is_grad_enabled(), kind
-            if key not in casts:
-                cast = self.casts[name](master)
-                casts[key] = cast if kind == "trusted" else self.casts[name].guard(cast, kind)
-            return casts[key]
+            self._verdicts.check()
+            # Bytes refuse writes themselves.
+            kind = "trusted" if self.casts[name].as_bytes else kind_of_reader(code, may_be_compiled)
+            return self._cast_for(call, kind, self.casts[name], master)
         is_recomputed = torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1  # by a checkpoint
         return self.casts[name](master) if is_recomputed else master
+
+    def _cast_for(self, call: FrameType, reader: Reader, cast: Cast, master: Tensor) -> Tensor:
+        """A call may read a weight many times, as in a loop over experts. Its casts last as long as its frame."""
+        casts = call.f_locals.setdefault("mxshard casts", {})
+        key = id(master), version_of(master), torch.is_grad_enabled(), reader
+        if key not in casts:
+            casts[key] = cast(master)
+            if reader != "trusted":
+                cast_again = functools.partial(cast.decoded, master, master.dtype)
+                casts[key] = GuardedCast(casts[key], reader, master, cast_again, self._verdicts)
+        return casts[key] if reader == "trusted" else casts[key].tensor
 
     def _lend(self, name: str, master: Tensor) -> nn.Parameter:
         """PEFT's LoRA on experts parametrizes a weight for one call, and then registers what it read as the weight."""

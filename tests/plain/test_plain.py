@@ -1,6 +1,7 @@
 """`enable` on a model that is not sharded: alone, and under DDP on real ranks."""
 
 import copy
+import ctypes
 import operator
 import pickle
 
@@ -168,6 +169,37 @@ HIDDEN_WRITES = {
 }
 
 
+def clear_memory(weight, count=8):
+    """As a kernel does."""
+    ctypes.memset(weight.data_ptr(), 0, count)
+
+
+def replace_the_values(weight):
+    weight.data = weight.data * 2
+
+
+def after_a_graph_break(layer):
+    row = layer.weight[0]
+    torch._dynamo.graph_break()
+    F.relu(row, inplace=True)
+
+
+def in_place_after_a_graph_break(layer):
+    weight = layer.weight
+    torch._dynamo.graph_break()
+    weight.mul_(2)
+
+
+UNTRACED_WRITES = {
+    "a kernel": lambda layer: clear_memory(layer.weight),
+    "a kernel, in suspected code": lambda layer: clear_memory(layer.weight.data),
+    "a helper's new data": lambda layer: replace_the_values(layer.weight),
+    "numpy": lambda layer: layer.weight.detach().numpy().fill(1),
+    "a graph break": after_a_graph_break,
+    "in place, after a graph break": in_place_after_a_graph_break,
+}
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_in_a_pass_is_refused_and_not_lost(write, mode):
@@ -177,12 +209,12 @@ def test_a_write_in_a_pass_is_refused_and_not_lost(write, mode):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("write", HIDDEN_WRITES)
+@pytest.mark.parametrize("write", HIDDEN_WRITES | UNTRACED_WRITES)
 def test_a_write_that_the_code_does_not_show_is_refused_by_the_next_pass(write, mode):
     mx.enable(layer := Runs(64, 64))
     with mode(), pytest.raises(RuntimeError, match="a forward pass writes to a weight"):
         for _ in range(2):
-            layer(HIDDEN_WRITES[write])
+            layer((HIDDEN_WRITES | UNTRACED_WRITES)[write])
 
 
 @pytest.mark.parametrize("write", WRITES | HIDDEN_WRITES)
@@ -191,6 +223,60 @@ def test_a_write_in_compiled_code_is_refused(write):
     mx.enable(layer := Runs(64, 64))
     with torch.no_grad(), pytest.raises(RuntimeError, match="a forward pass writes to a weight"):
         torch.compile(layer, backend="eager")((WRITES | HIDDEN_WRITES)[write])
+
+
+@pytest.mark.parametrize("write", UNTRACED_WRITES)
+def test_a_write_outside_the_graph_that_read_the_weight_is_refused(write):
+    torch.compiler.reset()
+    mx.enable(layer := Runs(64, 64))
+    compiled = torch.compile(layer, backend="aot_eager")
+    with torch.no_grad(), pytest.raises(RuntimeError, match="a forward pass writes to a weight"):
+        for _ in range(2):
+            compiled(UNTRACED_WRITES[write])
+
+
+@torch.compiler.disable
+def multiply_by_pointer(x, weight):
+    assert weight.data_ptr()
+    return x @ weight
+
+
+def doubled(weight):
+    return 2 * weight
+
+
+def uses_a_kernel(layer):
+    weight = layer.weight
+    return multiply_by_pointer(weight, weight) + doubled(weight)
+
+
+def uses_a_kernel_and_looks_suspect(layer):
+    weight = layer.weight
+    return multiply_by_pointer(weight, weight).add_(doubled(weight))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("use", [uses_a_kernel, uses_a_kernel_and_looks_suspect])
+def test_a_kernel_may_read_the_cast(device, use, is_compiled):
+    torch.compiler.reset()
+    mx.enable(layer := Runs(64, 64, device=device))
+    model = torch.compile(layer, backend="aot_eager") if is_compiled else layer
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1e-3)
+    for _ in range(3):
+        layer.zero_grad()
+        twin = twin_of(layer)
+        for each in (model, twin):
+            each(use).sum().backward()
+        assert_same_gradients(layer, twin)
+        optimizer.step()
+
+
+def test_a_write_that_is_made_once_is_refused_by_the_next_step(device):
+    mx.enable(layer := Runs(64, 64, device=device))
+    layer(lambda layer: replace_the_values(layer.weight))
+    torch.get_device_module(device).synchronize()
+    with pytest.raises(RuntimeError, match="a forward pass writes to a weight"):
+        torch.optim.SGD(layer.parameters()).step()
 
 
 READS = {
