@@ -122,8 +122,10 @@ class Choice:
         for binding in self._bindings.values():
             binding.detach()
 
-    def is_in_a_fused_layer(self, name: str) -> bool:
-        return name in self._in_layers
+    def fused_layers_of(self, names: Collection[str]) -> set[nn.Module]:
+        """Those that multiply these weights; but none, unless every weight is in one."""
+        are_all_inside = all(name in self._in_layers for name in names)
+        return {self._in_layers[name][0].module for name in names} if are_all_inside else set()
 
     def _join(self, product: tuple[str, ...]) -> None:
         if all((name,) in self.products for name in product):

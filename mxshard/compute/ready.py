@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -35,8 +35,8 @@ class ReadyWeights:
 
     _latest: ClassVar[Callable[[], ReadyWeights | None]] = lambda: None
 
-    def __init__(self, unpacker: Unpacker, weights: Sequence[Tensor], are_fused: bool) -> None:
-        """`are_fused` says whether fused layers multiply all of the weights."""
+    def __init__(self, unpacker: Unpacker, weights: Sequence[Tensor], layers: Collection[nn.Module]) -> None:
+        """`layers` are as for a `Deferral`."""
         self.unpacker = unpacker
         # A bit for each product. The first gathers prepare all, so that the first step compiles no kernel of its own.
         self._wanted = [(1 << len(unpacker.products)) - 1] * 2  # by the dimension that is summed over
@@ -48,7 +48,7 @@ class ReadyWeights:
             if type(weight) is nn.Parameter:
                 weight.__class__ = WatchedParameter
         are_all_ready = sum(map(len, unpacker.products)) == len(weights)
-        self.deferral = Deferral(weights, are_fused and are_all_ready)
+        self.deferral = Deferral(weights, layers if are_all_ready else ())
 
     def begin_gather(self, in_backward: bool, device: torch.device) -> tuple[Tensor | None, int, int]:
         """What the unpacker is to prepare: the memory for it, a bit for each product, and the summed dimension."""

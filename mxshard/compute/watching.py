@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from mxshard.compute.wrappers import is_idle_recorder
 from mxshard.runtime.dispatch import runs_while_traced
 
 GATHERED = "_mxshard_gathered"  # an attribute of such a weight
@@ -72,9 +73,11 @@ class Deferral:
     is_allowed: ClassVar[bool] = True
     watching: ClassVar[weakref.WeakSet[Deferral]] = weakref.WeakSet()
 
-    def __init__(self, weights: Sequence[Tensor], is_possible: bool) -> None:
+    def __init__(self, weights: Sequence[Tensor], layers: Collection[nn.Module]) -> None:
+        """`layers` are the fused ones that multiply all of the weights. Without any, nothing is deferred."""
         self._weights = [weakref.ref(weight) for weight in weights]
-        self._are_unread = is_possible and all(type(weight) is WatchedParameter for weight in weights)
+        self._layers = layers
+        self._are_unread = bool(layers) and all(type(weight) is WatchedParameter for weight in weights)
         self._gathers_with_values = 0  # the next ones
         self._write_values: Callable[[], None] | None = None
         self._is_due = False  # whether the latest gather's weights are to be watched
@@ -90,6 +93,8 @@ class Deferral:
 
     def watch(self) -> None:
         """Before a pass, once FSDP2 has put the weights in their modules."""
+        if self._is_due and any(map(_has_hooks_of_the_user, self._layers)):
+            self.give_up()
         if self._is_due:
             self.watching.add(self)
             self._set_class(_Unread)
@@ -120,6 +125,14 @@ class Deferral:
         for reference in self._weights:
             if (weight := reference()) is not None:
                 weight.__class__ = kind
+
+
+def _has_hooks_of_the_user(layer: nn.Module) -> bool:
+    """One may read a weight in a way that no subclass is told of, as through `as_subclass` or a C++ extension."""
+    for hook in (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()):
+        if not (getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.") or is_idle_recorder(hook)):
+            return True
+    return bool(layer._backward_hooks or layer._backward_pre_hooks)
 
 
 def with_values(weight: Tensor) -> Tensor:

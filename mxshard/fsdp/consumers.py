@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from mxshard.compute.fp8_weight import FP8Weight
@@ -35,11 +35,11 @@ class Consumer:
         dtype: torch.dtype,
         device: torch.device,
         products: Products | None,
-        are_fused: bool,
+        fused_layers: Collection[nn.Module],
     ) -> None:
         """`products` is None, unless the weights are matrices that are multiplied in FP8: see `Unpacker`."""
         self._ready: ReadyWeights | None = None
-        self.deferral = Deferral((), False)
+        self.deferral = Deferral((), ())
         with torch.inference_mode(False), torch.no_grad():
             self._unpacker = unpacker = Unpacker(list(places.values()), dtype, device, products)
             self._memory = memory = torch.empty(unpacker.size, dtype=dtype, device=device)
@@ -52,7 +52,7 @@ class Consumer:
                     weight = FP8Weight(weight, scales, encoding, param.compute_dtype, largest=largest)
                 weights.append(param.set_unsharded(weight, memory))
             if products:
-                self._ready = ReadyWeights(unpacker, weights, are_fused)
+                self._ready = ReadyWeights(unpacker, weights, fused_layers)
                 self.deferral = self._ready.deferral
             memory.untyped_storage().resize_(0)  # as between passes
 

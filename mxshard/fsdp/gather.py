@@ -158,8 +158,8 @@ class GroupGather(Unit):
             ]
             products = [tuple(map(names.index, each)) for each in inside] if is_multiplied else None
             places = {self.params[name]: self._places[name] for name in names}
-            are_fused = all(map(choice.is_in_a_fused_layer, names))
-            consumers.append((Consumer(places, dtype, self.group.device, products, are_fused), recipe))
+            layers = choice.fused_layers_of(names)
+            consumers.append((Consumer(places, dtype, self.group.device, products, layers), recipe))
         return consumers
 
     def _can_be_ready(self, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import oracle
 import pytest
@@ -35,10 +36,18 @@ class Run:
         self.ids = tokens(rank_device())
         self.seen = []
         self.had_memory = []
-        self.layer.register_forward_hook(self._note_memory, prepend=True)
+        self.before_the_layer = lambda: None
+        self.layer.forward = functools.partial(self._forward, self.layer.forward)
+
+    def _forward(self, forward, *args, **kwargs):
+        """A wrapper sees the layer as a hook does, and mxshard cannot know of it."""
+        self.before_the_layer()
+        output = forward(*args, **kwargs)
+        self._note_memory()
+        return output
 
     @torch.compiler.disable
-    def _note_memory(self, *_):
+    def _note_memory(self):
         with torch._C.DisableTorchFunctionSubclass():
             self.had_memory.append(self.layer.mlp.down_proj.weight.untyped_storage().nbytes() > 0)
 
@@ -53,32 +62,33 @@ class Run:
     def untouched(self):
         pass
 
-    def hook_before_the_layer(self):
-        self.layer.register_forward_pre_hook(self.read)
+    def read_before_the_layer(self):
+        self.before_the_layer = self.read
 
-    def copy_in_a_hook(self):
-        self.layer.register_forward_pre_hook(
-            lambda *_: self.seen.append(copy.deepcopy(self.layer.mlp.up_proj.weight) + 0)
-        )
+    def hook_that_passes_the_subclass_by(self):
+        def read(*_):
+            self.seen.append(self.layer.mlp.up_proj.weight.as_subclass(torch.Tensor).clone())
 
-    def compiled_hook(self):
+        self.layer.register_forward_pre_hook(read)
+
+    def deep_copy(self):
+        self.before_the_layer = lambda: self.seen.append(copy.deepcopy(self.layer.mlp.up_proj.weight) + 0)
+
+    def compiled_read(self):
         doubled = torch.compile(lambda weight: 2 * weight, backend="eager", fullgraph=True)
-        self.layer.register_forward_pre_hook(lambda *_: self.seen.append(doubled(self.layer.mlp.up_proj.weight)))
+        self.before_the_layer = lambda: self.seen.append(doubled(self.layer.mlp.up_proj.weight))
 
     def hook_inside(self):
         self.layer.mlp.register_forward_hook(lambda *_: None)
 
     def hook_in_the_backward_pass(self):
-        def on_the_output(_, __, output):
-            output.register_hook(self.read)
+        def on_the_output_of_the_layer(_, args):
+            args[0].register_hook(self.read)
 
-        self.layer.register_forward_hook(on_the_output)
+        self.model.model.norm.register_forward_pre_hook(on_the_output_of_the_layer)
 
     def write(self):
-        def halve(*_):
-            self.layer.mlp.up_proj.weight.data.mul_(0.5)
-
-        self.layer.register_forward_pre_hook(halve)
+        self.before_the_layer = lambda: self.layer.mlp.up_proj.weight.data.mul_(0.5)
 
     def few_tokens(self):
         self.ids = self.ids[:1, :4]
@@ -106,7 +116,8 @@ class Run:
         return torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x)
 
     def compiled(self):
-        self.layer.forward = torch.compile(self.layer.forward, backend="eager", fullgraph=True)
+        (forward,) = self.layer.forward.args
+        self.layer.forward = functools.partial(self._forward, torch.compile(forward, backend="eager", fullgraph=True))
 
 
 def in_each_way(ways):
