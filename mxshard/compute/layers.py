@@ -66,7 +66,9 @@ class Binding:
         self._bind(_forward_of_a_linear_layer)
 
     def _bind(self, forward: Callable[..., Any]) -> None:
-        vars(self.module).update(_mxshard_binding=self, forward=types.MethodType(forward, self.module))
+        vars(self.module)["_mxshard_binding"] = self
+        if has_own_forward(self.module):  # or else it was bound before, and something has wrapped that
+            vars(self.module)["forward"] = types.MethodType(forward, self.module)
 
     def detach(self) -> None:
         attributes = vars(self.module)

@@ -22,7 +22,7 @@ _NOT_SQUARE = "its checkpoint's scales are not powers of two for square blocks"
 
 
 class Plan:
-    """`skipped` comes from `follow_the_checkpoint`. `gemms` and `tensor_parallel` are as for a `Choice`.
+    """`skipped` comes from `follow_the_checkpoint`. `gemms`, `tensor_parallel` and `not_in_fp8` are a `Choice`'s.
 
     `transposable` names the weights whose transposes could be cast: by default the frozen ones, which are cast whole.
 
@@ -43,6 +43,7 @@ class Plan:
         gemms: str | None,
         tensor_parallel: Mapping[str, tuple[int, ...]] = {},
         transposable: Collection[str] | None = None,
+        not_in_fp8: Mapping[str, str] = {},
     ) -> None:
         self.policy = policy
         self.notes: list[str] = []
@@ -71,7 +72,7 @@ class Plan:
             for name, _, uses in cast
             if name in self._in_four_bits and formats[name].kind == "rowwise" and is_inputs_first(uses)
         ]
-        not_in_fp8 = {name: skipped[name] for name in self.loaded if name in skipped}
+        not_in_fp8 = dict(not_in_fp8) | {name: skipped[name] for name in self.loaded if name in skipped}
         not_in_fp8 |= {name: _NOT_SQUARE for name, format in self.loaded.items() if format != SQUARE_FORMAT}
         not_in_fp8 |= {name: "it has four bits" for name, format in formats.items() if format.has_four_bits}
         self.choice = Choice(policy.compute, cast, self._frozen, not_in_fp8, gemms, tensor_parallel)

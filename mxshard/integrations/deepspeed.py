@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from mxshard.compute.choice import fp8_gemms_of
 from mxshard.core.handle import check_is_off
 from mxshard.core.plan import Plan, follow_the_checkpoint
 from mxshard.core.publisher import Publisher
@@ -40,11 +41,11 @@ _FIELDS = {
 }
 # Options of `enable_fsdp` that can only have their default here.
 _FIXED_OPTIONS = {
-    "compute": "DeepSpeed's parameters are views of its flat BF16 buffers, and cannot hold FP8",
     "gradients": "DeepSpeed reduces the gradients itself",
     "frozen": "DeepSpeed has no masters of frozen weights, and never gathers them",
     "ranks_per_node": "it routes MXFP8 gradients, and DeepSpeed reduces the gradients itself",
 }
+_NO_BYTES = "DeepSpeed's parameters are views of its flat BF16 buffers, and cannot hold FP8"
 _SAVE = "save inside `with handle.uncast_weights():` on every rank, or under Trainer use MXShardCallback"
 _UNEVEN = (
     "Weights that are not cast fill much of some ranks' partitions, so the all-gather carries padding. Give the "
@@ -121,6 +122,7 @@ class DeepSpeedHandle(WholeWeightsHandle):
             return
         gathered = [publisher.gather() for publisher in self._publishers]
         self._is_casting = False
+        self.plan.choice.detach()  # an FP8 product would cast the masters
         try:
             self._optimizer.update_lp_params()
             yield
@@ -130,6 +132,7 @@ class DeepSpeedHandle(WholeWeightsHandle):
             raise
         finally:
             self._is_casting = True
+            self.plan.choice.attach()
         del gathered
         self._optimizer.update_lp_params()
 
@@ -187,7 +190,12 @@ class DeepSpeedHandle(WholeWeightsHandle):
 
 
 def enable(
-    engine: Any, recipe: Recipe = SQUARE, select: Select | None = None, exclude: Sequence[str] = (), **options: Any
+    engine: Any,
+    recipe: Recipe = SQUARE,
+    select: Select | None = None,
+    exclude: Sequence[str] = (),
+    compute: str = "decoded",
+    **options: Any,
 ) -> DeepSpeedHandle:
     """Makes a ZeRO stage 1 or 2 engine gather its weights quantized. Call it on every rank, between steps.
 
@@ -198,12 +206,13 @@ def enable(
         recipe: One plane, which serves both passes.
         select: As for `enable_fsdp`.
         exclude: As for `enable_fsdp`.
+        compute: "decoded" or "auto", under which stacks of experts stay decoded.
         options: `enable_fsdp`'s other options, which are refused unless they have their defaults.
     """
 
     def check_and_choose() -> tuple[Plan, list[_Placed]]:
-        _check_options(recipe, options)
-        policy = Policy(recipe, select, exclude)
+        _check_options(recipe, compute, options)
+        policy = Policy(recipe, select, exclude, compute)
         _check_engine(engine)
         weights = weights_of(engine.module)
         placed = _place(engine.optimizer, {weight.param: weight.name for weight in weights})
@@ -211,7 +220,9 @@ def enable(
         skipped = choose(engine.module, [weight for weight in weights if weight.name in stepped], select, exclude)
         reason = "not in DeepSpeed's optimizer, so never gathered"
         skipped |= {weight.name: reason for weight in weights if weight.name not in stepped}
-        plan = Plan(policy, weights, follow_the_checkpoint(policy, weights, skipped), None)
+        skipped = follow_the_checkpoint(policy, weights, skipped)
+        stacks = {name: _NO_BYTES for name, param, _ in weights if param.dim() > 2}
+        plan = Plan(policy, weights, skipped, fp8_gemms_of(placed[0].param.device), not_in_fp8=stacks)
         plan.check_scale_groups({each.name: each.cut.comm.group for each in placed}.get, "give them the same ranks")
         plan.check_values({name: param for name, param, _ in weights})
         return plan, placed
@@ -225,13 +236,15 @@ def _expect(holds: bool, what: str) -> None:
         raise RuntimeError(f"mxshard does not know DeepSpeed {deepspeed.__version__} ({what}); use DeepSpeed 0.20")
 
 
-def _check_options(recipe: Recipe, options: dict[str, Any]) -> None:
+def _check_options(recipe: Recipe, compute: str, options: dict[str, Any]) -> None:
     check_recipe(recipe)
+    if compute == "fp8":
+        raise ValueError(f'compute="fp8" does not apply: {_NO_BYTES}. For FP8 products, use compute="auto".')
     if len(recipe.planes) > 1:
         raise ValueError(f"recipe.planes is {recipe.planes}, but DeepSpeed keeps one copy of a weight; use one plane")
     for name, value in options.items():
         if name not in _FIXED_OPTIONS:
-            raise TypeError(f"enable has no option {name!r}; use recipe, select or exclude")
+            raise TypeError(f"enable has no option {name!r}; use recipe, select, exclude or compute")
         if value != getattr(Policy, name):
             reason = _FIXED_OPTIONS[name]
             raise ValueError(f"{name}={value!r} does not apply: {reason}. Leave it out, or use mxshard.ZeroOptimizer.")

@@ -46,7 +46,7 @@ def enable(
     Args:
         model: A plain module, one in DistributedDataParallel, one under FSDP2, or a DeepSpeed engine. The parameters
             of the first two stay the masters, so optimizers and checkpoints need no change.
-        compute: With a recipe or an engine that has no FP8 products, "auto" decodes, and the report says so.
+        compute: With a recipe that has no FP8 products, "auto" decodes, and the report says so.
     """
     check_model(model)
     obstacle = obstacle_to_fp8(model, recipe) if compute == "auto" else None
@@ -65,8 +65,6 @@ def enable(
 
 
 def obstacle_to_fp8(model: nn.Module, recipe: object) -> str | None:
-    if is_deepspeed_engine(model):
-        return "DeepSpeed's parameters are views of its flat BF16 buffers"
     if isinstance(recipe, Recipe) and (recipe.formats != SQUARE.formats if is_sharded(model) else recipe != SQUARE):
         return "FP8 products need recipe=mxshard.SQUARE"
     return None

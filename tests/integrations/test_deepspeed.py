@@ -8,6 +8,7 @@ import copy
 import importlib.util
 import os
 
+import decoders
 import four_bit_models
 import oracle
 import pytest
@@ -20,6 +21,8 @@ from ranks import run_ranks
 from traffic import Traffic
 
 import mxshard as mx
+from mxshard.compute import choice
+from mxshard.plain import handle as plain_handle
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 
@@ -156,7 +159,7 @@ def check_refusals():
 
     engine = engine_of({})
     for options, error, message in [
-        ({"compute": "fp8"}, ValueError, "compute='fp8' does not apply: .* flat BF16 buffers"),
+        ({"compute": "fp8"}, ValueError, 'compute="fp8" does not apply: .* flat BF16 buffers'),
         ({"gradients": "mxfp8"}, ValueError, "gradients='mxfp8' does not apply: .* reduces the gradients itself"),
         ({"frozen": "mxfp8"}, ValueError, "frozen='mxfp8' does not apply: .* never gathers them"),
         ({"ranks_per_node": 2}, ValueError, "ranks_per_node=2 does not apply"),
@@ -211,12 +214,46 @@ def check_four_bits():
         assert_same_weights({name: engine.module.get_parameter(name) for name in masters}, expected)
 
 
+def check_fp8_products(model_type):
+    """A plain model with the same weights has the same nodes, so it must agree exactly."""
+    from deepspeed.utils import safe_get_full_grad
+
+    from mxshard.integrations import deepspeed
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choice, "SHORTEST_SIDE", 1)
+        patch.setattr(choice, "fewest_tokens", lambda *_, **__: 1)
+        for module in (deepspeed, plain_handle):
+            patch.setattr(module, "fp8_gemms_of", lambda _: "fp8")
+        engine = engine_of({}, decoders.causal_model(model_type, 1, torch.bfloat16))
+        uncast, twin = copy.deepcopy(engine.module), copy.deepcopy(engine.module)
+        handle = mx.enable(engine)
+        report, ids = handle.report(), decoders.tokens()
+        stacks = [name for name, shape in report.cast.items() if len(shape) > 2]
+        assert report.fp8 and all("flat BF16 buffers" in report.decoded[name] for name in stacks)
+        with handle.uncast_weights():
+            assert torch.equal(engine.module(ids).logits, uncast(ids).logits)
+        mx.enable(twin, exclude=stacks)
+    for _ in range(2):
+        for ours, theirs in zip(engine.module.parameters(), twin.parameters(), strict=True):
+            theirs.data.copy_(ours.data)
+        expected, loss = decoders.results(twin), engine(ids, labels=ids).loss
+        assert len(decoders.fused_nodes(loss)) == 2 and torch.equal(loss, expected["loss"])
+        engine.backward(loss)
+        for name in report.fp8:
+            assert torch.equal(safe_get_full_grad(engine.module.get_parameter(name)), expected[name].float())
+        engine.step()
+        assert_model_holds(engine, masters_of(engine), report.cast)
+
+
 def train_in_every_way(folder):
     set_up(folder)
     for index, (settings, recipe) in enumerate(SET_UPS):
         check_training_and_resuming(settings, recipe, f"checkpoint-{index}")
     check_the_handle()
     check_four_bits()
+    check_fp8_products("qwen3")
+    check_fp8_products("qwen3_moe")
     check_refusals()
 
 
