@@ -90,8 +90,7 @@ def prepare(
     if not is_eager(x):
         return _with_operators(product)
     bounds, take_ready = gathered_weights(weights)
-    is_fixed = bounds is not None or isinstance(weights[0], ByteBacked)
-    matrices = matrices_of(weights, bounds) if is_fixed else None
+    matrices = None if bounds is None else matrices_of(weights, bounds)  # any others may change, or move
     if not uses_triton(device := x.device):
         return _with_operators(product)._replace(matrices=matrices, take_ready=take_ready)
     inputs, outputs = product.shape[in_dim], product.shape[1 - in_dim]

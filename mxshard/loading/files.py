@@ -17,7 +17,7 @@ from mxshard.formats.format import E4M3, E8M0
 from mxshard.loading.reader import SMALLEST, Reader
 from mxshard.loading.stored import StoredWeight
 from mxshard.storage.quantized_file import open_safetensors, read_tensor
-from mxshard.weights.loaded import with_bytes
+from mxshard.weights.byte_backed import with_bytes
 
 # As safetensors names them.
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}

@@ -16,8 +16,7 @@ from mxshard.formats.format import BLOCK_FP8, ROW_FORMAT, SQUARE_FORMAT
 from mxshard.tensors.block_fp8 import SIDE
 from mxshard.tensors.planes import Plane
 from mxshard.tensors.scale_layouts import repeat_square
-from mxshard.weights.byte_backed import ByteBacked, Geometry
-from mxshard.weights.loaded import with_bytes
+from mxshard.weights.byte_backed import ByteBacked, Geometry, with_bytes
 
 aten = torch.ops.aten
 

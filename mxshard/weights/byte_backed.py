@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -29,6 +31,7 @@ UNFROZEN = (
     "cannot be unfrozen: only its quantized bytes were kept. Load the original weights into a new model; or, to "
     "train on from the decoded values, call remove() first."
 )
+_MODULES = nn.Module.__module__
 _READ_NO_VALUES = {
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
     *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full),
@@ -190,6 +193,8 @@ class ByteBacked(Tensor):
         if isinstance(first, ByteBacked):
             if func.is_view and func is not aten.view.dtype:
                 return first._viewed(func, args[1:], kwargs)
+            if func is aten._to_copy.default and first._follows_its_module() and calling_module() == _MODULES:
+                return first._moved(**kwargs)
             if func is aten._to_copy.default and first._is_only_narrowed(**kwargs):
                 return first._narrowed(kwargs["dtype"])
             if func is aten.new_empty.default and first._is_staged_by(args[1], **kwargs):
@@ -225,6 +230,18 @@ class ByteBacked(Tensor):
     def _with(self, *geometry: Any) -> ByteBacked:
         fields = self.codes, self.scales, self.encoding, self.dtype
         return type(self)(*fields, Geometry(*geometry), self.largest, self.global_scale)
+
+    def _follows_its_module(self) -> bool:
+        """Through `model.to()`. Any other bytes are a part of their handle's buffers, or are refilled by it."""
+        return self.encoding.is_loaded or (self.encoding.is_frozen and not self.encoding.is_shard)
+
+    def _moved(self, dtype: Any = None, device: Any = None, non_blocking: bool = False, **_: Any) -> Any:
+        if device is not None and device.type == "meta":
+            raise ValueError(
+                "a weight that is held as bytes would lose them on the meta device; under Accelerate's FSDP2, set "
+                "cpu_ram_efficient_loading to false"
+            )
+        return with_bytes(self, lambda inner: inner.to(device, non_blocking=non_blocking), dtype)
 
     def _is_only_narrowed(self, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any) -> bool:
         """Whether `_to_copy` only narrows: as autocast does, whose copy of a frozen weight would be saved, and as
@@ -306,6 +323,21 @@ class ByteBacked(Tensor):
         encoding, dtype, geometry = options
         largest, global_scale = inner.get("largest"), inner.get("global_scale")
         return cls(inner["codes"], inner["scales"], encoding, dtype, geometry, largest, global_scale)
+
+
+def with_bytes(weight: ByteBacked, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Any:
+    """The same weight, after `change` has moved each tensor that it holds."""
+    names, (encoding, own_dtype, geometry) = weight.__tensor_flatten__()
+    inner = {name: change(getattr(weight, name)) for name in names}
+    return weight.__tensor_unflatten__(inner, (encoding, dtype or own_dtype, geometry))
+
+
+def calling_module() -> str:
+    """The module that has called the function which asks, through `nn.Parameter` and any modes."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__", "__new__"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
 
 
 def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

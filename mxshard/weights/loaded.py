@@ -6,8 +6,6 @@ it needs no cast, and any format will do.
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,34 +14,18 @@ from torch import Tensor, nn
 from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.formats.ranges import ceil_div
 from mxshard.tensors.planes import Plane
-from mxshard.weights.byte_backed import ByteBacked, Geometry
+from mxshard.weights.byte_backed import ByteBacked, Geometry, calling_module, with_bytes
 
 aten = torch.ops.aten
 
 UNTRAINABLE = "was loaded as bytes, and cannot be trained; freeze it, or first call the model's dequantize()"
 _FSDP = "torch.distributed.fsdp"
-_MOVERS = "torch.nn.modules.module", _FSDP
 
 
 def is_loaded(tensor: Tensor) -> bool:
     """Whether it is such a weight, or a DTensor of one, in whatever class a handle has put it."""
     local = getattr(tensor, "_local_tensor", tensor)
     return isinstance(local, ByteBacked) and local.encoding.is_loaded
-
-
-def with_bytes(weight: ByteBacked, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Any:
-    """The same weight, after `change` has moved each tensor that it holds."""
-    names, (encoding, own_dtype, geometry) = weight.__tensor_flatten__()
-    inner = {name: change(getattr(weight, name)) for name in names}
-    return weight.__tensor_unflatten__(inner, (encoding, dtype or own_dtype, geometry))
-
-
-def _caller() -> str:
-    """The module that has called the function which asks, through `nn.Parameter` and any modes."""
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__", "__new__"):
-        frame = frame.f_back
-    return frame.f_globals.get("__name__", "")
 
 
 class LoadedWeight(ByteBacked):
@@ -56,10 +38,10 @@ class LoadedWeight(ByteBacked):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in (aten._to_copy.default, aten.new_zeros.default, aten.copy_.default) and isinstance(args[0], cls):
-            weight, caller = args[0], _caller()
+            weight, caller = args[0], calling_module()
             if weight.requires_grad and caller.startswith(_FSDP):
                 raise ValueError(f"one of the weights {UNTRAINABLE}")
-            if func is aten._to_copy.default and caller.startswith(_MOVERS):
+            if func is aten._to_copy.default and caller.startswith(_FSDP):
                 return weight._moved(**(kwargs or {}))
             if func is aten.new_zeros.default and caller.startswith(_FSDP):
                 return weight._padded(tuple(args[1]))
@@ -67,17 +49,9 @@ class LoadedWeight(ByteBacked):
                 return weight
         return super().__torch_dispatch__(func, types, args, kwargs)
 
-    def _moved(self, dtype: Any = None, device: Any = None, non_blocking: bool = False, **_: Any) -> Any:
-        if device is not None and device.type == "meta":
-            raise ValueError(
-                "a weight that was loaded as bytes would lose them on the meta device; under Accelerate's FSDP2, set "
-                "cpu_ram_efficient_loading to false"
-            )
-        return with_bytes(self, lambda inner: inner.to(device, non_blocking=non_blocking), dtype)
-
     def requires_grad_(self, mode: bool = True) -> Any:  # type: ignore[override]
         """`fully_shard` would unfreeze it by accident, as it moves it to the mesh's device."""
-        return super().requires_grad_(mode and not _caller().startswith(_FSDP))
+        return super().requires_grad_(mode and not calling_module().startswith(_FSDP))
 
     @property
     def data(self) -> Tensor:
@@ -96,7 +70,7 @@ class LoadedWeight(ByteBacked):
 
     def data_ptr(self) -> int:
         """Accelerate tells parameters apart by it, and gives it to no kernel."""
-        return self.codes.data_ptr() if _caller().startswith("accelerate.") else super().data_ptr()
+        return self.codes.data_ptr() if calling_module().startswith("accelerate.") else super().data_ptr()
 
     def pin_memory(self, *_: Any, **__: Any) -> Any:
         return with_bytes(self, Tensor.pin_memory)

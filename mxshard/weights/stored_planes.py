@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 from mxshard.runtime.comm import Comm
 from mxshard.tensors.planes import Plane
 from mxshard.tensors.reference import pack_pairs, unpack_pairs
-from mxshard.weights.byte_backed import ByteBacked
-from mxshard.weights.loaded import LoadedWeight, with_bytes
+from mxshard.weights.byte_backed import ByteBacked, with_bytes
+from mxshard.weights.loaded import LoadedWeight
 from mxshard.weights.masters import among_all_matrices, assemble, local_part
 
 

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import operator
 import pickle
+import weakref
 
 import four_bit_models
 import oracle
@@ -383,6 +384,18 @@ def multiplies_as_under_fsdp():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_fp8_products_are_those_of_fsdp(backend):
     run_ranks(1, multiplies_as_under_fsdp, backend=backend)
+
+
+@pytest.mark.parametrize("compute", ["decoded", "fp8"])
+def test_frozen_bytes_follow_their_model(device, compute, monkeypatch):
+    """Lightning moves a model to the CPU after each stage."""
+    monkeypatch.setattr(choice, "SHORTEST_SIDE", 32)
+    model, x = nn.Linear(64, 64, bias=False).requires_grad_(False).to(device), inputs(device).detach()
+    mx.enable(model, compute=compute, frozen="mxfp8")
+    weight, expected, codes = model.weight, model(x), weakref.ref(model.weight.codes)
+    model.to("cpu", torch.float16).float()
+    assert weight.codes.device.type == "cpu" and (codes() is None or codes() is weight.codes)
+    assert torch.equal(model.to(device)(x), expected) and model.weight is weight
 
 
 def trains_under_ddp():
