@@ -63,7 +63,9 @@ def amax_kernel(
 def _measure(
     shard: torch.Tensor, stack: Stack, start: int, recipe: Recipe, *outputs: torch.Tensor | int | None
 ) -> None:
-    stop, device, format = start + shard.numel(), shard.device, format_of(recipe, shard.device)
+    stop = start + shard.numel()
+    device = shard.device
+    format = format_of(recipe, device)
     for grid, place, options in shard_launches("amax", False, stack, start, stop, is_aligned(shard, start), True):
         launch(amax_kernel, grid, device, shard, *outputs, *place, FORMAT=format, TILING=options, warps=options.warps)
 

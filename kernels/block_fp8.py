@@ -32,7 +32,9 @@ def to_blocks_kernel(
 ) -> None:
     """A program moves one block. A row has `across` of them."""
     block = tl.program_id(0)
-    top, left, cols = (block // across).to(tl.int64) * SIDE, block % across * SIDE, across * SIDE
+    top = (block // across).to(tl.int64) * SIDE
+    left = block % across * SIDE
+    cols = across * SIDE
     row = top + tl.arange(0, SIDE)[:, None]
     place = row * cols + tl.max_contiguous(left + tl.arange(0, SIDE), 16)[None, :]
     code = tl.load(codes + place)

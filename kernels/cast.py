@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from mxshard.formats.blocks import Stack
-from mxshard.formats.format import PlanePart
-from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.formats.format import BLOCKS, PlanePart
+from mxshard.formats.recipe import Recipe
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import Prepared, allocator_on, format_of, launch
 from mxshard.kernels.tiles import COLWISE, ROWWISE, SQUARE, Extent, Tile
@@ -109,7 +109,8 @@ def cast(
     planes = [argument for plane in BLOCKS for argument in given.get(plane, (None, None, None))]
     planes.append(targets[0].global_scale)
     loads, stores = is_aligned(shard, start), all(is_aligned(target.data, start) for target in targets)
-    device, place = shard.device, (targets[0].format.has_four_bits, stack, start, start + shard.numel())
+    device = shard.device
+    place = targets[0].format.has_four_bits, stack, start, start + shard.numel()
     constants: dict[str, Any] = {"MEASURE": measure, "FORMAT": format_of(recipe, device)}
     for grid, extent, options in shard_launches("cast", *place, loads, stores, measure):
         launch(cast_kernel, grid, device, shard, *planes, *extent, **constants, TILING=options, warps=options.warps)

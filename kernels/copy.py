@@ -15,7 +15,8 @@ from mxshard.kernels import formats
 from mxshard.kernels.launcher import Prepared, format_of
 
 CHUNK_SIZE = 4096
-SOURCES, _PACKED_AT_ONCE = tl.constexpr(8), tl.constexpr(4096)
+SOURCES = tl.constexpr(8)
+_PACKED_AT_ONCE = tl.constexpr(4096)
 
 
 @triton.jit
@@ -93,10 +94,14 @@ def pack_chunks_kernel(
 ) -> None:
     """The sources are arguments, since they move at every step and a table of them would have to be uploaded."""
     number = tl.sum((tl.load(jobs + 5 * tl.arange(0, SOURCES)) <= tl.program_id(0)).to(tl.int32)) - 1
-    source, others, job = a, (b, c, d, e, f, g, h), jobs + 5 * number
+    source = a
+    others = b, c, d, e, f, g, h
+    job = jobs + 5 * number
     for other in tl.static_range(SOURCES - 1):
         source = tl.where(number == other + 1, others[other], source)
-    done, length, rank = (tl.program_id(0) - tl.load(job)) * _PACKED_AT_ONCE, tl.load(job + 1), tl.program_id(1)
+    done = (tl.program_id(0) - tl.load(job)) * _PACKED_AT_ONCE
+    length = tl.load(job + 1)
+    rank = tl.program_id(1)
     start, place = rank * length + done, tl.load(job + 2) + rank * tl.load(job + 3) + done
     room = tl.minimum(length - done, _PACKED_AT_ONCE).to(tl.int32)
     given = tl.minimum(tl.maximum(tl.load(job + 4) - start, 0), room).to(tl.int32)
@@ -110,11 +115,14 @@ def prepare_packing(shapes: Sequence[torch.Size], ranks: int, device: torch.devi
     """A launch for every `SOURCES` tensors, on (out, *those). Together they do what `torch._chunk_cat` does."""
     sizes = np.array([shape.numel() for shape in shapes])
     lengths = np.array([ceil_div(shape[0], ranks) * shape[1:].numel() for shape in shapes])
-    jobs, launches = np.stack([lengths, lengths, offsets_of(lengths), 0 * lengths + lengths.sum(), sizes], 1), []
+    # A job is a tensor's first program, its chunk's length and place in a rank's row, the row's length, and its size.
+    jobs = np.stack(np.broadcast_arrays(0, lengths, offsets_of(lengths), lengths.sum(), sizes), 1)
+    launches = []
     for own in np.split(jobs, range(SOURCES.value, len(jobs), SOURCES.value)):
         counts = ceil_div(own[:, 1], _PACKED_AT_ONCE.value)
         own[:, 0] = offsets_of(counts)
         table = np.pad(own, ((0, SOURCES.value - len(own)), (0, 0)), constant_values=counts.sum())
-        grid, native = (int(counts.sum()), ranks), format_of(SQUARE, device).native
+        grid = int(counts.sum()), ranks
+        native = format_of(SQUARE, device).native
         launches.append(Prepared(pack_chunks_kernel, grid, device, torch.from_numpy(table).to(device), NATIVE=native))
     return launches

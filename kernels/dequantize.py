@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from mxshard.formats.blocks import Stack
-from mxshard.formats.format import Format
-from mxshard.formats.recipe import BLOCKS, recipe_for
+from mxshard.formats.format import BLOCKS, Format
+from mxshard.formats.recipe import recipe_for
 from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import Prepared, format_of
 from mxshard.kernels.tiles import Extent

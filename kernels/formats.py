@@ -194,7 +194,8 @@ def decode_blocks(
     """A tile of 32 rows as FP32 [32, blocks, side]. `byte` holds its scales, shaped to broadcast against that."""
     x = decode_pairs(code) if FORMAT.four_bits else decode(code, FORMAT)
     if FORMAT.global_scale:
-        of_blocks, global_scale = decode(byte, FORMAT), tl.load(global_scales + matrix)
+        of_blocks = decode(byte, FORMAT)
+        global_scale = tl.load(global_scales + matrix)
         scale = tl.where(global_scale < 0, of_blocks * tl.abs(global_scale), tl.div_rn(of_blocks, global_scale))
     elif byte.dtype == tl.float32:
         scale = byte

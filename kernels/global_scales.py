@@ -15,7 +15,8 @@ from mxshard.kernels import formats, tiles
 from mxshard.kernels.launcher import launch
 from mxshard.kernels.tiles import Tile
 
-_CHUNK, _GLOBAL_RANGE = 256, tl.constexpr(GLOBAL_RANGE)
+_CHUNK = 256
+_GLOBAL_RANGE = tl.constexpr(GLOBAL_RANGE)
 
 
 @triton.jit

@@ -112,7 +112,9 @@ def sum_gradients_kernel(
 def _launch(
     job: str, parts: torch.Tensor, own: int, packets: torch.Tensor, run: Run, *others: torch.Tensor | float
 ) -> None:
-    (blocks, vector, warps), (start, length, codes_at, scales_at), (peers, kept, _) = SHAPES[job], run, parts.shape
+    blocks, vector, warps = SHAPES[job]
+    start, length, codes_at, scales_at = run
+    peers, kept, _ = parts.shape
     kernel, depth = (cast_gradients_kernel, peers - 1) if job == "cast" else (sum_gradients_kernel, 1)
     places = start, length, parts.stride(0), parts.stride(1), packets.shape[-1], codes_at, scales_at, kept, own
     launch(

@@ -157,7 +157,8 @@ def _plan(
         even = token == heads * head  # the kernel can then count heads as tokens, with no division
         counts[index], steps[index] = (1, [whole, head, 0]) if even else (heads, [whole, token, head])
     flat = [step for each in steps for step in each]
-    unit, width = math.gcd(16, size, *flat), min(max(triton.next_power_of_2(size), 16), elements)
+    unit = math.gcd(16, size, *flat)
+    width = min(max(triton.next_power_of_2(size), 16), elements)
     tiles = Heads(
         x_heads=counts[0],
         out_heads=counts[1],
@@ -171,7 +172,8 @@ def _plan(
 
 
 def _run(kernel: Any, job: str, x: torch.Tensor, out: torch.Tensor, scale: torch.Tensor, *strides: Any) -> None:
-    (elements, warps, vector), device = SHAPES[job], x.device
+    elements, warps, vector = SHAPES[job]
+    device = x.device
     programs, sizes, tiles = _plan(x.shape, strides, elements, vector // out.itemsize)
     launch(
         kernel, (programs,), device, x, out, scale, *sizes, FORMAT=format_of(DEFAULT, device), HEADS=tiles, warps=warps

@@ -114,21 +114,11 @@ def dequantize_per_tensor_kernel(
 
 
 def _run(kernel: Any, job: str, recipe: Recipe, itemsize: int, x: torch.Tensor, *others: torch.Tensor | None) -> None:
-    (chunk, warps, vector), count, device = SHAPES[job], x.numel(), x.device
+    chunk, warps, vector = SHAPES[job]
+    count = x.numel()
     grid = (max(ceil_div(count, chunk), 1),)  # an empty tensor still has a scale
-    number_format = format_of(recipe, device)
-    launch(
-        kernel,
-        grid,
-        device,
-        x,
-        *others,
-        count,
-        FORMAT=number_format,
-        CHUNK=chunk,
-        VECTOR=vector // itemsize,
-        warps=warps,
-    )
+    constants: dict[str, Any] = {"FORMAT": format_of(recipe, x.device), "CHUNK": chunk, "VECTOR": vector // itemsize}
+    launch(kernel, grid, x.device, x, *others, count, warps=warps, **constants)
 
 
 def measure(x: torch.Tensor, amax: torch.Tensor, recipe: Recipe) -> None:

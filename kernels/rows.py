@@ -38,8 +38,10 @@ def _locate(
         entry = (panel.to(tl.int64) * groups + group) * 512 + first * 16 + tl.arange(0, 4 * HEIGHT)[None, :]
         exists = group < groups
     else:
-        row, block = down * HEIGHT + n, left // 32 + tl.arange(0, WIDTH // 32)[None, :]
-        entry, exists = row.to(tl.int64) * blocks + block, (row < rows) & (block < blocks)
+        row = down * HEIGHT + n
+        block = left // 32 + tl.arange(0, WIDTH // 32)[None, :]
+        entry = row.to(tl.int64) * blocks + block
+        exists = (row < rows) & (block < blocks)
     return row, tl.max_contiguous(left + tl.arange(0, WIDTH), VECTOR)[None, :], entry, exists
 
 
@@ -92,7 +94,9 @@ def dequantize_rows_kernel(
 
 
 def _run(kernel: Any, job: str, out: torch.Tensor, recipe: Recipe, swizzled: bool, *arguments: Any) -> None:
-    (height, width, warps, vector), (rows, cols), device = SHAPES[job], out.shape, out.device
+    height, width, warps, vector = SHAPES[job]
+    rows, cols = out.shape
+    device = out.device
     tiles = ceil_div(round_up(rows, 128) if swizzled else rows, height) * ceil_div(cols, width)
     options: dict[str, Any] = {"FORMAT": format_of(recipe, device), "SWIZZLED": swizzled}
     options.update(HEIGHT=height, WIDTH=width, VECTOR=vector // out.itemsize)

@@ -50,18 +50,19 @@ def locate(band: tl.tensor, across: tl.tensor, shard: Extent, TILING: tl.constex
     """The `across`-th tile of a band."""
     bands = tl.cdiv(shard.rows, 32)
     inner = band % bands * 32
-    row, col, cols = band // bands * shard.rows + inner, across * TILING.width, shard.cols
+    row = band // bands * shard.rows + inner
+    col = across * TILING.width
+    cols = shard.cols
     height = tl.minimum(shard.rows - inner, 32)
     top, bottom = shard.top - row, shard.bottom - row
-    start, stop = (
-        _elements_before(top, shard.left - col, height, TILING),
-        _elements_before(bottom, shard.right - col, height, TILING),
-    )
+    start = _elements_before(top, shard.left - col, height, TILING)
+    stop = _elements_before(bottom, shard.right - col, height, TILING)
     if TILING.regular:
         # These are multiples of 16 already. Rounding tells the compiler so, and it then uses vectors.
         start, stop, cols = start // 16 * 16, stop // 16 * 16, cols // 16 * 16
     bottom = tl.minimum(bottom + (shard.right > 0).to(tl.int32), height)
-    matrix, origin = band // bands, row.to(tl.int64) * cols + col
+    matrix = band // bands
+    origin = row.to(tl.int64) * cols + col
     band_of_16 = matrix * tl.cdiv(shard.rows, 16) + inner // 16
     return Tile(matrix, band, band_of_16, row, col, cols, origin, start, stop, top, bottom)
 
@@ -96,9 +97,8 @@ def _element_position(n: tl.tensor, TILING: tl.constexpr) -> tuple[tl.tensor, tl
     """
     DOWN: tl.constexpr = 32 * TILING.vector // TILING.warp_width  # rows that a warp covers in one round
     r = n // (DOWN * TILING.width) * DOWN + n // TILING.warp_width % DOWN
-    return r, n // (DOWN * TILING.warp_width) % (
-        TILING.width // TILING.warp_width
-    ) * TILING.warp_width + n % TILING.warp_width
+    strip = n // (DOWN * TILING.warp_width) % (TILING.width // TILING.warp_width)
+    return r, strip * TILING.warp_width + n % TILING.warp_width
 
 
 @triton.jit

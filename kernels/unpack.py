@@ -15,8 +15,9 @@ import torch
 import triton
 import triton.language as tl
 
+from mxshard.formats.format import BLOCKS
 from mxshard.formats.ranges import ceil_div, offsets_of
-from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.formats.recipe import Recipe
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import Prepared, format_of
 from mxshard.kernels.products.weights import shift_codes
@@ -126,11 +127,13 @@ def unpack_kernel(
     """A uint8 `out` keeps a square plane as it is. Any other gets the decoded values. It may be None.
 
     The products whose bits are in `wanted` also go to `ready`, as `shift_weights_kernel` would write them.
-    WHOLE_BANDS says that no band has rows of two ranks, which saves the instructions that four bits are short of.
+    WHOLE_BANDS says that no band has rows of two ranks, which saves a division for each row when decoding four bits.
     """
     job = _load_job(jobs + tl.load(work + tl.program_id(0)) * FIELDS)
     cols, out_cols = _aligned(job.cols, REGULAR), _aligned(job.out_cols, REGULAR)
-    tile, across, bands = tl.program_id(0) - job.first_program, tl.cdiv(cols, WIDTH), tl.cdiv(job.rows, 32)
+    tile = tl.program_id(0) - job.first_program
+    across = tl.cdiv(cols, WIDTH)
+    bands = tl.cdiv(job.rows, 32)
     band, left = tile // across, tile % across * WIDTH
     top = band // bands * job.rows + band % bands * 32
     part, top_in_part = top // job.part_rows, top % job.part_rows
@@ -188,7 +191,8 @@ def unpack_kernel(
         if job.product >= 0 and (wanted >> job.product & 1) == 1:
             scale = _largest_of(largest, job.weight, job.partner, job.second_partner)
             row = _aligned(job.ready_top, True) + top + tl.arange(0, 32)
-            shifted, start = shift_codes(code, byte, scale, FORMAT), ready + _aligned(job.ready, True)
+            shifted = shift_codes(code, byte, scale, FORMAT)
+            start = ready + _aligned(job.ready, True)
             if TRANSPOSE:
                 outer = left + tl.arange(0, WIDTH)
                 pitch_at = outer.to(tl.int64)[:, None] * _aligned(job.ready_rows, True)
@@ -214,10 +218,13 @@ def largest_gathered_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     """The largest scale in a part of a square plane, which is a matrix."""
-    number, most = tl.load(first_jobs + tl.program_id(0)), tl.zeros((BANDS, WIDTH), tl.int32)
+    number = tl.load(first_jobs + tl.program_id(0))
+    most = tl.zeros((BANDS, WIDTH), tl.int32)
     while number < tl.load(first_jobs + tl.program_id(0) + 1):
         job = _load_job(jobs + number * FIELDS)
-        bands, pitch, step = tl.cdiv(job.rows, 32), tl.cdiv(job.cols, 32), tl.program_id(1)
+        bands = tl.cdiv(job.rows, 32)
+        pitch = tl.cdiv(job.cols, 32)
+        step = tl.program_id(1)
         while step < tl.cdiv(bands, BANDS) * tl.cdiv(pitch, WIDTH):
             band = step // tl.cdiv(pitch, WIDTH) * BANDS + tl.arange(0, BANDS)[:, None]
             entry = step % tl.cdiv(pitch, WIDTH) * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -238,16 +245,8 @@ def prepare_largest(weights: Sequence[Sequence[GatheredStack]], packet_size: int
     """A launch on (packets, largest), given each weight's jobs."""
     first_jobs = torch.tensor([0, *itertools.accumulate(map(len, weights))], dtype=torch.int32, device=device)
     tables = _table([job for jobs in weights for job in jobs], device), first_jobs
-    return Prepared(
-        largest_gathered_kernel,
-        (len(weights), PARTS.value),
-        device,
-        *tables,
-        packet_size,
-        BANDS=32,
-        WIDTH=128,
-        warps=16,
-    )
+    grid = len(weights), PARTS.value
+    return Prepared(largest_gathered_kernel, grid, device, *tables, packet_size, BANDS=32, WIDTH=128, warps=16)
 
 
 def prepare(
@@ -262,24 +261,24 @@ def prepare(
 
     `dtype` is that of `out`, or None.
     """
-    width, launches = _WIDTH, []
+    launches = []
     warps = 2 if dtype is None else 4
     for regular in (True, False):
         chosen = [job for job in jobs if regular == all(n % 16 == 0 for n in (job.cols, job.out_cols, job.out))]
         if not chosen:
             continue
-        counts = np.array([job.matrices * ceil_div(job.rows, 32) * ceil_div(job.cols, width) for job in chosen])
+        counts = np.array([job.matrices * ceil_div(job.rows, 32) * ceil_div(job.cols, _WIDTH) for job in chosen])
         table = [job._replace(first_program=first) for job, first in zip(chosen, offsets_of(counts), strict=True)]
         work = np.repeat(np.arange(len(chosen), dtype=np.int32), counts)
         tables = torch.from_numpy(work).to(device), _table(table, device)
+        has_whole_bands = all(job.rows % 32 == job.chunk_rows % 32 == 0 for job in chosen)
         constants = {
             "PLANE": list(BLOCKS).index(recipe.planes[0]),
             "FORMAT": format_of(recipe, device),
             "REGULAR": regular,
-            "WHOLE_BANDS": recipe.format.has_four_bits
-            and all(job.rows % 32 == job.chunk_rows % 32 == 0 for job in chosen),
+            "WHOLE_BANDS": recipe.format.has_four_bits and has_whole_bands,
             "TRANSPOSE": transposes,
-            "WIDTH": width,
+            "WIDTH": _WIDTH,
             "VECTOR": 16 // (dtype or torch.uint8).itemsize,
         }
         launches.append(Prepared(unpack_kernel, (len(work),), device, *tables, packet_size, warps=warps, **constants))
