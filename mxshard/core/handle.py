@@ -29,7 +29,9 @@ class Handle(abc.ABC):
     were_any_attached: ClassVar[bool] = False  # in this process
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
-        self.model, self.plan, self.policy = model, plan, plan.policy
+        self.model = model
+        self.plan = plan
+        self.policy = plan.policy
         self.is_attached = True
         self._health = HealthCheck()
         self._holders = [module for module in model.modules() if module._parameters]

@@ -104,12 +104,13 @@ class Plan:
     def check_values(self, values: Mapping[str, Tensor]) -> None:
         """Refuses values of four bits that the plan would round again. They may be this rank's parts of the weights."""
         if self._in_four_bits:
-            recipe, transposed = self.policy.frozen_recipe, self.transposed
-            check_not_rounded_again(values, self._in_four_bits, recipe, self._inputs_first, transposed)
+            recipe = self.policy.frozen_recipe
+            check_not_rounded_again(values, self._in_four_bits, recipe, self._inputs_first, self.transposed)
 
     def report(self, *, notes: Sequence[str] = (), **fields: Any) -> Report:
         """`fields` are those that the way of sharding knows."""
-        choice, notes = self.choice, [*self.notes, *notes]
+        choice = self.choice
+        notes = [*self.notes, *notes]
         if self.policy.compute == "fp8" and choice.decoded and not choice.fp8:
             example = "{} ({})".format(*next(iter(choice.decoded.items())))
             notes.append(

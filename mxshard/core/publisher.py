@@ -34,7 +34,8 @@ class Publisher(FlatUnit):
     def fill(self, gathered: Mapping[str, MXTensor]) -> None:
         """Each parameter takes the first of its planes."""
         for name, tensor in gathered.items():
-            param, plane = self.params[name], tensor.planes[self.recipe.planes[0]]
+            param = self.params[name]
+            plane = tensor.planes[self.recipe.planes[0]]
             if isinstance(param, ByteBacked):
                 param.fill(plane)
             elif param.is_contiguous():

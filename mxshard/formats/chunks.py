@@ -54,7 +54,8 @@ class Chunks(NamedTuple):
 
     def bounds(self, rank: int) -> Ints:
         """[ranks + 1] where each rank's range starts in a part of the shape `part_shape(rank)`."""
-        edges, size = np.arange(self.ranks + 1), math.prod(self.part_shape(rank))
+        edges = np.arange(self.ranks + 1)
+        size = math.prod(self.part_shape(rank))
         if self.by_columns:
             owner = rank if self.length_on(rank) else 0
             return np.where(edges > owner, size, 0)

@@ -32,6 +32,5 @@ MOST_ROOTS = 13.875  # the largest first moment that fits, whatever the root
 
 GOLDEN = 0x9E3779B9
 MIXERS = 0x2C1B3C6D, 0x297A2D39
-REMAINDER_MIXER = (
-    0x7713F11F  # it turns `GOLDEN` into the fraction of the root of 2, so that the two draws are unrelated
-)
+# It turns `GOLDEN` into the fraction of the root of 2, so that the remainder's draw is unrelated to the moments'.
+REMAINDER_MIXER = 0x7713F11F

@@ -133,7 +133,9 @@ class AdamW(torch.optim.AdamW):
         sizes = [[len(group["params"]) for group in each] for each in (stored["param_groups"], self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"state_dict has groups of {sizes[0]} parameters, and this optimizer of {sizes[1]}")
-        groups, kinds, stored_kinds = [], {}, {}
+        groups = []
+        kinds = {}
+        stored_kinds = {}
         for group, saved in zip(self.param_groups, stored["param_groups"], strict=True):
             groups.append(self.defaults | saved | {"state": group["state"]})
             _check_options(groups[-1])
@@ -181,7 +183,8 @@ def adopt(optimizer: Optimizer, kind: str) -> None:
             f'optimizer_state="{kind}" is for torch.optim.AdamW, and the optimizer is '
             f"{type(optimizer).__module__}.{type(optimizer).__name__}; use torch's, or leave the option out"
         )
-    groups, ours = [optimizer.defaults, *optimizer.param_groups], {"state": kind, "state_version": VERSION}
+    groups = [optimizer.defaults, *optimizer.param_groups]
+    ours = {"state": kind, "state_version": VERSION}
     if type(optimizer) is AdamW and all(group["state"] == kind for group in groups):
         return
     for group in groups:

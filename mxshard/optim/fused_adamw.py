@@ -169,7 +169,8 @@ def _split_at_masters(params: Sequence[Tensor], masters: Sequence[Tensor]) -> li
     placed = sorted((master.data_ptr(), master.numel(), index) for index, master in enumerate(masters))
     result = []
     for param in params:
-        base, done = param.data_ptr(), 0
+        base = param.data_ptr()
+        done = 0
         parts: list[tuple[int, int, int | None]] = []
         first, last = (bisect.bisect(placed, (address,)) for address in (base, base + param.nbytes))
         if first and param.numel():

@@ -36,9 +36,12 @@ def place_of(name: str, param: DTensor) -> Place:
     refusal = (
         f"{name} is cut too irregularly for mxshard.AdamW ({param.placements}); shard it evenly, on fewer dimensions"
     )
-    start, run, span, gaps = 0, 1, 1, []  # without another gap, element `run` would lie `span` after the first
+    start = 0
+    run = span = 1  # without another gap, element `run` would lie `span` after the first
+    gaps = []
     for dim in reversed(range(param.dim())):
-        own, stride = own_indices(param, dim).cpu(), math.prod(param.shape[dim + 1 :])
+        own = own_indices(param, dim).cpu()
+        stride = math.prod(param.shape[dim + 1 :])
         stretches = int((own.diff() != 1).sum()) + 1  # there are several where gate and up are cut alike
         if len(own) != shape[dim] or len(own) % stretches:
             raise ValueError(refusal)

@@ -52,7 +52,7 @@ def agree(
     if not comms:
         return action()
     wait_for_gloo_at_exit()
-    result, cause, fault = None, None, None
+    result = cause = fault = None
     described: dict[str, str] = {}
     watch = PeerWatch(comms)
     with watch.watching():  # a rank that is busy with `action` is not absent

@@ -44,9 +44,12 @@ class _GroupRanks(dict[int, int]):
 
 def _duplicate(group: dist.ProcessGroup, members: range, name: Any, device: torch.device) -> dist.ProcessGroup:
     """`dist.new_group` needs every rank of the job, or else ranks that have all made equally many groups."""
-    world, everyone = c10d._get_default_group(), dist.get_process_group_ranks(group)
-    ranks, place = [everyone[member] for member in members], members.index(group.rank())
-    backend, store = dist.get_backend(group), c10d._get_default_store()
+    world = c10d._get_default_group()
+    everyone = dist.get_process_group_ranks(group)
+    ranks = [everyone[member] for member in members]
+    place = members.index(group.rank())
+    backend = dist.get_backend(group)
+    store = c10d._get_default_store()
     options = getattr(group._get_backend(device), "options", None)
     settings: dict[str, Any] = {
         "backend_options": _inherit_options(options),

@@ -19,12 +19,18 @@ class StoreBarrier:
     """
 
     def __init__(self, store: dist.Store, size: int, prefix: str, tag: str = "") -> None:
-        self._store, self._size, self._prefix, self._tag, self._round = store, size, prefix, tag, 0
+        self._store = store
+        self._size = size
+        self._prefix = prefix
+        self._tag = tag
+        self._round = 0
         self.keys: list[str] = []
         self.next_round()
 
     def next_round(self) -> None:
-        self._round, self._previous_keys, self.keys = self._round + 1, self.keys, []
+        self._round += 1
+        self._previous_keys = self.keys
+        self.keys = []
         self._result_key, self._count_key = self.add_key("result"), self.add_key(f"arrived{self._tag}")
         self._result: str | None = None
 

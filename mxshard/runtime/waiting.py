@@ -100,7 +100,8 @@ class PeerWatch:
     @contextlib.contextmanager
     def watching(self, give_up: Callable[[str], object] | None = None) -> Iterator[None]:
         """From another thread, warns of absent ranks, and calls `give_up` if one dies or the group times out."""
-        self._start, done = time.monotonic(), threading.Event()
+        self._start = time.monotonic()
+        done = threading.Event()
         thread = threading.Thread(target=self._watch, args=(done, give_up), name="mxshard-watch", daemon=True)
         thread.start()
         try:

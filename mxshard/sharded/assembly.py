@@ -34,12 +34,15 @@ class Assembly:
     """Two copies, of all data and of all scales, into two new buffers that the planes then view."""
 
     def __init__(self, cuts: Cuts, packing: Packing, recipe: Recipe, exchange: Exchange) -> None:
-        self._shapes, self._formats, self._exchange = cuts.shapes, recipe.formats, exchange
-        stack, blocks, device = cuts.stack, [format.block for format in self._formats], exchange.buffer.device
+        self._cuts = cuts
+        self._formats = recipe.formats
+        self._exchange = exchange
+        stack, format = cuts.stack, recipe.format
+        blocks = [each.block for each in recipe.formats]
+        device = exchange.buffer.device
         starts, stops = cuts.patterns.starts[:, cuts.pattern], cuts.patterns.stops[:, cuts.pattern]
         packets = np.arange(len(starts))[:, None] * packing.size
         heights, widths = np.stack([stack.grid(block) for block in blocks], 1)
-        self._slots, self._slot_count, format = cuts.slots.tolist(), cuts.slot_count, recipe.format
         sizes = format.code_range(0, stack.numel, stack.cols)[1]
         self._data_at, self._data_size = _end_to_end(np.stack([sizes] * len(blocks)))
         self._scales_at, self._scales_size = _end_to_end(heights * widths)
@@ -67,16 +70,16 @@ class Assembly:
             data[targets] |= packets[sources]
         self._copy_scales(self._exchange.scales(packets), scales)
         data, scales = data.view(self._formats[0].element), scales.view(self._formats[0].scale)
-        global_scales: list[Tensor | None] = [None] * len(self._shapes)
+        shapes = self._cuts.shapes
+        global_scales: list[Tensor | None] = [None] * len(shapes)
         if self._formats[0].has_global_scale:
-            every = global_scales_in(packets, self._slot_count).clone()
-            global_scales = [
-                view_at(every, slot, shape[:-2]) for slot, shape in zip(self._slots, self._shapes, strict=True)
-            ]
-        weights: list[dict[str, Plane]] = [{} for _ in self._shapes]
+            every = global_scales_in(packets, self._cuts.slot_count).clone()
+            slots = self._cuts.slots.tolist()
+            global_scales = [view_at(every, slot, shape[:-2]) for slot, shape in zip(slots, shapes, strict=True)]
+        weights: list[dict[str, Plane]] = [{} for _ in shapes]
         for format, data_at, scales_at in zip(self._formats, self._data_at, self._scales_at, strict=True):
             for planes, shape, start, first, global_scale in zip(
-                weights, self._shapes, data_at.tolist(), scales_at.tolist(), global_scales, strict=True
+                weights, shapes, data_at.tolist(), scales_at.tolist(), global_scales, strict=True
             ):
                 codes = view_at(data, start, format.code_shape(shape))
                 grid = view_at(scales, first, format.scale_shape(shape))

@@ -73,7 +73,9 @@ class ShardCaster:
     ) -> None:
         comm = group if isinstance(group, Comm) else Comm(group)
         self._cuts, self.device = agree_on_cuts(shards, recipe, exchange, comm)
-        self.shards, self.recipe, self.exchange = tuple(shards), recipe, exchange
+        self.shards = tuple(shards)
+        self.recipe = recipe
+        self.exchange = exchange
         self._packing = pack_tightly(self._cuts, recipe.formats, exchange == "seams", slice(comm.rank, comm.rank + 1))
         given = {f"shards[{index}].master": shard.master for index, shard in enumerate(shards)}
         held = {name: master for name, master in given.items() if master is not None and master.numel()}
@@ -145,7 +147,7 @@ class ShardCaster:
         return list(self._fragments)
 
     def piece_of(self, weight: int) -> CastPiece:
-        """In the last cast."""
+        """This rank's piece of a weight, as the last cast left it."""
         return self.pipeline.piece_of(weight, self._packet)
 
     def _set_valid(self, valid: bool) -> None:

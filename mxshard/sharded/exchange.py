@@ -90,7 +90,8 @@ class SeamExchange(Exchange):
         runs = Runs.of(self.origin[:, None] + entry, offsets_of(total)[:, None, None] + slot, length)
         # Whole rows inside one band have the same seams at their head and at their tail. `adopt` must visit them once.
         self._runs = runs = Runs(*np.unique(np.stack(runs), axis=1))
-        self._send, self._receive = copier(runs, device), copier(Runs(runs.target, runs.source, runs.length), device)
+        self._send = copier(runs, device)
+        self._receive = copier(Runs(runs.target, runs.source, runs.length), device)
         self.buffer = torch.zeros(int(total.sum()), dtype=torch.uint8, device=device)
 
     def send(self, packet: Tensor) -> None:

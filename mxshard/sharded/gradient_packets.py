@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
 
 class PartLayout:
-    """The same for every part.
+    """Which elements of a part are cast, and where its packet holds them. It is the same for every part.
 
     Attributes:
         length: The elements of a part.
@@ -44,7 +44,9 @@ class PartLayout:
         self.exact: list[slice] = []
         cast: list[slice] = []
         for length, is_cast in pieces:
-            ranges, start = cast if is_cast else self.exact, self.length
+            ranges = cast if is_cast else self.exact
+            start = self.length
+            # Neighbours are joined, unless the second must start a new block.
             if ranges and ranges[-1].stop == start and not (is_cast and (start - ranges[-1].start) % ROW_BLOCK):
                 start = ranges.pop().start
             self.length += length
@@ -57,7 +59,8 @@ class PartLayout:
         for each in cast:
             self.runs.append(Run(each.start, each.stop - each.start, codes_at, scales_at))
             blocks = ceil_div(each.stop - each.start, ROW_BLOCK)
-            codes_at, scales_at = codes_at + blocks * ROW_BLOCK, scales_at + blocks
+            codes_at += blocks * ROW_BLOCK
+            scales_at += blocks
 
 
 def cast_parts(parts: Tensor, own: int, layout: PartLayout) -> Tensor:

@@ -51,7 +51,8 @@ def pack_tightly(cuts: Cuts, formats: Sequence[Format], with_scales: bool, ranks
     """
     stack, starts, stops, *_ = cuts.patterns
     first, end = formats[0].code_range(starts, stops, stack.cols)
-    length, header = end - first, _header_size(cuts.slot_count, formats[0])
+    length = end - first
+    header = _header_size(cuts.slot_count, formats[0])
     align = np.select([length == 0, length < _LARGE], [1, VECTOR], default=LINE)
     room = length + align - 1
     sizes = np.stack([room + stack.scale_count(starts, stops, format.block) * with_scales for format in formats])
@@ -89,14 +90,14 @@ class EvenPacking(NamedTuple):
 
     def own(self, rank: int) -> tuple[Cuts, Packing]:
         """The same as flat shards, with each part of a weight counted as a weight."""
-        shapes, bounds, data, scales, slots = [], [], [], [], []
+        parts = []
         for chunks, data_at, scales_at, scales_in_part, data_in_part, global_scales in self.places:
-            slot, matrices = (global_scales - STATUS_BYTES) // 4, math.prod(chunks.part_shape(rank)[:-2])
-            slots += [slot + part * matrices for part in range(chunks.parts)]
-            shapes += [chunks.part_shape(rank)] * chunks.parts
-            bounds += [chunks.bounds(rank)] * chunks.parts
-            data += [data_at + part * data_in_part for part in range(chunks.parts)]
-            scales += [scales_at + part * scales_in_part for part in range(chunks.parts)]
+            shape, own_bounds = chunks.part_shape(rank), chunks.bounds(rank)
+            for part in range(chunks.parts):
+                slot = (global_scales - STATUS_BYTES) // 4 + part * math.prod(shape[:-2])
+                offsets = data_at + part * data_in_part, scales_at + part * scales_in_part
+                parts.append((shape, own_bounds, slot, *offsets))
+        shapes, bounds, slots, data, scales = zip(*parts, strict=True)
         edges = np.stack(bounds, 1)
         cuts = Cuts(shapes, edges[:-1], edges[1:], np.array(slots))
         return cuts, Packing(np.array([[data]]), np.array([[scales]]), self.size)

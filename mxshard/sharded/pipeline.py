@@ -87,7 +87,7 @@ class Pipeline:
     """Casts this rank's masters into a packet, which the caller owns.
 
     Args:
-        packing: This rank's alone.
+        packing: The offsets of this rank only.
         layouts: One for each master that is not empty, in the order of the weights.
         offloaded: Whether masters may lie on another device. They are then copied to `device` at every cast.
     """
@@ -103,7 +103,9 @@ class Pipeline:
         layouts: Sequence[MasterLayout],
         offloaded: bool = False,
     ) -> None:
-        self.comm, self.recipe, self.device = comm, recipe, device
+        self.comm = comm
+        self.recipe = recipe
+        self.device = device
         self._layouts, self._offloaded = layouts, offloaded
         self.plan = plan = Plan(cuts, comm.rank, recipe.formats, exchange)
         self._has_global_scales = recipe.format.has_global_scale
@@ -204,7 +206,7 @@ class Pipeline:
                 self._stages.run(Stage.APPLY, packet)
 
     def piece_of(self, weight: int, packet: Tensor) -> CastPiece:
-        """In a packet that a cast has filled."""
+        """This rank's piece of a weight, in a packet that a cast has filled."""
         planes = list(self.offsets.parts_of(self.plan, weight, packet))
         return CastPiece(self.plan.stack.pick(weight), int(self.plan.start[weight]), planes)
 

@@ -95,7 +95,8 @@ def find_seams(cuts: Cuts, rank: int, block: Block) -> Seams:
     own_low, own_high = stack.span(starts[rank], stops[rank], block)
     entry = np.maximum(low, own_low)
     length = np.maximum(np.minimum(high, own_high) - entry, 0)
-    slot, totals = entry + shift, new_slots.sum(0)
+    slot = entry + shift
+    totals = new_slots.sum(0)
     entry, slot, length, totals = (values[..., cuts.pattern] for values in (entry, slot, length, totals))
     return Seams(entry, offsets_of(totals) + slot, length, int(totals.sum()))
 
@@ -108,7 +109,10 @@ class Plan:
     """
 
     def __init__(self, cuts: Cuts, rank: int, formats: Sequence[Format], exchange: str) -> None:
-        self.stack, self.formats, self.slots, self.slot_count = cuts.stack, formats, cuts.slots, cuts.slot_count
+        self.stack = cuts.stack
+        self.formats = formats
+        self.slots = cuts.slots
+        self.slot_count = cuts.slot_count
         self.start, self.stop = cuts.patterns.starts[rank, cuts.pattern], cuts.patterns.stops[rank, cuts.pattern]
         self.owned: list[int] = np.flatnonzero(self.stop > self.start).tolist()
         touched = [self.stack.grid_rows(self.start, self.stop, format.block) for format in formats]

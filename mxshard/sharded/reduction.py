@@ -78,7 +78,8 @@ def reduce_scatter(
         return f"{kind} of {input.numel()} elements on {input.device.type} with ranks_per_node={ranks_per_node}"
 
     agree_through_store(comm, describe, check)
-    layout, hops = PartLayout([Piece(output.numel(), True)]), hops_of(comm, ranks_per_node, input.device)
+    layout = PartLayout([Piece(output.numel(), True)])
+    hops = hops_of(comm, ranks_per_node, input.device)
     reduce_runs(
         output.detach(), input.detach(), layout, hops, divisor=float(comm.size if op == dist.ReduceOp.AVG else 1)
     )

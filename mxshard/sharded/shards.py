@@ -57,7 +57,9 @@ def declare(shards: Any, recipe: Any, exchange: Any, comm: Comm) -> tuple[list[t
         raise ValueError(
             "shards is empty; list every weight on every rank, with master=None where the rank owns nothing"
         )
-    shapes, pieces, device = [], np.zeros((len(shards), 3), dtype=np.int64), None
+    shapes = []
+    pieces = np.zeros((len(shards), 3), dtype=np.int64)
+    device = None
     stacked: dict[str, tuple[int, ...]] = {}
     for index, shard in enumerate(shards):
         name = f"shards[{index}]"

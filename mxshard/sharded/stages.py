@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from mxshard.formats.blocks import Stack
-from mxshard.formats.format import PlanePart
+from mxshard.formats.format import BLOCKS, PlanePart
 from mxshard.formats.ranges import Ints, expand_ranges
-from mxshard.formats.recipe import BLOCKS, INPUTS, Recipe
+from mxshard.formats.recipe import INPUTS, Recipe
 from mxshard.kernels import cast_many
 from mxshard.kernels.launcher import DTYPES, Prepared, format_of
 from mxshard.kernels.skew import OVERREAD
@@ -73,7 +73,9 @@ class OutputOffsets(NamedTuple):
 
 class TorchStages:
     def __init__(self, plan: Plan, offsets: OutputOffsets, recipe: Recipe) -> None:
-        self._plan, self._offsets, self._recipe = plan, offsets, recipe
+        self._plan = plan
+        self._offsets = offsets
+        self._recipe = recipe
 
     def bind(self, masters: Sequence[Tensor]) -> None:
         """Sets the checked, flat masters of `plan.owned`. The caller keeps them alive."""
@@ -81,17 +83,19 @@ class TorchStages:
 
     def run(self, stage: Stage, packet: Tensor, amax: Tensor | None = None) -> None:
         """`amax` is NVFP4's, laid out as the buffer of its exchange."""
-        plan, recipe, write = self._plan, self._recipe, stage.writes
+        plan, recipe = self._plan, self._recipe
         for starts, stops in stage.ranges(plan):
             for weight, master in zip(plan.owned, self._masters, strict=True):
                 start, stop, origin = int(starts[weight]), int(stops[weight]), int(plan.start[weight])
                 if start == stop:
                     continue
-                part, stack, seams = master[start - origin : stop - origin], plan.stack.pick(weight), []
+                part = master[start - origin : stop - origin]
+                stack = plan.stack.pick(weight)
+                seams = []
                 if amax is not None:
                     slot, *runs = self._offsets.exchange.amax_places[weight].tolist()
                     seams = [(entry, amax[at : at + length]) for entry, at, length in (runs[:3], runs[3:]) if length]
-                    if not write:
+                    if not stage.writes:
                         reference.raise_amax(part, stack, start, recipe, amax[slot:], seams)
                         continue
                 low, high = recipe.format.code_range(start, stop, stack.cols)
@@ -99,7 +103,7 @@ class TorchStages:
                 whole = self._offsets.parts_of(plan, weight, packet)
                 targets = [each._replace(data=each.data[low - skipped : high - skipped]) for each in whole]
                 measures = stage.measures or amax is not None
-                reference.cast(part, stack, start, targets, recipe, measure=measures, write=write, seams=seams)
+                reference.cast(part, stack, start, targets, recipe, measure=measures, write=stage.writes, seams=seams)
 
 
 class TritonStages:
@@ -110,7 +114,9 @@ class TritonStages:
     kernel = staticmethod(cast_many.cast_many_kernel)
 
     def __init__(self, plan: Plan, offsets: OutputOffsets, recipe: Recipe, device: torch.device) -> None:
-        self._plan, self._device, self._format = plan, device, format_of(recipe, device)
+        self._plan = plan
+        self._device = device
+        self._format = format_of(recipe, device)
         self._stack = Stack(*(side[plan.owned] for side in plan.stack))
         self._start, self._stop = plan.start[plan.owned], plan.stop[plan.owned]
         jobs = np.zeros((len(plan.owned), cast_many.FIELDS.value), dtype=np.int64)
@@ -188,15 +194,15 @@ class TritonStages:
 
     def _work(self, stage: Stage, kinds: Ints, aligned: Ints) -> list[tuple[Tensor, torch.dtype, Tiling]]:
         """The stage's tiles, in one table for each kernel variant."""
-        stack, owned, block = self._stack, self._plan.owned, self._tile
-        spans = [stack.span(start[owned], stop[owned], block) for start, stop in stage.ranges(self._plan)]
+        owned = self._plan.owned
+        spans = [self._stack.span(start[owned], stop[owned], self._tile) for start, stop in stage.ranges(self._plan)]
         weight, tile = np.hstack([expand_ranges(*span) for span in spans])
         access = self._access(weight, tile, aligned)
         if stage is not Stage.FUSED or self._four_bits:  # see `Rows.RAGGED`
             access[access == _Access.RAGGED] = _Access.IRREGULAR
         if 0 < len(access) < _FEW_TILES and access.min() != access.max():
             access[:] = _Access.UNALIGNED_INPUT if access.max() == _Access.UNALIGNED_INPUT else _Access.IRREGULAR
-        band, across = divmod(tile, stack.grid(block)[1][weight])
+        band, across = divmod(tile, self._stack.grid(self._tile)[1][weight])
         work = np.stack([weight, band, across], 1).astype(np.int32)
         variants = len(_Access) * kinds[weight] + access
         parts = []
@@ -210,10 +216,10 @@ class TritonStages:
 
     def _access(self, weight: Ints, tile: Ints, aligned: Ints) -> Ints:
         """The `_Access` that each tile needs."""
-        stack, block = self._stack, self._tile
+        stack = self._stack
 
         def holds(element: Ints) -> Ints:
-            return tile == stack.span(element, element + 1, block)[0][weight]
+            return tile == stack.span(element, element + 1, self._tile)[0][weight]
 
         ragged = (stack.cols % 16 != 0)[weight]
         irregular = np.zeros_like(ragged)

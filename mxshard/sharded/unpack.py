@@ -53,7 +53,9 @@ class Unpacker:
     def __init__(
         self, places: Sequence[ChunkPlace], dtype: torch.dtype, device: torch.device, products: Products | None = None
     ) -> None:
-        self._places, self._dtype, self._keeps_planes = tuple(places), dtype, dtype == torch.uint8
+        self._places = tuple(places)
+        self._dtype = dtype
+        self._keeps_planes = dtype == torch.uint8
         self.slots: list[Slot] = []
         self.size = 0
         for place in places:
@@ -80,7 +82,7 @@ class Unpacker:
         ]
         *self._codes_at, self.ready_size = itertools.accumulate(map(math.prod, self._shapes), initial=0)
         *self._scales_at, size = itertools.accumulate(map(max, self._shapes), initial=0)
-        # By the summed dimension. They are small, and views that are made once cost a layer nothing.
+        # One set of scales for each summed dimension. Their views are made here, to spare each layer the host time.
         self._ready_scales = torch.empty(2, size, dtype=torch.float32, device=device).unbind()
         self._scale_views = [
             [scales[None, at : at + shape[1 - dim]] for at, shape in zip(self._scales_at, self._shapes, strict=True)]
@@ -89,7 +91,8 @@ class Unpacker:
 
     def ready_operand(self, ready: Tensor, number: int, summed_dim: int) -> Operand:
         """What `shift_weights` would return for a product that a call has left in `ready`."""
-        (rows, cols), scales = self._shapes[number], self._scale_views[summed_dim][number]
+        rows, cols = self._shapes[number]
+        scales = self._scale_views[summed_dim][number]
         shape, strides = ((cols, rows), (1, cols)) if summed_dim else ((rows, cols), (1, rows))
         return as_operand((ready.as_strided(shape, strides, self._codes_at[number]), scales))
 
@@ -127,8 +130,8 @@ class Unpacker:
         for number, product in enumerate(self.products if self._largest is not None else ()):
             top = 0
             for index in product:
-                partner, second_partner, *_ = *(other for other in product if other != index), index, index
-                fields[index].update(product=number, partner=partner, second_partner=second_partner)
+                partners = [other for other in product if other != index] + [index, index]
+                fields[index].update(product=number, partner=partners[0], second_partner=partners[1])
                 fields[index].update(ready=self._codes_at[number], ready_scales=self._scales_at[number])
                 fields[index].update(ready_top=top, ready_rows=self._shapes[number][0])
                 top += self._places[index].chunks.shape[0]
@@ -140,7 +143,8 @@ class Unpacker:
     def _unpack_in_torch(
         self, packets: Tensor, recipe: Recipe, out: Tensor | None, ready: Tensor | None, wanted: int, summed_dim: int
     ) -> None:
-        (format,), planes = recipe.formats, {}
+        (format,) = recipe.formats
+        planes = {}
         for index, (place, slot) in enumerate(zip(self._places, self.slots, strict=True)):
             data, scales = _assemble(packets, place, format)
             shape = place.chunks.shape
@@ -154,7 +158,9 @@ class Unpacker:
                 planes[index] = Matrix(data, scales, largest_scale(scales))
                 self._largest[index, PARTS.value] = planes[index].largest
                 self._largest[index, BOUND.value] = planes[index].largest * torch.finfo(format.element).max
-        for number, product in enumerate(self.products) if ready is not None else ():
+        if ready is None:
+            return
+        for number, product in enumerate(self.products):
             if wanted >> number & 1:
                 shifted = shift_weights([planes[index] for index in product], summed_dim, packets)
                 torch._foreach_copy_(self.ready_operand(ready, number, summed_dim), shifted)  # type: ignore[arg-type]
@@ -221,7 +227,8 @@ def _assemble(packets: Tensor, place: ChunkPlace, format: Format) -> tuple[Tenso
         data = [view_at(packets[rank], place.data, format.code_shape(chunks.part_shape(rank))) for rank in holders]
         grids = [view_at(packets[rank], place.scales, format.scale_shape(chunks.part_shape(rank))) for rank in holders]
         return torch.cat(data, -1), torch.cat(grids, -1)
-    stack, bounds = Stack.of(chunks.part_shape(0)), chunks.bounds(0).tolist()
+    stack = Stack.of(chunks.part_shape(0))
+    bounds = chunks.bounds(0).tolist()
     height, width = stack.grid(block)
     elements = packets.new_empty(chunks.parts, math.prod(format.code_shape(stack)))
     scales = packets.new_empty(chunks.parts, height * width)

@@ -32,12 +32,14 @@ def to_blocks(plane: Plane, changed: Tensor) -> tuple[Tensor, Tensor]:
     A block takes the largest of its scales, or 2^-126, since engines read only a scale's exponent. So an element keeps
     its value unless it falls below E4M3's normal range. `changed`, an int64, counts those that do not, and NaNs.
     """
-    (codes, grid), (height, width) = (part.contiguous() for part in plane.bytes()), plane.format.block
+    codes, grid = (part.contiguous() for part in plane.bytes())
+    height, width = plane.format.block
     *stack, rows, cols = codes.shape
     if plane.format == BLOCK_FP8:
         return codes, grid[..., ::REPEATS, ::REPEATS].clone(memory_format=torch.contiguous_format)
     assert plane.data.dtype == ROW_FORMAT.element and width > 1 and not rows % SIDE and not cols % SIDE
-    out, scales = torch.empty_like(codes), codes.new_empty((*stack, rows // SIDE, cols // SIDE), dtype=torch.float32)
+    out = torch.empty_like(codes)
+    scales = codes.new_empty((*stack, rows // SIDE, cols // SIDE), dtype=torch.float32)
     if uses_triton(codes.device):
         block_kernel.to_blocks(codes, grid, height, out, scales, changed)
         return out, scales

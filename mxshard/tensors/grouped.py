@@ -37,7 +37,8 @@ def _empty_tables(ends: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 def tile_groups(ends: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     groups, tiles = tables = _empty_tables(ends, rows)
     if uses_triton(ends.device):
-        count, arguments = len(ends), (ends.contiguous(), *tables, rows)
+        count = len(ends)
+        arguments = ends.contiguous(), *tables, rows
         launch(routing.tile_groups_kernel, (count,), ends.device, *arguments, GROUPS=1 << (count - 1).bit_length())
         return tables
     start = used = 0
@@ -57,7 +58,8 @@ def shift_stack(codes: Tensor, grid: Tensor, groups: Tensor, summed_dim: int) ->
     check_not_freed(codes)
     if codes.dim() > 3:
         codes, grid = codes.flatten(1, -2), grid.flatten(1, -2)
-    (count, *sides), largest = codes.shape, grid.amax((1, 2))
+    count, *sides = codes.shape
+    largest = grid.amax((1, 2))
     out = codes.new_empty((count, sides[1 - summed_dim], sides[summed_dim]), dtype=E4M3)
     if uses_triton(codes.device):
         shift = weight_shifter(
@@ -126,14 +128,17 @@ def transpose_groups(
 
     With `pair_of_row`, `codes` are those of the tokens.
     """
-    cols, device, top = codes.shape[1], codes.device, 1 if pair_of_row is None else len(pair_of_row) // len(codes)
+    cols = codes.shape[1]
+    device = codes.device
+    top = 1 if pair_of_row is None else len(pair_of_row) // len(codes)
     out = codes.new_empty((len(tiles), cols, TILE), dtype=torch.uint8)
     if uses_triton(device):
         _, width, warps, vector = SHAPES["transpose"]
         tensors = codes.view(torch.uint8), pair_of_row, factors, groups, tiles, out
         constants = {"FORMAT": format_of(SQUARE, device), "HEIGHT": TILE, "WIDTH": width, "VECTOR": vector}
-        grid, kernel = (len(tiles) * ceil_div(cols, width),), transposes.transpose_groups_kernel
-        launch(kernel, grid, device, *tensors, len(groups), top, cols, warps=warps, **constants)
+        grid = (len(tiles) * ceil_div(cols, width),)
+        sizes = len(groups), top, cols
+        launch(transposes.transpose_groups_kernel, grid, device, *tensors, *sizes, warps=warps, **constants)
         return out.view(E4M3)
     out.zero_()
     for tile, (_, start, stop, _) in enumerate(tiles[: int(groups[-1, 3])].tolist()):

@@ -61,7 +61,8 @@ def decode_into(data: Tensor, scales: Tensor, global_scale: Tensor | None, out: 
             skews = data.data_ptr() % 16, out.data_ptr() % 16
             dequantize_kernel.prepare(out.shape, format, device, out.dtype, skews)(data, scales, global_scale, out)
         else:
-            stack, of_the_stack = Stack.of(out.shape), None if global_scale is None else global_scale.view(-1)
+            stack = Stack.of(out.shape)
+            of_the_stack = None if global_scale is None else global_scale.view(-1)
             source = PlanePart(format, data.view(-1), scales.view(stack.grid(format.block)), 0, of_the_stack)
             reference.decode(source, stack, out.view(-1))
 
@@ -83,7 +84,9 @@ def global_scales(amax: Tensor) -> Tensor:
 def _empty_planes(
     x: Tensor, planes: str, element: torch.dtype, rounding: str, through: object, global_scale: Tensor | None = None
 ) -> list[Tensor]:
-    outputs, shape, device = [], tuple(x.shape), x.device
+    outputs = []
+    shape = tuple(x.shape)
+    device = x.device
     for kind in planes.split(","):
         format = FORMATS[kind, element, global_scale is not None]
         outputs.append(torch.empty(*format.code_shape(shape), dtype=torch.uint8, device=device))

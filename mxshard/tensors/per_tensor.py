@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mxshard.formats.recipe import DEFAULT, ELEMENTS, check_element
+from mxshard.formats.format import ELEMENTS
+from mxshard.formats.recipe import DEFAULT, check_element
 from mxshard.kernels import per_tensor as per_tensor_kernel
 from mxshard.runtime.agreement import agree_through_store
 from mxshard.runtime.checks import check_dtype, check_tensor
@@ -71,7 +72,8 @@ def _cast_to_amax(x: Tensor, amax: Tensor, element: torch.dtype) -> tuple[Tensor
 def _cast_with_scale(x: Tensor, scale: Tensor, element: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """Data bytes, `scale_inv` and amax."""
     if uses_triton(x.device):
-        (data, scale_inv), amax = _empty_cast(x), torch.zeros((), dtype=torch.float32, device=x.device)
+        data, scale_inv = _empty_cast(x)
+        amax = torch.zeros((), dtype=torch.float32, device=x.device)
         per_tensor_kernel.quantize(x, scale, data, scale_inv, amax, recipe_of(DEFAULT.planes, element))
         return data, scale_inv, amax
     return *_encode(x, scale.view(()), element), joint_amax(x, ())

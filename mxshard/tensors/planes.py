@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxshard.formats.format import E2M1, FORMATS, ROW_BLOCK, Format, PlanePart, format_with
-from mxshard.formats.recipe import BLOCKS, DEFAULT, ELEMENTS, Recipe
+from mxshard.formats.format import BLOCKS, E2M1, ELEMENTS, FORMATS, ROW_BLOCK, Format, PlanePart, format_with
+from mxshard.formats.recipe import DEFAULT, Recipe
 from mxshard.runtime.checks import check_dtype, check_recipe, check_sides, check_tensor
 from mxshard.tensors import ops
 from mxshard.tensors.reference import pack_pairs, unpack_pairs
@@ -66,7 +66,8 @@ class Plane:
         """That of the tensor's transpose. Only square blocks are moved for it."""
         if self.is_transposed or self.kind != "square":
             return replace(self, is_transposed=not self.is_transposed)
-        (codes, scales), (rows, cols) = self.bytes(), self.shape[-2:]
+        codes, scales = self.bytes()
+        rows, cols = self.shape[-2:]
         codes = pack_pairs(unpack_pairs(codes, cols).mT) if self.format.has_four_bits else codes.mT
         return self.of_bytes(codes.contiguous(), scales.mT.contiguous(), self.format, self.global_scale, rows)
 
@@ -173,7 +174,8 @@ class Plane:
         """
         orientation, length = self._orient(orientation)
         check_dtype("the result", dtype)
-        rowwise, shape = orientation == "rowwise", tuple(self.data.shape)
+        rowwise = orientation == "rowwise"
+        shape = tuple(self.data.shape)
         if shape[-1 if rowwise else -2] % ROW_BLOCK:
             raise ValueError(
                 f"data has shape {shape}, and torchao has no ragged blocks; pad it to a multiple of {ROW_BLOCK}"
@@ -241,7 +243,8 @@ def quantize(x: Tensor, recipe: Recipe = DEFAULT, *, amax: Tensor | None = None)
     check_tensor("x", x, meta=True)
     check_sides("x", x.shape)
     check_recipe(recipe)
-    formats, global_scale = recipe.formats, None
+    formats = recipe.formats
+    global_scale = None
     if amax is not None:
         if not formats[0].has_global_scale:
             raise ValueError(f"amax sets NVFP4's global scale, and recipe is {formats[0].name}; leave amax out")
@@ -249,11 +252,10 @@ def quantize(x: Tensor, recipe: Recipe = DEFAULT, *, amax: Tensor | None = None)
     if formats[0].has_global_scale:
         global_scale = ops.global_scales(ops.matrix_amax(x, recipe.round_through) if amax is None else amax)
     options = recipe.element, recipe.rounding, recipe.round_through, global_scale
-    outputs, planes = ops.quantize(x, ",".join(recipe.planes), *options), {}
-    for index, format in enumerate(formats):
-        planes[format.kind] = Plane.of_bytes(
-            outputs[2 * index], outputs[2 * index + 1], format, global_scale, x.shape[-1]
-        )
+    outputs = ops.quantize(x, ",".join(recipe.planes), *options)
+    planes = {}
+    for format, codes, scales in zip(formats, outputs[::2], outputs[1::2], strict=True):
+        planes[format.kind] = Plane.of_bytes(codes, scales, format, global_scale, x.shape[-1])
     return MXTensor(**planes)
 
 

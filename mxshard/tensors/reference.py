@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mxshard.formats.blocks import Block, Stack
-from mxshard.formats.format import E2M1, E2M1_VALUES, E4M3, GLOBAL_RANGE, PlanePart
-from mxshard.formats.recipe import BLOCKS, Recipe
+from mxshard.formats.format import BLOCKS, E2M1, E2M1_VALUES, E4M3, GLOBAL_RANGE, PlanePart
+from mxshard.formats.recipe import Recipe
 from mxshard.tensors.windows import Window, windows
 
 SeamRuns = Sequence[tuple[int, Tensor]]  # where each starts in the flattened grid, and its amax as int32 bits
@@ -140,7 +140,8 @@ def raise_amax(shard: Tensor, stack: Stack, start: int, recipe: Recipe, amax: Te
     """Raises the int32 bits of each matrix's amax to the shard's, and sets the seams' to the shard's."""
     block = recipe.format.block
     for window in windows(stack, start, start + shard.numel(), shard.device):
-        x, own = round_through(window.read(shard, start), recipe), amax[window.matrices]
+        x = round_through(window.read(shard, start), recipe)
+        own = amax[window.matrices]
         torch.maximum(own, x.reshape(len(own), -1).abs().view(torch.int32).amax(1), out=own)
         if seams:
             blocks = window.to_blocks(x, block)
@@ -168,7 +169,8 @@ def cast(
             blocks = window.to_blocks(x, format.block)
             global_scale = window.global_scales(of_the_stack, blocks)
             if measure:
-                amax, (rows, entries) = _amax(blocks), window.entries(grid, first, format.block)
+                amax = _amax(blocks)
+                rows, entries = window.entries(grid, first, format.block)
                 for run, inside, places in _seams_in(window, format.block, blocks, seams):
                     amax[inside] = run[places].view(torch.float32)
                 entries.copy_(block_scales(amax[:, None, :, None], global_scale, recipe)[rows, 0, :, 0])

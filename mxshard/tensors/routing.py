@@ -58,12 +58,14 @@ def _empty_rows(x: Tensor, row_of_pair: Tensor) -> tuple[Tensor, Tensor]:
 @operator(lambda x, row_of_pair: (x.new_empty(x.shape, dtype=E4M3), *_empty_rows(x, row_of_pair)))
 def cast_to_rows(x: Tensor, row_of_pair: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The codes of the tokens, which are the smaller to keep; and the codes and scales of the rows."""
-    (codes, scales), (out, out_scales) = cast_tokens(x), _empty_rows(x, row_of_pair)
+    codes, scales = cast_tokens(x)
+    out, out_scales = _empty_rows(x, row_of_pair)
     given, rows = codes.view(torch.uint8), out.view(torch.uint8)
     if uses_triton(x.device):
-        (tokens, cols), top, arguments = x.shape, row_of_pair.shape[1], (given, scales, row_of_pair, rows, out_scales)
+        tokens, cols = x.shape
+        arguments = given, scales, row_of_pair, rows, out_scales, cols
         grid = (tokens * ceil_div(cols, _COPIED_AT_ONCE),)
-        launch(kernels.copy_to_rows_kernel, grid, x.device, *arguments, cols, TOP=top, WIDTH=_COPIED_AT_ONCE)
+        launch(kernels.copy_to_rows_kernel, grid, x.device, *arguments, TOP=row_of_pair.shape[1], WIDTH=_COPIED_AT_ONCE)
     else:
         token, places = (row_of_pair >= 0).nonzero()[:, 0], row_of_pair[row_of_pair >= 0]
         rows.zero_()[places], out_scales.zero_()[places] = given[token], scales[token]
@@ -81,7 +83,7 @@ def cast_weighted(
 def cast_weighted_derivative(
     hidden: Operand, grad: Tensor, gate: Gate, pair_of_row: Tensor, weights: Tensor, casts_product: bool
 ) -> tuple[Operand, Operand, Tensor]:
-    """Likewise for the gradient of `hidden`, and for its gated product once more; and the weights' gradient."""
+    """The weighted casts of the gradient of `hidden` and of its gated product; and the weights' gradient."""
     results = _cast_weighted(*hidden, grad, gate.name, pair_of_row, weights, casts_product)
     return Operand(*results[:2]), Operand(*results[2:4]), results[4]
 
@@ -136,9 +138,10 @@ def sum_rows(rows: Tensor, row_of_pair: Tensor, dtype: torch.dtype) -> Tensor:
     """Each token's rows, added in FP32 in the order of its choices."""
     out, device = _empty_sums(rows, row_of_pair, dtype), rows.device
     if uses_triton(device):
-        (tokens, cols), top = out.shape, row_of_pair.shape[1]
-        grid, native = (tokens * ceil_div(cols, _SUMMED_AT_ONCE),), format_of(SQUARE, device).native
-        constants: dict[str, Any] = {"TOP": top, "NATIVE": native, "WIDTH": _SUMMED_AT_ONCE}
+        tokens, cols = out.shape
+        grid = (tokens * ceil_div(cols, _SUMMED_AT_ONCE),)
+        native = format_of(SQUARE, device).native
+        constants: dict[str, Any] = {"TOP": row_of_pair.shape[1], "NATIVE": native, "WIDTH": _SUMMED_AT_ONCE}
         launch(kernels.sum_rows_kernel, grid, device, rows, row_of_pair, out, cols, **constants)
         return out
     total = torch.zeros_like(out, dtype=FP32)
@@ -161,18 +164,23 @@ def multiply_pairs(
 
     With a gate, `x` holds such results, and their gated products are multiplied, weighted, and summed by token.
     """
-    (codes, grid), (tokens, top), device = plane, index.shape, x.device
-    (experts, *sides), count = codes.shape, tokens if gate else tokens * top
+    codes, grid = plane
+    tokens, top = index.shape
+    device = x.device
+    experts, *sides = codes.shape
+    count = tokens if gate else tokens * top
     check_not_freed(codes)
     if uses_triton(device):
-        out, tile = x.new_empty((count, sides[1 - summed_dim]), dtype=dtype), few_tokens.TILES[summed_dim]
+        out = x.new_empty((count, sides[1 - summed_dim]), dtype=dtype)
+        tile = few_tokens.TILES[summed_dim]
         tensors = [each if each is None else each.contiguous() for each in (x, codes, grid, bias, index, weights)]
         constants: dict[str, Any] = {"TOP": top, "GATE": gate_of(gate), "SUMMED_DIM": summed_dim}
         constants.update(FORMAT=format_of(SQUARE, device), HEIGHT=tile[0], WIDTH=tile[1])
         programs = ceil_div(sides[1 - summed_dim], tile[1 - summed_dim]), count
         launch(few_tokens.multiply_pairs_kernel, programs, device, *tensors, out, experts, *sides, warps=8, **constants)
         return out
-    chosen, is_skipped = index.flatten().clamp(0, experts - 1), ((index < 0) | (index >= experts)).view(-1, 1)
+    chosen = index.flatten().clamp(0, experts - 1)
+    is_skipped = ((index < 0) | (index >= experts)).view(-1, 1)
     matrices = ops.dequantize(codes[chosen], grid[chosen], "square", E4M3, FP32)
     rows = gated(x.float(), None, gate) if gate else x.float().repeat_interleave(top, 0)
     results = (rows[:, None] @ (matrices.mT if summed_dim else matrices))[:, 0] + (0 if bias is None else bias[chosen])

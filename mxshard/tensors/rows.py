@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mxshard.formats.blocks import padded_shape
-from mxshard.formats.format import ROW_BLOCK, ROW_FORMAT
+from mxshard.formats.format import ELEMENTS, ROW_BLOCK, ROW_FORMAT
 from mxshard.formats.ranges import round_up
-from mxshard.formats.recipe import ELEMENTS, Recipe
+from mxshard.formats.recipe import Recipe
 from mxshard.kernels import rows as rows_kernel
 from mxshard.runtime.checks import check_dtype, check_fp8_recipe, check_int, check_sides, check_tensor
 from mxshard.runtime.dispatch import operator, uses_triton
@@ -49,7 +49,8 @@ def _quantize_rows(
         recipe = ops.recipe_of(ROWWISE.planes, element, rounding, round_through)
         rows_kernel.quantize(x, data, scales, recipe, swizzled)
         return data, scales
-    matrix, short = x.flatten(0, -2), -x.shape[-1] % alignment
+    matrix = x.flatten(0, -2)
+    short = -x.shape[-1] % alignment
     data, grid = ops.quantize(pad(matrix, (0, short)) if short else matrix, "rowwise", element, rounding, round_through)
     return data, swizzle(grid) if swizzled else grid.view(-1)
 

@@ -27,7 +27,8 @@ class Window(NamedTuple):
 
     def pieces(self, shard: Tensor, start: int) -> Iterator[tuple[tuple[slice, slice], Tensor]]:
         """The parts of a flat shard inside the window, as 2D views, each with its place in the window."""
-        cols, stop = self.stack.cols, start + shard.numel()
+        cols = self.stack.cols
+        stop = start + shard.numel()
         body = min(round_up(start, cols), stop)
         tail = max(stop // cols * cols, body)
         for first, last in ((start, body), (body, tail), (tail, stop)):
@@ -43,7 +44,8 @@ class Window(NamedTuple):
 
     def read(self, shard: Tensor, start: int) -> Tensor:
         """The window's elements, with zeros for those outside the shard."""
-        pieces, shape = list(self.pieces(shard, start)), (len(self.rows), len(self.cols))
+        pieces = list(self.pieces(shard, start))
+        shape = len(self.rows), len(self.cols)
         if len(pieces) == 1 and pieces[0][1].shape == shape:
             return pieces[0][1]
         values = shard.new_zeros(shape)
@@ -93,7 +95,8 @@ class Window(NamedTuple):
     def block_numbers(self, block: Block, blocks: Tensor) -> Tensor:
         """Where each of `blocks` lies in the flattened grid."""
         down, across = (torch.arange(blocks.shape[dim], device=blocks.device) for dim in (0, 2))
-        top, width = self.stack.grid_row(self.rows[0], block), self.stack.grid(block)[1]
+        top = self.stack.grid_row(self.rows[0], block)
+        width = self.stack.grid(block)[1]
         return (top + down[:, None]) * width + self.cols.start // block[1] + across
 
     def of_codes(self, format: Format) -> Window:
@@ -110,7 +113,8 @@ def windows(stack: Stack, start: int, stop: int, device: torch.device) -> Iterat
     """Windows that cover the bands of elements [start, stop)."""
     if start == stop:
         return
-    row, end = int(stack.band_around(start)[0]) // stack.cols, int(stack.band_around(stop - 1)[1]) // stack.cols
+    row = int(stack.band_around(start)[0]) // stack.cols
+    end = int(stack.band_around(stop - 1)[1]) // stack.cols
     width = min(stack.cols, WINDOW // BAND)
     threads = min(torch.get_num_threads(), _MOST_THREADS) if device.type == "cpu" else _MOST_THREADS
     height = WINDOW * threads // round_up(width, BAND) // BAND * BAND

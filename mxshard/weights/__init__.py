@@ -1,1 +1,1 @@
-"""What FSDP2, ZeRO and DeepSpeed share: the byte-backed weight, the view of masters, and publishing after a step."""
+"""The byte-backed weight, the view of masters, their preparation after loading, and their health."""

@@ -32,9 +32,8 @@ def _own_amax(master: Master, recipe: Recipe) -> Tensor:
     """Of this rank's part of each matrix, as flat int32 bits."""
     values = local_part(master.values).detach().contiguous()
     if isinstance(master.values, DTensor):
-        return (
-            among_all_matrices(ops.matrix_amax(values, recipe.round_through), master.values).view(-1).view(torch.int32)
-        )
+        own = ops.matrix_amax(values, recipe.round_through)
+        return among_all_matrices(own, master.values).view(-1).view(torch.int32)
     stack = Stack.of(master.shape)
     amax = torch.zeros(stack.matrices, dtype=torch.int32, device=values.device)
     ops.raise_amax(values.view(-1), stack, master.own_range().start, recipe, amax)

@@ -44,7 +44,7 @@ class Encoding(NamedTuple):
     rows_above: int = 0  # rows of a shard's first blocks that earlier ranks hold
     is_shard: bool = False
     has_odd_cols: bool = False  # as in a `Plane`
-    is_transposed: bool = False  # likewise
+    is_transposed: bool = False  # the bytes are those of the weight's transpose
     is_loaded: bool = False  # `from_pretrained` made it, and no handle owns it
     uncut_length: int = 0  # of the first dimension, for a shard of such a weight
     gathered_as: type | None = None  # the class of the weight that those shards make up
@@ -139,7 +139,8 @@ class ByteBacked(Tensor):
         """A plain copy, with no gradient."""
         if not self.numel():
             return self.codes.new_empty(self.shape, dtype=self.dtype)
-        (format, _, rows_above, *_), (shape, strides, offset) = self.encoding, self.geometry
+        format, rows_above = self.encoding.format, self.encoding.rows_above
+        shape, strides, offset = self.geometry
         codes, scales, global_scale = self.codes, self.scales, self.global_scale
         *_, rows, cols = format.value_shape(codes.shape, self.encoding.has_odd_cols)
         if type(codes) is Tensor:  # and not a tracer's
@@ -148,7 +149,8 @@ class ByteBacked(Tensor):
             size = rows * cols
             reached = slice(offset // size, (self.geometry.end - 1) // size + 1)
             global_scale = None if global_scale is None else global_scale.flatten(0, codes.dim() - 3)[reached]
-            codes, scales, offset = codes.flatten(0, -3)[reached], scales.flatten(0, -3)[reached], offset % size
+            codes, scales = codes.flatten(0, -3)[reached], scales.flatten(0, -3)[reached]
+            offset %= size
         elif self.encoding.uncut_length:  # all ranks have room for as many scales
             scales = scales[: format.scale_shape((rows_above + rows, cols))[0]]
         if rows_above:
@@ -189,7 +191,8 @@ class ByteBacked(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, first = kwargs or {}, args[0] if args else None
+        kwargs = kwargs or {}
+        first = args[0] if args else None
         if isinstance(first, ByteBacked):
             if func.is_view and func is not aten.view.dtype:
                 return first._viewed(func, args[1:], kwargs)
@@ -244,8 +247,9 @@ class ByteBacked(Tensor):
         return with_bytes(self, lambda inner: inner.to(device, non_blocking=non_blocking), dtype)
 
     def _is_only_narrowed(self, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any) -> bool:
-        """Whether `_to_copy` only narrows: as autocast does, whose copy of a frozen weight would be saved, and as
-        a model does to a stack for `torch._grouped_mm`.
+        """Whether `_to_copy` only converts to 16 bits, so that the result can stay in bytes.
+
+        Autocast does that to a frozen weight, whose copy autograd would save, and models to a stack for `_grouped_mm`.
         """
         is_kept = device in (None, self.device) and memory_format in (None, torch.preserve_format)
         is_narrowed = self.dtype != dtype and dtype in (torch.bfloat16, torch.float16)
@@ -254,7 +258,7 @@ class ByteBacked(Tensor):
         return is_kept and is_narrowed and self.codes.dim() > 2 and self.requires_grad
 
     def _narrowed(self, dtype: torch.dtype) -> ByteBacked:
-        """Bytes that will be refilled are copied."""
+        """It shares frozen bytes. It copies any others, since a step refills them."""
         codes, scales = (each if self.encoding.is_frozen else each.clone() for each in (self.codes, self.scales))
         kind = type(self) if codes.dim() > 2 else ByteBacked
         return kind(codes, scales, self.encoding, dtype, self.geometry, None, self.global_scale)

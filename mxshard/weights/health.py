@@ -92,12 +92,14 @@ class HealthCheck:
         samples = view.together(
             lambda: {name: self._own_part(name, each, view.device) for name, each in masters.items()}
         )
-        samples, amax = max_over_ranks(samples, masters), amax_of_each(masters, recipe, view.device)
+        samples = max_over_ranks(samples, masters)
+        amax = amax_of_each(masters, recipe, view.device)
         for name, of_matrices in amax.items():
             stack = _as_cast(masters[name])
             matrices = _sampled_along(stack.rows, stack.matrices)[::BAND].clamp(min=0) // stack.rows
             samples[name] = torch.cat([samples[name], of_matrices.view(-1)[matrices].view(torch.int32)])
-        names, figures = list(samples), []
+        names = list(samples)
+        figures = []
         for start in range(0, len(names), _JUDGED_AT_ONCE):
             some = {name: samples[name] for name in names[start : start + _JUDGED_AT_ONCE]}
             figures += self._judge(some, masters, view.model, recipe)
@@ -175,11 +177,10 @@ def _as_first_updated(sample: Tensor, name: str, stack: Stack, model: nn.Module,
 
 def _figures(before: Tensor, now: Tensor, cast_before: Tensor, cast_now: Tensor) -> list[WeightHealth]:
     move = (now - before).double()
-    terms = (
-        *((cast_now - now).double().square(), now.double().square()),
-        *((cast_now == 0) & (now != 0), now != 0),
-        *((cast_now - cast_before) * move, move.square()),
-    )
+    of_error = (cast_now - now).double().square(), now.double().square()
+    of_flushed = (cast_now == 0) & (now != 0), now != 0
+    of_movement = (cast_now - cast_before) * move, move.square()
+    terms = *of_error, *of_flushed, *of_movement
     sums = torch.stack([term.sum(1, dtype=torch.float64) for term in terms], 1).tolist()
     return [
         WeightHealth(math.sqrt(error / (norm or 1)), flushed / (nonzero or 1), along / moved if moved else None)

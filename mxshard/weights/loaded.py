@@ -29,7 +29,7 @@ def is_loaded(tensor: Tensor) -> bool:
 
 
 class LoadedWeight(ByteBacked):
-    """Any other code that copies it, or makes zeros like it, expects a plain tensor. So the caller decides."""
+    """`Module.to` and FSDP2 get bytes when they copy it or make zeros like it. Other callers get plain tensors."""
 
     @classmethod
     def holding(cls, plane: Plane, dtype: torch.dtype) -> Any:
@@ -89,7 +89,7 @@ class LoadedWeight(ByteBacked):
         return self._shard(None, shape[0])
 
     def _takes_chunk(self, chunk: Tensor) -> bool:
-        """It is the start of what `_padded` returned."""
+        """Whether FSDP2 is copying a rank's chunk into what `_padded` returned, which then takes the chunk's bytes."""
         if not isinstance(chunk, LoadedWeight) or chunk.encoding.uncut_length or self._base is None:
             return False
         start = chunk.geometry.offset // chunk.geometry.strides[0]

@@ -151,14 +151,16 @@ def whole_indices(tensor: DTensor) -> Callable[[Tensor], Tensor]:
 
 def assemble(local: Tensor, like: DTensor) -> Tensor:
     """The whole of a tensor that is cut as `like` is. Collective over its mesh."""
-    mesh, strides = like.device_mesh, torch.empty(like.shape, device="meta").stride()
+    mesh = like.device_mesh
+    strides = torch.empty(like.shape, device="meta").stride()
     local = local.to(mesh.device_type).contiguous()
     return DTensor.from_local(local, mesh, like.placements, shape=like.shape, stride=strides).full_tensor().contiguous()
 
 
 def among_all_matrices(local: Tensor, like: DTensor) -> Tensor:
     """From a number for each matrix that this rank has a part of: one for each of the whole stack, or else zero."""
-    whole, stacked = local.new_zeros(like.shape[:-2]), range(like.dim() - 2)
+    whole = local.new_zeros(like.shape[:-2])
+    stacked = range(like.dim() - 2)
     indices = [own_indices(like, dim).to(local.device) for dim in stacked]
     whole[torch.meshgrid(indices, indexing="ij") if indices else ()] = local
     return whole

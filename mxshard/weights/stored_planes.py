@@ -27,10 +27,12 @@ def stored_plane(weight: Tensor) -> Plane:
         return with_bytes(local, Tensor.clone).plane()
     if isinstance(local, LoadedWeight):
         return _gathered_as_by_fsdp(local, weight).plane()
-    codes, scales, (format, _, top, *_) = local.codes, local.scales, local.encoding
+    codes, scales = local.codes, local.scales
+    format, top = local.encoding.format, local.encoding.rows_above
     like: Any = weight.detach().mT if local.encoding.is_transposed else weight
     # With a byte and a scale for each element, both are cut as the weight is, whatever its placements.
-    (height, width), (rows, cols) = format.block, local_part(like).shape[-2:]
+    height, width = format.block
+    rows, cols = local_part(like).shape[-2:]
     spread = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., top : top + rows, :cols]
     scales = assemble(spread, like)[..., ::height, ::width].contiguous()
     codes = pack_pairs(assemble(unpack_pairs(codes, cols), like)) if format.has_four_bits else assemble(codes, like)
@@ -43,7 +45,7 @@ def stored_plane(weight: Tensor) -> Plane:
 
 
 def _gathered_as_by_fsdp(shard: LoadedWeight, like: DTensor) -> ByteBacked:
-    """Its last placement is the one that cuts it."""
+    """Gathers along the mesh's last dimension, the only one that cuts a loaded weight."""
     mesh = like.device_mesh
     comm = Comm(mesh.get_group(mesh.ndim - 1))
     sent, whole = with_bytes(shard, lambda each: each.to(mesh.device_type, copy=True)).sent_among(comm.size)

@@ -22,7 +22,7 @@ class Unit(abc.ABC):
 
     @abc.abstractmethod
     def pieces(self) -> dict[str, list[CastPiece]]:
-        """The cast of each of the equal parts of those. It communicates nothing."""
+        """The cast of those masters, with a piece for each of their equal parts. It communicates nothing."""
 
     def indexer(self, name: str, piece: CastPiece) -> Callable[[Tensor], Tensor]:
         """From indices in this rank's flattened part of a master, to those in the flattened weight."""
@@ -33,7 +33,9 @@ class FlatUnit(Unit):
     """Flat shards that are cut anywhere."""
 
     def __init__(self, caster: ShardCaster, names: list[str]) -> None:
-        self.caster, self.recipe, self.names = caster, caster.recipe, names
+        self.caster = caster
+        self.recipe = caster.recipe
+        self.names = names
 
     def masters(self) -> dict[str, Tensor]:
         masters = (shard.master for shard in self.caster.shards)

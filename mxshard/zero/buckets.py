@@ -61,7 +61,9 @@ class Kind(NamedTuple):
 
 class Bucket:
     def __init__(self, weights: Sequence[Weight], kind: Kind, comm: Comm) -> None:
-        self.cast, self.role, self.is_held_as_bytes = kind.cast, kind.role, kind.is_held_as_bytes
+        self.cast = kind.cast
+        self.role = kind.role
+        self.is_held_as_bytes = kind.is_held_as_bytes
         rooms = [round_up(weight.param.numel(), _ALIGNMENT) for weight in weights]
         self.size = round_up(sum(rooms), _ALIGNMENT * comm.size)
         share = self.size // comm.size
@@ -69,7 +71,8 @@ class Bucket:
         device = "meta" if kind.is_held_as_bytes else weights[0].param.device
         self.masters = torch.zeros(share, dtype=dtype, device=device)
         self.slots: list[Slot] = []
-        at, first = 0, comm.rank * share
+        at = 0
+        first = comm.rank * share
         for (name, param, _), room in zip(weights, rooms, strict=True):
             whole = slice(at, at + param.numel())
             own = clip_range(whole.start, whole.stop, first, share)

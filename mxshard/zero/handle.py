@@ -64,7 +64,9 @@ class ZeroHandle(WholeWeightsHandle):
         keep_planes: bool,
     ) -> None:
         super().__init__(model, plan)
-        self.comm, self.device, self._keep_planes = comm, weights[0].param.device, keep_planes
+        self.comm = comm
+        self.device = weights[0].param.device
+        self._keep_planes = keep_planes
         self._kept: dict[Role, dict[str, MXTensor]] = {}
         self.params = params = {name: param for name, param, _ in weights}
         for handle in earlier:

@@ -140,7 +140,8 @@ class ZeroOptimizer(Optimizer):
 
         plan, _ = agree(comm, check, lambda checked: checked[1], self._device)
         self.model, self.policy = model, plan.policy
-        self.skip_nonfinite, self.skipped_steps = skip_nonfinite, 0
+        self.skip_nonfinite = skip_nonfinite
+        self.skipped_steps = 0
 
         end_failed_passes()
         shared = SharedCommunicator.of(comm, self._device)

@@ -22,7 +22,7 @@ class Scales(NamedTuple):
     global_scale: Tensor | None
 
     def codes(self, sizes: Tensor, recipe: Recipe) -> Tensor:
-        """Of magnitudes."""
+        """The code of each magnitude."""
         sizes = reference.round_through(sizes, recipe)
         if recipe.format.has_four_bits:
             return reference.encode_e2m1(sizes, self.byte, self.global_scale)

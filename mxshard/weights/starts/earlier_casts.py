@@ -85,7 +85,8 @@ def check_not_rounded_again(
     for name in [name for name in inputs_first if name in plain and local_part(plain[name]).dim() > 1]:
         corner = local_part(plain[name]).detach().flatten(0, -2)[:64, :256].T
         if name in transposed:
-            plain[name], cast = corner, {**cast, name: corner.shape}
+            plain[name] = corner
+            cast = {**cast, name: corner.shape}
         elif is_in_four_bits(_samples({name: corner})[name]):
             raise ValueError(
                 f"{name} holds values of four bits in blocks along its inputs, which this cast along its outputs "

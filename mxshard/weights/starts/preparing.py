@@ -48,13 +48,12 @@ def _has_ties(dtype: torch.dtype, recipe: Recipe) -> bool:
 
 
 def draws_for(name: str, model: nn.Module | None, indexer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """They depend on the weight's name and on each element's place in the uncut weight, and so not on the cut."""
+    """Random numbers that depend on the weight's name and each element's place in it, and so not on the cut."""
 
     @functools.cache
     def key() -> int:
-        seeds = (
-            vars(module)[SEED] for module in (model.modules() if model is not None else ()) if SEED in vars(module)
-        )
+        modules = () if model is None else model.modules()
+        seeds = (vars(module)[SEED] for module in modules if SEED in vars(module))
         return zlib.crc32(f"{next(seeds, 0)} {name}".encode())
 
     return lambda indices: hashed_uniform(indexer(indices), key())
@@ -64,10 +63,14 @@ class Starts:
     """Finds the loaded masters of some units before each update, since nothing tells reliably that one was loaded."""
 
     def __init__(self, units: Sequence[Unit], model: nn.Module | None = None) -> None:
-        self._units, self._model, self._is_first = units, model, True
+        self._units = units
+        self._model = model
+        self._is_first = True
         self._guard: Guard | None = None
         self._sampled: list[tuple[Unit, str, bool]] = []  # for each row of the samples; the last says if it is FP32
         self._views: list[Tensor] = []
+        self._on_release: list[weakref.ref[Tensor]] = []
+        self._is_on_one_device = True
         self._copy: Tensor | None = None
         self._copied: torch.cuda.Event | None = None
         self._due: dict[Unit, dict[str, tuple[int, Ints]]] = {}  # each master's row, and its sample
@@ -77,7 +80,8 @@ class Starts:
 
     def sample(self) -> None:
         """Starts to copy a sample of each master to the host."""
-        self._copy, self._due = None, {}
+        self._copy = None
+        self._due = {}
         of_units = {unit: unit.masters() for unit in self._units}
         masters = [master for each in of_units.values() for master in each.values()]
         # A master's new storage may take the address of a freed one, which a view still reads.
@@ -101,7 +105,7 @@ class Starts:
         return torch.cat(self._views if self._is_on_one_device else [view.to(device) for view in self._views]).float()
 
     def _refuse_loads_at_each_replay(self, joined: Tensor) -> None:
-        """A replay can prepare nothing. A master passes if it still looked loaded once prepared, as a constant does."""
+        """A replay can prepare nothing, so it fails if a master has come to look loaded since the last eager step."""
         if self._latest is None:
             raise RuntimeError(CAPTURED_TOO_EARLY)
         self._read_by_graphs.append(self._latest)
@@ -117,7 +121,8 @@ class Starts:
         if self._copy is not None:
             self._examine(self._copy)
         if due := self._due.pop(unit, None):
-            masters, pieces = unit.masters(), functools.cache(unit.pieces)
+            masters = unit.masters()
+            pieces = functools.cache(unit.pieces)
             for name, (row, sample) in due.items():
                 self._prepare(unit, name, masters[name], sample, pieces)
                 self._sample_again(row, masters[name])
@@ -133,7 +138,7 @@ class Starts:
             self.prepare(unit)
 
     def prepare_now(self) -> None:
-        """With new samples, which makes the host wait for the device."""
+        """Samples and prepares all masters, which makes the host wait for the device."""
         self.sample()
         self.prepare_all()
 
@@ -152,7 +157,8 @@ class Starts:
 
     def _make_views(self, of_units: dict[Unit, dict[str, Tensor]]) -> None:
         views: list[Tensor] = []
-        self._sampled, self._views, self._on_release = [], views, []
+        self._views = views
+        self._sampled, self._on_release = [], []
 
         def release(_: object) -> None:
             """The views must not keep the memory of a model that has left the device."""
@@ -169,11 +175,13 @@ class Starts:
     def _examine(self, copy: Tensor) -> None:
         if self._copied is not None:
             self._copied.synchronize()
-        rows, recipe = copy.view(torch.int32).view(-1, SAMPLES).numpy(), self._units[0].recipe
+        rows = copy.view(torch.int32).view(-1, SAMPLES).numpy()
+        recipe = self._units[0].recipe
         is_narrow = samples.came_from_16_bits(rows, recipe)
         is_quantized = samples.is_on_fp8_values(rows, recipe) | samples.repeats_mantissas(rows)
         for row in np.flatnonzero(is_narrow | is_quantized | self._is_first):
             unit, name, is_fp32 = self._sampled[row]
             if is_fp32 or is_quantized[row] or self._is_first:
                 self._due.setdefault(unit, {})[name] = int(row), rows[row]
-        self._copy, self._is_first = None, False
+        self._copy = None
+        self._is_first = False

@@ -26,7 +26,8 @@ def spread(
     def move(sizes: Tensor, scales: Sequence[Scales], indices: Tensor) -> Tensor:
         intervals = [_interval(sizes, each, recipe) for each in scales]
         if recipe.format.has_four_bits and not had_four_bits:  # it keeps what FP8 knew of it
-            bits, half = sizes.view(torch.int32), step_of(recipe) // 2
+            bits = sizes.view(torch.int32)
+            half = step_of(recipe) // 2
             intervals.append(((bits - half).clamp(min=0).view(torch.float32), (bits + half).view(torch.float32)))
         lows, highs = zip(*intervals, strict=True)
         low = torch.stack(lows).amax(0) * (1 + margin)

@@ -31,7 +31,8 @@ def move_off_ties(master: Tensor, sample: Ints, recipe: Recipe, pieces: Callable
     if recipe.format.has_four_bits:
         _move_ties_of_four_bits(master, pieces(), below // 2, recipe)
         return
-    step, distance = step_of(recipe), below // 4
+    step = step_of(recipe)
+    distance = below // 4
     for bits in master.data.view(-1).view(torch.int32).split(_MOVED_AT_ONCE):
         is_tie = (bits & (step - 1) == step // 2) & (bits & EXPONENT != 0)
         bits += is_tie * torch.where(bits & step != 0, distance, -distance).int()

@@ -65,7 +65,9 @@ class Gradients:
     def __init__(
         self, buckets: list[Bucket], dtype: torch.dtype, shared: SharedCommunicator, reducer: BackgroundReducer | None
     ) -> None:
-        self._shared, self._comm, self._dtype = shared, shared.comm, dtype
+        self._shared = shared
+        self._comm = shared.comm
+        self._dtype = dtype
         trained = [bucket for bucket in buckets if bucket.role is Role.TRAINED]
         self._left_out = [bucket for bucket in buckets if bucket.role is Role.LEFT_OUT]
         self.shares = GradientShares(trained, dtype, self._comm, reducer)
@@ -182,7 +184,8 @@ class Gradients:
         if agreed.order is not None:
             self._norms[agreed.order] = self.shares.norms(agreed.order)
         if any(totals.used) or agreed.call == _READ:
-            local.used, local.may_queue = list(totals.used), not any(totals.used)
+            local.used = list(totals.used)
+            local.may_queue = not any(totals.used)
             local.show_stand_ins()
         local.has_changed = False
         if agreed == request or request == _Request(_READ):
@@ -192,12 +195,14 @@ class Gradients:
 
     def _average_left_out(self, totals: Totals, contributors: int, *, contribute: bool = True) -> None:
         """Sets each `param.grad` to the sum over the ranks that contribute, over their number; to None if unused."""
-        local, numbers = self.local, itertools.count(self.local.sharded)
+        local = self.local
+        numbers = itertools.count(self.local.sharded)
         for bucket in self._left_out:
             flat = bucket.masters.new_zeros(bucket.size, dtype=self._dtype)
             members = []
             for slot, index in zip(bucket.slots, numbers, strict=False):
-                gradient, local.held[index] = local.whole(index) if contribute else None, None
+                gradient = local.whole(index) if contribute else None
+                local.held[index] = None
                 if slot.param.shape == slot.shape:  # the step refuses a resize
                     members.append((slot, gradient, totals.left_out_used[index - local.sharded]))
                     if gradient is not None:
@@ -222,7 +227,8 @@ class Gradients:
         squares = self.shares.sum_of_squares()
         changed = torch.stack(list(changes)).sum(0, keepdim=True, dtype=squares.dtype) if changes else self._no_change
         if self._comm.size == 1:
-            (total, changes_found), states_agree = torch.cat([squares, changed]).tolist(), True
+            total, changes_found = torch.cat([squares, changed]).tolist()
+            states_agree = True
         else:
             # Numbers are all equal exactly if their variance is zero. Halves keep the sums exact in FP64.
             halves = divmod(zlib.crc32(repr(state).encode()), 1 << 16)

@@ -143,7 +143,9 @@ class LocalGradients:
             self.held[index] = self._queued[index] = None
             self.used[index] = self._had_gradient[index] = False
             self.cleared_at[index] = self._shares.sent
-        self.has_changed, self.is_used_up, self.ran_a_pass = True, False, False
+        self.has_changed = True
+        self.is_used_up = False
+        self.ran_a_pass = False
 
     def whole(self, index: int) -> Tensor | None:
         """The plain gradient of a parameter that was left out."""
@@ -239,9 +241,12 @@ class LocalGradients:
             self._first_gradient = weakref.ref(first)
         self._pass_end = weakref.ref(_PassEnd(self._end_pass))
         self.has_changed = self.ran_a_pass = True
-        self.is_used_up, self.is_unsynchronized = False, not self.overlap
+        self.is_used_up = False
+        self.is_unsynchronized = not self.overlap
         if self.overlap and self.may_queue:
-            self.may_queue, self._complete, self._started = False, 0, 0
+            self.may_queue = False
+            self._complete = 0
+            self._started = 0
             self._missing = [{i for i in members if self.params[i].requires_grad} for members in self._shares.members]
             self._queue_complete_buckets(len(self._missing) - 1)
             self._decision.enter(may_overlap=not _queueing)
@@ -270,7 +275,8 @@ class LocalGradients:
     def _stop_queueing(self) -> None:
         """After a decision to overlap, every rank starts every bucket."""
         if self._missing:
-            self._complete, self._missing = len(self._missing), []
+            self._complete = len(self._missing)
+            self._missing = []
             _queueing.discard(self)
             if self._decision.leave():
                 self._start_complete_buckets()

@@ -70,7 +70,9 @@ class OverlapDecision:
     """
 
     def __init__(self, comm: Comm, device: torch.device, number: int) -> None:
-        self._comm, self._device, self._number = comm, device, number
+        self._comm = comm
+        self._device = device
+        self._number = number
         self._is_alone = comm.size == 1 or dist.get_backend(comm.group) == "fake"
         self._syncs = self._passes = self.clears = 0
         self._count_at_sync = self._count_at_entry = self._count_others()
@@ -83,14 +85,17 @@ class OverlapDecision:
 
     def after_all_reduce(self) -> None:
         """Every rank has reached this point, so what follows is counted from here."""
-        self._syncs, self._passes, self.clears = self._syncs + 1, 0, 0
+        self._syncs += 1
+        self._passes = 0
+        self.clears = 0
         self._count_at_sync = self._count_others()
         self._stale_keys += self._keys
         self._keys = []
 
     def enter(self, *, may_overlap: bool) -> None:
         self._passes += 1
-        self._count_at_entry, self._barrier = self._count_others(), None
+        self._count_at_entry = self._count_others()
+        self._barrier = None
         earlier = self._count_at_entry - self._count_at_sync
         if may_overlap and not self._is_alone and self._is_quiet_after.get(earlier):
             # It passes only if all ranks have made equally many clears and other collectives.
@@ -108,7 +113,8 @@ class OverlapDecision:
         """The final decision."""
         barrier, self._barrier = self._barrier, None
         overlaps = self._is_alone or (barrier is not None and barrier.decide("a rank left the pass") == PASSED)
-        earlier, is_quiet = self._count_at_entry - self._count_at_sync, self._count_others() == self._count_at_entry
+        earlier = self._count_at_entry - self._count_at_sync
+        is_quiet = self._count_others() == self._count_at_entry
         self._is_quiet_after[earlier] = is_quiet and self._is_quiet_after.get(earlier, True)
         while self._stale_keys:
             self._comm.store().delete_key(self._stale_keys.pop())

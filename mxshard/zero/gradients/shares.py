@@ -44,7 +44,10 @@ class GradientShares:
     def __init__(
         self, buckets: Sequence[Bucket], dtype: torch.dtype, comm: Comm, reducer: BackgroundReducer | None
     ) -> None:
-        self._buckets, self._dtype, self._comm, self._reducer = buckets, dtype, comm, reducer
+        self._buckets = buckets
+        self._dtype = dtype
+        self._comm = comm
+        self._reducer = reducer
         self.slots = [slot for bucket in buckets for slot in bucket.slots]
         ends = list(itertools.accumulate(len(bucket.slots) for bucket in buckets))
         self.members = [range(start, end) for start, end in itertools.pairwise([0, *ends])]

@@ -102,7 +102,8 @@ def _without_other_ranks(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor
 def _with_other_ranks(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = func.overloadpacket.__name__
     is_list = name.startswith("_foreach_")
-    tensors, operation = (args[0] if is_list else [args[0]]), name.removeprefix("_foreach_")
+    tensors = args[0] if is_list else [args[0]]
+    operation = name.removeprefix("_foreach_")
     if any(map(_is_sharded, tensors)):
         if operation in ("norm", "linalg_vector_norm") and _reduces_all(tensors[0], args, is_list):
             norms = _norms(tensors, float(args[1]) if len(args) > 1 else 2.0, kwargs.get("dtype"))

@@ -45,7 +45,9 @@ class CheckpointState:
         self, model: ModelState, inner: Optimizer, trial_step: Callable[[Groups], Optimizer], device: torch.device
     ) -> None:
         """`trial_step` steps an optimizer like `inner` on a parameter of two elements in each group."""
-        self._model, self._inner, self._trial_step = model, inner, trial_step
+        self._model = model
+        self._inner = inner
+        self._trial_step = trial_step
         self._comm, self._device = model.comm, device
         by_master = {id(slot.master): slot for slot in model.slots.values()}
         self._members = [[by_master[id(master)] for master in group["params"]] for group in inner.param_groups]

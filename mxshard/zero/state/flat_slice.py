@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+aten = torch.ops.aten
+
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
     """Elements [start, stop) of a flattened tensor as consecutive boxes, each (offsets, sizes)."""
@@ -45,7 +47,7 @@ class FlatSlice(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        aten, piece = torch.ops.aten, args[0]
+        piece = args[0]
         blanks = aten.zeros_like.default, aten.empty_like.default  # how a storage writer's staging starts its copy
         if func in (aten.detach.default, aten.clone.default, aten._to_copy.default, *blanks):
             return FlatSlice(func(piece.flat, *args[1:], **(kwargs or {})), piece.shape, piece.start)

@@ -44,7 +44,10 @@ class _Place(NamedTuple):
 
 class ModelState:
     def __init__(self, handle: ZeroHandle) -> None:
-        self.handle, self._model, self.slots, self.comm = handle, handle.model, handle.slots, handle.comm
+        self.handle = handle
+        self._model = handle.model
+        self.slots = handle.slots
+        self.comm = handle.comm
 
     def entries(self) -> dict[str, Slot | Any]:
         """All that a checkpoint holds of the model, with a slot for each parameter that has a master."""
@@ -165,7 +168,8 @@ class ModelState:
         return {key: value for key, value in loaded.items() if key not in unset} | unexpected
 
     def check(self, values: Mapping[str, Any], optional: Collection[str] = ()) -> None:
-        entries, optional = self.entries(), set(optional)
+        entries = self.entries()
+        optional = set(optional)
         for key, entry in entries.items():
             if key not in values:
                 if key not in optional:
@@ -179,7 +183,8 @@ class ModelState:
     @torch.no_grad()
     def load(self, values: Mapping[str, Any]) -> None:
         """`values` have passed `check`. Collective. Masters come last, since a module may refuse its extra state."""
-        entries, listed = self.entries(), self._listed_by_the_model()
+        entries = self.entries()
+        listed = self._listed_by_the_model()
         others = {key: values[key] for key, entry in entries.items() if not isinstance(entry, Slot)}
         if listed is None:
             places = self._places()
