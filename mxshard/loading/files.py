@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
+import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from mxshard.exporting.layouts.layout import Layout
 from mxshard.formats.format import E4M3, E8M0
-from mxshard.loading.reader import SMALLEST, Reader
 from mxshard.loading.stored import StoredWeight
 from mxshard.storage.quantized_file import open_safetensors, read_tensor
 from mxshard.weights.byte_backed import with_bytes
@@ -29,6 +29,27 @@ _QUANTIZER_STATE = re.compile(
 _NOT_ABOUT_VALUES = re.compile(r"\.(input_(global_)?scale|activation_scale|[kv]_scale|weight_shape)$")
 
 
+class Reader:
+    """Reads matrices straight to a GPU, from one mapped file at a time, since such a file stays resident."""
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self._mapped = functools.lru_cache(1)(open_safetensors)
+
+    @contextlib.contextmanager
+    def reading_to(self, device: torch.device) -> Iterator[None]:
+        self.device = device
+        try:
+            yield
+        finally:
+            self._mapped.cache_clear()
+
+    def file_for(self, entry: Entry) -> Any:
+        if self.device.type != "cuda" or not entry.is_matrix():
+            return entry.file
+        return self._mapped(entry.path, device=str(self.device))
+
+
 @dataclass(frozen=True)
 class Entry:
     """A tensor in a file. transformers reads one as `entry[...]`."""
@@ -39,12 +60,7 @@ class Entry:
     reader: Reader
 
     def __getitem__(self, _: Any) -> Tensor:
-        """A large one is on the reader's device, and any other on the CPU."""
-        stored = self.file.get_slice(self.name)
-        dtype, shape = _DTYPES.get(stored.get_dtype()), stored.get_shape()
-        if dtype is None or math.prod(shape) * dtype.itemsize < SMALLEST:
-            return read_tensor(self.file, self.path, self.name)
-        return self.reader.bytes_of(self.path, self.name).view(dtype).view(shape)
+        return read_tensor(self.reader.file_for(self), self.path, self.name)
 
     def stored_dtype(self) -> str:
         return self.file.get_slice(self.name).get_dtype()

@@ -21,9 +21,8 @@ from mxshard.core.held_bytes import become, cast_together
 from mxshard.exporting.layouts.declared import layouts_declared_by
 from mxshard.exporting.models.transformers_models import splits_experts
 from mxshard.formats.recipe import SQUARE
-from mxshard.loading.files import QuantizedEntry, entries_of
+from mxshard.loading.files import QuantizedEntry, Reader, entries_of
 from mxshard.loading.methods import add_methods
-from mxshard.loading.reader import Reader
 from mxshard.loading.stored import StoredWeight, plane_in, square_if_exact
 from mxshard.policy.fused_layers import scale_groups
 from mxshard.policy.options import FOUR_BITS
@@ -189,7 +188,9 @@ class _Cast(ConversionOps):
 def _sole_gpu(devices: set[Any]) -> torch.device:
     """Or else the CPU: only transformers knows where each entry belongs."""
     first, *others = map(torch.device, devices or ["cpu"])
-    return first if first.type == "cuda" and not others else torch.device("cpu")
+    if first.type != "cuda" or others:
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if first.index is None else first
 
 
 def _check_shapes(model: nn.Module, blanks: dict[str, Any], findings: Any, are_ignored: bool) -> None:

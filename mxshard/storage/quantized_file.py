@@ -56,6 +56,8 @@ def read_tensor(file: Any, path: Path, name: str) -> Tensor:
     """One tensor of `file`, which `open_safetensors(path)` returned."""
     try:
         return file.get_tensor(name)
+    except torch.OutOfMemoryError:
+        raise
     except (SafetensorError, AttributeError, RuntimeError) as error:
         raise ValueError(
             f"{path} holds {name} as {file.get_slice(name).get_dtype()}, which torch cannot read ({error}); pass a "

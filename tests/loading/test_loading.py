@@ -110,15 +110,13 @@ def test_ragged_blocks_keep_their_bytes_through_an_export(tmp_path):
     assert_same_values(ours, {name: theirs.get_parameter(name) for name in ours.state_dict()})
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["bf16", "block", "nvfp4", "gpt-oss"])
-def test_tensors_that_are_read_in_pieces_are_the_same(layout, device, tmp_path, monkeypatch):
+def test_tensors_that_are_read_to_the_gpu_are_the_same(layout, tmp_path):
     source = source_model("gpt-oss" if layout == "gpt-oss" else "moe", num_hidden_layers=1)
     source.save_pretrained(tmp_path) if layout == "bf16" else write_checkpoint(source, tmp_path, layout)
-    monkeypatch.setattr("mxshard.loading.files.SMALLEST", 2**60)
     expected = {name: each.clone() for name, each in mx.from_pretrained(tmp_path).state_dict().items()}
-    for name, size in {"files.SMALLEST": 500, "reader._STAGED": 5000, "reader._SMALLEST_PIECE": 700}.items():
-        monkeypatch.setattr(f"mxshard.loading.{name}", size)
-    assert_same_values(mx.from_pretrained(tmp_path, device_map={"": device}), expected)
+    assert_same_values(mx.from_pretrained(tmp_path, device_map={"": "cuda"}), expected)
 
 
 def test_rowwise_scales_are_kept(tmp_path):
