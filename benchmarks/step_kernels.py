@@ -25,8 +25,9 @@ from mxshard.tensors import grouped, routing
 from mxshard.tensors.cross_entropy import token_loss_gradient, token_losses
 from mxshard.tensors.operands import Matrix, cast_tokens, largest_scale, shift_weights, transpose_tokens
 
-LAYER_TOKENS = 8192
-LAYERS = {"Qwen3-8B": (4096, 12288, 32), "Qwen3-1.7B": (2048, 6144, 16)}  # width, inner width, heads of queries
+LAYER_TOKENS = 16384
+# The width, the inner width and the heads of queries. Nothing was tuned to the last.
+LAYERS = {"Qwen3-8B": (4096, 12288, 32), "Qwen3-1.7B": (2048, 6144, 16), "Qwen3-32B": (5120, 25600, 64)}
 
 
 def unpacking(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
@@ -84,12 +85,12 @@ def passes_of_a_layer(width: int, inner: int, queries: int) -> Iterator[tuple[st
     derivative: Call = partial(passes.norm_derivative, delta, x, x[0], norm, residual, 1.0, cast, True)
     yield "norm's derivative", derivative, 9 * x.numel()
 
-    rotation = joined, table[0], table[1], table, table, heads
+    rotation = joined, table[0], table[1], table, table.flip(0), heads
     rotate = partial(passes.rotate, *rotation, LAYER_TOKENS)
     of_q_and_k = LAYER_TOKENS * sum(heads.widths[:2])
-    yield "rotation", rotate, 4 * of_q_and_k
+    yield "rotation", rotate, 4 * of_q_and_k + 2 * table.nbytes
     derivative = partial(passes.rotation_derivative, [each.clone() for each in rotate()], *rotation, cast, True)
-    yield "rotation's derivative", derivative, 3 * joined.numel() + 2 * of_q_and_k
+    yield "rotation's derivative", derivative, 3 * joined.numel() + 2 * of_q_and_k + 2 * table.nbytes
 
     _, kept = passes.activate(hidden, gate, cast, True)
     assert kept is not None

@@ -154,16 +154,29 @@ class Prepared:
     """
 
     def __init__(
-        self, kernel: Any, grid: tuple[int, ...], device: torch.device, *fixed: Any, warps: int = 4, **constants: Any
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        device: torch.device,
+        *fixed: Any,
+        warps: int = 4,
+        registers: int | None = None,
+        **constants: Any,
     ) -> None:
-        self._grid, self._index = (*grid, 1, 1, 1)[:3], device.index
-        self._launch = lambda grid, *first: launch(kernel, grid, device, *first, *fixed, warps=warps, **constants)
+        self._grid = (*grid, 1, 1, 1)[:3]
+        self._index = device.index
+        options: dict[str, Any] = {"warps": warps, "registers": registers, **constants}
+        self._launch = lambda grid, *first: launch(kernel, grid, device, *first, *fixed, **options)
         self._words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in fixed]
         self._words += constants.values()
         self._call: direct.DirectCall | None = None
 
     def __call__(self, *buffers: torch.Tensor | None, **numbers: int) -> None:
         self.over(self._grid[0], *buffers, **numbers)
+
+    def programs_for(self, tokens: int) -> int:
+        """Of a kernel whose programs take the tokens in turn, and whose grid is the most that it wants."""
+        return min(tokens, self._grid[0])
 
     def over(self, programs: int, *buffers: torch.Tensor | None, **numbers: int) -> None:
         """With this many programs in the first dimension. The kernel must not be specialised on the `numbers`."""

@@ -14,7 +14,10 @@ if not torch.cuda.is_available():
 
     quick_interpreter.skip_unread_overflow_checks()
     quick_interpreter.patch_the_language_once_a_launch()
+    quick_interpreter.let_scalars_bound_loops()
 
+from mxshard.kernels.launcher import Prepared
+from mxshard.kernels.turns import ONE_FOR_EACH_TOKEN
 from mxshard.runtime import dispatch
 
 pytest.register_assert_rewrite("adapted", "oracle", "oracle_four_bits", "oracle_products", "samples", "sharding")
@@ -65,3 +68,13 @@ def kernel_device(monkeypatch):
 def device(request):
     """Runs a test once on each path."""
     return request.getfixturevalue("kernel_device") if request.param == "triton" else torch.device("cpu")
+
+
+@pytest.fixture
+def two_programs_in_turn(monkeypatch):
+    """For the kernels whose programs take tokens in turn, so that they do so with few tokens too."""
+
+    def programs_for(launch, tokens):
+        return tokens if launch._grid[0] == ONE_FOR_EACH_TOKEN else min(tokens, 2)
+
+    monkeypatch.setattr(Prepared, "programs_for", programs_for)

@@ -14,9 +14,9 @@ import triton.language as tl
 
 from mxshard.formats.layers import Norm
 from mxshard.formats.recipe import SQUARE
-from mxshard.kernels import formats
+from mxshard.kernels import formats, turns
 from mxshard.kernels.launcher import Prepared, format_of
-from mxshard.kernels.products.tokens import MULTIPROCESSORS, prefetch, store_scale, store_values
+from mxshard.kernels.products.tokens import store_scale, store_values
 
 _COLUMNS_OF_A_WARP = 512
 _MOST_WARPS = 16  # with more, a thread has only 64 registers
@@ -96,6 +96,7 @@ def norm_derivative_kernel(
     FORMAT: tl.constexpr,
     BLOCK: tl.constexpr,
     AT_ONCE: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """`summed` is the gradient of x plus `residual`, and the other forms are that times `factor`.
 
@@ -104,15 +105,10 @@ def norm_derivative_kernel(
     col = tl.max_contiguous(tl.arange(0, BLOCK), AT_ONCE)
     is_inside = col < width
     of_weight = tl.zeros((BLOCK,), tl.float32)
-    token = tl.program_id(0).to(tl.int64)
-    while token < tokens:
+    if weight is not None:
+        gain = tl.load(weight + col, is_inside, other=0.0)
+    for token in tl.range(tl.program_id(0).to(tl.int64), tokens, tl.num_programs(0), num_stages=STAGES):
         place = token * width + col
-        if weight_grads is not None:
-            following = token + tl.num_programs(0)
-            prefetch(grad + following * width, width, following < tokens, FORMAT)
-            prefetch(x + following * width, width, following < tokens, FORMAT)
-            if residual is not None:
-                prefetch(residual + following * width, width, following < tokens, FORMAT)
         y = load_values(grad + place, is_inside)
         if residual is not None:
             passing = tl.load(residual + place, is_inside, other=0.0)
@@ -121,14 +117,13 @@ def norm_derivative_kernel(
             inverse = tl.rsqrt(tl.sum(unit * unit) / width + eps)
             unit *= inverse
             of_weight += y * unit
-            y *= load_values(weight + col, is_inside) + offset  # from the cache, since registers are scarce
+            y *= formats.widen(gain) + offset
             y = (y - unit * (tl.sum(y * unit) / width)) * inverse
         if residual is not None:
             y += formats.widen(passing)
         if summed is not None:
             store_values(summed + place, y, is_inside, FORMAT)
         _store_row(y * factor, values, codes, scales, token, col, width, FORMAT)
-        token += tl.num_programs(0)
     if weight_grads is not None:
         tl.store(weight_grads + tl.program_id(0) * width + col, of_weight, is_inside)
 
@@ -138,22 +133,21 @@ def norm_launch(
     is_derivative: bool, device: torch.device, width: int, norm: Norm | None, factor: float, *forms: Any
 ) -> Prepared:
     """`forms` tell apart the calls whose buffers differ."""
-    kernel = norm_derivative_kernel if is_derivative else norm_kernel
     block = max(triton.next_power_of_2(width), 16)
     numbers = map(float, (*(norm or (0, 0)), factor))
     # A thread holds the same columns of every buffer, so that no row passes through shared memory.
     at_once = 4 if torch.float32 in forms else 8
     constants: dict[str, Any] = {"FORMAT": format_of(SQUARE, device), "BLOCK": block, "AT_ONCE": at_once}
-    return Prepared(kernel, (), device, width, *numbers, **constants, warps=warps_for(block))
+    if not is_derivative:
+        return Prepared(norm_kernel, (), device, width, *numbers, **constants, warps=warps_for(block))
+    warps = warps_for(block // 2)
+    constants["STAGES"] = turns.stages_for(device, 3 * block * (4 if torch.float32 in forms else 2))
+    grid = (turns.one_wave(device, warps, 8),)
+    return Prepared(norm_derivative_kernel, grid, device, width, *numbers, **constants, warps=warps)
 
 
 def warps_for(columns: int) -> int:
     return min(max(columns // _COLUMNS_OF_A_WARP, 1), _MOST_WARPS)
-
-
-def summing_programs(tokens: int, columns: int) -> int:
-    """For a kernel whose programs each hold `columns` sums over their tokens: one wave of an H100."""
-    return min(tokens, MULTIPROCESSORS * min(max(8192 // columns, 1), 12))
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -15,10 +15,14 @@ import triton.language as tl
 
 from mxshard.formats.layers import Heads
 from mxshard.formats.recipe import SQUARE
-from mxshard.kernels import formats
+from mxshard.kernels import formats, turns
 from mxshard.kernels.launcher import KernelConstant, Prepared, format_of
 from mxshard.kernels.layers.norms import load_values, warps_for
-from mxshard.kernels.products.tokens import prefetch, store_scale, store_values
+from mxshard.kernels.products.tokens import store_scale, store_values
+
+_PREFETCH_BY_ONE_THREAD = tl.constexpr(
+    "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
 
 
 class KernelHeads(KernelConstant):
@@ -176,6 +180,16 @@ def _store_joined(
 
 
 @triton.jit
+def _prefetch(row: tl.tensor, count: tl.tensor, is_wanted: tl.tensor, FORMAT: tl.constexpr) -> None:
+    """Asks the L2 cache for a row. A loop of several stages would copy each broadcast table whole."""
+    if FORMAT.native:
+        address = row.to(tl.int64)
+        size = count * (row.dtype.element_ty.primitive_bitwidth // 8)
+        if is_wanted & ((address | size) % 16 == 0):
+            tl.inline_asm_elementwise(_PREFETCH_BY_ONE_THREAD, "=&r,l,r", [address, size], tl.int32, False, pack=1)
+
+
+@triton.jit
 def _zeros(HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """Triton 3.6 cannot make a shape of a constant's fields."""
     return tl.zeros((HEIGHT, WIDTH), tl.float32)
@@ -222,10 +236,10 @@ def rotation_derivative_kernel(
         start = token * (OF_Q + 2 * OF_K)
         if weight_grads is not None:
             following = token + tl.num_programs(0)
-            prefetch(q_grad + following * OF_Q, OF_Q, following < tokens, FORMAT)
-            prefetch(k_grad + following * OF_K, OF_K, following < tokens, FORMAT)
-            prefetch(v_grad + following * OF_K, OF_K, following < tokens, FORMAT)
-            prefetch(joined + following * (OF_Q + 2 * OF_K), OF_Q + OF_K, following < tokens, FORMAT)
+            _prefetch(q_grad + following * OF_Q, OF_Q, following < tokens, FORMAT)
+            _prefetch(k_grad + following * OF_K, OF_K, following < tokens, FORMAT)
+            _prefetch(v_grad + following * OF_K, OF_K, following < tokens, FORMAT)
+            _prefetch(joined + following * (OF_Q + 2 * OF_K), OF_Q + OF_K, following < tokens, FORMAT)
         v = _load(v_grad + token * OF_K, K, False)
         k, k_term = _derivative(k_grad + token * OF_K, joined, start + OF_Q, k_weight, cos + angles, sin + angles, K)
         q, q_term = _derivative(q_grad + token * OF_Q, joined, start, q_weight, cos + angles, sin + angles, Q)
@@ -265,4 +279,5 @@ def rotation_launch(is_derivative: bool, device: torch.device, heads: Heads, *fo
     )
     kernel = rotation_derivative_kernel if is_derivative else rotation_kernel
     warps = warps_for(max(q.height, 2 * k.height) * q.width)
-    return Prepared(kernel, (), device, Q=q, K=k, FORMAT=format_of(SQUARE, device), warps=warps)
+    grid = (turns.one_wave(device, warps, 16),)
+    return Prepared(kernel, grid, device, Q=q, K=k, FORMAT=format_of(SQUARE, device), warps=warps)

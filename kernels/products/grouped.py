@@ -5,7 +5,6 @@ A program stays on its multiprocessor and takes tiles in turn, so the next tile'
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mxshard.formats.recipe import SQUARE
-from mxshard.kernels import formats
+from mxshard.kernels import formats, turns
 from mxshard.kernels.launcher import format_of, launch
 from mxshard.kernels.products.routing import TILE
 
@@ -139,16 +138,9 @@ def sum_over_groups_kernel(
                 upper, total = _promoted(total)
 
 
-@functools.cache
-def _device_facts(device: torch.device) -> tuple[int, int]:
-    """Its multiprocessors, and the first number of its capability."""
-    properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    return (3, 0) if properties is None else (properties.multi_processor_count, properties.major)
-
-
 def _programs_and_shape(device: torch.device, is_fp32: bool) -> tuple[int, int, int, int]:
     """On Hopper, a result in FP32 takes the shared memory of one stage."""
-    programs, major = _device_facts(device)
+    programs, major, _ = turns.device_facts(device)
     width, warps, stages = SHAPES["Hopper" if major == 9 else "others"]
     return programs, width, warps, stages - (is_fp32 and major == 9)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mxshard.formats.gates import Gate
 from mxshard.formats.recipe import SQUARE
-from mxshard.kernels import formats
+from mxshard.kernels import formats, turns
 from mxshard.kernels.launcher import KernelConstant, Prepared, allocator_on, format_of
 from mxshard.kernels.per_tensor import scale_for
 from mxshard.kernels.products.tiles import E4M3, FP32
@@ -22,10 +22,7 @@ from mxshard.kernels.products.tiles import E4M3, FP32
 # The most columns that stay in registers, and the columns for each warp.
 ROWS = {"cast": (32768, 1024), "activation": (32768, 1024), "derivative": (16384, 512)}
 _LOOPED_AT_ONCE = 4096
-MULTIPROCESSORS = 132
-_PREFETCH_BY_ONE_THREAD = tl.constexpr(
-    "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-)
+_NARROWEST_IN_TURNS = 2048  # narrower programs share a multiprocessor with enough others
 _ONLY_THE_CAST = (None,) * 8
 
 
@@ -151,18 +148,9 @@ def values_to_cast(
 
 
 @triton.jit
-def prefetch(row: tl.tensor, count: tl.tensor, is_wanted: tl.tensor, FORMAT: tl.constexpr) -> None:
-    """Asks the L2 cache for a row. A program that fills a multiprocessor leaves the memory idle while it computes."""
-    if FORMAT.native:
-        address = row.to(tl.int64)
-        size = count * (row.dtype.element_ty.primitive_bitwidth // 8)
-        if is_wanted & ((address | size) % 16 == 0):
-            tl.inline_asm_elementwise(_PREFETCH_BY_ONE_THREAD, "=&r,l,r", [address, size], tl.int32, False, pack=1)
-
-
-@triton.jit
 def _largest_of(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    return tl.maximum(formats.magnitude(first), formats.magnitude(second))
+    """As bits. It takes one instruction, and their two magnitudes would take three."""
+    return tl.maximum(tl.abs(first), tl.abs(second), tl.PropagateNan.ALL).to(tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -227,7 +215,7 @@ def _store_results(
             _store_halves(outputs[3 * side + 1], scaled, place, side != BOTH, INTERLEAVED, FORMAT, AT_ONCE)
 
 
-@triton.jit(do_not_specialize_on_alignment=["pairs", "weights"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["pairs", "weights"])
 def cast_tokens_kernel(
     source: tl.tensor,
     grad: tl.tensor,
@@ -241,83 +229,82 @@ def cast_tokens_kernel(
     side_codes: tl.tensor,
     side_scales: tl.tensor,
     side_values: tl.tensor,
+    tokens: tl.tensor,
     cols: tl.tensor,
     GATE: tl.constexpr,
     FORMAT: tl.constexpr,
     HEAD: tl.constexpr,
     TAIL: tl.constexpr,
     LOOPED: tl.constexpr,
-    AHEAD: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """A program casts one token. Its first HEAD + TAIL columns stay in registers, and any others are read twice.
+    """A token's first HEAD + TAIL columns stay in registers, and any others are read twice.
 
     The result and the side result of `values_to_cast` are each stored as codes, as values, as both or not at all.
     With `source_scales` the source is a cast. With `pairs`, the rows are those of experts, and the router's weight
-    for a row goes into the scales of its gated product and of its derivative. Unless AHEAD is 0, it prefetches the
-    token that many after its own.
+    for a row goes into the scales of its gated product and of its derivative. With one stage a program casts one
+    token, and with more the programs take them in turn.
     """
-    token, zero = tl.program_id(0).to(tl.int64), cols * 0
+    zero = cols * 0
     BOTH: tl.constexpr = grad is not None
     INTERLEAVED: tl.constexpr = False if GATE is None else GATE.is_interleaved != 0
     # The columns of a half that one thread holds. Triton gives all tensors of one shape the same layout, and an
     # interleaved row of the tail can have the shape of a half of the head.
     AT_ONCE: tl.constexpr = 4 if INTERLEAVED else 8
     TAIL_AT_ONCE: tl.constexpr = 2 if INTERLEAVED and (BOTH or side_codes is not None) else AT_ONCE
-    weight = 1.0
-    if pairs is not None:
-        pair = tl.load(pairs + token)
-        if pair < 0:
+    if pairs is not None:  # noqa: SIM102
+        if tl.load(pairs + tl.program_id(0)) < 0:  # the rows that have no pair come last
             return
-        weight = formats.widen(tl.load(weights + pair))
-    source += token * cols * (1 if GATE is None else 2)
-    if BOTH:
-        grad += token * cols
-    if AHEAD:
-        prefetch(source + AHEAD * 2 * cols, 2 * cols, token + AHEAD < tl.num_programs(0), FORMAT)
-        if BOTH:
-            prefetch(grad + AHEAD * cols, cols, token + AHEAD < tl.num_programs(0), FORMAT)
-    if source_scales is not None:
-        source_scales += token
-    head = values_to_cast(source, grad, zero, cols, HEAD, GATE, FORMAT, AT_ONCE, source_scales)
-    if TAIL:
-        tail = values_to_cast(source, grad, zero + HEAD, cols, TAIL, GATE, FORMAT, TAIL_AT_ONCE, source_scales)
-    largest = tl.max(_largest_of(head[0], head[1]))
-    side_largest = tl.max(_largest_of(head[2], head[3]))
-    total = tl.sum(head[4])
-    if TAIL:
-        largest = tl.maximum(largest, tl.max(_largest_of(tail[0], tail[1])))
-        side_largest = tl.maximum(side_largest, tl.max(_largest_of(tail[2], tail[3])))
-        total += tl.sum(tail[4])
-    if LOOPED:
-        start = zero + HEAD + TAIL
-        most, side_most = tl.zeros((LOOPED,), tl.int32), tl.zeros((LOOPED,), tl.int32)
-        sums = tl.zeros((LOOPED,), tl.float32)
-        while start < cols:
-            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, FORMAT, AT_ONCE, source_scales)
-            most = tl.maximum(most, _largest_of(part[0], part[1]))
-            side_most = tl.maximum(side_most, _largest_of(part[2], part[3]))
-            sums += part[4]
-            start += LOOPED
-        largest = tl.maximum(largest, tl.max(most))
-        side_largest = tl.maximum(side_largest, tl.max(side_most))
-        total += tl.sum(sums)
-    factor, side_factor = 1.0, 1.0
-    if codes is not None:
-        factor = store_scale(scales + token, largest, FORMAT, weight)
-    if side_codes is not None:
-        side_factor = store_scale(side_scales + token, side_largest, FORMAT, weight if BOTH else 1.0)
-    if weight_grads is not None:
-        tl.store(weight_grads + pair, formats.narrow(total, weight_grads.dtype.element_ty, FORMAT.native))
-    outputs = values, codes, factor, side_values, side_codes, side_factor
-    _store_results(outputs, head, (token, zero, cols), BOTH, INTERLEAVED, FORMAT, AT_ONCE)
-    if TAIL:
-        _store_results(outputs, tail, (token, zero + HEAD, cols), BOTH, INTERLEAVED, FORMAT, TAIL_AT_ONCE)
-    if LOOPED:
-        start = zero + HEAD + TAIL
-        while start < cols:
-            part = values_to_cast(source, grad, start, cols, LOOPED, GATE, FORMAT, AT_ONCE, source_scales)
-            _store_results(outputs, part, (token, start, cols), BOTH, INTERLEAVED, FORMAT, AT_ONCE)
-            start += LOOPED
+    own_tokens = 1 if STAGES == 1 else tl.cdiv(tokens - tl.program_id(0), tl.num_programs(0))
+    for turn in tl.range(own_tokens, num_stages=STAGES):
+        token = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64)
+        weight = 1.0
+        if pairs is not None:
+            pair = tl.load(pairs + token)
+            weight = formats.widen(tl.load(weights + pair, pair >= 0, other=0.0))
+        row = source + token * cols * (1 if GATE is None else 2)
+        of_row = grad + token * cols if BOTH else None
+        scale = None if source_scales is None else source_scales + token
+        head = values_to_cast(row, of_row, zero, cols, HEAD, GATE, FORMAT, AT_ONCE, scale)
+        if TAIL:
+            tail = values_to_cast(row, of_row, zero + HEAD, cols, TAIL, GATE, FORMAT, TAIL_AT_ONCE, scale)
+        largest = tl.max(_largest_of(head[0], head[1]))
+        side_largest = tl.max(_largest_of(head[2], head[3]))
+        total = tl.sum(head[4])
+        if TAIL:
+            largest = tl.maximum(largest, tl.max(_largest_of(tail[0], tail[1])))
+            side_largest = tl.maximum(side_largest, tl.max(_largest_of(tail[2], tail[3])))
+            total += tl.sum(tail[4])
+        if LOOPED:
+            start = zero + HEAD + TAIL
+            most, side_most = tl.zeros((LOOPED,), tl.int32), tl.zeros((LOOPED,), tl.int32)
+            sums = tl.zeros((LOOPED,), tl.float32)
+            while start < cols:
+                part = values_to_cast(row, of_row, start, cols, LOOPED, GATE, FORMAT, AT_ONCE, scale)
+                most = tl.maximum(most, _largest_of(part[0], part[1]))
+                side_most = tl.maximum(side_most, _largest_of(part[2], part[3]))
+                sums += part[4]
+                start += LOOPED
+            largest = tl.maximum(largest, tl.max(most))
+            side_largest = tl.maximum(side_largest, tl.max(side_most))
+            total += tl.sum(sums)
+        factor, side_factor = 1.0, 1.0
+        if codes is not None:
+            factor = store_scale(scales + token, largest, FORMAT, weight)
+        if side_codes is not None:
+            side_factor = store_scale(side_scales + token, side_largest, FORMAT, weight if BOTH else 1.0)
+        if weight_grads is not None:
+            store_values(weight_grads + pair, total, pair >= 0, FORMAT)
+        outputs = values, codes, factor, side_values, side_codes, side_factor
+        _store_results(outputs, head, (token, zero, cols), BOTH, INTERLEAVED, FORMAT, AT_ONCE)
+        if TAIL:
+            _store_results(outputs, tail, (token, zero + HEAD, cols), BOTH, INTERLEAVED, FORMAT, TAIL_AT_ONCE)
+        if LOOPED:
+            start = zero + HEAD + TAIL
+            while start < cols:
+                part = values_to_cast(row, of_row, start, cols, LOOPED, GATE, FORMAT, AT_ONCE, scale)
+                _store_results(outputs, part, (token, start, cols), BOTH, INTERLEAVED, FORMAT, AT_ONCE)
+                start += LOOPED
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -331,13 +318,14 @@ def cast_pitch(width: int, gate: Gate | None, has_grad: bool) -> int:
 
 def token_caster(device: torch.device, width: int, gate: Gate | None, *dtypes: torch.dtype) -> Callable[..., Any]:
     """Does what `cast_tokens` does, while the current device stays. `dtypes` are those of `x` and any `grad`."""
-    run = cast_launch(device, width // (2 if gate else 1), gate, len(dtypes) > 1, *dtypes).over
+    launch = cast_launch(device, width // (2 if gate else 1), gate, len(dtypes) > 1, *dtypes)
     new, pitch = allocator_on(device), cast_pitch(width, gate, len(dtypes) > 1)
 
     def cast(x: Tensor, grad: Tensor | None = None) -> Operand:
         tokens = x.numel() // width
         codes, scales = new((tokens, pitch), (pitch, 1), E4M3), new((tokens, 1), (1, 1), FP32)
-        run(tokens, aligned(x), grad if grad is None else aligned(grad), codes, scales, *_ONLY_THE_CAST)
+        inputs = aligned(x), grad if grad is None else aligned(grad)
+        launch.over(launch.programs_for(tokens), *inputs, codes, scales, *_ONLY_THE_CAST, tokens=tokens)
         return as_operand((codes, scales))
 
     return cast
@@ -354,6 +342,12 @@ def cast_launch(device: torch.device, cols: int, gate: Gate | None, holds_more: 
     most_warps = 16 if looped and holds_more else 32  # with more than 16, a thread has only 64 registers
     warps = min(max(max(head, 2 * tail) // for_each_warp, 1), most_warps)
     constants: dict[str, Any] = {"GATE": gate_of(gate), "FORMAT": format_of(SQUARE, device)}
-    ahead = MULTIPROCESSORS * max(8192 // head, 1) if holds_more and head >= 2048 and not looped else 0
-    constants |= {"HEAD": head, "TAIL": tail, "LOOPED": looped, "AHEAD": ahead}
-    return Prepared(cast_tokens_kernel, (), device, cols, **constants, warps=warps)
+    token_bytes = 3 * (head + tail) * (4 if FP32 in dtypes else 2)  # of a gate, its up and a gradient
+    takes_turns = holds_more and head >= _NARROWEST_IN_TURNS and not looped
+    stages = turns.stages_for(device, token_bytes) if takes_turns else 1
+    constants |= {"HEAD": head, "TAIL": tail, "LOOPED": looped, "STAGES": stages}
+    if stages == 1:
+        return Prepared(cast_tokens_kernel, (turns.ONE_FOR_EACH_TOKEN,), device, cols, **constants, warps=warps)
+    grid = (turns.one_wave(device, warps, 16),)
+    registers = 128 if warps < 16 else None  # so that 16 warps fit into a multiprocessor
+    return Prepared(cast_tokens_kernel, grid, device, cols, **constants, warps=warps, registers=registers)

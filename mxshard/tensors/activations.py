@@ -127,9 +127,9 @@ def norm_derivative(
     new = allocator_on(device)
     summed = None if residual is None else new((tokens, width), (width, 1), residual.dtype)
     outputs = _empty_rows(new, tokens, width, wanted)
-    programs = norms.summing_programs(tokens, width) if trains else tokens
-    parts = new((programs, width), (width, 1), FP32) if trains else None
     launch = norms.norm_launch(True, device, width, norm, factor, wanted, trains, *dtypes)
+    programs = launch.programs_for(tokens)
+    parts = new((programs, width), (width, 1), FP32) if trains else None
     launch.over(programs, *inputs, summed, *outputs, parts, tokens=tokens)
     return summed, _as_rows(*outputs), None if parts is None else _summed(parts, weight)
 
@@ -216,9 +216,9 @@ def rotation_derivative(
     new = allocator_on(device)
     outputs = _empty_rows(new, tokens, width, wanted)
     summed = of_q + of_k if heads.norms_span_all else 2 * size
-    programs = norms.summing_programs(tokens, of_q) if trains else tokens
-    parts = new((programs, summed), (summed, 1), FP32) if trains else None
     launch = rotation.rotation_launch(True, device, heads, wanted, trains, *dtypes)
+    programs = launch.programs_for(tokens) if trains else tokens
+    parts = new((programs, summed), (summed, 1), FP32) if trains else None
     launch.over(programs, *inputs, *outputs, parts, tokens=tokens, positions=cos.shape[0])
     if parts is None:
         return _as_rows(*outputs), None, None
@@ -237,7 +237,8 @@ def activate(hidden: Tensor, gate: Gate, wanted: Wanted, casts_hidden: bool) -> 
     values, codes, scales = _empty_rows(new, tokens, width // 2, wanted)
     _, kept, kept_scales = _empty_rows(new, tokens, width, _ONLY_CAST if casts_hidden else NOTHING)
     launch = cast_launch(device, width // 2, gate, casts_hidden, hidden.dtype, wanted, "forward")
-    launch.over(tokens, aligned(hidden), None, codes, scales, *_NOT_ROUTED, None, values, kept, kept_scales, None)
+    buffers = aligned(hidden), None, codes, scales, *_NOT_ROUTED, None, values, kept, kept_scales, None
+    launch.over(launch.programs_for(tokens), *buffers, tokens=tokens)
     return _as_rows(values, codes, scales), as_operand((kept, kept_scales)) if casts_hidden else None
 
 
@@ -252,9 +253,9 @@ def activation_derivative(
     new = allocator_on(device)
     values, codes, scales = _empty_rows(new, tokens, 2 * cols, wanted)
     product, *of_product = _empty_rows(new, tokens, cols, again)
-    inputs = aligned(hidden), aligned(grad)
     launch = cast_launch(device, cols, gate, True, hidden.dtype, grad.dtype, wanted, again)
-    launch.over(tokens, *inputs, codes, scales, *_NOT_ROUTED, hidden_scales, values, *of_product, product)
+    buffers = aligned(hidden), aligned(grad), codes, scales, *_NOT_ROUTED, hidden_scales, values, *of_product, product
+    launch.over(launch.programs_for(tokens), *buffers, tokens=tokens)
     return _as_rows(values, codes, scales), _as_rows(product, *of_product)
 
 

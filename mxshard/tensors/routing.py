@@ -115,7 +115,8 @@ def _cast_weighted(
         inputs = aligned(hidden), grad if grad is None else aligned(grad)
         routed = pair_of_row, weights.contiguous(), None if grad is None else of_weights
         sides = (side, side_scales) if has_side else (None, None)
-        cast.over(len(hidden), *inputs, codes, scales, *routed, hidden_scales, None, *sides, None)
+        buffers = *inputs, codes, scales, *routed, hidden_scales, None, *sides, None
+        cast.over(cast.programs_for(len(hidden)), *buffers, tokens=len(hidden))
         return results
     rows = hidden.float() if hidden_scales is None else hidden.float() * hidden_scales
     of_rows = weights.reshape(-1, 1)[pair_of_row].float()

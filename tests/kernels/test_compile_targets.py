@@ -33,7 +33,9 @@ def test_every_kernel_compiles_and_every_aligned_variant_moves_vectors(target):
     if target.startswith("hip"):
         return
     assert not [kernel for kernel in compiled if kernel["joins_and_splits_fp8_pairs"]]
-    assert all(kernel["shared"] < 1024 for kernel in compiled if kernel["name"] in KEEP_ROWS_IN_REGISTERS)
+    for kernel in compiled:
+        if kernel["name"] in KEEP_ROWS_IN_REGISTERS:
+            assert kernel["shared"] < 1024 if kernel["stages"] == 1 else kernel["copies_tiles"], kernel
     # A variant that lost its vector accesses would be exact, and half as fast.
     for kernel in compiled:
         tiling = kernel["tiling"]

@@ -21,8 +21,7 @@ from mxshard.formats.chunks import Chunks
 from mxshard.formats.gates import Gate
 from mxshard.formats.layers import Heads, Norm
 from mxshard.fsdp.private.copy_in import pack_gradients
-from mxshard.kernels import launcher
-from mxshard.kernels.products import grouped as grouped_kernels
+from mxshard.kernels import launcher, turns
 from mxshard.plain.reading import Cast
 from mxshard.runtime import dispatch, guard
 from mxshard.sharded import stages
@@ -45,6 +44,7 @@ from mxshard.tensors import (
 from mxshard.weights.byte_backed import ByteBacked
 
 NEED_FP8_TENSOR_CORES = {"multiply_groups_kernel", "sum_over_groups_kernel"}
+SHARED_KILOBYTES = {80: 163, 89: 99, 90: 227, 100: 227}
 
 
 class AbsentGpu:
@@ -61,7 +61,8 @@ def compile_instead_of_launching(backend, arch):
     # With a hook set, as torch sets one for NVSHMEM, Triton writes each kernel's constants as JSON.
     triton.knobs.runtime.jit_post_compile_hook = lambda **_: None
     dispatch.TRITON_DEVICES.add("cpu")
-    grouped_kernels._device_facts = lambda _: (132, arch // 10 if backend == "cuda" else 0)
+    facts = turns.DeviceFacts(132, arch // 10 if backend == "cuda" else 0, 1024 * SHARED_KILOBYTES.get(arch, 0))
+    turns.device_facts = lambda _: facts
 
     def compile_only(kernel, grid):
         def call(*args, **options):
@@ -220,6 +221,7 @@ def describe(kernel, options):
         "name": kernel.name,
         "bytes": len(kernel.asm.get("cubin") or kernel.asm["hsaco"]),
         "shared": kernel.metadata.shared,
+        "stages": options.get("STAGES", 1),
         "tiling": tiling and vars(tiling),
         "writes_elements": kernel.name not in ("amax_kernel", "measure_operand_kernel") and options.get("WRITE", True),
         "decodes_four_bits": kernel.name in ("dequantize_kernel", "unpack_kernel") and options["FORMAT"].four_bits,

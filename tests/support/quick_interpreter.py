@@ -1,7 +1,8 @@
-"""Takes out of Triton's interpreter two kinds of work that change no result, and take half of its time."""
+"""Takes out of Triton's interpreter one fault, and two kinds of idle work that take half of its time."""
 
 import dataclasses
 
+import triton
 from triton.runtime import interpreter
 
 
@@ -26,3 +27,15 @@ def patch_the_language_once_a_launch():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_for_a_new_module, launch_afresh
+
+
+def let_scalars_bound_loops():
+    """Triton 3.6 turns arrays into integers in a way that numpy 2.4 refuses."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_the_index_too(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    if triton.__version__.startswith("3.6."):
+        interpreter._patch_lang_tensor = patch_the_index_too

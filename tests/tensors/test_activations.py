@@ -17,9 +17,10 @@ from transformers.models.phi3 import modeling_phi3
 from mxshard.formats.gates import Gate
 from mxshard.formats.layers import Heads, Norm
 from mxshard.kernels.launcher import Prepared
-from mxshard.kernels.layers import norms
 from mxshard.tensors import activations
 from mxshard.tensors.activations import NOTHING, Wanted
+
+pytestmark = pytest.mark.usefixtures("two_programs_in_turn")
 
 PLAIN, GEMMA = Norm(1e-5, 0.0), Norm(1e-2, 1.0)
 CAST, BOTH = Wanted(cast=True), Wanted(bfloat16, True)
@@ -48,11 +49,6 @@ def _check_prepared_launches(monkeypatch, buffers_of_launches):
         over(launch, programs, *buffers, **numbers)
 
     monkeypatch.setattr(Prepared, "over", checked)
-
-
-@pytest.fixture
-def few_summing_programs(monkeypatch):
-    monkeypatch.setattr(norms, "summing_programs", lambda tokens, width: min(tokens, 2))
 
 
 def randn(dtype, *shape):
@@ -123,7 +119,6 @@ def test_the_norm_is_that_of_transformers(device, module, norm):
         *(on_a_gpu(70, width, (bfloat16,) * 3, PLAIN, 1.0, BOTH) for width in (4096, 5120, 8192, 16384)),
     ],
 )
-@pytest.mark.usefixtures("few_summing_programs")
 def test_a_sum_with_its_norm_and_their_derivative(device, tokens, width, dtypes, norm, factor, wanted):
     x, delta, weight = randn(dtypes[0], tokens, width), randn(dtypes[1], tokens, width), randn(dtypes[2], width)
     grad, residual = randn(dtypes[1] or float32, tokens, width), None if delta is None else randn(x.dtype, *x.shape)
@@ -188,7 +183,6 @@ def rotated(joined, q_weight, k_weight, cos, sin, heads, length):
         on_a_gpu(Heads(64, 8, 64, 64, 32), 35, True, (bfloat16, bfloat16), CAST),
     ],
 )
-@pytest.mark.usefixtures("few_summing_programs")
 def test_the_rotation_and_its_derivative(device, heads, length, shares_tables, dtypes, wanted):
     joined = randn(dtypes[0], 2 * length, sum(heads.widths))
     widths = heads.widths if heads.norms_span_all else (heads.size, heads.size)
@@ -223,6 +217,7 @@ def test_the_rotation_and_its_derivative(device, heads, length, shares_tables, d
         (GPT_OSS, 720, bfloat16, BOTH, BOTH),
         (SILU, 301, bfloat16, Wanted(bfloat16), Wanted(bfloat16)),
         (GPT_OSS, 301, float32, Wanted(float32), NOTHING),
+        (SILU, 2064, bfloat16, CAST, BOTH),
         (SILU, 37008, bfloat16, BOTH, CAST),
         *(on_a_gpu(SILU, cols, bfloat16, CAST, CAST) for cols in (12288, 14336, 28672, 53248)),
         on_a_gpu(GPT_OSS, 2880, bfloat16, CAST, CAST),

@@ -58,10 +58,13 @@ def test_many_pairs_keep_their_order(device):
 @pytest.mark.parametrize(
     "gate", [Gate("silu"), Gate("gelu_tanh", limit=1.5), Gate("silu", 1.702, 1.5, 1, True), Gate("silu", 2, 0, 0, True)]
 )
-def test_a_gate_and_its_derivatives_with_the_routers_weights(device, gate):
+@pytest.mark.parametrize("cols", [400, 2048])
+@pytest.mark.usefixtures("two_programs_in_turn")
+def test_a_gate_and_its_derivatives_with_the_routers_weights(device, gate, cols):
     """An exponential differs in its last bits between libraries, so a value on a tie may take either neighbour."""
     generator = torch.Generator().manual_seed(0)
-    hidden, grad, weights = (torch.randn(each, generator=generator).bfloat16() for each in ((6, 800), (6, 400), (3, 2)))
+    shapes = (6, 2 * cols), (6, cols), (3, 2)
+    hidden, grad, weights = (torch.randn(each, generator=generator).bfloat16() for each in shapes)
     hidden[0, :4], hidden[5], pairs = 1.5, torch.nan, torch.tensor([4, 0, 5, 2, 1, -1], dtype=torch.int32)
     routed = gate, pairs.to(device), weights.to(device, torch.float32)
 
