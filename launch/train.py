@@ -76,6 +76,7 @@ def prepare(args: argparse.Namespace, world: World) -> tuple[LanguageModel, Corp
     if not 0 <= args.seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}; got {args.seed}")
     args.export = args.export and local_path("--export", args.export)
+    args.checkpoint = args.checkpoint and local_path("--checkpoint", args.checkpoint)
     text = read_text(args.text, args.encoding)
     torch.manual_seed(args.seed)
     if args.model is None:

@@ -141,9 +141,8 @@ class Quantizer(HfQuantizer):
             cause = error.rpartition("\nError")[0].rpartition("\n")[2]
             raise ValueError(f"{name} cannot be made from its parts in the checkpoint ({cause})")
         _check_shapes(model, blanks, findings, load_config.ignore_mismatched_sizes)
-        if self._is_quantized:
-            _check_no_layer_lacks(model, findings.missing_keys & self._held.keys())
-        while self._waiting:  # the checkpoint lacks some of their group
+        _check_no_layer_lacks(model, findings.missing_keys & self._held.keys())
+        while self._waiting:  # the checkpoint lacks some of their group, or has them in another shape
             self._cast_group(self._waiting.popitem()[1])
         self._settle(model)
         model._weight_conversions = [each for each in model._weight_conversions if each not in self._joins]

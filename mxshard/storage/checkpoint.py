@@ -37,7 +37,12 @@ def open_source(name: str | None) -> Checkpoint:
     """Refuses a checkpoint that is incomplete or already quantized."""
     if name is None:
         return Checkpoint(_built_in(), {}, [])
-    path = fetch(name, ["*.safetensors", f"*.safetensors{INDEX_SUFFIX}", "config.json"])
+    path = fetch(name, ["*.safetensors", f"*.safetensors{INDEX_SUFFIX}", "config.json", "adapter_config.json"])
+    if (path / "adapter_config.json").is_file():  # transformers would apply it, even beside a whole model
+        raise ValueError(
+            f"{name} holds an adapter, which would be left out; load it with PEFT, and pass that model to "
+            "mxshard.export. For the base alone, move adapter_config.json away."
+        )
     if step := find_step(path):
         training = TrainingCheckpoint(step)
         return Checkpoint(training.tensors, {}, training.files, step, training)

@@ -76,7 +76,7 @@ def _find_in_folder(folder: Path) -> SourceFiles:
     found = visible_files(folder, "*.safetensors") + visible_files(folder, f"*.safetensors{INDEX_SUFFIX}")
     found = [path for path in found if not path.name.startswith(_SECOND_COPY)] or found
     if not found:
-        raise FileNotFoundError(f"{folder} holds no .safetensors file; save the checkpoint in that format")
+        raise FileNotFoundError(f"{folder} holds no .safetensors file; name a folder with weights in that format")
     indexes = [path for path in found if path.suffix == ".json"]
     if folder / WHOLE_FILE in found and (indexes or (folder / "config.json").exists()):
         return SourceFiles([folder / WHOLE_FILE])

@@ -247,6 +247,7 @@ def test_a_finished_run_exports_without_training(tmp_path):
         (TRAIN, "--export {}", "is not an earlier export"),
         (TRAIN, "--export {}/out --checkpoint {}/out/run", "is inside --export"),
         (CAST, "--format fp8-block --output s3://bucket/x", "is not a local path"),
+        (TRAIN, "--checkpoint s3://bucket/x", "is not a local path"),
         (TRAIN, "--format mxfp8", "pass --export FOLDER too"),
         (TRAIN, "--overwrite", "pass --export FOLDER too"),
     ],

@@ -177,6 +177,16 @@ def test_damage_is_named(layout, damage, message, tmp_path):
         mx.from_pretrained(tmp_path)
 
 
+def test_a_16_bit_checkpoint_under_other_names_is_refused(tmp_path):
+    model = small_model("llama")
+    model.config.save_pretrained(tmp_path)
+    save_file(
+        {f"_orig_mod.{name}": x.clone() for name, x in model.state_dict().items()}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ValueError, match="holds it under an unknown name"):
+        mx.from_pretrained(tmp_path)
+
+
 def test_a_truncated_file_is_named(tmp_path):
     small_model("llama").save_pretrained(tmp_path, max_shard_size="100KB")
     file = sorted(tmp_path.glob("*.safetensors"))[1]

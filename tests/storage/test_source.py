@@ -51,6 +51,7 @@ def test_ordinary_folders(tmp_path, read, ignored):
         (["unet-00001-of-00002.fp16.safetensors"], "", "unet-00002-of-00002.fp16.safetensors is missing"),
         (PARTS[1:], PARTS[1], "is one of 3 files of a checkpoint; pass their folder"),
         (["a.safetensors.index.json", "b.safetensors.index.json"], "", "several indexes"),
+        (["model.safetensors", "config.json", "adapter_config.json"], "", "holds an adapter"),
     ],
 )
 def test_incomplete_or_ambiguous_sources_are_refused(tmp_path, names, source, message):
