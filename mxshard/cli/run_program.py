@@ -14,16 +14,21 @@ import importlib.util
 import os
 import runpy
 import sys
+import weakref
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
 from mxshard.core.handle import Handle
 from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE
+from mxshard.integrations.callback import Callback
 from mxshard.loading.pretrained import from_pretrained
 from mxshard.optim.state import KINDS
-from mxshard.policy.options import Policy
+from mxshard.runtime.step_hooks import parameter_ids
+from mxshard.weights.loaded import is_loaded
 
 _RECIPES = {"square": SQUARE, "nvfp4": NVFP4, "nvfp4-square": NVFP4_SQUARE, "mxfp4": MXFP4}
 # The module that defines each framework's `Trainer`, and the one that has its callback.
@@ -32,10 +37,6 @@ _TRAINERS = {
     "lightning.pytorch.trainer.trainer": "mxshard.integrations.lightning",
     "pytorch_lightning.trainer.trainer": "mxshard.integrations.lightning",
 }
-_NOTHING_CAST = (
-    "mxshard: no model was cast, since no Trainer of transformers, TRL or Lightning ran in this process. For a loop of "
-    "your own, add mxshard.enable(model) to it."
-)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -70,6 +71,7 @@ def _add_the_callback(module: Any, options: dict[str, Any]) -> None:
 def _load_the_base_frozen(module: Any, options: dict[str, Any]) -> None:
     """The base is the first model that is loaded. A reference of the same name is loaded alike."""
     load, base = module.PreTrainedModel.from_pretrained.__func__, None
+    frozen = options.get("frozen")
 
     @functools.wraps(load)
     def from_pretrained_frozen(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,11 +82,30 @@ def _load_the_base_frozen(module: Any, options: dict[str, Any]) -> None:
             return load(cls, name, *args, **kwargs)
         if args:
             raise TypeError(f"with --load-frozen, pass {cls.__name__}.from_pretrained its options as keywords")
-        return from_pretrained(
-            name, options.get("frozen"), exclude=options.get("exclude", ()), model_class=cls, **kwargs
-        )
+        model = from_pretrained(name, frozen, exclude=options.get("exclude", ()), model_class=cls, **kwargs)
+        register_optimizer_step_pre_hook(functools.partial(_refuse_a_full_fine_tune, weakref.WeakSet([model])))
+        return model
 
     module.PreTrainedModel.from_pretrained = classmethod(from_pretrained_frozen)
+
+
+def _refuse_a_full_fine_tune(unchecked: weakref.WeakSet[Any], optimizer: Optimizer, *_: Any) -> None:
+    """A script that has frozen nothing by its first step means to train the weights that are bytes too."""
+    while unchecked:
+        others = [param for param in unchecked.pop().parameters() if not is_loaded(param)]
+        if all(param.requires_grad for param in others) and set(map(id, others)) & set(parameter_ids(optimizer)):
+            raise ValueError(
+                "with --load-frozen, this script would train only the embeddings, heads and norms; add adapters, as "
+                "TRL's --use_peft does, or leave the flag out"
+            )
+
+
+@functools.cache
+def _say_if_nothing_is_cast() -> None:
+    """Once: at the first step, or else at the end."""
+    if not Handle.were_any_attached and os.environ.get("LOCAL_RANK", "0") == "0":
+        cause = "no Trainer of transformers, TRL or Lightning has run in this process"
+        print(f"mxshard: no model was cast, since {cause}. In your own loop, call mxshard.enable.", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -114,13 +135,13 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"{command[0]} is not a file; for a module, use -m" if command else "name a script, or -m MODULE")
     if "recipe" in options:
         options["recipe"] = _RECIPES[options["recipe"]]
-    checked: dict[str, Any] = {name: value for name, value in options.items() if name != "optimizer_state"}
-    if checked.get("compute") == "auto":  # `enable` decodes under a recipe that has no FP8 products
-        del checked["compute"]
     try:
-        Policy(**checked)
+        Callback(**options)
     except ValueError as error:
         parser.error(str(error))
+    sys.path.insert(0, os.getcwd() if is_module else str(Path(command[0]).resolve().parent))
+    if is_module and not importlib.util.find_spec(command[0].partition(".")[0]):
+        parser.error(f"there is no module {command[0]}; install it, or for a script leave -m out")
     actions = dict.fromkeys(_TRAINERS, functools.partial(_add_the_callback, options=options))
     if loads_frozen:
         actions["transformers.modeling_utils"] = functools.partial(_load_the_base_frozen, options=options)
@@ -129,8 +150,8 @@ def main(argv: list[str] | None = None) -> None:
             action(sys.modules[name])
         else:
             sys.meta_path.insert(0, _AfterImport(name, action))
+    register_optimizer_step_pre_hook(lambda *_: _say_if_nothing_is_cast())
     sys.argv = command
-    sys.path.insert(0, os.getcwd() if is_module else str(Path(command[0]).resolve().parent))
     try:
         if is_module:
             runpy.run_module(command[0], run_name="__main__", alter_sys=True)
@@ -139,5 +160,4 @@ def main(argv: list[str] | None = None) -> None:
     except SystemExit as ending:
         if ending.code:
             raise
-    if not Handle.were_any_attached and os.environ.get("LOCAL_RANK", "0") == "0":
-        print(_NOTHING_CAST, file=sys.stderr)
+    _say_if_nothing_is_cast()

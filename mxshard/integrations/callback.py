@@ -32,23 +32,37 @@ def enable_on_all_ranks(model: nn.Module, **options: Any) -> Any:
         )
 
 
+def checked_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `enable`, as a handle's `policy` holds them."""
+    names = [field.name for field in dataclasses.fields(Policy)]
+    if unknown := [name for name in options if name not in names]:
+        raise TypeError(f"MXShardCallback has no option {unknown[0]!r}; use {', '.join(names)}, optimizer_state")
+    policy = Policy(**options | {"compute": "decoded"} if options.get("compute") == "auto" else options)
+    return options | {"exclude": policy.exclude} if "exclude" in options else options
+
+
 class Callback:
     """A framework's callback derives from this, and calls `_enable` whenever the model is about to run."""
 
     def __init__(self, *, optimizer_state: str | None = None, **options: Any) -> None:
-        names = [*(field.name for field in dataclasses.fields(Policy)), "optimizer_state"]
-        if unknown := [name for name in options if name not in names]:
-            raise TypeError(f"{type(self).__name__} has no option {unknown[0]!r}; use {', '.join(names)}")
+        self._options = checked_options(options)
         if optimizer_state is not None:
             check_kind("optimizer_state", optimizer_state)
         self._optimizer_state = optimizer_state
-        self._options = options
         self._handle: weakref.ref[Any] | None = None
 
     @property
     def handle(self) -> Any:
         """The handle of the latest model, or None. It is held weakly, so that a callback keeps no model alive."""
         return self._handle() if self._handle else None
+
+    def is_needed_beside(self, callbacks: Iterable[Any]) -> bool:
+        """For the callback of `mxshard run`, whose flags the script's own would not follow."""
+        own = next((each for each in callbacks if isinstance(each, Callback)), self)
+        flags_differ = any(own._options.get(name) != value for name, value in self._options.items())
+        if flags_differ or self._optimizer_state not in (None, own._optimizer_state):
+            raise ValueError("the script has its own MXShardCallback; give the options to that, and not to mxshard run")
+        return own is self
 
     def _enable(self, model: nn.Module) -> None:
         comm = Comm(None)
@@ -89,7 +103,7 @@ class Callback:
         for name, value in self._options.items():
             earlier = getattr(handle.policy, name)
             is_decoded_anyway = (name, value) == ("compute", "auto") and obstacle_to_fp8(model, handle.policy.recipe)
-            if (tuple(value) if isinstance(value, list) else value) != earlier and not is_decoded_anyway:
+            if value != earlier and not is_decoded_anyway:
                 raise ValueError(
                     f"{name} is {value!r}, but mxshard is already on for this model with {earlier!r}; use the same, "
                     "or call remove() on its handle first"

@@ -56,5 +56,5 @@ def add_to(trainer: Trainer, options: dict[str, Any]) -> None:
     starts_scripts = type(strategy.launcher).__name__ == "_SubprocessScriptLauncher"
     if starts_scripts and trainer.world_size > 1 and not strategy.cluster_environment.creates_processes_externally:
         raise ValueError("Lightning would start its other ranks without mxshard; start all of them with torchrun")
-    if not any(isinstance(callback, MXShardCallback) for callback in trainer.callbacks):
-        trainer.callbacks.append(MXShardCallback(**options))
+    if (callback := MXShardCallback(**options)).is_needed_beside(trainer.callbacks):
+        trainer.callbacks.append(callback)

@@ -49,11 +49,11 @@ class MXShardCallback(Callback, TrainerCallback):
         return self._reference_handle() if self._reference_handle else None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        references.check_settings(args)
         if trainer := _calling_trainer():
             self._join(trainer)
 
     def _join(self, trainer: Any) -> None:
+        references.check_settings(trainer.args)
         self._precede_evaluation(trainer)
         if self._optimizer_state is not None:
             self._follow_the_optimizers_creation(trainer)
@@ -148,9 +148,8 @@ class MXShardCallback(Callback, TrainerCallback):
 
 def add_to(trainer: Any, options: dict[str, Any]) -> None:
     """For `mxshard run`."""
-    if not any(isinstance(callback, MXShardCallback) for callback in trainer.callback_handler.callbacks):
-        references.check_settings(trainer.args)
-        trainer.add_callback(callback := MXShardCallback(**options))
+    if (callback := MXShardCallback(**options)).is_needed_beside(trainer.callback_handler.callbacks):
+        trainer.add_callback(callback)
         callback._join(trainer)
 
 

@@ -19,6 +19,7 @@ from ranks import BACKENDS, rank_device, run_ranks
 
 import mxshard as mx
 from mxshard.cli.commands import main
+from mxshard.integrations.callback import Callback
 
 
 def set_up(folder):
@@ -176,8 +177,25 @@ def test_run_puts_the_callback_on_every_trainer(tmp_path, job):
 
 
 def test_run_says_if_no_model_was_cast(tmp_path):
-    (tmp_path / "job.py").write_text("raise SystemExit")
-    assert "no model was cast" in output_of_run(tmp_path, "job.py")
+    step = "import sys, torch; torch.optim.SGD([torch.ones(1)]).step(); print('stepped', file=sys.stderr); sys.exit()"
+    (tmp_path / "job.py").write_text(step)
+    before, _, after = output_of_run(tmp_path, "job.py").partition("stepped")
+    assert "no model was cast" in before and "no model was cast" not in after
+
+
+def test_a_callback_serves_a_model_again_with_a_bare_glob():
+    model, callback = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)), Callback(exclude="0")
+    for _ in range(2):
+        callback._enable(model)
+    assert list(callback.handle.report().cast) == ["1.weight"]
+
+
+def test_run_refuses_flags_that_the_scripts_own_callback_would_ignore():
+    own = [object(), Callback(exclude="a", frozen="mxfp8")]
+    assert Callback().is_needed_beside(own[:1]) and not Callback(exclude=["a"]).is_needed_beside(own)
+    for flags in ({"exclude": ["b"]}, {"recipe": mx.NVFP4}, {"optimizer_state": "8bit"}):
+        with pytest.raises(ValueError, match="has its own MXShardCallback"):
+            Callback(**flags).is_needed_beside(own)
 
 
 @pytest.mark.parametrize(
@@ -185,6 +203,7 @@ def test_run_says_if_no_model_was_cast(tmp_path):
     [
         ([], "name a script"),
         (["absent.py"], "not a file"),
+        (["-m", "absent.job"], "there is no module"),
         (["--recipe", "nvfp4", "--compute", "fp8", __file__], "decoded"),
     ],
 )

@@ -22,6 +22,10 @@ rows = [{"input_ids": row, "labels": row} for row in torch.randint(50, (4, 4))]
 args = transformers.TrainingArguments("run", max_steps=1, use_cpu=True)
 model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
 transformers.Trainer(model, args, train_dataset=rows).train()
+try:
+    transformers.Trainer(load("base"), args, train_dataset=rows).train()
+except ValueError as error:
+    print(error)
 """
 
 
@@ -33,6 +37,7 @@ def test_run_loads_the_base_frozen(tmp_path):
         sys.executable, "-m", "mxshard", "run", "--load-frozen", "job.py", cwd=tmp_path, PYTHONPATH=ROOT
     ).ok()
     assert "as bytes: [True, False]" in output and "Cast to block FP8: 14" in output
+    assert output.count("would train only the embeddings") == 1
     assert (tmp_path / "run/checkpoint-1/adapter_model.safetensors").is_file()
 
 
