@@ -78,10 +78,7 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    """Maps [batch, seq] tokens to [batch, seq, vocab] logits.
-
-    It has no buffers. To build it on the meta device: construct, shard, `to_empty`, then `init_weights`.
-    """
+    """Maps [batch, seq] tokens to [batch, seq, vocab] logits."""
 
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
@@ -90,13 +87,8 @@ class Llama(nn.Module):
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.dim, 1e-5)
         self.lm_head = nn.Linear(config.dim, config.vocab, bias=False)
-        self.init_weights()
-
-    def init_weights(self) -> None:
         for parameter in self.parameters():
-            if parameter.dim() == 1:
-                nn.init.ones_(parameter)
-            else:
+            if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=0.02)
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -21,12 +21,6 @@ from mxshard.cli.world import Parser, Refusal, World, run
 from mxshard.formats.format import SQUARE_FORMAT
 from mxshard.runtime.dispatch import uses_triton
 
-_OPERATIONS = [
-    "quantize, dequantize",
-    "partial_amax, compute_scales, partial_cast",
-    "ShardCaster, FusedAdamW",
-    "quantize_rows, _per_tensor, _per_head",
-]
 _PRODUCTS = {"native": "torch's scaled MXFP8 GEMM", "decode": "decode, then torch.mm"}
 
 
@@ -43,11 +37,10 @@ def _describe(world: World) -> None:
         toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         facts["gpu"] = f"capability {gpu.major}.{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB, {toolkit}, NCCL {nccl}"
-    world.say("\n".join(f"{name:9}{value}" for name, value in facts.items()))
-    paths = dict.fromkeys(_OPERATIONS, "Triton kernels" if uses_triton(world.device) else "torch")
     plane = mxshard.quantize(torch.ones(SQUARE_FORMAT.block, device=world.device), mxshard.SQUARE).planes["square"]
-    paths["matmul"] = _PRODUCTS[mxshard.matmul_path(plane, plane)]
-    world.say("\nPaths\n" + "\n".join(f"  {name:48}{path}" for name, path in paths.items()))
+    facts["casts"] = "Triton kernels" if uses_triton(world.device) else "torch"
+    facts["matmul"] = _PRODUCTS[mxshard.matmul_path(plane, plane)]
+    world.say("\n".join(f"{name:9}{value}" for name, value in facts.items()))
 
 
 def _check_one_triton() -> None:
@@ -87,7 +80,7 @@ def _program(_: argparse.Namespace, world: World) -> None:
         name = f"cut against uncut: {exchange}, world size {world.size}"
         passed.append(_passes(world, name, partial(selfcheck.equal_to_uncut, tensors)))
     for name, train in (("enable_fsdp", selfcheck.train_with_fsdp), ("ZeroOptimizer", selfcheck.train_with_zero)):
-        check = partial(selfcheck.saw_the_uncut_cast, train(device))
+        check = partial(selfcheck.saw_the_uncut_cast, *train(device))
         passed.append(_passes(world, f"{name}: weights after a step", check))
     if not all(passed):
         raise Refusal(f"{passed.count(False)} of {len(passed)} checks failed; do not train with this installation")

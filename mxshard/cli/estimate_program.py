@@ -8,16 +8,14 @@ import contextlib
 import math
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
-
-import huggingface_hub
 
 from mxshard.cli.layer_costs import layers_of
 from mxshard.cli.model_trace import Trace, build
 from mxshard.cli.step_model import SetUp, Step, estimate, host_time
 from mxshard.cli.world import positive
 from mxshard.compute.costs import GPUS
+from mxshard.storage.checkpoint_files import fetch
 from mxshard.storage.model_config import read_fields, why_it_does_not_build
 
 _FULL = {  # each changes the job more than those before it
@@ -140,11 +138,10 @@ def main(argv: list[str] | None = None) -> None:
     job = parse(argv)
     for package in "fla", "mamba_ssm", "causal_conv1d":  # transformers would hand their kernels meta tensors
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
-    path = Path(job.model, "config.json") if Path(job.model).is_dir() else Path(job.model)
     fields: dict[str, Any] = {}
     try:
-        is_local = path.exists() or path.suffix == ".json"
-        fields = read_fields(path if is_local else Path(huggingface_hub.hf_hub_download(job.model, "config.json")))
+        path = fetch(job.model, ["config.json"])
+        fields = read_fields(path / "config.json" if path.is_dir() else path)
         print(*_lines(Estimator(fields, job), job), sep="\n")
     except ModuleNotFoundError as error:
         sys.exit(f"mxshard estimate: error: building the model needs {error.name}; run pip install {error.name}")

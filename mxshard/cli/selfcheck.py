@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -96,13 +95,6 @@ def three_steps(device: torch.device) -> None:
                 raise ValueError(f"the {kind} data of the shard at {offset} differ from the uncut cast's")
 
 
-class Trained(NamedTuple):
-    """A layer after one step."""
-
-    master: Tensor
-    seen: Tensor  # the weight that its forward pass then multiplies
-
-
 def _layer(device: torch.device) -> nn.Linear:
     """A wrong scale shows only in elements far below their block's largest, so each block gets one large row."""
     torch.manual_seed(0)
@@ -122,23 +114,23 @@ def _step_and_read(layer: nn.Linear, optimizer: torch.optim.Optimizer, device: t
     return seen[0]
 
 
-def train_with_fsdp(device: torch.device) -> Trained:
-    """Collective."""
+def train_with_fsdp(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Collective. The master after one step, and the weight that the next forward pass multiplies."""
     layer = _layer(device)
     fully_shard(layer, mesh=DeviceMesh.from_group(dist.group.WORLD, device.type))  # type: ignore[arg-type]
     enable_fsdp(layer)
     seen = _step_and_read(layer, torch.optim.AdamW(layer.parameters(), lr=0.01), device)
-    return Trained(layer.state_dict()["weight"].full_tensor(), seen)
+    return layer.state_dict()["weight"].full_tensor(), seen
 
 
-def train_with_zero(device: torch.device) -> Trained:
-    """Collective."""
+def train_with_zero(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Likewise."""
     layer = _layer(device)
     optimizer = ZeroOptimizer(layer, torch.optim.AdamW, lr=0.01)
     seen = _step_and_read(layer, optimizer, device)
-    return Trained(optimizer.full_state_dict()["weight"], seen)
+    return optimizer.full_state_dict()["weight"], seen
 
 
-def saw_the_uncut_cast(trained: Trained) -> None:
-    if not torch.equal(trained.seen.cpu(), quantize(trained.master.cpu(), SQUARE).dequantize()):
+def saw_the_uncut_cast(master: Tensor, seen: Tensor) -> None:
+    if not torch.equal(seen.cpu(), quantize(master.cpu(), SQUARE).dequantize()):
         raise ValueError("the layer's weight is not the uncut cast of its master")

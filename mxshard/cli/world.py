@@ -92,8 +92,8 @@ class World:
             sys.stdout.flush()
 
     def progress(self, **options: Any) -> tqdm:
-        """A progress bar on rank 0. It is redrawn less often in a log file than on a terminal."""
-        return tqdm(disable=bool(self.rank), mininterval=0.1 if sys.stderr.isatty() else 5, leave=False, **options)
+        """A progress bar on rank 0."""
+        return tqdm(disable=bool(self.rank), mininterval=1, leave=False, **options)
 
     def together(self, action: Callable[[], T], facts: Callable[[T], Facts] = lambda _: {}) -> T:
         """`agree` for a program: bad input, a bad file or a missing package on any rank makes every rank refuse."""

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -80,16 +79,8 @@ class Exporter:
                 lambda: self._start_folder(folder, overwrite, file_size, tokenizer, cleanup),
                 lambda _: {"folder": os.fspath(folder)},
             )
-            interval = 0.1 if sys.stderr.isatty() else 5
-            for bucket in tqdm(
-                self.buckets,
-                f"Exporting {folder}",
-                unit="bucket",
-                disable=not writer,
-                mininterval=interval,
-                delay=_QUIET_SECONDS,
-                leave=False,
-            ):
+            title = f"Exporting {folder}"
+            for bucket in tqdm(self.buckets, title, leave=False, disable=not writer, delay=_QUIET_SECONDS):
                 self.view.together(functools.partial(_add, writer, self.start(bucket)()))
             self.view.together(lambda: writer.finish() if writer else None)
         changed_values = self.contents.final_report().changed_values

@@ -86,7 +86,8 @@ def choose(
     """
     if select is not None and not callable(select):
         raise TypeError(f"select must be a function of (name, param), or None; got {select!r}")
-    params = {".".join(use.path): weight.param for weight in weights_of(model) for use in weight.uses}
+    all_weights = weights_of(model)
+    params = {".".join(use.path): weight.param for weight in all_weights for use in weight.uses}
     offered = {weight.name for weight in weights}
 
     def by_select(names: list[str], param: Any) -> str | None:
@@ -95,7 +96,7 @@ def choose(
     rule = DefaultRule(params, modules_of(model)).reason if select is None else by_select
     reasons = reasons_to_skip(params, rule, excluded_names("exclude", params, exclude))
     skipped = {weight.name: reasons[weight.name] for weight in weights if weight.name in reasons}
-    _check_not_quantized(weights_of(model), {weight.name for weight in weights} - skipped.keys())
+    _check_not_quantized(all_weights, offered - skipped.keys())
     _check_choice(weights, skipped)
     return skipped
 

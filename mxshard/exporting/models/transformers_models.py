@@ -97,7 +97,11 @@ def model_to_load(model: nn.Module) -> tuple[nn.Module, dict[str, Member]]:
 
 
 def pretrained_architecture(model: Any, members: Mapping[str, Member]) -> Architecture:
-    check_exportable(model)
+    import_transformers()
+    if getattr(model.config, "quantization_config", None):
+        raise ValueError("the model is already quantized; export the FP32, BF16 or FP16 model that it was made from")
+    if (getattr(getattr(model.config, "distributed_config", None), "pp_size", None) or 1) > 1:
+        raise ValueError("the model is one stage of a pipeline; load its checkpoint without pp_size, and export that")
     from transformers.core_model_loading import revert_weight_conversion
 
     outside = {name: member.tensor for name, member in members.items() if name.startswith(WRAPPER)}
@@ -190,7 +194,6 @@ def _plan_routes(
 
 
 def _conversions_on_load(model: Any) -> list[Any]:
-    import_transformers()
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     return get_model_conversion_mapping(model)
@@ -234,10 +237,7 @@ def _unsharded_class(model: Any) -> Any:
 
 def _with_experts_stored_apart(model: nn.Module, on_load: list[Any]) -> nn.Module:
     """A model that was loaded from stacks would be stored so. Engines skip stacks where they expect each expert."""
-    if (used := getattr(model, "_weight_conversions", None)) is None:
-        return model
-
-    if any(map(splits_experts, used)):
+    if (used := getattr(model, "_weight_conversions", None)) is None or any(map(splits_experts, used)):
         return model
     return shallow_copy(model, _weight_conversions=[*used, *filter(splits_experts, on_load)])
 
@@ -250,14 +250,6 @@ def renamer_of(model: Any) -> Callable[[str], str]:
     """What `from_pretrained` makes of a stored name, which may be from an old release, short of joining tensors."""
     renamings = [each for each in _conversions_on_load(model) if not hasattr(each, "operations")]
     return lambda name: functools.reduce(lambda key, each: each.rename_source_key(key)[0], renamings, name)
-
-
-def check_exportable(model: Any) -> None:
-    import_transformers()
-    if getattr(model.config, "quantization_config", None):
-        raise ValueError("the model is already quantized; export the FP32, BF16 or FP16 model that it was made from")
-    if (getattr(getattr(model.config, "distributed_config", None), "pp_size", None) or 1) > 1:
-        raise ValueError("the model is one stage of a pipeline; load its checkpoint without pp_size, and export that")
 
 
 def _ties_of(model: Any) -> dict[str, str] | None:
