@@ -81,7 +81,14 @@ PEERS = {name: case._replace(**_IN_FULL) for name, case in _WITH_PEERS.items()} 
 }
 
 _QUARTER = Case("Qwen3", (4096, 12288, 9, 32, 37984), (128, 1024, 4096), sharding="plain")
-FEW_TOKENS = {"Qwen3-8B/4": _QUARTER}
+_SMALL: dict[str, Any] = {"tokens": (128, 1024, 8192), "sharding": "autocast", "set_ups": ("BF16", "auto")}
+FEW_TOKENS = {
+    "Qwen3-8B/4": _QUARTER,
+    "SmolLM2-135M": Case("Llama", (576, 1536, 30, 9, 49152), settings=_TIED | {"num_key_value_heads": 3}, **_SMALL),
+    # These have LayerNorm, so their layers are not fused.
+    "Pythia-410M": Case("GPTNeoX", (1024, 4096, 24, 16, 50304), **_SMALL),
+    "GPT-2": Case("GPT2", (768, 3072, 12, 12, 50257), settings={"n_positions": SEQUENCE}, **_SMALL),
+}
 
 _ON_ONE_GPU = _QUARTER._replace(tokens=(4096,), sharding="autocast")
 INTERFACES = {

@@ -70,7 +70,7 @@ class Trainer:
         with self._device:
             dtype = torch.bfloat16 if case.lora or case.sharding == "plain" else torch.float32
             model = transformers.AutoModelForCausalLM.from_config(case.config(), dtype=dtype).train()
-        layers = model.base_model.layers
+        layers = next(each for each in model.base_model.children() if isinstance(each, nn.ModuleList))
         if set_up == "Liger":
             rival_stacks.apply_liger(model, undo)
         if set_up == "best":

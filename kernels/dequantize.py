@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import torch
 import triton
@@ -62,7 +63,7 @@ def prepare(
     programs = math.prod(stack.grid(tile_shape("decode", format.has_four_bits)))
     sizes = stack.grid(format.block)[1], stack.rows, stack.cols, stack.matrices * stack.rows
     tile_options = tiling("decode", format.has_four_bits, Rows.of_length(stack.cols), skews[0] == 0, skews[1] == 0)
-    constants = {
+    constants: dict[str, Any] = {
         "PLANE": list(BLOCKS).index(format.kind),
         "FORMAT": format_of(recipe_for(format), device),
         "TILING": tile_options,

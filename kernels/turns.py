@@ -7,7 +7,7 @@ a loop of three stages, Triton copies its next two tokens into shared memory mea
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,7 +26,7 @@ class DeviceFacts(NamedTuple):
 def device_facts(device: torch.device) -> DeviceFacts:
     if device.type != "cuda":  # so that Triton's interpreter takes turns too
         return DeviceFacts(3, 0, 227 * 1024)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     shared_bytes = 0 if torch.version.hip else properties.shared_memory_per_block_optin
     return DeviceFacts(properties.multi_processor_count, properties.major, shared_bytes)
 

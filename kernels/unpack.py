@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -272,7 +272,7 @@ def prepare(
         work = np.repeat(np.arange(len(chosen), dtype=np.int32), counts)
         tables = torch.from_numpy(work).to(device), _table(table, device)
         has_whole_bands = all(job.rows % 32 == job.chunk_rows % 32 == 0 for job in chosen)
-        constants = {
+        constants: dict[str, Any] = {
             "PLANE": list(BLOCKS).index(recipe.planes[0]),
             "FORMAT": format_of(recipe, device),
             "REGULAR": regular,

@@ -18,8 +18,9 @@ from mxshard.core.plan import Plan, follow_the_checkpoint
 from mxshard.core.state_dicts import WholeWeightsHandle
 from mxshard.formats.blocks import Stack
 from mxshard.formats.recipe import SQUARE
+from mxshard.plain.casts import Cast, Place, master_at
 from mxshard.plain.read_only import Verdicts
-from mxshard.plain.reading import Cast, CastParameters, Place, master_at
+from mxshard.plain.reading import CastParameters
 from mxshard.policy.options import Policy, check_compute
 from mxshard.policy.selection import Weight, choose, weights_of
 from mxshard.runtime.agreement import agree

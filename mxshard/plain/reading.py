@@ -8,92 +8,21 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
-from types import FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from mxshard.compute.fp8_weight import FP8Weight
-from mxshard.formats.recipe import INPUTS, Recipe
-from mxshard.kernels.cast import round_trip
+from mxshard.plain.casts import Cast
 from mxshard.plain.read_only import GuardedCast, Reader, Verdicts, kind_of_reader, read_only_when_compiled, version_of
-from mxshard.runtime.dispatch import is_eager, never_traced, uses_triton
-from mxshard.tensors.planes import Plane, plane_of, shared_amax
-
-Place = tuple[nn.Module, str]
+from mxshard.runtime.dispatch import never_traced
 
 _CALLS = "forward", "_call_impl"
+_PRODUCTS = ("torch.nn.modules.linear", "Linear.forward"), ("transformers.pytorch_utils", "Conv1D.forward")
 _GET_ATTRIBUTE = nn.Module.__getattr__.__code__
 _PARAMETRIZE = register_parametrization.__code__
-
-
-def master_at(place: Place) -> Tensor:
-    return place[0]._parameters.get(place[1])  # type: ignore[return-value]
-
-
-class Cast:
-    """How one weight is cast. `sharing` has the places of the weights that share its global scale, if any others do."""
-
-    def __init__(
-        self, recipe: Recipe, sharing: Sequence[Place], *, as_bytes: bool, is_transposed: bool = False
-    ) -> None:
-        self.recipe, self.sharing, self.as_bytes = recipe, sharing, as_bytes
-        self.is_transposed = is_transposed
-
-    def plane(self, master: Tensor) -> Plane:
-        amax = None
-        if self.sharing:
-            amax = shared_amax([master_at(place).detach().contiguous() for place in self.sharing], self.recipe)
-        return plane_of(master.detach(), self.recipe, amax, self.is_transposed)
-
-    def decoded(self, master: Tensor, dtype: torch.dtype) -> Tensor:
-        """The cast in the dtype of `master`, converted to `dtype`. It has no gradient."""
-        values = master.detach()
-        if _takes_one_pass(values, self.recipe, dtype):
-            return round_trip(values.shape, self.recipe, values.device, values.dtype, dtype)(values)
-        values = self.plane(values).dequantize(values.dtype)
-        # torch 2.11 compiles a zero gradient for an autograd function that returns the result of an idle `to`.
-        return values if values.dtype == dtype else values.to(dtype)
-
-    def __call__(self, master: Tensor) -> Tensor:
-        """A tensor that was put in the parameter's place is for code that cannot multiply bytes."""
-        is_bytes = self.as_bytes and isinstance(master, nn.Parameter)
-        return _as_bytes(master, self) if is_bytes else _Decoded.apply(master, self)
-
-
-def _takes_one_pass(values: Tensor, recipe: Recipe, dtype: torch.dtype) -> bool:
-    if not (is_eager(values) and uses_triton(values.device)) or recipe.format.has_four_bits:
-        return False
-    address = values.data_ptr()  # which is 0 if it is empty or freed
-    is_regular = address and address % 16 == 0 and values.dim() > 1 and values.shape[-1] % 16 == 0
-    return bool(is_regular) and values.is_contiguous() and values.dtype in (torch.float32, dtype) and dtype in INPUTS
-
-
-class _Decoded(torch.autograd.Function):
-    """The gradient passes straight through."""
-
-    @staticmethod
-    def forward(ctx: Any, master: Tensor, cast: Cast) -> Tensor:
-        return cast.decoded(master, master.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return grad, None
-
-
-class _Bytes(_Decoded):
-    @staticmethod
-    def forward(ctx: Any, master: Tensor, cast: Cast) -> Tensor:
-        return FP8Weight.of(cast.plane(master), master.dtype)
-
-
-@never_traced
-def _as_bytes(master: Tensor, cast: Cast) -> Tensor:
-    """The compiler takes such a weight as an input, but cannot make one."""
-    return _Bytes.apply(master, cast)
 
 
 class CastParameters(dict[str, Any]):
@@ -104,6 +33,7 @@ class CastParameters(dict[str, Any]):
         self.module = module
         self.casts = casts
         self._verdicts = verdicts
+        self._product = _code_that_only_multiplies(module)
         self._lent: dict[str, tuple[nn.Parameter, Tensor]] = {}  # a parametrization's copy, and its master
 
     def __getitem__(self, name: str) -> Any:
@@ -115,7 +45,12 @@ class CastParameters(dict[str, Any]):
             return cast if self.casts[name].as_bytes else read_only_when_compiled(cast)
         # The compiler may have skipped this frame and the reader's, and still be waiting for what they call.
         may_be_compiled = callable(torch._C._dynamo.eval_frame.get_eval_frame_callback())
-        return self._read(name, master, sys._getframe(1), may_be_compiled)
+        reader = sys._getframe(1)
+        is_a_product = reader.f_code is _GET_ATTRIBUTE and sys._getframe(2).f_code is self._product
+        if is_a_product and not may_be_compiled:
+            self._verdicts.check()
+            return self.casts[name].for_a_product(master)
+        return self._read(name, master, reader, may_be_compiled)
 
     @never_traced
     def _read(self, name: str, master: Tensor, reader: FrameType, may_be_compiled: bool) -> Tensor:
@@ -168,6 +103,14 @@ class CastParameters(dict[str, Any]):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
+
+
+def _code_that_only_multiplies(module: nn.Module) -> CodeType | None:
+    """That of torch's linear layer, or of transformers' Conv1D, if it is the module's."""
+    forward = type(module).forward
+    if type(forward) is FunctionType and (forward.__globals__.get("__name__"), forward.__qualname__) in _PRODUCTS:
+        return forward.__code__
+    return None
 
 
 def _call_around(module: nn.Module, frame: FrameType | None) -> FrameType | None:

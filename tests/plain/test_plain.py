@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mxshard as mx
 from mxshard.compute import choice
-from mxshard.plain.reading import Cast
+from mxshard.plain.casts import Cast
 
 
 class Model(nn.Module):
@@ -135,6 +135,23 @@ def test_under_autocast_and_the_compiler():
         assert torch.equal(model(inputs()), twin(inputs()))
     for each in (model, twin):
         torch.compile(each.block, backend="aot_eager", fullgraph=True)(inputs()).sum().backward()
+    assert_same_gradients(model, twin)
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize("kind", ["Linear", "Conv1D"])
+def test_a_linear_layer_has_the_derivatives_of_one_that_holds_the_cast(device, kind, autocasts):
+    layer = nn.Linear if kind == "Linear" else pytest.importorskip("transformers.pytorch_utils").Conv1D
+    model = nn.Sequential(layer(64, 64), nn.Tanh(), layer(64, 64), nn.Tanh(), layer(64, 64)).to(device)
+    model[2].requires_grad_(False)
+    mx.enable(model)
+    for each in (model, twin := twin_of(model)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocasts):
+            loss = each(x := inputs(device)).float().square().sum()
+        if not autocasts:  # under autocast, a weight's two terms would be summed in another dtype
+            loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+        loss.backward()
+    assert model[0].weight.grad.dtype == torch.float32
     assert_same_gradients(model, twin)
 
 

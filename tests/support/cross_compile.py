@@ -22,7 +22,7 @@ from mxshard.formats.gates import Gate
 from mxshard.formats.layers import Heads, Norm
 from mxshard.fsdp.private.copy_in import pack_gradients
 from mxshard.kernels import launcher, turns
-from mxshard.plain.reading import Cast
+from mxshard.plain.casts import Cast
 from mxshard.runtime import dispatch, guard
 from mxshard.sharded import stages
 from mxshard.sharded.exchange import SeamExchange
