@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from mxshard.compute.choice import fp8_gemms_of
-from mxshard.core.handle import check_is_off
+from mxshard.core.handle import check_is_off, handles_of
 from mxshard.core.held_bytes import hand_back, hold_as_bytes
 from mxshard.core.plan import Plan, follow_the_checkpoint
 from mxshard.core.state_dicts import WholeWeightsHandle
@@ -28,6 +28,7 @@ from mxshard.runtime.checks import check_recipe, check_tensor
 from mxshard.runtime.comm import Comm
 from mxshard.runtime.step_hooks import before_any_step, parameter_ids
 from mxshard.sharded.pipeline import CastPiece
+from mxshard.weights.byte_backed import ByteBacked
 from mxshard.weights.masters import Master, MasterView
 from mxshard.weights.starts.preparing import Starts
 from mxshard.weights.unit import Unit
@@ -83,6 +84,8 @@ class PlainHandle(WholeWeightsHandle):
             module._parameters = CastParameters(module, of_the_module, self._verdicts)
             self._undo.callback(_restore_the_table, module)
         self._keep_frozen_bytes_from_ddp()
+        if self._frozen:
+            self._undo.enter_context(model.register_load_state_dict_pre_hook(_refuse_to_replace_bytes))
         self._starts = Starts(self._layers, model)
         self._is_sampled, self._has_trained = False, False
         self._gradient_hooks: list[RemovableHandle] = []
@@ -206,6 +209,18 @@ def _device_of(model: nn.Module) -> torch.device:
     """A model that has no values yet is taken to be bound for the GPU."""
     default = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     return next((param.device for param in model.parameters() if not param.is_meta), default)
+
+
+def _refuse_to_replace_bytes(
+    model: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    if metadata.get("assign_to_params_buffers") and handles_of(model):
+        for name, param in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+            if isinstance(param, ByteBacked) and name in state:
+                raise ValueError(
+                    f"assign=True would replace {name}, which is frozen as bytes, with a tensor that is not cast; "
+                    "load the weights before mxshard.enable, or call remove() on the handle first"
+                )
 
 
 def _restore_the_table(module: nn.Module) -> None:
