@@ -3,7 +3,7 @@
     python -m benchmarks.held_out_loss large
     python -m benchmarks.held_out_loss small --jobs 4
     python -m benchmarks.held_out_loss fine-tuning --jobs 7
-    torchrun --nproc-per-node 2 -m benchmarks.held_out_loss small --set-ups BF16 gradients everything
+    torchrun --nproc-per-node 2 -m benchmarks.held_out_loss gradients
 
 "noise" is BF16 from a start that is perturbed by 0.1%. "AdamW" is BF16 with mxshard's optimizer.
 """
@@ -40,6 +40,18 @@ _SMALL = Experiment(
     comparisons={(1e-3, 0.95): ("BF16", "AdamW", "everything", "noise"), (1e-3, 0.999): ("BF16", "AdamW")},
     is_compiled=True,
 )
+_FINE_TUNING = Experiment(
+    "HuggingFaceTB/SmolLM2-135M",
+    steps=200,
+    warm_up=0.1,
+    batch=(8, 512),
+    comparisons={
+        (2e-4, 0.95): ("BF16", "AdamW", "everything"),
+        (2e-5, 0.95): ("BF16", "everything"),
+        (2e-4, 0.999): ("BF16", "AdamW"),
+    },
+    is_compiled=True,
+)
 EXPERIMENTS = {
     "large": Experiment(
         Case("Qwen3", (2048, 8192, 5, 16, _VOCABULARY), ()),
@@ -57,18 +69,9 @@ EXPERIMENTS = {
         comparisons={(1e-3, 0.95): ("BF16", "everything", "noise")},
         is_sharded=True,
     ),
-    "fine-tuning": Experiment(
-        "HuggingFaceTB/SmolLM2-135M",
-        steps=200,
-        warm_up=0.1,
-        batch=(8, 512),
-        comparisons={
-            (2e-4, 0.95): ("BF16", "AdamW", "everything"),
-            (2e-5, 0.95): ("BF16", "everything"),
-            (2e-4, 0.999): ("BF16", "AdamW"),
-        },
-        is_compiled=True,
-    ),
+    "fine-tuning": _FINE_TUNING,
+    "four-bits": _FINE_TUNING._replace(comparisons={(2e-4, 0.95): ("BF16", "NVFP4", "MXFP4")}, casts_afterwards=True),
+    "gradients": _FINE_TUNING._replace(comparisons={(2e-4, 0.95): ("BF16", "everything")}, seeds=1, is_compiled=False),
 }
 
 
@@ -79,7 +82,7 @@ def chosen_experiment(args: argparse.Namespace) -> Experiment:
         experiment = experiment._replace(model=model, steps=4, batch=(2, 16), held_out_tokens=32, is_compiled=False)
     if args.set_ups:
         experiment = experiment._replace(comparisons=dict.fromkeys(experiment.comparisons, tuple(args.set_ups)))
-    given = {name: getattr(args, name) for name in ("model", "steps", "seeds", "is_compiled", "casts_afterwards")}
+    given = {name: getattr(args, name) for name in ("model", "steps", "seeds", "is_compiled")}
     return experiment._replace(**{name: value for name, value in given.items() if value is not None})
 
 
@@ -148,6 +151,8 @@ def main(args: argparse.Namespace, device: torch.device) -> None:
         raise Refusal("this benchmark needs a CUDA device; pass --shrink to try it on the CPU")
     if args.jobs > 1 and (ranks > 1 or experiment.evaluations > 1):
         raise Refusal("--jobs is for one rank, and for experiments that are not timed; leave it out")
+    if args.experiment == "gradients" and ranks == 1:
+        raise Refusal("gradients are cast only between ranks; start two or more with torchrun")
     if experiment.batch[0] % ranks:
         raise Refusal(f"{ranks} ranks cannot share {experiment.batch[0]} sequences; start a number that divides them")
     is_first_rank = ranks == 1 or dist.get_rank() == 0
@@ -184,7 +189,6 @@ def make_parser() -> Parser:
     add("--steps", type=int, help="0 evaluates the start")
     add("--seeds", type=positive)
     add("--eager", dest="is_compiled", action="store_false", default=None, help="do not compile BF16's blocks")
-    add("--casts-afterwards", action="store_true", default=None, help="also evaluate BF16's result in each format")
     add("--jobs", type=positive, default=1, help="runs at a time, since a small one alone leaves the GPU waiting")
     add("--shrink", action="store_true", help="make all of it tiny, to try the command")
     add("--output", type=Path, default=Path("results"), metavar="FOLDER")

@@ -131,7 +131,7 @@ def test_weights_that_are_loaded_later_are_cast(assign):
 def test_frozen_bytes_cannot_be_replaced_by_a_load():
     (model := Model()).read.requires_grad_(False)
     mx.enable(model, frozen="mxfp8")
-    expected, other = model(inputs()), {name: -value for name, value in Model().state_dict().items()}
+    expected, other = model(inputs()), {name: 2 * value for name, value in Model().state_dict().items()}
     with pytest.raises(ValueError, match=r"assign=True would replace read\.weight"):
         model.load_state_dict(other, assign=True)
     assert torch.equal(model(inputs()), expected)
