@@ -13,9 +13,11 @@ import dis
 import functools
 import os
 import re
+import sys
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, Literal, NoReturn
 
 import torch
@@ -78,8 +80,16 @@ class GuardedCast:
     """
 
     def __init__(
-        self, cast: Tensor, reader: Reader, master: Tensor, cast_again: Callable[[], Tensor], verdicts: Verdicts
+        self,
+        cast: Tensor,
+        reader: Reader,
+        master: Tensor,
+        cast_again: Callable[[], Tensor],
+        verdicts: Verdicts,
+        caller: FrameType | None,
     ) -> None:
+        """`caller` is the frame to which the call returns."""
+        self._caller = caller
         self._master = master
         self._version = version_of(master)
         self._cast_again = cast_again
@@ -95,6 +105,9 @@ class GuardedCast:
             if not self._has_values or torch._C._is_cow_tensor(self.tensor):  # type: ignore[attr-defined]
                 return
             if version_of(self._master) != self._version or is_capturing():
+                return
+            # A traceback may keep the call's frame beyond a step, and torch's fused optimizers count no version.
+            if not any(frame is self._caller for frame, _ in traceback.walk_stack(sys._getframe())):
                 return
             with _disable_current_modes(), torch.no_grad():
                 self._verdicts.add(_differ(self.tensor, self._cast_again()))

@@ -75,7 +75,7 @@ class CastParameters(dict[str, Any]):
             casts[key] = cast(master)
             if reader != "trusted":
                 cast_again = functools.partial(cast.decoded, master, master.dtype)
-                casts[key] = GuardedCast(casts[key], reader, master, cast_again, self._verdicts)
+                casts[key] = GuardedCast(casts[key], reader, master, cast_again, self._verdicts, call.f_back)
         return casts[key] if reader == "trusted" else casts[key].tensor
 
     def _lend(self, name: str, master: Tensor) -> nn.Parameter:

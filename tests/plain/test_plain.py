@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import gc
 import operator
 import pickle
 import weakref
@@ -306,6 +307,17 @@ def test_a_write_that_is_made_once_is_refused_by_the_next_step(device):
     torch.get_device_module(device).synchronize()
     with pytest.raises(RuntimeError, match="a forward pass writes to a weight"):
         torch.optim.SGD(layer.parameters()).step()
+
+
+def test_a_pass_that_a_traceback_keeps_is_not_blamed_for_a_later_step():
+    mx.enable(layer := Runs(64, 64))
+    with pytest.raises(ZeroDivisionError) as kept:
+        layer(lambda layer: layer.weight.data_ptr() / 0)
+    layer(uses_a_kernel).sum().backward()
+    torch.optim.AdamW(layer.parameters(), lr=0.1, fused=True).step()  # which counts no version
+    del kept
+    gc.collect()
+    assert torch.equal(layer(uses_a_kernel), twin_of(layer)(uses_a_kernel))
 
 
 READS = {
