@@ -22,6 +22,7 @@ from traffic import Traffic
 
 import mxshard as mx
 from mxshard.compute import choice
+from mxshard.compute.decoders import binding
 from mxshard.plain import handle as plain_handle
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
@@ -234,6 +235,11 @@ def check_fp8_products(model_type):
         with handle.uncast_weights():
             assert torch.equal(engine.module(ids).logits, uncast(ids).logits)
         mx.enable(twin, exclude=stacks)
+        patch.setattr(binding, "_MOST_READINGS", 2)
+        for _ in range(3):  # as for each checkpoint of a long run
+            with handle.uncast_weights():
+                pass
+            assert decoders.fused_nodes(engine.module(ids).logits)
     for _ in range(2):
         for ours, theirs in zip(engine.module.parameters(), twin.parameters(), strict=True):
             theirs.data.copy_(ours.data)

@@ -92,7 +92,6 @@ class LayerBinding(FusedBinding):
         self._in_fp8 = in_fp8
         self._gemms = gemms
         self._input_name = next(iter(inspect.signature(layer.forward).parameters))
-        self._readings = 0
         self._kept_out: set[nn.Module] = set()
         # Only the report reads these, since a call in another thread may change them at any time.
         self._last_kind = least_call(layer)
@@ -101,6 +100,7 @@ class LayerBinding(FusedBinding):
 
     def forget(self) -> None:
         self._forms: dict[Call, list[_Read]] = {}
+        self._readings = 0
 
     def keep_out(self, linears: set[nn.Module]) -> None:
         """An attention or an MLP that has one of these layers is from now on called as it is."""
