@@ -222,6 +222,8 @@ def multiply(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
 ) -> Tensor:
     """`a @ b + bias` of FP8 matrices. `fast` lets the tensor cores keep their own, shorter, running sums."""
+    if bias is not None and not torch.compiler.is_compiling() and bias.storage_offset() % 8:
+        bias = bias.clone()  # the GEMM reads it in vectors, and DeepSpeed's flat buffers do not align parameters
     if a.is_cuda and (dtype == torch.bfloat16 or not a_scale.dim()):
         return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, dtype, fast)  # `F.scaled_mm` adds host time
     return _emulate_scaled_mm(a, a_scale, b, b_scale, bias, dtype)

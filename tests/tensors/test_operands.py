@@ -12,7 +12,7 @@ import torch
 
 import mxshard as mx
 from mxshard.formats.gates import Gate
-from mxshard.tensors.operands import Matrix, cast_tokens, largest_scale, shift_weights, transpose_tokens
+from mxshard.tensors.operands import Matrix, cast_tokens, largest_scale, multiply, shift_weights, transpose_tokens
 
 
 def random_matrix(seed, ragged):
@@ -109,3 +109,10 @@ def test_weights_under_one_scale(device, seed):
     assert scales.tolist() == [[expected_scale] * shifted.shape[1]]
     expected = oracle_layouts.padded(expected.T if transpose else expected, (16, 16))
     np.testing.assert_array_equal(oracle.raw(shifted.T), expected, strict=True)
+
+
+def test_a_bias_may_lie_anywhere_in_a_flat_buffer(device):
+    codes, scales = torch.ones(16, 16, device=device).to(torch.float8_e4m3fn), torch.ones(16, device=device)
+    bias = torch.arange(19, dtype=torch.bfloat16, device=device)[3:]
+    product = multiply(codes, scales.view(16, 1), codes.T, scales.view(1, 16), bias, torch.bfloat16, True)
+    assert product.tolist() == [list(range(19, 35))] * 16
