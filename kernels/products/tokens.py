@@ -340,10 +340,10 @@ def cast_launch(device: torch.device, cols: int, gate: Gate | None, holds_more: 
     tail = max(triton.next_power_of_2(cols - head), 256) if head < min(cols, held) else 0
     looped = _LOOPED_AT_ONCE if head + tail < cols else 0
     most_warps = 16 if looped and holds_more else 32  # with more than 16, a thread has only 64 registers
-    warps = min(max(max(head, 2 * tail) // for_each_warp, 1), most_warps)
+    takes_turns = holds_more and head >= _NARROWEST_IN_TURNS and not looped
+    warps = min(max((head if takes_turns else max(head, 2 * tail)) // for_each_warp, 1), most_warps)
     constants: dict[str, Any] = {"GATE": gate_of(gate), "FORMAT": format_of(SQUARE, device)}
     token_bytes = 3 * (head + tail) * (4 if FP32 in dtypes else 2)  # of a gate, its up and a gradient
-    takes_turns = holds_more and head >= _NARROWEST_IN_TURNS and not looped
     stages = turns.stages_for(device, token_bytes) if takes_turns else 1
     constants |= {"HEAD": head, "TAIL": tail, "LOOPED": looped, "STAGES": stages}
     if stages == 1:
