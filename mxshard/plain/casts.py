@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from mxshard.compute.arguments import result_dtype
 from mxshard.compute.fp8_weight import FP8Weight
 from mxshard.formats.recipe import INPUTS, Recipe
 from mxshard.kernels.cast import round_trip
-from mxshard.runtime.dispatch import is_eager, never_traced, uses_triton
+from mxshard.runtime.dispatch import never_traced, uses_triton
 from mxshard.tensors.planes import Plane, plane_of, shared_amax
 
 Place = tuple[nn.Module, str]
@@ -33,6 +33,7 @@ class Cast:
     ) -> None:
         self.recipe, self.sharing, self.as_bytes = recipe, sharing, as_bytes
         self.is_transposed = is_transposed
+        self._prepared: tuple[Any, Any] = None, None  # all that a launch depends on, and that launch
 
     def plane(self, master: Tensor) -> Plane:
         amax = None
@@ -42,10 +43,16 @@ class Cast:
 
     def decoded(self, master: Tensor, dtype: torch.dtype) -> Tensor:
         """The cast in the dtype of `master`, converted to `dtype`. It has no gradient."""
-        values = master.detach()
-        if _takes_one_pass(values, self.recipe, dtype):
-            return round_trip(values.shape, self.recipe, values.device, values.dtype, dtype)(values)
-        values = self.plane(values).dequantize(values.dtype)
+        is_plain = not torch.compiler.is_compiling() and type(master) in (Tensor, nn.Parameter)
+        if is_plain and not is_in_torch_dispatch_mode():
+            facts = master.data_ptr(), master.shape, master.dtype, master.is_contiguous(), dtype
+            prepared_for, launch = self._prepared
+            if facts != prepared_for:
+                launch = _one_pass(master, self.recipe, dtype)
+                self._prepared = facts, launch
+            if launch is not None:
+                return launch(master)
+        values = self.plane(master).dequantize(master.dtype)
         # torch 2.11 compiles a zero gradient for an autograd function that returns the result of an idle `to`.
         return values if values.dtype == dtype else values.to(dtype)
 
@@ -67,12 +74,15 @@ class Cast:
         return weight
 
 
-def _takes_one_pass(values: Tensor, recipe: Recipe, dtype: torch.dtype) -> bool:
-    if not (is_eager(values) and uses_triton(values.device)) or recipe.format.has_four_bits:
-        return False
-    address = values.data_ptr()  # which is 0 if it is empty or freed
-    is_regular = address and address % 16 == 0 and values.dim() > 1 and values.shape[-1] % 16 == 0
-    return bool(is_regular) and values.is_contiguous() and values.dtype in (torch.float32, dtype) and dtype in INPUTS
+def _one_pass(master: Tensor, recipe: Recipe, dtype: torch.dtype) -> Callable[[Tensor], Tensor] | None:
+    """The launch that casts and decodes this master, if one can."""
+    if not uses_triton(master.device) or recipe.format.has_four_bits:
+        return None
+    address = master.data_ptr()  # which is 0 if it is empty or freed
+    is_regular = address and address % 16 == 0 and master.dim() > 1 and master.shape[-1] % 16 == 0
+    if is_regular and master.is_contiguous() and master.dtype in (torch.float32, dtype) and dtype in INPUTS:
+        return round_trip(master.shape, recipe, master.device, master.dtype, dtype)
+    return None
 
 
 class _Decoded(torch.autograd.Function):
