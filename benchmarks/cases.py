@@ -81,7 +81,7 @@ PEERS = {name: case._replace(**_IN_FULL) for name, case in _WITH_PEERS.items()} 
 }
 
 _QUARTER = Case("Qwen3", (4096, 12288, 9, 32, 37984), (128, 1024, 4096), sharding="plain")
-_SMALL: dict[str, Any] = {"tokens": (128, 1024, 8192), "sharding": "autocast", "set_ups": ("BF16", "auto")}
+_SMALL: dict[str, Any] = {"tokens": (1024, 8192), "sharding": "autocast", "set_ups": ("BF16", "auto")}
 FEW_TOKENS = {
     "Qwen3-8B/4": _QUARTER,
     "SmolLM2-135M": Case("Llama", (576, 1536, 30, 9, 49152), settings=_TIED | {"num_key_value_heads": 3}, **_SMALL),

@@ -51,7 +51,9 @@ def shifts(data: Tensor, scales: Tensor, bandwidth: float) -> Iterator[Row]:
     largest = largest_scale(scales)
     decoded = mx.Plane.of_bytes(data, scales, SQUARE_FORMAT).dequantize(torch.bfloat16)
     expected = shift_weights([Matrix(data.cpu(), scales.cpu(), largest.cpu())], 1, largest.cpu()).codes.T
-    for name, weight in (("plane", (data, scales, largest)), ("BF16 weight", (decoded, None, 448 * largest))):
+    weights = {"plane": (data, scales, largest), "BF16 weight": (decoded, None, 448 * largest)}
+    weights["FP32 weight"] = decoded.float(), None, 448 * largest
+    for name, weight in weights.items():
         for transpose in (False, True):
             call = partial(shift_weights, [Matrix(*weight)], int(not transpose), largest)
             check_bytes("the shift against the torch path", call()[0] if transpose else call()[0].T, expected)

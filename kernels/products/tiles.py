@@ -12,7 +12,13 @@ from mxshard.formats.recipe import SQUARE
 from mxshard.kernels.launcher import Prepared, format_of
 
 # (height, width, warps, columns that a thread loads at once) of a tile, tuned on Hopper
-SHAPES = {"transpose": (128, 128, 8, 16), "shift": (32, 256, 4, 16), "shift and transpose": (128, 128, 4, 16)}
+SHAPES = {
+    "transpose": (128, 128, 8, 16),
+    "shift": (32, 256, 4, 16),
+    "shift and transpose": (128, 128, 4, 16),
+    "cast": (32, 256, 4, 16),
+    "cast and transpose": (128, 128, 8, 16),
+}
 E4M3, FP32 = SQUARE.element, torch.float32
 
 

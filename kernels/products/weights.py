@@ -71,8 +71,9 @@ def shift_weights_kernel(
         scale = formats.scale_value(tl.load(a_largest + matrix).to(tl.int32))
     if a_grid is None:
         scale = formats.scale_value(formats.choose_scale(scale, FORMAT)[0].to(tl.int32))
-        blocks = tl.reshape(formats.widen(x), (HEIGHT // 32, 32, WIDTH // 32, 32))
-        amax = formats.amax(formats.amax(blocks, 1, FORMAT.native), 3, FORMAT.native)
+        blocks = tl.reshape(formats.widen(x), (HEIGHT // 32, 32, WIDTH // 32, 32 // VECTOR, VECTOR))
+        amax = formats.amax(blocks, 4, FORMAT.native)  # inside each thread first, so that threads exchange little
+        amax = formats.amax(formats.amax(amax, 1, FORMAT.native), 3, FORMAT.native)
         byte, factor = formats.choose_scale(amax, FORMAT)
         cast = formats.decode(formats.encode(blocks * factor, FORMAT), FORMAT)
         code = formats.encode(tl.reshape(cast * _ratio(byte, scale), (HEIGHT, WIDTH)), FORMAT)
@@ -99,6 +100,7 @@ def shift_weights_kernel(
 def weight_shifter(
     device: torch.device, dtype: torch.dtype, shape: torch.Size, parts: int, transpose: bool, above: int, all_rows: int
 ) -> Prepared:
-    job, (*stack, rows, cols) = "shift and transpose" if transpose else "shift", shape
+    job = ("shift" if dtype.itemsize == 1 else "cast") + " and transpose" * transpose
+    *stack, rows, cols = shape
     grid = ceil_div(rows, SHAPES[job][0]) * ceil_div(cols, SHAPES[job][1]), parts, *stack
     return tiled_launch(shift_weights_kernel, job, grid, device, rows, cols, above, all_rows, TRANSPOSE=transpose)
