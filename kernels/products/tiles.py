@@ -17,7 +17,7 @@ SHAPES = {
     "shift": (32, 256, 4, 16),
     "shift and transpose": (128, 128, 4, 16),
     "cast": (32, 256, 4, 16),
-    "cast and transpose": (128, 128, 8, 16),
+    "cast and transpose": (64, 128, 4, 8),
 }
 E4M3, FP32 = SQUARE.element, torch.float32
 
