@@ -19,7 +19,7 @@ from mxshard.core.state_dicts import WholeWeightsHandle
 from mxshard.formats.blocks import Stack
 from mxshard.formats.recipe import SQUARE
 from mxshard.plain.casts import Cast, Place, master_at
-from mxshard.plain.read_only import Verdicts
+from mxshard.plain.guarded import Verdicts
 from mxshard.plain.reading import CastParameters
 from mxshard.policy.options import Policy, check_compute
 from mxshard.policy.selection import Weight, choose, weights_of

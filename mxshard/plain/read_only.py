@@ -3,7 +3,7 @@
 The code that reads the weight      A write is found
 is torch's or mxshard's             never; they make none, and pay nothing
 looks as if it may write            at once, by a subclass; one through a pointer as for any other code
-is any other                        by the cast's values, when its call ends; the next read or step then raises
+is any other                        when its call ends, as in `guarded.py`; the next read or step then raises
 is being compiled                   in its graph; a function that lets the cast out of its graph is not compiled
 """
 
@@ -13,19 +13,13 @@ import dis
 import functools
 import os
 import re
-import sys
-import traceback
-from collections import deque
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
-
-from mxshard.runtime.dispatch import current_stream, is_capturing, is_traced, never_traced
 
 Reader = Literal["trusted", "suspected", "other"]
 
@@ -34,7 +28,7 @@ _NAMES_OF_WRITES = re.compile(r"data|.*[^_]_")
 _WRITES_WITHOUT_A_VERSION = re.compile(r"_foreach_\w+_")  # while they are traced
 
 
-def _refuse(*_: Any) -> NoReturn:
+def refuse_the_write(*_: Any) -> NoReturn:
     raise RuntimeError(
         "a forward pass writes to a weight that mxshard casts, and only its cast would change. Write to it outside "
         "the pass or through parameters(), or leave the layer out with exclude."
@@ -50,81 +44,7 @@ def kind_of_reader(code: CodeType, may_be_compiled: bool) -> Reader:
     return "suspected" if may_write and not may_be_compiled else "other"  # compiled code fails on a subclass
 
 
-class Verdicts:
-    """Whether the casts of one model have kept their values. The host does not wait for the device to tell."""
-
-    def __init__(self) -> None:
-        self._pending: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()
-
-    def add(self, has_changed: Tensor) -> None:
-        on_the_host = has_changed.to("cpu", non_blocking=True)
-        copied = current_stream(has_changed.get_device()).record_event() if has_changed.is_cuda else None
-        self._pending.append((on_the_host, copied))
-
-    def check(self) -> None:
-        while self._pending and not is_capturing():
-            has_changed, copied = self._pending[0]
-            if copied is not None and not copied.query():
-                return
-            self._pending.popleft()
-            if has_changed:
-                self._pending.clear()
-                _refuse()
-
-
-class GuardedCast:
-    """It lasts as long as the call that read the weight.
-
-    The cast is marked as copy-on-write, with no other owner. Whoever asks for a pointer that can be written through
-    removes that mark, and copies nothing. Only such a cast is compared with a new one.
-    """
-
-    def __init__(
-        self,
-        cast: Tensor,
-        reader: Reader,
-        master: Tensor,
-        cast_again: Callable[[], Tensor],
-        verdicts: Verdicts,
-        caller: FrameType | None,
-    ) -> None:
-        """`caller` is the frame to which the call returns."""
-        self._caller = caller
-        self._master = master
-        self._version = version_of(master)
-        self._cast_again = cast_again
-        self._verdicts = verdicts
-        self._has_values = type(cast) is Tensor and not (cast.is_meta or is_traced(cast))
-        self.tensor = torch._lazy_clone(cast) if self._has_values else cast
-        if reader == "suspected":
-            self.tensor = _read_only(self.tensor)
-
-    @never_traced
-    def __del__(self) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
-            if not self._has_values or torch._C._is_cow_tensor(self.tensor):  # type: ignore[attr-defined]
-                return
-            if version_of(self._master) != self._version or is_capturing():
-                return
-            # A traceback may keep the call's frame beyond a step, and torch's fused optimizers count no version.
-            if not any(frame is self._caller for frame, _ in traceback.walk_stack(sys._getframe())):
-                return
-            with _disable_current_modes(), torch.no_grad():
-                self._verdicts.add(_differ(self.tensor, self._cast_again()))
-
-
-def version_of(master: Tensor) -> int:
-    return 0 if master.is_inference() else master._version
-
-
-def _differ(cast: Tensor, expected: Tensor) -> Tensor:
-    if (cast.shape, cast.dtype, cast.device) != (expected.shape, expected.dtype, expected.device):
-        return torch.tensor(True, device="cpu")
-    integers = torch.int32 if cast.itemsize == 4 else torch.int16  # NaN equals no float
-    return (cast.view(integers) != expected.view(integers)).any()
-
-
-def _read_only(cast: Tensor) -> Tensor:
+def read_only(cast: Tensor) -> Tensor:
     if cast.is_inference():  # which has no version
         with torch.inference_mode(False):
             cast = cast.new_empty(0).set_(cast.untyped_storage(), cast.storage_offset(), cast.shape, cast.stride())
@@ -148,13 +68,13 @@ class _ReadOnly(Tensor):
             versions = [cast._version for cast in casts]
             result = func(*args, **kwargs)
             if versions != [cast._version for cast in casts]:
-                _refuse()
+                refuse_the_write()
             for each in _flattened([result]):
                 if type(each) is Tensor and any(_is_alias(each, cast) for cast in casts):
                     each.__class__ = cls
         return result
 
-    data: Any = property(Tensor.detach, _refuse)
+    data: Any = property(Tensor.detach, refuse_the_write)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()
@@ -183,7 +103,7 @@ def _search_the_finished_graph(context: Any) -> None:
     while frame is not None:  # an assignment to `.data` breaks the graph, and so is in none
         reading = frame.instructions[frame.instruction_pointer - 1 : frame.instruction_pointer + 1]
         if [(each.opname, each.argval == "data") for each in reading] == [("LOAD_ATTR", False), ("STORE_ATTR", True)]:
-            _refuse()
+            refuse_the_write()
         frame = getattr(frame, "parent", None)
 
 
@@ -199,10 +119,10 @@ def _refuse_writes(read: fx.Node, cast: Tensor, version: int, module: fx.GraphMo
     aliases = list(_aliases_from(read, cast))
     uses = [(node, user) for node, _ in aliases for user in node.users]
     if any(alias._version > version for _, alias in aliases):
-        _refuse()
+        refuse_the_write()
     for node, user in uses:
         is_a_write = _WRITES_WITHOUT_A_VERSION.fullmatch(getattr(user.target, "__name__", ""))
         if is_a_write and node in tree_leaves(user.args[0]):
-            _refuse()
+            refuse_the_write()
     if any(user.op == "output" and user.graph is module.graph for _, user in uses):
         raise torch._dynamo.exc.SkipFrame("a weight that mxshard casts outlives the graph that reads it")

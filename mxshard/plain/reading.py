@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from mxshard.plain.casts import Cast
-from mxshard.plain.read_only import GuardedCast, Reader, Verdicts, kind_of_reader, read_only_when_compiled, version_of
+from mxshard.plain.guarded import GuardedCast, Verdicts, version_of
+from mxshard.plain.read_only import Reader, kind_of_reader, read_only_when_compiled
 from mxshard.runtime.dispatch import never_traced
 
 _CALLS = "forward", "_call_impl"
