@@ -131,8 +131,9 @@ class DeepSpeedHandle(WholeWeightsHandle):
                 publisher.fill(planes)
             raise
         finally:
-            self._is_casting = True
-            self.plan.choice.attach()
+            self._is_casting = self.is_attached  # it may have been removed inside
+            if self.is_attached:
+                self.plan.choice.attach()
         del gathered
         self._optimizer.update_lp_params()
 

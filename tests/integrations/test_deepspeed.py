@@ -250,6 +250,10 @@ def check_fp8_products(model_type):
             assert torch.equal(safe_get_full_grad(engine.module.get_parameter(name)), expected[name].float())
         engine.step()
         assert_model_holds(engine, masters_of(engine), report.cast)
+    with handle.uncast_weights():
+        handle.remove()
+    assert not decoders.fused_nodes(engine(ids, labels=ids).loss)
+    assert_model_holds(engine, masters_of(engine))
 
 
 def train_in_every_way(folder):
