@@ -11,7 +11,7 @@ from torch import Tensor
 from mxshard.compute.products import Product, for_backward, matrices_of, times_weights, weight_gradients
 from mxshard.tensors.operands import Matrix, Operand
 
-_unsafe_view = torch.ops.aten._unsafe_view.default._op
+untracked_view = torch.ops.aten._unsafe_view.default._op
 NOT_KEPT: Any = None, None  # in place of a cast that no weight's gradient needs
 
 
@@ -20,7 +20,7 @@ def unflattened(y: Tensor, like: torch.Size) -> Tensor:
     if torch.compiler.is_compiling():
         # Always a new tensor: torch 2.11 gives zero gradients to a node whose result is also one of its intermediates.
         return torch.ops.aten._unsafe_view.default(y, (*like[:-1], y.shape[1]))
-    return y if len(like) == 2 else _unsafe_view(y, (*like[:-1], -1))
+    return y if len(like) == 2 else untracked_view(y, (*like[:-1], -1))
 
 
 class Linear(torch.autograd.Function):

@@ -11,14 +11,13 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from mxshard.compute.arguments import result_dtype
 from mxshard.compute.fp8_weight import FP8Weight
+from mxshard.compute.nodes import untracked_view
 from mxshard.formats.recipe import INPUTS, Recipe
 from mxshard.kernels.cast import round_trip
 from mxshard.runtime.dispatch import never_traced, uses_triton
 from mxshard.tensors.planes import Plane, plane_of, shared_amax
 
 Place = tuple[nn.Module, str]
-
-_untracked_view = torch.ops.aten._unsafe_view.default
 
 
 def master_at(place: Place) -> Tensor:
@@ -69,7 +68,7 @@ class Cast:
         decoded = self.decoded(master, result_dtype(master, master.dtype))
         if not (master.requires_grad and torch.is_grad_enabled()):
             return decoded
-        weight = _untracked_view(master, master.shape)
+        weight = untracked_view(master, master.shape)
         weight.data = decoded  # its node stays, and autograd converts a gradient to the dtype that a node expects
         return weight
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from mxshard.plain.read_only import Reader, read_only, refuse_the_write
 from mxshard.runtime.dispatch import current_stream, is_capturing, is_traced, never_traced
+from mxshard.runtime.guard import versions_of
 
 
 class Verdicts:
@@ -57,7 +58,7 @@ class GuardedCast:
         """`caller` is the frame to which the call returns."""
         self._caller = caller
         self._master = master
-        self._version = version_of(master)
+        self._versions = versions_of([master])
         self._cast_again = cast_again
         self._verdicts = verdicts
         self._has_values = type(cast) is Tensor and not (cast.is_meta or is_traced(cast))
@@ -70,17 +71,13 @@ class GuardedCast:
         with torch._C.DisableTorchFunctionSubclass():
             if not self._has_values or torch._C._is_cow_tensor(self.tensor):  # type: ignore[attr-defined]
                 return
-            if version_of(self._master) != self._version or is_capturing():
+            if versions_of([self._master]) != self._versions or is_capturing():
                 return
             # A traceback may keep the call's frame beyond a step, and torch's fused optimizers count no version.
             if not any(frame is self._caller for frame, _ in traceback.walk_stack(sys._getframe())):
                 return
             with _disable_current_modes(), torch.no_grad():
                 self._verdicts.add(_differ(self.tensor, self._cast_again()))
-
-
-def version_of(master: Tensor) -> int:
-    return 0 if master.is_inference() else master._version
 
 
 def _differ(cast: Tensor, expected: Tensor) -> Tensor:

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from mxshard.plain.casts import Cast
-from mxshard.plain.guarded import GuardedCast, Verdicts, version_of
+from mxshard.plain.guarded import GuardedCast, Verdicts
 from mxshard.plain.read_only import Reader, kind_of_reader, read_only_when_compiled
 from mxshard.runtime.dispatch import never_traced
+from mxshard.runtime.guard import versions_of
 
 _CALLS = "forward", "_call_impl"
 _PRODUCTS = ("torch.nn.modules.linear", "Linear.forward"), ("transformers.pytorch_utils", "Conv1D.forward")
@@ -71,7 +72,7 @@ class CastParameters(dict[str, Any]):
     def _cast_for(self, call: FrameType, reader: Reader, cast: Cast, master: Tensor) -> Tensor:
         """A call may read a weight many times, as in a loop over experts. Its casts last as long as its frame."""
         casts = call.f_locals.setdefault("mxshard casts", {})
-        key = id(master), version_of(master), torch.is_grad_enabled(), reader
+        key = id(master), *versions_of([master]), torch.is_grad_enabled(), reader
         if key not in casts:
             casts[key] = cast(master)
             if reader != "trusted":
