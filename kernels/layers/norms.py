@@ -18,7 +18,7 @@ from mxshard.kernels import formats, turns
 from mxshard.kernels.launcher import Prepared, format_of
 from mxshard.kernels.products.tokens import store_scale, store_values
 
-_COLUMNS_OF_A_WARP = 512
+_COLUMNS_OF_A_WARP = 1024
 _MOST_WARPS = 16  # with more, a thread has only 64 registers
 _SUMMED_AT_ONCE = 128, 32
 
@@ -138,16 +138,12 @@ def norm_launch(
     # A thread holds the same columns of every buffer, so that no row passes through shared memory.
     at_once = 4 if torch.float32 in forms else 8
     constants: dict[str, Any] = {"FORMAT": format_of(SQUARE, device), "BLOCK": block, "AT_ONCE": at_once}
+    warps = min(max(block // _COLUMNS_OF_A_WARP, 1), _MOST_WARPS)
     if not is_derivative:
-        return Prepared(norm_kernel, (), device, width, *numbers, **constants, warps=warps_for(block))
-    warps = warps_for(block // 2)
+        return Prepared(norm_kernel, (), device, width, *numbers, **constants, warps=warps)
     constants["STAGES"] = turns.stages_for(device, 3 * block * (4 if torch.float32 in forms else 2))
     grid = (turns.one_wave(device, warps, 8),)
     return Prepared(norm_derivative_kernel, grid, device, width, *numbers, **constants, warps=warps)
-
-
-def warps_for(columns: int) -> int:
-    return min(max(columns // _COLUMNS_OF_A_WARP, 1), _MOST_WARPS)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -21,7 +21,9 @@ from mxshard.kernels.products.tiles import E4M3, FP32
 
 # The most columns that stay in registers, and the columns for each warp.
 ROWS = {"cast": (32768, 1024), "activation": (32768, 1024), "derivative": (16384, 512)}
-_LOOPED_AT_ONCE = 4096
+# For a longer token: the columns that stay, those of a round, the warps, and the registers of a thread. Two such
+# programs share a multiprocessor, so that one computes while the other waits.
+_LONG_ROWS = 4096, 4096, 16, 64
 _NARROWEST_IN_TURNS = 2048  # narrower programs share a multiprocessor with enough others
 _ONLY_THE_CAST = (None,) * 8
 
@@ -148,7 +150,7 @@ def values_to_cast(
 
 
 @triton.jit
-def _largest_of(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+def largest_of(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     """As bits. It takes one instruction, and their two magnitudes would take three."""
     return tl.maximum(tl.abs(first), tl.abs(second), tl.PropagateNan.ALL).to(tl.int32, bitcast=True)
 
@@ -265,15 +267,19 @@ def cast_tokens_kernel(
         row = source + token * cols * (1 if GATE is None else 2)
         of_row = grad + token * cols if BOTH else None
         scale = None if source_scales is None else source_scales + token
+        if LOOPED:  # the loop would wait for the memory in each of its rounds
+            turns.prefetch(row, cols * (1 if GATE is None else 2), True, FORMAT)
+            if BOTH:
+                turns.prefetch(of_row, cols, True, FORMAT)
         head = values_to_cast(row, of_row, zero, cols, HEAD, GATE, FORMAT, AT_ONCE, scale)
         if TAIL:
             tail = values_to_cast(row, of_row, zero + HEAD, cols, TAIL, GATE, FORMAT, TAIL_AT_ONCE, scale)
-        largest = tl.max(_largest_of(head[0], head[1]))
-        side_largest = tl.max(_largest_of(head[2], head[3]))
+        largest = tl.max(largest_of(head[0], head[1]))
+        side_largest = tl.max(largest_of(head[2], head[3]))
         total = tl.sum(head[4])
         if TAIL:
-            largest = tl.maximum(largest, tl.max(_largest_of(tail[0], tail[1])))
-            side_largest = tl.maximum(side_largest, tl.max(_largest_of(tail[2], tail[3])))
+            largest = tl.maximum(largest, tl.max(largest_of(tail[0], tail[1])))
+            side_largest = tl.maximum(side_largest, tl.max(largest_of(tail[2], tail[3])))
             total += tl.sum(tail[4])
         if LOOPED:
             start = zero + HEAD + TAIL
@@ -281,8 +287,8 @@ def cast_tokens_kernel(
             sums = tl.zeros((LOOPED,), tl.float32)
             while start < cols:
                 part = values_to_cast(row, of_row, start, cols, LOOPED, GATE, FORMAT, AT_ONCE, scale)
-                most = tl.maximum(most, _largest_of(part[0], part[1]))
-                side_most = tl.maximum(side_most, _largest_of(part[2], part[3]))
+                most = tl.maximum(most, largest_of(part[0], part[1]))
+                side_most = tl.maximum(side_most, largest_of(part[2], part[3]))
                 sums += part[4]
                 start += LOOPED
             largest = tl.maximum(largest, tl.max(most))
@@ -336,18 +342,21 @@ def cast_launch(device: torch.device, cols: int, gate: Gate | None, holds_more: 
     """A derivative or a side result `holds_more` in registers. `dtypes` tell apart the calls whose buffers differ."""
     assert cols > 1  # Triton would fold that in, and ptxas 12.8 then garbles the padding
     held, for_each_warp = ROWS["derivative" if holds_more else "activation" if gate else "cast"]
-    head = min(max(1 << (cols.bit_length() - 1), 256), held)
-    tail = max(triton.next_power_of_2(cols - head), 256) if head < min(cols, held) else 0
-    looped = _LOOPED_AT_ONCE if head + tail < cols else 0
-    most_warps = 16 if looped and holds_more else 32  # with more than 16, a thread has only 64 registers
-    takes_turns = holds_more and head >= _NARROWEST_IN_TURNS and not looped
-    warps = min(max((head if takes_turns else max(head, 2 * tail)) // for_each_warp, 1), most_warps)
     constants: dict[str, Any] = {"GATE": gate_of(gate), "FORMAT": format_of(SQUARE, device)}
+    one_each = cast_tokens_kernel, (turns.ONE_FOR_EACH_TOKEN,), device, cols
+    if cols > held:
+        head, looped, warps, most_registers = _LONG_ROWS
+        constants |= {"HEAD": head, "TAIL": 0, "LOOPED": looped, "STAGES": 1}
+        return Prepared(*one_each, **constants, warps=warps, registers=most_registers)
+    head = max(1 << (cols.bit_length() - 1), 256)
+    tail = max(triton.next_power_of_2(cols - head), 256) if head < cols else 0
+    takes_turns = holds_more and head >= _NARROWEST_IN_TURNS
+    warps = min(max((head if takes_turns else max(head, 2 * tail)) // for_each_warp, 1), 32)
     token_bytes = 3 * (head + tail) * (4 if FP32 in dtypes else 2)  # of a gate, its up and a gradient
     stages = turns.stages_for(device, token_bytes) if takes_turns else 1
-    constants |= {"HEAD": head, "TAIL": tail, "LOOPED": looped, "STAGES": stages}
+    constants |= {"HEAD": head, "TAIL": tail, "LOOPED": 0, "STAGES": stages}
     if stages == 1:
-        return Prepared(cast_tokens_kernel, (turns.ONE_FOR_EACH_TOKEN,), device, cols, **constants, warps=warps)
+        return Prepared(*one_each, **constants, warps=warps)
     grid = (turns.one_wave(device, warps, 16),)
     registers = 128 if warps < 16 else None  # so that 16 warps fit into a multiprocessor
     return Prepared(cast_tokens_kernel, grid, device, cols, **constants, warps=warps, registers=registers)

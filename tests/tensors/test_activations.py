@@ -177,6 +177,8 @@ def rotated(joined, q_weight, k_weight, cos, sin, heads, length):
         (Heads(8, 1, 64, 64, 32), 1, False, (bfloat16, bfloat16), Wanted(bfloat16)),
         (Heads(3, 3, 80, 80, 40, None, Norm(0.0, 0.0)), 1, True, (float32, bfloat16), CAST),
         (Heads(2, 1, 10, 6, 6, PLAIN, None), 2, True, (bfloat16, float32), Wanted(float32)),
+        (Heads(7, 1, 11, 4, 4, PLAIN, PLAIN), 1, True, (bfloat16, bfloat16), Wanted(float32)),
+        (Heads(28, 4, 128, 128, 128, PLAIN, PLAIN), 1, True, (bfloat16, float32), CAST),
         on_a_gpu(Heads(32, 8, 128, 128, 128, PLAIN, PLAIN), 35, True, (bfloat16, bfloat16), BOTH),
         on_a_gpu(Heads(128, 8, 128, 128, 128), 35, False, (bfloat16, bfloat16), CAST),
         on_a_gpu(Heads(40, 8, 128, 128, 128, PLAIN, PLAIN, True), 35, True, (bfloat16, float32), CAST),
