@@ -13,13 +13,34 @@ from mxshard.kernels.launcher import Prepared, format_of
 
 # (height, width, warps, columns that a thread loads at once) of a tile, tuned on Hopper
 SHAPES = {
-    "transpose": (128, 128, 8, 16),
+    "transpose": (128, 128, 4, 16),
     "shift": (32, 256, 4, 16),
     "shift and transpose": (128, 128, 4, 16),
     "cast": (32, 256, 4, 16),
     "cast and transpose": (64, 128, 4, 8),
 }
 E4M3, FP32 = SQUARE.element, torch.float32
+
+
+RUN = tl.constexpr(4)
+
+
+@triton.jit
+def rows_to_transpose(HEIGHT: tl.constexpr) -> tl.tensor:
+    """The order in which to load a tile's rows for `transposed`.
+
+    A thread holds rows that lie a quarter of the tile apart. In this order they are neighbours, so that its bytes pass
+    through shared memory as words.
+    """
+    place = tl.arange(0, HEIGHT)[:, None]
+    return place % (HEIGHT // RUN) * RUN + place // (HEIGHT // RUN)
+
+
+@triton.jit
+def transposed(code: tl.tensor) -> tl.tensor:
+    HEIGHT: tl.constexpr = code.shape[0]
+    WIDTH: tl.constexpr = code.shape[1]
+    return tl.reshape(tl.permute(tl.reshape(code, (RUN, HEIGHT // RUN, WIDTH)), (2, 1, 0)), (WIDTH, HEIGHT))
 
 
 @triton.jit

@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxshard.formats.ranges import ceil_div
+from mxshard.formats.ranges import ceil_div, round_up
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import Prepared, allocator_on
-from mxshard.kernels.products.tiles import E4M3, FP32, SHAPES, store_tile, tiled_launch
+from mxshard.kernels.products.tiles import E4M3, FP32, SHAPES, rows_to_transpose, store_tile, tiled_launch, transposed
 
-_FEW_TOKENS = 8192  # whose scales every program can read; more are worth a launch that measures them first
+TOKEN_MULTIPLE = tl.constexpr(128)  # zeros pad a transposed row to whole cache lines
+_FEW_TOKENS = 4096  # whose scales every program can read; more are worth a launch that measures them first
 
 
 @triton.jit
@@ -65,9 +66,9 @@ def transpose_tokens_kernel(
         codes, scales, largest, out, cols = a, a_scales, a_largest, a_out, a_cols
     else:
         codes, scales, largest, out, cols, place = b, b_scales, b_largest, b_out, b_cols, place - a_across
-    cols, pitch = cols // 16 * 16, tl.cdiv(tokens, 16) * 16
+    cols, pitch = cols // 16 * 16, tl.cdiv(tokens, TOKEN_MULTIPLE) * TOKEN_MULTIPLE
     token, col = (
-        top + tl.arange(0, HEIGHT)[:, None],
+        top + rows_to_transpose(HEIGHT),
         tl.max_contiguous(place * WIDTH + tl.arange(0, WIDTH), VECTOR)[None, :],
     )
     is_inside = (token < tokens) & (col < cols)
@@ -82,7 +83,7 @@ def transpose_tokens_kernel(
     factor = scale * tl.div_rn(1.0, tl.where(most == 0, 1.0, most))
     store_tile(
         out,
-        tl.trans(formats.encode(formats.decode(code, FORMAT) * factor, FORMAT)),
+        transposed(formats.encode(formats.decode(code, FORMAT) * factor, FORMAT)),
         place * WIDTH,
         top,
         cols,
@@ -92,7 +93,7 @@ def transpose_tokens_kernel(
 
 
 def empty_transposes(new: Any, tokens: int, a_cols: int, b_cols: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    pitch = (tokens + 15) // 16 * 16
+    pitch = round_up(tokens, TOKEN_MULTIPLE.value)
     return (
         new((a_cols, pitch), (pitch, 1), E4M3),
         new((), (), FP32),
@@ -175,7 +176,7 @@ def transpose_groups_kernel(
     across = tl.cdiv(cols, WIDTH)
     tile, left = tl.program_id(0) // across, tl.program_id(0) % across * WIDTH
     if tile < tl.load(groups + 4 * count - 1):
-        row = tl.load(tiles + 4 * tile + 1) + tl.arange(0, HEIGHT)[:, None]
+        row = tl.load(tiles + 4 * tile + 1) + rows_to_transpose(HEIGHT)
         col, exists = (
             tl.max_contiguous(left + tl.arange(0, WIDTH), VECTOR)[None, :],
             row < tl.load(tiles + 4 * tile + 2),
@@ -184,4 +185,4 @@ def transpose_groups_kernel(
         code = tl.load(codes + source.to(tl.int64) * cols + col, exists & (col < cols), other=0, cache_modifier=".cg")
         if factors is not None:
             code = formats.encode(formats.decode(code, FORMAT) * tl.load(factors + row, exists, other=0.0), FORMAT)
-        store_tile(out + tile.to(tl.int64) * cols * HEIGHT, tl.trans(code), left, 0, cols, HEIGHT, HEIGHT)
+        store_tile(out + tile.to(tl.int64) * cols * HEIGHT, transposed(code), left, 0, cols, HEIGHT, HEIGHT)

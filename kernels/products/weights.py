@@ -11,7 +11,7 @@ import triton.language as tl
 from mxshard.formats.ranges import ceil_div
 from mxshard.kernels import formats
 from mxshard.kernels.launcher import Prepared
-from mxshard.kernels.products.tiles import SHAPES, store_tile, tiled_launch
+from mxshard.kernels.products.tiles import SHAPES, rows_to_transpose, store_tile, tiled_launch, transposed
 
 
 @triton.jit
@@ -62,7 +62,9 @@ def shift_weights_kernel(
         a_grid += matrix * tl.cdiv(rows, 32) * tl.cdiv(cols, 32)
     part, across = tl.program_id(1), tl.cdiv(cols, WIDTH)
     top, left = tl.program_id(0) // across * HEIGHT, tl.program_id(0) % across * WIDTH
-    row, col = top + tl.arange(0, HEIGHT)[:, None], tl.max_contiguous(left + tl.arange(0, WIDTH), VECTOR)[None, :]
+    IS_REORDERED: tl.constexpr = TRANSPOSE and a_grid is not None  # a cast needs its blocks whole
+    row = top + (rows_to_transpose(HEIGHT) if IS_REORDERED else tl.arange(0, HEIGHT)[:, None])
+    col = tl.max_contiguous(left + tl.arange(0, WIDTH), VECTOR)[None, :]
     x = tl.load((a if part == 0 else b) + row.to(tl.int64) * cols + col, (row < rows) & (col < cols), other=0)
     if groups is None:
         largest = tl.maximum(formats.magnitude(tl.load(a_largest)), formats.magnitude(tl.load(b_largest)))
@@ -85,7 +87,7 @@ def shift_weights_kernel(
     rows, cols = tl.cdiv(rows, 16) * 16, tl.cdiv(cols, 16) * 16
     above += part * rows
     if TRANSPOSE:
-        store_tile(out + above, tl.trans(code), left, top, cols, rows, all_rows)
+        store_tile(out + above, transposed(code) if IS_REORDERED else tl.trans(code), left, top, cols, rows, all_rows)
         outer = left + tl.arange(0, WIDTH)
         if groups is None and top + above == 0:
             tl.store(out_scales + outer, scale, outer < cols)

@@ -128,7 +128,9 @@ def transpose_tokens(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -
     left, a_largest, right, b_largest = results = _empty_transposes(a, a_scales, b, b_scales)
     for codes, scales, out, largest in ((a, a_scales, left.T, a_largest), (b, b_scales, right, b_largest)):
         factors = scales * largest.copy_(scales.max()).masked_fill(largest == 0, 1).reciprocal()
-        out.view(torch.uint8).copy_(reference.encode(padded(codes.float() * factors, 16), E4M3))
+        out.view(torch.uint8).copy_(
+            reference.encode(F.pad(codes.float() * factors, (0, 0, 0, len(out) - len(codes))), E4M3)
+        )
     return results
 
 

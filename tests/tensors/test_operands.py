@@ -38,7 +38,7 @@ def test_tokens_and_their_transposes(device, seed):
     for x, cast, transposed, scale in zip((a, b), casts, (left.T, right), (left_scale, right_scale), strict=True):
         data, expected = oracle_products.over_tokens(*assert_cast_of(cast, x))
         assert scale.item() == expected
-        np.testing.assert_array_equal(oracle.raw(transposed), oracle_layouts.padded(data, (16, 16)), strict=True)
+        np.testing.assert_array_equal(oracle.raw(transposed), oracle_layouts.padded(data, (128, 16)), strict=True)
 
 
 @pytest.mark.parametrize("cols", [2, 257, 6144, 32768, 41000])
