@@ -4,6 +4,7 @@ The frameworks are slow to import, so only the ranks import them, and one test m
 """
 
 import contextlib
+import importlib.metadata
 import importlib.util
 import sys
 import types
@@ -122,6 +123,8 @@ def trains_with_trainer(folder):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_trainer_and_trl_under_ddp(backend, tmp_path):
+    if backend == "gloo" and importlib.metadata.version("transformers").startswith("5.17."):
+        pytest.skip("this release of transformers cannot resume on several CPU ranks")
     run_ranks(2, trains_with_trainer, tmp_path, backend=backend)
 
 

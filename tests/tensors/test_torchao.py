@@ -141,4 +141,5 @@ def _mxfp8_linear_on_the_all_gather():
 
 
 def test_mxfp8_linear_on_top_of_the_all_gather():
+    pytest.importorskip("torchao.prototype.moe_training.mxfp8_linear")
     run_ranks(2, _mxfp8_linear_on_the_all_gather)
