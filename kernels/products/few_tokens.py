@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 
 from mxshard.formats.recipe import SQUARE
-from mxshard.kernels import formats
+from mxshard.kernels import formats, turns
 from mxshard.kernels.launcher import Prepared, format_of
-from mxshard.kernels.products.tokens import values_to_cast
+from mxshard.kernels.products.tokens import store_values, values_to_cast
 
 TILES = {1: (8, 512), 0: (128, 64)}  # by the dimension of a stored matrix that is summed over
 TOKENS = tl.constexpr(16)  # of a program of `multiply_few_kernel`
-BAND_SHAPE = 8, 8, 3  # its blocks at a time, its warps, and its stages. They fit the shared memory of Ada.
+_BLOCKS_AT_ONCE = 8  # of its band, with a warp for each
 
 
 @triton.jit(do_not_specialize=["experts"], do_not_specialize_on_alignment=["index", "weights", "bias", "grid"])
@@ -78,6 +78,7 @@ def multiply_pairs_kernel(
 def multiply_few_kernel(
     x: tl.tensor,
     out: tl.tensor,
+    bias: tl.tensor,
     a: tl.tensor,
     a_grid: tl.tensor,
     b: tl.tensor,
@@ -89,6 +90,7 @@ def multiply_few_kernel(
     c_top: tl.tensor,
     rows: tl.tensor,
     COLS: tl.constexpr,
+    SUMMED_DIM: tl.constexpr,
     FORMAT: tl.constexpr,
     BLOCKS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -96,6 +98,7 @@ def multiply_few_kernel(
     """`x` times up to three weights below each other. Without grids they are masters, which are cast on the way.
 
     A program takes one band. Each block is a product of its own, so that a warp needs no other until the last sum.
+    A lone weight may be stored with its inputs first. `x` and `bias` are rounded to the dtype of `out`, as by autocast.
     """
     top = tl.program_id(1) * 32
     weight, grid, band = a, a_grid, tl.program_id(1)
@@ -103,34 +106,50 @@ def multiply_few_kernel(
         weight, band = tl.where(top < c_top, b, c), (top - tl.where(top < c_top, b_top, c_top)) // 32
         if a_grid is not None:
             grid = tl.where(top < c_top, b_grid, c_grid)
-    weight = tl.multiple_of(weight, 16) + band.to(tl.int64) * 32 * COLS
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    row_pitch, col_pitch = COLS if SUMMED_DIM else 1, 1 if SUMMED_DIM else rows.to(tl.int64)
+    weight = tl.multiple_of(weight, 16) + band.to(tl.int64) * 32 * row_pitch
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     sums = tl.zeros((BLOCKS, TOKENS, 32), tl.float32)
     for first in tl.range(0, COLS // 32, BLOCKS, num_stages=STAGES):
         block = first + tl.arange(0, BLOCKS)[:, None, None]
         col, exists = block * 32 + tl.arange(0, 32)[None, None, :], block < COLS // 32
-        stored = tl.load(weight + tl.arange(0, 32)[None, :, None] * COLS + col, exists, other=0)
+        stored = tl.load(weight + tl.arange(0, 32)[None, :, None] * row_pitch + col * col_pitch, exists, other=0)
         if a_grid is None:
             master = formats.widen(stored)
             amax = formats.amax(formats.amax(master, 2, FORMAT.native), 1, FORMAT.native)
             byte, factor = formats.choose_scale(amax, FORMAT)
             code = formats.encode(master * factor, FORMAT)
         else:
-            code, byte = stored, tl.load(grid + band * (COLS // 32) + block, exists, other=0)
+            entry = band * (COLS // 32) + block if SUMMED_DIM else block * (rows // 32) + band
+            code, byte = stored, tl.load(grid + entry, exists, other=0)
         values = formats.decode(code, FORMAT) * formats.scale_value(byte.to(tl.int32))
-        values = formats.narrow(values, x.dtype.element_ty, FORMAT.native)
+        values = formats.narrow(values, DTYPE, FORMAT.native)
         inputs = tl.load(x + token[None, :, None] * COLS + col, exists & (token < tokens)[None, :, None], other=0.0)
+        inputs = formats.narrow(formats.widen(inputs), DTYPE, FORMAT.native) if inputs.dtype != DTYPE else inputs
         if not FORMAT.native:  # the interpreter cannot multiply BF16, and TF32 holds it exactly
             inputs, values = formats.widen(inputs), formats.widen(values)
         sums = tl.dot(inputs, tl.permute(values, (0, 2, 1)), sums)
-    result = formats.narrow(tl.sum(sums, 0), out.dtype.element_ty, FORMAT.native)
-    tl.store(out + token[:, None] * rows + top + tl.arange(0, 32)[None, :], result, (token < tokens)[:, None])
+    output = top + tl.arange(0, 32)[None, :]
+    result = tl.sum(sums, 0)
+    if bias is not None:
+        result += formats.widen(formats.narrow(formats.widen(tl.load(bias + output)), DTYPE, FORMAT.native))
+    store_values(out + token[:, None] * rows + output, result, (token < tokens)[:, None], FORMAT)
 
 
 @functools.cache
-def few_tokens_launch(device: torch.device, rows: tuple[int, ...], cols: int, stored: torch.dtype) -> Prepared:
-    """`stored` tells apart the calls whose weights have other dtypes."""
-    blocks, warps, stages = BAND_SHAPE
+def few_tokens_launch(
+    device: torch.device,
+    rows: tuple[int, ...],
+    cols: int,
+    summed_dim: int,
+    given: torch.dtype,
+    stored: torch.dtype,
+    *_: Any,
+) -> Prepared:
+    """`given` is the dtype of the tokens. More arguments tell apart the calls whose other buffers differ."""
     tops = rows[0], sum(rows[:2]), sum(rows)
-    constants: dict[str, Any] = {"COLS": cols, "FORMAT": format_of(SQUARE, device), "BLOCKS": blocks, "STAGES": stages}
-    return Prepared(multiply_few_kernel, (0, sum(rows) // 32), device, *tops, **constants, warps=warps)
+    stages = turns.stages_for(device, _BLOCKS_AT_ONCE * 32 * (32 * stored.itemsize + TOKENS.value * given.itemsize))
+    constants: dict[str, Any] = {"COLS": cols, "SUMMED_DIM": summed_dim, "FORMAT": format_of(SQUARE, device)}
+    constants |= {"BLOCKS": _BLOCKS_AT_ONCE, "STAGES": stages}
+    return Prepared(multiply_few_kernel, (0, sum(rows) // 32), device, *tops, **constants, warps=_BLOCKS_AT_ONCE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as all_modules
 
 from mxshard.compute.arguments import can_join, can_multiply, can_read, context_of, is_inference, result_dtype
+from mxshard.compute.generating import NewTokens
 from mxshard.compute.nodes import GatedMLP, Linear
 from mxshard.compute.products import prepare
 from mxshard.compute.reading import Reading
@@ -49,6 +51,7 @@ class Binding:
         self.decodes_fp16 = decodes_fp16
         self.native = native
         self.class_forward = type(module).forward
+        self.new_tokens = NewTokens(module)
         self.forget()
 
     def can_take(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> bool:
@@ -87,6 +90,16 @@ class Binding:
         if has_own_forward(self.module) and id(self.module) in memo:
             own = types.MethodType(type(self.module).forward, memo[id(self.module)])
             memo[id(vars(self.module)["forward"])] = own
+
+
+class DecodedBinding(Binding):
+    """Of a linear layer, or of transformers' Conv1D, that has no FP8 product. It only serves `generate()`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, sys.maxsize, True)
+
+    def attach(self) -> None:
+        self._bind(_forward_of_a_decoded_layer)
 
 
 class FusedBinding(Binding, abc.ABC):
@@ -204,10 +217,22 @@ def obstacle_inside(children: Iterable[Any]) -> str | None:
 
 
 @bound_forward
+def _forward_of_a_decoded_layer(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    class_forward = type(module).forward
+    if not torch.is_grad_enabled() and not torch.compiler.is_compiling() and len(args) == 1 and not kwargs:
+        binding = module._mxshard_binding
+        if binding and class_forward is binding.class_forward and (y := binding.new_tokens.product(*args)) is not None:
+            return y
+    return class_forward(module, *args, **kwargs)
+
+
+@bound_forward
 def _forward_of_a_linear_layer(module: Any, input: Tensor) -> Tensor:
     binding, class_forward = module._mxshard_binding, type(module).forward
-    if binding is None or class_forward is not binding.class_forward or input.numel() < binding.fewest_elements:
+    if binding is None or class_forward is not binding.class_forward:
         return class_forward(module, input)
+    if input.numel() < binding.fewest_elements:
+        return _forward_of_a_decoded_layer(module, input)
     weight, bias = stored_weight(module), module.bias
     if weight is None:
         return class_forward(module, input)

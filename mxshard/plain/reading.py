@@ -35,7 +35,7 @@ class CastParameters(dict[str, Any]):
         self.module = module
         self.casts = casts
         self._verdicts = verdicts
-        self._product = _code_that_only_multiplies(module)
+        self.product = _code_that_only_multiplies(module)
         self._lent: dict[str, tuple[nn.Parameter, Tensor]] = {}  # a parametrization's copy, and its master
 
     def __getitem__(self, name: str) -> Any:
@@ -48,7 +48,7 @@ class CastParameters(dict[str, Any]):
         # The compiler may have skipped this frame and the reader's, and still be waiting for what they call.
         may_be_compiled = callable(torch._C._dynamo.eval_frame.get_eval_frame_callback())
         reader = sys._getframe(1)
-        is_a_product = reader.f_code is _GET_ATTRIBUTE and sys._getframe(2).f_code is self._product
+        is_a_product = reader.f_code is _GET_ATTRIBUTE and sys._getframe(2).f_code is self.product
         if is_a_product and not may_be_compiled:
             self._verdicts.check()
             return self.casts[name].for_a_product(master)

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from turns import cast_in_turns
 
 import mxshard as mx
-from mxshard.compute.decoders.generating import times_encoded
+from mxshard.compute.generating import times_encoded
 from mxshard.formats.chunks import Chunks
 from mxshard.formats.gates import Gate
 from mxshard.formats.layers import Heads, Norm
@@ -167,7 +167,8 @@ def launch_everything():
     for summed_dim in (0, 1):
         unpacker(packets, mx.SQUARE, None, ready, 1, summed_dim)
     for weight in (x, x.float(), ByteBacked.of(mx.quantize(x, mx.SQUARE).square, x.dtype)):
-        times_encoded(x[:3], [weight, weight], (64, 64))
+        times_encoded(x[:3], [weight, weight], None, (64, 64))
+    times_encoded(x[:3].float(), [x.float().T.contiguous()], x[0, :64].float(), (64,), 0)
     exchange = SeamExchange(Plan(packing.own(0)[0], 0, mx.SQUARE.formats, "seams"), np.array([[16]]), x.device)
     exchange.adopt(packets[0], exchange.buffer)
     cast = operands.cast_tokens(x)

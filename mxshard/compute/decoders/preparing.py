@@ -13,7 +13,8 @@ from mxshard.compute.decoders.forms import LayerForm
 from mxshard.compute.decoders.linears import LinearForm
 from mxshard.compute.decoders.nodes import Entry, Exit, Steps
 from mxshard.compute.decoders.norms import NormForm
-from mxshard.compute.decoders.projections import Place, Projection, cast_at, places_of
+from mxshard.compute.decoders.projections import Place, Projection, places_of
+from mxshard.compute.generating import cast_at
 from mxshard.compute.reading import Unreadable
 from mxshard.formats.layers import Norm
 from mxshard.formats.recipe import INPUTS
@@ -130,7 +131,7 @@ def _projection(layers: Sequence[LinearForm], x: Tensor, params: Mapping[Place, 
     # PEFT converts an input to the dtype of its adapter, but torch does not to that of a weight or a bias.
     if any(each is not None and result_dtype(x, each.dtype) != dtype for each in own[:first_adapter]):
         raise Unreadable("weights of another dtype than its input")
-    if any(cast_at(place) or isinstance(params[place], ByteBacked) for place in places[first_adapter:]):
+    if any(cast_at(*place) or isinstance(params[place], ByteBacked) for place in places[first_adapter:]):
         raise Unreadable("adapters that are cast")
     if gemms and not can_read(x, *own[: len(layers)]):
         raise Unreadable("weights that an FP8 product cannot read")

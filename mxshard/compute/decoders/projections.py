@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from mxshard.compute.arguments import can_join
 from mxshard.compute.decoders.adapters import Adapters
-from mxshard.compute.decoders.generating import takes_one_launch, times_encoded
 from mxshard.compute.decoders.linears import LinearForm
+from mxshard.compute.generating import cast_at, takes_one_launch, times_encoded
 from mxshard.compute.products import matrices_of, prepare, times_weights, weight_gradients
 from mxshard.compute.reading import Unreadable
 from mxshard.compute.watching import with_values
@@ -33,12 +33,6 @@ def places_of(layers: Sequence[LinearForm]) -> list[Place]:
     modules = *(each.down for each in adapters), *(each.up for each in adapters)
     of_bases = [(layer.base, name) for name in ("weight", "bias") for layer in layers]
     return of_bases + [(module, "weight") for module in modules]
-
-
-def cast_at(place: Place) -> Any:
-    """In a model that is not sharded, a parameter is a master, and its table knows how to cast it. Otherwise None."""
-    module, name = place
-    return getattr(module._parameters, "casts", {}).get(name)
 
 
 class Projection:
@@ -62,8 +56,8 @@ class Projection:
         if gemms and count > 1 and not can_join(weights, gemms == "mxfp8"):
             raise Unreadable("weights that cannot be joined")
         self._product = prepare(like, weights, self.dtype, native=gemms == "mxfp8") if gemms else None
-        self._casts = [cast_at((layer.base, "weight")) for layer in layers]
-        self._takes_one_launch = takes_one_launch(weights, self._casts, like)
+        self._casts = [cast_at(layer.base, "weight") for layer in layers]
+        self._takes_one_launch = takes_one_launch(weights, self._casts, like, like.dtype)
         self._adapters = Adapters(layers, self._rows, of_adapters, like) if of_adapters else None
         self._trains, self._trains_biases, self._trains_adapters = (
             any(each is not None and each.requires_grad for each in group) for group in (weights, biases, of_adapters)
@@ -91,9 +85,7 @@ class Projection:
             y = times_weights(product, x.cast or product.cast_input(x.values), matrices, 1, bias)
         else:
             tape += weights
-            y = self._times_decoded(x.values, weights, is_generating)
-            if bias is not None:
-                y += bias
+            y = self._times_decoded(x.values, weights, bias, is_generating)
         if self._adapters is not None:
             self._adapters.add(y, x.values, params[2 * count :], tape)
         return y
@@ -128,13 +120,13 @@ class Projection:
             grads[2 * count :] = self._adapters.gradients(grad.values, x.values, of_adapters)
         return grads
 
-    def _times_decoded(self, x: Tensor, weights: Sequence[Any], is_generating: bool) -> Tensor:
-        if is_generating and self._takes_one_launch and (y := times_encoded(x, weights, self._rows)) is not None:
+    def _times_decoded(self, x: Tensor, weights: Sequence[Any], bias: Tensor | None, is_generating: bool) -> Tensor:
+        if is_generating and self._takes_one_launch and (y := times_encoded(x, weights, bias, self._rows)) is not None:
             return y
         y = x.new_empty(x.shape[0], self.outputs)
         for index, part in enumerate(self._columns(y)):
             torch.mm(x, self._decoded(index, weights[index]).t(), out=part)
-        return y
+        return y if bias is None else y.add_(bias)
 
     def _columns(self, joined: Tensor) -> Sequence[Tensor]:
         return (joined,) if self._count == 1 else joined.split_with_sizes(self._rows, 1)
