@@ -13,15 +13,7 @@ from torch import nn
 from mxshard.compute import stacks
 from mxshard.compute.costs import fewest_tokens
 from mxshard.compute.decoders.binding import LayerBinding, least_call, read_layer
-from mxshard.compute.layers import (
-    PATCHED,
-    Binding,
-    DecodedBinding,
-    GatedBinding,
-    has_own_forward,
-    is_plain_linear,
-    obstacle_inside,
-)
+from mxshard.compute.layers import PATCHED, Binding, GatedBinding, has_own_forward, is_plain_linear, obstacle_inside
 from mxshard.compute.reading import Reading
 from mxshard.compute.recognition import gated_form
 from mxshard.formats.blocks import BAND
@@ -121,11 +113,6 @@ class Choice:
             else:
                 self._plan_linear(weight, tensor_parallel.get(weight.name, weight.param.shape))
         self._plan_stacks(in_stacks)
-
-    def cast_in_products(self, layer: nn.Module) -> None:
-        """For a layer that casts its weight at each read. A step of `generate()` then needs no launch for that."""
-        if self._is_auto:
-            self._bindings.setdefault(layer, DecodedBinding(layer))
 
     def attach(self) -> None:
         for binding in self._bindings.values():

@@ -76,17 +76,19 @@ def _can_be_loaded(tensor: Tensor, device_index: int) -> bool:
 class NewTokens:
     """The product of a layer that is not fused, where each sequence has one token and nothing is differentiated."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, summed_dim: int) -> None:
         self._layer = layer
-        self._summed_dim = int(isinstance(layer, nn.Linear))  # or else it is transformers' Conv1D
+        self._summed_dim = summed_dim
         self._context: Any = None
         self._rows: tuple[int] | None = None  # None if the launch does not fit that context
 
     def product(self, x: Any) -> Tensor | None:
         """None leaves it to the layer's own code."""
-        if not is_eager(x) or x.is_nested or x.shape[1:-1] != (1,):
+        if not is_eager(x) or x.is_nested or x.shape[1:-1] != (1,) or not x.numel():
             return None
         if not is_inference() or torch._C._is_tracing() or forward_ad._current_level >= 0:
+            return None
+        if callable(torch._C._dynamo.eval_frame.get_eval_frame_callback()):  # the compiler waits for what this calls
             return None
         weight = self._layer._parameters.get("weight")
         bias: Any = self._layer.bias

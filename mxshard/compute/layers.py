@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -51,7 +50,7 @@ class Binding:
         self.decodes_fp16 = decodes_fp16
         self.native = native
         self.class_forward = type(module).forward
-        self.new_tokens = NewTokens(module)
+        self.new_tokens = NewTokens(module, 1)
         self.forget()
 
     def can_take(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> bool:
@@ -87,19 +86,9 @@ class Binding:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """Gives the module's copy its class's own forward."""
-        if has_own_forward(self.module) and id(self.module) in memo:
+        if "forward" in vars(self.module) and has_own_forward(self.module) and id(self.module) in memo:
             own = types.MethodType(type(self.module).forward, memo[id(self.module)])
             memo[id(vars(self.module)["forward"])] = own
-
-
-class DecodedBinding(Binding):
-    """Of a linear layer, or of transformers' Conv1D, that has no FP8 product. It only serves `generate()`."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module, sys.maxsize, True)
-
-    def attach(self) -> None:
-        self._bind(_forward_of_a_decoded_layer)
 
 
 class FusedBinding(Binding, abc.ABC):
@@ -217,22 +206,14 @@ def obstacle_inside(children: Iterable[Any]) -> str | None:
 
 
 @bound_forward
-def _forward_of_a_decoded_layer(module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    class_forward = type(module).forward
-    if not torch.is_grad_enabled() and not torch.compiler.is_compiling() and len(args) == 1 and not kwargs:
-        binding = module._mxshard_binding
-        if binding and class_forward is binding.class_forward and (y := binding.new_tokens.product(*args)) is not None:
-            return y
-    return class_forward(module, *args, **kwargs)
-
-
-@bound_forward
 def _forward_of_a_linear_layer(module: Any, input: Tensor) -> Tensor:
-    binding, class_forward = module._mxshard_binding, type(module).forward
+    binding, class_forward = getattr(module, "_mxshard_binding", None), type(module).forward
     if binding is None or class_forward is not binding.class_forward:
         return class_forward(module, input)
     if input.numel() < binding.fewest_elements:
-        return _forward_of_a_decoded_layer(module, input)
+        is_eager_inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        y = binding.new_tokens.product(input) if is_eager_inference else None
+        return class_forward(module, input) if y is None else y
     weight, bias = stored_weight(module), module.bias
     if weight is None:
         return class_forward(module, input)
@@ -256,7 +237,8 @@ def _prepare_and_multiply(binding: Binding, context: Any, x: Tensor, weight: Ten
 
 @bound_forward
 def _forward_of_a_gated_mlp(module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    binding, x = module._mxshard_binding, None
+    binding: Any = getattr(module, "_mxshard_binding", None)
+    x = None
     if binding is not None and len(args) + len(kwargs) == 1:
         x = args[0] if args else kwargs.get(binding.input_name)
     if not isinstance(x, Tensor) or x.numel() < binding.fewest_elements or binding.obstacle_in_this_call(module):

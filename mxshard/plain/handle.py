@@ -81,10 +81,8 @@ class PlainHandle(WholeWeightsHandle):
                     casts.setdefault(use.module, {})[use.path[-1]] = cast
         self._verdicts = Verdicts()
         for module, of_the_module in casts.items():
-            module._parameters = table = CastParameters(module, of_the_module, self._verdicts)
+            module._parameters = CastParameters(module, of_the_module, self._verdicts, plan.policy.compute == "auto")
             self._undo.callback(_restore_the_table, module)
-            if table.product is not None:
-                plan.choice.cast_in_products(module)
         self._keep_frozen_bytes_from_ddp()
         if self._frozen:
             self._undo.enter_context(model.register_load_state_dict_pre_hook(_refuse_to_replace_bytes))

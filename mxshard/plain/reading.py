@@ -12,9 +12,11 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
+from mxshard.compute.generating import NewTokens
 from mxshard.plain.casts import Cast
 from mxshard.plain.guarded import GuardedCast, Verdicts
 from mxshard.plain.read_only import Reader, kind_of_reader, read_only_when_compiled
@@ -22,7 +24,8 @@ from mxshard.runtime.dispatch import never_traced
 from mxshard.runtime.guard import versions_of
 
 _CALLS = "forward", "_call_impl"
-_PRODUCTS = ("torch.nn.modules.linear", "Linear.forward"), ("transformers.pytorch_utils", "Conv1D.forward")
+# The methods that only multiply by their weight, and the dimension of it over which each sums.
+_PRODUCTS = {("torch.nn.modules.linear", "Linear.forward"): 1, ("transformers.pytorch_utils", "Conv1D.forward"): 0}
 _GET_ATTRIBUTE = nn.Module.__getattr__.__code__
 _PARAMETRIZE = register_parametrization.__code__
 
@@ -30,12 +33,13 @@ _PARAMETRIZE = register_parametrization.__code__
 class CastParameters(dict[str, Any]):
     """A module's `_parameters`. A copy or a pickle of it is a plain dict."""
 
-    def __init__(self, module: nn.Module, casts: dict[str, Cast], verdicts: Verdicts) -> None:
+    def __init__(self, module: nn.Module, casts: dict[str, Cast], verdicts: Verdicts, is_auto: bool) -> None:
         super().__init__(module._parameters)
         self.module = module
         self.casts = casts
         self._verdicts = verdicts
-        self.product = _code_that_only_multiplies(module)
+        self._product, summed_dim = _code_that_only_multiplies(module)
+        self._new_tokens = NewTokens(module, summed_dim) if is_auto else None
         self._lent: dict[str, tuple[nn.Parameter, Tensor]] = {}  # a parametrization's copy, and its master
 
     def __getitem__(self, name: str) -> Any:
@@ -48,11 +52,19 @@ class CastParameters(dict[str, Any]):
         # The compiler may have skipped this frame and the reader's, and still be waiting for what they call.
         may_be_compiled = callable(torch._C._dynamo.eval_frame.get_eval_frame_callback())
         reader = sys._getframe(1)
-        is_a_product = reader.f_code is _GET_ATTRIBUTE and sys._getframe(2).f_code is self.product
+        is_a_product = reader.f_code is _GET_ATTRIBUTE and sys._getframe(2).f_code is self._product
         if is_a_product and not may_be_compiled:
             self._verdicts.check()
-            return self.casts[name].for_a_product(master)
+            finished = None if torch.is_grad_enabled() else self._finished_product(sys._getframe(2))
+            return finished or self.casts[name].for_a_product(master)
         return self._read(name, master, reader, may_be_compiled)
+
+    def _finished_product(self, forward: FrameType) -> _FinishedProduct | None:
+        """In a step of `generate()`, one launch casts and multiplies."""
+        if self._new_tokens is None or not _FinishedProduct.reaches_only_torch():
+            return None
+        y = self._new_tokens.product(forward.f_locals[forward.f_code.co_varnames[1]])
+        return None if y is None else _FinishedProduct(y)
 
     @never_traced
     def _read(self, name: str, master: Tensor, reader: FrameType, may_be_compiled: bool) -> Tensor:
@@ -107,12 +119,30 @@ class CastParameters(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
 
-def _code_that_only_multiplies(module: nn.Module) -> CodeType | None:
-    """That of torch's linear layer, or of transformers' Conv1D, if it is the module's."""
+class _FinishedProduct:
+    """Stands for the weight in the one call that its layer makes, and gives that call's result.
+
+    A `forward` of mxshard's on every layer would do the same, but copies and compilers would meet it.
+    """
+
+    def __init__(self, result: Tensor) -> None:
+        self._result = result
+
+    @staticmethod
+    def reaches_only_torch() -> bool:
+        is_patched = F.linear is not torch._C._nn.linear or torch.addmm is not torch._C._VariableFunctions.addmm
+        return not is_patched and torch._C._is_torch_function_enabled() and not torch._C._len_torch_function_stack()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any, kwargs: Any = None) -> Tensor:
+        return args[2 if func is torch.addmm else 1]._result
+
+
+def _code_that_only_multiplies(module: nn.Module) -> tuple[CodeType | None, int]:
+    """That of torch's linear layer, or of transformers' Conv1D, if it is the module's; and its summed dimension."""
     forward = type(module).forward
-    if type(forward) is FunctionType and (forward.__globals__.get("__name__"), forward.__qualname__) in _PRODUCTS:
-        return forward.__code__
-    return None
+    name = (forward.__globals__.get("__name__"), forward.__qualname__) if type(forward) is FunctionType else None
+    return (forward.__code__, _PRODUCTS[name]) if name in _PRODUCTS else (None, 1)
 
 
 def _call_around(module: nn.Module, frame: FrameType | None) -> FrameType | None:

@@ -1,5 +1,6 @@
 """A step of `generate()` multiplies masters or planes in one launch."""
 
+import contextlib
 import copy
 
 import oracle
@@ -95,7 +96,7 @@ def test_a_layer_that_is_not_fused_takes_it_and_keeps_no_copy(kind, dtype, kerne
     with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, enabled=dtype == torch.float32):
         for _ in range(2):
             y = layer(x)
-            assert y is launched[-1] and y.is_contiguous()
+            assert y.data_ptr() == launched[-1].data_ptr() and y.is_contiguous()
             oracle.assert_same_bits(y, picked_columns(layer, picked))
             layer.weight.data.mul_(1.3)
 
@@ -112,8 +113,8 @@ def test_a_layer_with_fp8_products_takes_it_for_frozen_bytes(kernel_device, laun
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("call", ["training", "a prompt", "FP32", "decoded", "a copy", "removed", "a keyword"])
-def test_any_other_call_is_left_to_torch(call, kernel_device, launched):
+@pytest.mark.parametrize("call", ["training", "a prompt", "FP32", "decoded", "a copy", "removed", "patched", "a mode"])
+def test_any_other_call_is_left_to_torch(call, kernel_device, launched, monkeypatch):
     dtype = torch.float32 if call == "FP32" else torch.bfloat16
     layer, handle = lone_layer(kernel_device, dtype=dtype, compute="decoded" if call == "decoded" else "auto")
     weight = layer.weight.detach()
@@ -122,9 +123,10 @@ def test_any_other_call_is_left_to_torch(call, kernel_device, launched):
     if call == "removed":
         handle.remove()
     x = torch.eye(288)[:4].view(-1, 2 if call == "a prompt" else 1, 288).to(weight)
-    calls = {"a keyword": lambda x: layer(input=x), "a copy": copy.deepcopy(layer)}
-    with torch.set_grad_enabled(call == "training"):
-        y = calls.get(call, layer)(x)
+    if call == "patched":
+        monkeypatch.setattr(F, "linear", lambda x, weight, bias: torch._C._nn.linear(x, weight.clone(), bias))
+    with torch.set_grad_enabled(call == "training"), x.device if call == "a mode" else contextlib.nullcontext():
+        y = (copy.deepcopy(layer) if call == "a copy" else layer)(x)
     assert torch.equal(y, F.linear(x, weight, layer.bias)) and not launched
 
 
@@ -138,9 +140,11 @@ def test_a_tangent_and_a_trace_are_not_lost(kernel_device):
         assert torch.equal(torch.jit.trace(layer, first, check_trace=False)(second), layer(second))
 
 
-def test_an_input_of_another_width_is_refused(kernel_device):
+def test_an_input_may_be_empty_but_not_of_another_width(kernel_device, launched):
     layer, _ = lone_layer(kernel_device)
     with torch.no_grad():
-        layer(layer.bias.new_ones(1, 1, 288))
+        for count in (0, 1, 0):
+            assert layer(input=layer.bias.new_ones(count, 1, 288)).shape == (count, 1, 96)
+        assert len(launched) == 1
         with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
             layer(layer.bias.new_ones(1, 1, 320))

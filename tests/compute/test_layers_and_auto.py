@@ -228,7 +228,11 @@ def test_copies_are_plain_and_removal_unbinds(compute, monkeypatch):
     model, optimizer = zero_model(JoinedMLP(), nn.Linear(64, 64), compute=compute)
     x, copied = randn(20, 64), copy.deepcopy(model)
     in_fp8 = model(x)
+    saved = [module.forward for module in model]
+    del model[1].forward  # as whoever undoes a patch of their own does
+    copy.deepcopy(model)
     optimizer.remove()
+    assert all(torch.equal(forward(x), module(x)) for forward, module in zip(saved, model, strict=True))
     copied.load_state_dict(model.state_dict())  # removal restores the masters
     assert not any("forward" in vars(module) for module in model.modules())
     assert not torch.equal(model(x), in_fp8) and torch.equal(copied(x), model(x))

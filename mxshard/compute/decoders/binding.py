@@ -192,7 +192,7 @@ class LayerBinding(FusedBinding):
 
 @bound_forward
 def _forward_of_a_decoder_layer(module: Any, *args: Any, **kwargs: Any) -> Any:
-    if module._mxshard_binding is None:
+    if getattr(module, "_mxshard_binding", None) is None:
         return type(module).forward(module, *args, **kwargs)
     if torch.compiler.is_compiling():
         never_defer()
