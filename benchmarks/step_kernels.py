@@ -26,7 +26,7 @@ from mxshard.tensors.cross_entropy import token_loss_gradient, token_losses
 from mxshard.tensors.operands import Matrix, cast_tokens, largest_scale, shift_weights, transpose_tokens
 
 LAYER_TOKENS = 16384
-# The width, the inner width and the heads of queries. Nothing was tuned to the last.
+# The width, the inner width and the heads of queries.
 LAYERS = {"Qwen3-8B": (4096, 12288, 32), "Qwen3-1.7B": (2048, 6144, 16), "Qwen3-32B": (5120, 25600, 64)}
 
 
