@@ -137,7 +137,8 @@ def test_a_tangent_and_a_trace_are_not_lost(kernel_device):
     with torch.no_grad():
         with forward_ad.dual_level():
             assert forward_ad.unpack_dual(layer(forward_ad.make_dual(first, second))).tangent is not None
-        assert torch.equal(torch.jit.trace(layer, first, check_trace=False)(second), layer(second))
+        if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+            assert torch.equal(torch.jit.trace(layer, first, check_trace=False)(second), layer(second))
 
 
 def test_an_input_may_be_empty_but_not_of_another_width(kernel_device, launched):
