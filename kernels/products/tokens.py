@@ -347,7 +347,8 @@ def cast_launch(device: torch.device, cols: int, gate: Gate | None, holds_more: 
     if cols > held:
         head, looped, warps, most_registers = _LONG_ROWS
         constants |= {"HEAD": head, "TAIL": 0, "LOOPED": looped, "STAGES": 1}
-        return Prepared(*one_each, **constants, warps=warps, registers=most_registers)
+        limit = most_registers if constants["FORMAT"].native else None
+        return Prepared(*one_each, **constants, warps=warps, registers=limit)
     head = max(1 << (cols.bit_length() - 1), 256)
     tail = max(triton.next_power_of_2(cols - head), 256) if head < cols else 0
     takes_turns = holds_more and head >= _NARROWEST_IN_TURNS
