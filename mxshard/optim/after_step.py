@@ -22,8 +22,11 @@ def check_caster(caster: Any) -> None:
 class _Stepped(FlatUnit):
     """The masters that lie in the memory of an optimizer's parameters, unless those are frozen."""
 
-    def __init__(self, caster: ShardCaster, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, caster: ShardCaster) -> None:
         super().__init__(caster, [f"shards[{index}]" for index in range(len(caster.shards))])
+        self._ranges: list[range] = []
+
+    def follow(self, optimizer: torch.optim.Optimizer) -> None:
         params = (param for group in optimizer.param_groups for param in group["params"])
         trained = (param for param in params if param.requires_grad or param.grad is not None)
         self._ranges = [range(param.data_ptr(), param.data_ptr() + param.nbytes) for param in trained]
@@ -33,12 +36,27 @@ class _Stepped(FlatUnit):
         return {name: each for name, each in masters if any(each.data_ptr() in memory for memory in self._ranges)}
 
 
-@never_traced
-def prepare_masters(optimizer: torch.optim.Optimizer, caster: ShardCaster) -> None:
-    """Collective, before the first update: moves the ties of masters from 16 bits, and spreads quantized ones."""
-    if not caster.is_capturing():
-        agree(caster.pipeline.comm, caster.cast, device=caster.device)
-        Starts([_Stepped(caster, optimizer)]).prepare_now()
+class Preparation:
+    """Moves the ties of masters from 16 bits, and spreads quantized ones, before they are updated.
+
+    That waits for the device, so it is done only at the first step, and at the next after a call of `cast()`. Whoever
+    loads masters must make that call to use them, and makes it on every rank.
+    """
+
+    def __init__(self, caster: ShardCaster) -> None:
+        self._caster = caster
+        self._stepped = _Stepped(caster)
+        self._starts = Starts([self._stepped])
+        self._cast_calls: int | None = None
+
+    @never_traced
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        caster = self._caster
+        if self._cast_calls != caster.cast_calls and not caster.is_capturing():
+            agree(caster.pipeline.comm, lambda: caster.cast_with(None), device=caster.device)
+            self._stepped.follow(optimizer)
+            self._starts.prepare_now()
+            self._cast_calls = caster.cast_calls
 
 
 def cast_after_step(optimizer: torch.optim.Optimizer, caster: ShardCaster) -> RemovableHandle:
@@ -50,16 +68,14 @@ def cast_after_step(optimizer: torch.optim.Optimizer, caster: ShardCaster) -> Re
         raise TypeError(f"optimizer must be a torch.optim.Optimizer; got {type(optimizer).__name__}")
     check_caster(caster)
 
-    is_first = True
+    preparation = Preparation(caster)
 
     def prepare(*_: Any) -> None:
-        nonlocal is_first
-        if is_first and handle.id in optimizer._optimizer_step_post_hooks:
-            is_first = False
-            prepare_masters(optimizer, caster)
+        if handle.id in optimizer._optimizer_step_post_hooks:
+            preparation.before_step(optimizer)
 
     def cast(*_: Any) -> None:
-        caster.cast()
+        caster.cast_with(None)
 
     optimizer.register_step_pre_hook(prepare)
     return (handle := optimizer.register_step_post_hook(cast))

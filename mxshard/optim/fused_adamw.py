@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from mxshard.formats.recipe import INPUTS
 from mxshard.kernels import adamw as adamw_kernel
-from mxshard.optim.after_step import check_caster, prepare_masters
+from mxshard.optim.after_step import Preparation, check_caster
 from mxshard.optim.planning import name_of
 from mxshard.optim.reference import Options
 from mxshard.runtime.agreement import agree
@@ -90,7 +90,7 @@ class FusedAdamW(torch.optim.AdamW):
     ) -> None:
         check_caster(caster)
         self.caster = caster
-        self.prepares_masters = True  # at the next step
+        self.preparation: Preparation | None = Preparation(caster)
 
         def set_up() -> None:
             torch.optim.AdamW.__init__(self, params, lr, betas, eps, weight_decay, maximize=maximize)
@@ -104,9 +104,8 @@ class FusedAdamW(torch.optim.AdamW):
         """Updates the parameters and casts the masters. `caster.gather()` then gives the new weights."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if self.prepares_masters:
-            prepare_masters(self, self.caster)
-            self.prepares_masters = False
+        if self.preparation is not None:
+            self.preparation.before_step(self)
         self.caster.cast_with(self._first_pass)
         return loss
 

@@ -87,6 +87,7 @@ class ShardCaster:
             self._packet = torch.zeros(self._packing.size, dtype=torch.uint8, device=self.device)
             self._fragments = [self._views(weight) for weight in range(len(shards))]
         self._valid = False
+        self.cast_calls = 0  # an optimizer's step makes none
         self.pipeline.bind(self.masters)
 
     @property
@@ -99,6 +100,7 @@ class ShardCaster:
         """The size of the all-gather's output in each `gather`: the largest rank's fragments, times the ranks."""
         return self._packing.size * self.pipeline.comm.size
 
+    @never_traced
     def cast(self) -> list[MXShard]:
         """Casts the masters as they are now. The fragments returned are views of a buffer that each cast reuses.
 
@@ -106,6 +108,7 @@ class ShardCaster:
         and refuses a freed or resized master; a graph replays without that check. If a master is a view of a tensor
         whose storage is replaced, build a new caster.
         """
+        self.cast_calls += 1
         return self.cast_with(None)
 
     @never_traced

@@ -295,7 +295,7 @@ class ZeroOptimizer(Optimizer):
         )
         if fusable and (publisher := self.handle.publishers.get(Role.TRAINED)):
             fused = FusedAdamW(groups, publisher.caster)
-            fused.prepares_masters = False
+            fused.preparation = None
             return fused
         inner = kind(groups, **defaults)
         if isinstance(inner, AdamW):

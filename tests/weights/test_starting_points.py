@@ -267,6 +267,45 @@ def test_the_optimizers_of_a_shard_caster_spread_what_they_step(fused, gradient)
     assert torch.equal(frozen, start.view(-1))
 
 
+def loads_into_a_shard_caster(fused, steps_first):
+    """Only the last rank holds any of the weight that is loaded."""
+    start, is_last = cast(weights()["0.weight"]), dist.get_rank() == dist.get_world_size() - 1
+    generator = torch.Generator().manual_seed(0)
+    sizes = start.numel() * is_last, start.numel() // dist.get_world_size()
+    loaded, other = (nn.Parameter(torch.randn(size, generator=generator).to(rank_device())) for size in sizes)
+    shards = [mx.Shard(loaded, start.shape), mx.Shard(other, start.shape, dist.get_rank() * len(other))]
+    caster = mx.ShardCaster(shards, mx.SQUARE)
+    params = [loaded, other]
+    optimizer = mx.FusedAdamW(params, caster, lr=2e-5) if fused else torch.optim.AdamW(params, lr=2e-5)
+    if not fused:
+        mx.cast_after_step(optimizer, caster)
+    if steps_first:
+        optimizer.step()
+    loaded.data.copy_(start.view(-1)[: len(loaded)])
+    caster.cast()
+    loaded.grad = -DIRECTIONS["0.weight"].view(-1)[: len(loaded)].to(loaded.device)
+    optimizer.step()
+    stepped = caster.gather()[0].dequantize().cpu()
+    assert 0.8 < movement({"0.weight": start}, {"0.weight": stepped}, 2e-5) < 1.2
+
+    before = loaded.detach().clone()
+    loaded.grad = None
+    caster.cast()
+    optimizer.step()
+    assert torch.equal(loaded, before)
+    return stepped
+
+
+def loads_before_and_after_a_step():
+    for fused in (True, False):
+        assert torch.equal(loads_into_a_shard_caster(fused, True), loads_into_a_shard_caster(fused, False))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_shard_casters_masters_are_spread_if_they_are_loaded_after_a_step(backend):
+    run_ranks(2, loads_before_and_after_a_step, backend=backend)
+
+
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_spreading_keeps_the_bytes(device, recipe, dtype):
