@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import four_bits, host, layers, matrix, models, optimizers, plots, quantizers, step_kernels, timing
+from benchmarks import four_bits, host, matrix, models, optimizers, plots, quantizers, step_kernels, timing
 from benchmarks.peers import Peers
 
 ON_GPU = {
@@ -17,7 +17,6 @@ ON_GPU = {
     "four_bits": four_bits.run,
     "quantizers": quantizers.run,
     "step_kernels": step_kernels.run,
-    "layers": layers.run,
     "optimizers": optimizers.run,
     "models": models.run,
     "scaling": models.scaling,
