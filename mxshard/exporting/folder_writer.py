@@ -27,7 +27,14 @@ from torch import Tensor
 from mxshard.exporting.contents import Contents, check_loadable
 from mxshard.exporting.folder_config import export_config
 from mxshard.exporting.models.architecture import CONFIG, WRAPPER
-from mxshard.storage.checkpoint_files import INDEX_SUFFIX, WHOLE_FILE
+from mxshard.storage.checkpoint_files import (
+    INDEX_SUFFIX,
+    SPEAKERS,
+    WEIGHTS,
+    WHOLE_FILE,
+    further_modules_of,
+    visible_files,
+)
 from mxshard.storage.quantized_file import sync
 
 VERSION_KEY = "mxshard_export_version"
@@ -49,6 +56,16 @@ def _is_export(folder: Path) -> bool:
         return False
 
 
+def _checkpoint_inside(export: Path) -> Path | None:
+    """A file of weights or of training state that someone has added to it."""
+    own = ["*-?????-of-?????.safetensors", WRAPPER_FILE, SPEAKERS, *further_modules_of(export)]
+    for path in visible_files(export, "**/*"):
+        outermost = Path(path.relative_to(export).parts[0])
+        if any(map(path.match, WEIGHTS)) and not any(map(outermost.match, own)):
+            return path
+    return None
+
+
 def check_destination(folder: Path, overwrite: bool, argument: str = "folder", flag: str = "overwrite=True") -> None:
     """Only an empty folder is ever replaced, or else on request an earlier export."""
     place = folder.resolve()
@@ -65,6 +82,8 @@ def check_destination(folder: Path, overwrite: bool, argument: str = "folder", f
         raise FileExistsError(f"{argument} {folder} is in use, and cannot be replaced whole; name a new folder in it")
     if any(place.iterdir()) and not _is_export(place):
         raise FileExistsError(f"{argument} {folder} holds files, and is not an earlier export; name a new folder")
+    if added := _checkpoint_inside(place):
+        raise FileExistsError(f"replacing the export in {argument} {folder} would delete {added}; move that out of it")
     if any(place.iterdir()) and not overwrite:
         raise FileExistsError(f"{argument} {folder} holds an earlier export; name a new folder, or pass {flag}")
 

@@ -11,6 +11,12 @@ import huggingface_hub
 
 WHOLE_FILE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
+WEIGHTS = [
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.h5", "*.msgpack", "*.ot", "*.tflite"),
+    *("*.onnx", "*.onnx_data", "*.gguf", "*.mlmodel", "*.nemo"),
+]
+FURTHER_MODULES = "[0-9]*_*"  # sentence-transformers' folders, whose weights are part of the model
+SPEAKERS = "spk_dict.pt"  # Qwen's Omni models do not load without it
 # Some models hold their weights twice, the second time under this name and with other keys.
 _SECOND_COPY = "consolidated"
 _NUMBERED = re.compile(r"(?P<stem>.*-)(?P<number>\d+)(?P<rest>-of-(?P<count>\d+)(\..+)?\.safetensors)")
@@ -69,6 +75,11 @@ def find_files(path: Path) -> SourceFiles:
 def visible_files(folder: Path, pattern: str) -> list[Path]:
     """Hidden files are left out: macOS writes a `._NAME` beside each file on a foreign disk."""
     return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+
+
+def further_modules_of(folder: Path) -> list[str]:
+    """The patterns of its subfolders that belong to the model."""
+    return [FURTHER_MODULES] if (folder / "modules.json").is_file() else []
 
 
 def _find_in_folder(folder: Path) -> SourceFiles:

@@ -345,6 +345,20 @@ def test_only_an_earlier_export_is_replaced_and_only_on_request(tmp_path, monkey
     assert os.listdir(folder.parent) == ["out"]
 
 
+@pytest.mark.parametrize("name", ["optimizer.pt", "model.safetensors", "1_run/model-00001-of-00002.safetensors"])
+def test_an_export_is_not_replaced_while_it_holds_a_checkpoint(tmp_path, name):
+    mx.export(Model(), folder := tmp_path / "out")
+    (added := folder / name).parent.mkdir(exist_ok=True)
+    for path in (added, folder / "tokenizer.json", folder / "._wrapper.safetensors"):
+        path.write_text("saved")
+    with pytest.raises(FileExistsError, match=f"would delete {added}"):
+        mx.export(Model(), folder, exclude="*.up", overwrite=True)
+    assert added.read_text() == "saved"
+    added.unlink()
+    mx.export(Model(), folder, exclude="*.up", overwrite=True)
+    assert_same_entries(read_folder(folder), expected_entries(Model().state_dict(), DOWNS))
+
+
 def test_a_folder_keeps_its_mode_and_home_is_expanded(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "private").mkdir(0o700)

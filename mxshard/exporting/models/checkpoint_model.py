@@ -32,15 +32,18 @@ from mxshard.exporting.models.transformers_models import (
 )
 from mxshard.policy.selection import tied_names
 from mxshard.storage.checkpoint import Checkpoint
-from mxshard.storage.checkpoint_files import fetch, fetch_all_but, visible_files
+from mxshard.storage.checkpoint_files import (
+    FURTHER_MODULES,
+    SPEAKERS,
+    WEIGHTS,
+    fetch,
+    fetch_all_but,
+    further_modules_of,
+    visible_files,
+)
 
-_WEIGHTS = [
-    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.h5", "*.msgpack", "*.ot", "*.tflite"),
-    *("*.onnx", "*.onnx_data", "*.gguf", "*.mlmodel", "*.nemo"),
-]
 _ABOUT_WEIGHTS = "*.index.json", "adapter_config.json"
-_FURTHER_MODULES = "[0-9]*_*"  # sentence-transformers' folders, whose weights are part of the model
-_TEMPLATES, _SPEAKERS = "additional_chat_templates", "spk_dict.pt"  # Qwen's Omni models do not load without the second
+_TEMPLATES = "additional_chat_templates"
 _CONFIGS = [
     *(CONFIG, "generation_config.json", "*processor_config.json", "chat_template.*", "tokenizer*", "vocab.*"),
     *("special_tokens_map.json", "added_tokens.json", "merges.txt", "*.model", "*.tiktoken"),
@@ -80,7 +83,7 @@ def _folder_with_configs(name: str) -> Path:
         if huggingface_hub.constants.HF_HUB_OFFLINE:  # a cache may lack what no loader reads, such as the model's card
             path = fetch(name, _CONFIGS)
         else:
-            path = fetch_all_but(name, _WEIGHTS, [f"{_FURTHER_MODULES}/*", _SPEAKERS])
+            path = fetch_all_but(name, WEIGHTS, [f"{FURTHER_MODULES}/*", SPEAKERS])
     except OSError as error:
         raise OSError(f"the configs of the source were not found ({error}); {_NAME_THE_MODEL}") from error
     folder = path if path.is_dir() else path.parent
@@ -91,9 +94,9 @@ def _folder_with_configs(name: str) -> Path:
 
 def _copy_files(folder: Path, draft: Path) -> None:
     """All files but the weights. Of the subfolders, which may hold data or logs, only those that a loader reads."""
-    subfolders = [_TEMPLATES, _FURTHER_MODULES] if (folder / "modules.json").is_file() else [_TEMPLATES]
+    subfolders = [_TEMPLATES, *further_modules_of(folder)]
     for path in visible_files(folder, "*"):
-        if path.is_file() and (path.name == _SPEAKERS or not any(map(path.match, [*_WEIGHTS, *_ABOUT_WEIGHTS]))):
+        if path.is_file() and (path.name == SPEAKERS or not any(map(path.match, [*WEIGHTS, *_ABOUT_WEIGHTS]))):
             shutil.copyfile(path, draft / path.name)
         elif path.is_dir() and any(map(path.match, subfolders)) and not draft.is_relative_to(path.resolve()):
             shutil.copytree(path, draft / path.name, copy_function=shutil.copyfile)
