@@ -14,21 +14,18 @@ import importlib.util
 import os
 import runpy
 import sys
-import weakref
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from mxshard.cli.frozen_bases import decode_before_merging, load_the_base_frozen
 from mxshard.core.handle import Handle
 from mxshard.formats.recipe import MXFP4, NVFP4, NVFP4_SQUARE, SQUARE
 from mxshard.integrations.callback import Callback
-from mxshard.loading.pretrained import from_pretrained
 from mxshard.optim.state import KINDS
-from mxshard.runtime.step_hooks import parameter_ids
-from mxshard.weights.loaded import is_loaded
 
 _RECIPES = {"square": SQUARE, "nvfp4": NVFP4, "nvfp4-square": NVFP4_SQUARE, "mxfp4": MXFP4}
 # The module that defines each framework's `Trainer`, and the one that has its callback.
@@ -66,38 +63,6 @@ def _add_the_callback(module: Any, options: dict[str, Any]) -> None:
         importlib.import_module(_TRAINERS[module.__name__]).add_to(self, options)
 
     module.Trainer.__init__ = initialise_with_the_callback
-
-
-def _load_the_base_frozen(module: Any, options: dict[str, Any]) -> None:
-    """The base is the first model that is loaded. A reference of the same name is loaded alike."""
-    load, base = module.PreTrainedModel.from_pretrained.__func__, None
-    frozen = options.get("frozen")
-
-    @functools.wraps(load)
-    def from_pretrained_frozen(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        nonlocal base
-        name = pretrained_model_name_or_path
-        base = base or str(name)
-        if str(name) != base or getattr(kwargs.get("quantization_config"), "quant_method", None) == "mxshard":
-            return load(cls, name, *args, **kwargs)
-        if args:
-            raise TypeError(f"with --load-frozen, pass {cls.__name__}.from_pretrained its options as keywords")
-        model = from_pretrained(name, frozen, exclude=options.get("exclude", ()), model_class=cls, **kwargs)
-        register_optimizer_step_pre_hook(functools.partial(_refuse_a_full_fine_tune, weakref.WeakSet([model])))
-        return model
-
-    module.PreTrainedModel.from_pretrained = classmethod(from_pretrained_frozen)
-
-
-def _refuse_a_full_fine_tune(unchecked: weakref.WeakSet[Any], optimizer: Optimizer, *_: Any) -> None:
-    """A script that has frozen nothing by its first step means to train the weights that are bytes too."""
-    while unchecked:
-        others = [param for param in unchecked.pop().parameters() if not is_loaded(param)]
-        if all(param.requires_grad for param in others) and set(map(id, others)) & set(parameter_ids(optimizer)):
-            raise ValueError(
-                "with --load-frozen, this script would train only the embeddings, heads and norms; add adapters, as "
-                "TRL's --use_peft does, or leave the flag out"
-            )
 
 
 @functools.cache
@@ -142,9 +107,10 @@ def main(argv: list[str] | None = None) -> None:
     sys.path.insert(0, os.getcwd() if is_module else str(Path(command[0]).resolve().parent))
     if is_module and not importlib.util.find_spec(command[0].partition(".")[0]):
         parser.error(f"there is no module {command[0]}; install it, or for a script leave -m out")
-    actions = dict.fromkeys(_TRAINERS, functools.partial(_add_the_callback, options=options))
+    actions: dict[str, Callable[[Any], None]] = {"peft.tuners.tuners_utils": decode_before_merging}
+    actions |= dict.fromkeys(_TRAINERS, functools.partial(_add_the_callback, options=options))
     if loads_frozen:
-        actions["transformers.modeling_utils"] = functools.partial(_load_the_base_frozen, options=options)
+        actions["transformers.modeling_utils"] = functools.partial(load_the_base_frozen, options=options)
     for name, action in actions.items():
         if name in sys.modules:
             action(sys.modules[name])

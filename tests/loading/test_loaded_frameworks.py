@@ -3,12 +3,15 @@
 import importlib.util
 import sys
 
+import oracle
 import pytest
+import torch
 import torch.distributed as dist
 from checkpoints import held_as_bytes, with_lora, write_checkpoint
 from frameworks import act_as_launched, dataset, forget_earlier_accelerators, llama, set_up_accelerate
 from programs import ROOT, command
 from ranks import run_ranks
+from safetensors.torch import load_file
 
 import mxshard as mx
 
@@ -22,10 +25,25 @@ rows = [{"input_ids": row, "labels": row} for row in torch.randint(50, (4, 4))]
 args = transformers.TrainingArguments("run", max_steps=1, use_cpu=True)
 model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
 transformers.Trainer(model, args, train_dataset=rows).train()
-try:
-    transformers.Trainer(load("base"), args, train_dataset=rows).train()
-except ValueError as error:
-    print(error)
+for frozen in ("nothing", "model.embed_tokens.", "model.layers.0.", "model."):
+    for name, param in (bare := load("base")).named_parameters():
+        param.requires_grad &= not name.startswith(frozen)
+    try:
+        transformers.Trainer(bare, args, train_dataset=rows).train()
+        print(f"{frozen} trains")
+    except ValueError as error:
+        print(error)
+"""
+MERGING = """
+import peft, torch, transformers
+
+base = transformers.AutoModelForCausalLM.from_pretrained("base")
+model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
+rows = [{"input_ids": row, "labels": row} for row in torch.randint(50, (4, 4))]
+args = transformers.TrainingArguments("run", max_steps=1, learning_rate=0.01, use_cpu=True)
+transformers.Trainer(model, args, train_dataset=rows).train()
+model.save_pretrained("adapter")
+model.merge_and_unload().save_pretrained("merged")
 """
 
 
@@ -37,8 +55,26 @@ def test_run_loads_the_base_frozen(tmp_path):
         sys.executable, "-m", "mxshard", "run", "--load-frozen", "job.py", cwd=tmp_path, PYTHONPATH=ROOT
     ).ok()
     assert "as bytes: [True, False]" in output and "Cast to block FP8: 14" in output
-    assert output.count("would train only the embeddings") == 1
+    assert output.count("would train only the embeddings") == 3 and "model. trains" in output
     assert (tmp_path / "run/checkpoint-1/adapter_model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("flags", [["--frozen", "mxfp8"], ["--load-frozen"]], ids=lambda each: each[0])
+def test_run_lets_a_script_merge_into_a_base_of_bytes(tmp_path, flags):
+    from peft import PeftModel
+
+    (base := llama()).save_pretrained(tmp_path / "base")
+    (tmp_path / "job.py").write_text(MERGING)
+    command(sys.executable, "-m", "mxshard", "run", *flags, "job.py", cwd=tmp_path, PYTHONPATH=ROOT).ok()
+    for name, param in base.named_parameters():
+        if "_proj" in name:
+            param.data = oracle.round_trip(param.data, "square", mx.SQUARE, torch.float32)
+    decoded = base.model.layers[0].mlp.up_proj.weight.clone()
+    expected = PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload().state_dict()
+    merged = load_file(tmp_path / "merged/model.safetensors")
+    assert merged.keys() == expected.keys() and not torch.equal(merged["model.layers.0.mlp.up_proj.weight"], decoded)
+    for name, values in merged.items():
+        oracle.assert_same_bits(values, expected[name])
 
 
 def train_and_resume(has_callback, **settings):
