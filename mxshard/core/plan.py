@@ -148,5 +148,7 @@ def follow_the_checkpoint(policy: Policy, weights: Sequence[Weight], skipped: di
         raise ValueError(f"{trained} {UNTRAINABLE}")
     if not loaded or policy.select is not None or policy.frozen != "masters":
         return skipped
-    left = (name for name, param, _ in weights if not (param.requires_grad or name in loaded))
+    # PEFT's copy of a module was cast while it trained, and is frozen when its adapter is loaded again.
+    trained_copies = {name for name, _, _ in weights if ".modules_to_save." in name}
+    left = (name for name, param, _ in weights if not (param.requires_grad or name in loaded or name in trained_copies))
     return dict.fromkeys(left, "frozen, and not quantized in its checkpoint") | skipped

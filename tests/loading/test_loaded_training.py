@@ -64,6 +64,19 @@ def test_lora_gives_what_it_gives_on_the_decoded_values(layout, tmp_path):
     assert held_as_bytes(model) == held
 
 
+def test_a_module_that_an_adapter_saves_is_cast_again_when_that_is_loaded(tmp_path):
+    causal_model("llama", 1).save_pretrained(base := tmp_path / "base")
+    trained = with_lora(mx.from_pretrained(base), is_trained=True, modules_to_save=["down_proj"])
+    for name, param in trained.named_parameters():
+        if "modules_to_save" in name:
+            param.data *= 1.03
+    trained.save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(mx.from_pretrained(base), tmp_path / "adapter")
+    reports = [mx.enable(model.eval()).report() for model in (trained, loaded)]
+    assert reports[0].cast == reports[1].cast and any("modules_to_save" in name for name in reports[0].cast)
+    oracle.assert_same_bits(*(model(TOKENS).logits.detach() for model in (trained, loaded)))
+
+
 @pytest.mark.parametrize("frozen", ["mxfp8", "nvfp4"])
 def test_fused_layers_give_what_they_give_on_weights_that_enable_froze(frozen, tmp_path, monkeypatch):
     monkeypatch.setattr(choice, "SHORTEST_SIDE", 32)
