@@ -23,6 +23,10 @@ from mxshard.tensors.cross_entropy import (
 
 _ATTRIBUTE = "_loss_function"  # what transformers' property `loss_function` gives, if a model has it
 _PARAMETERS = ["logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels", "kwargs"]
+_WERE_CHANGED = (
+    "the logits or labels were modified by an inplace operation before backward(), and mxshard's fused loss needs "
+    "them; change a clone"
+)
 
 
 class TokenLosses(torch.autograd.Function):
@@ -42,7 +46,12 @@ class TokenLosses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
-        logits, witness, labels, normalizers = ctx.saved_tensors
+        try:
+            logits, witness, labels, normalizers = ctx.saved_tensors
+        except RuntimeError as error:  # torch's message would describe `witness`, which the user has never seen
+            if "inplace operation" not in str(error):
+                raise
+            raise RuntimeError(_WERE_CHANGED) from error
         if torch.is_grad_enabled():  # under create_graph=True
             return differentiable_gradient(logits, labels, grad, ctx.ignored), None, None, None
         # Such a hook may also give them back with other strides.

@@ -127,6 +127,14 @@ def test_labels_of_another_count_or_dtype_are_refused():
         fused(logits, labels.int())
 
 
+def test_logits_that_were_changed_before_the_backward_pass_are_refused():
+    leaf, labels = sample("cpu")
+    loss = fused(logits := leaf * 1, labels)
+    logits.detach()[:, 0] = -torch.inf
+    with pytest.raises(RuntimeError, match="fused loss needs them; change a clone"):
+        loss.backward()
+
+
 def test_a_scaled_loss_with_another_use_of_the_logits_twice_backward(device):
     logits, labels = sample(device, dtype=torch.float32)
 
