@@ -59,10 +59,13 @@ def _refuse_a_full_fine_tune(model: nn.Module, count_when_loaded: int, optimizer
     def is_trained(param: nn.Parameter) -> bool:
         return param.requires_grad and id(param) in stepped
 
+    if not any(map(is_loaded, model.parameters())):  # a merge has decoded them
+        return
     others = [param for param in model.parameters() if not is_loaded(param)]
     trains_everything = all(param.requires_grad for param in others) and any(map(is_trained, others))
     in_layers = _beside_bytes(model)
-    trains_bare_layers = len(in_layers) == count_when_loaded and any(map(is_trained, in_layers))
+    has_adapters = hasattr(model, "peft_config") or len(in_layers) != count_when_loaded
+    trains_bare_layers = not has_adapters and any(map(is_trained, in_layers))
     if trains_everything or trains_bare_layers:
         raise ValueError(
             "with --load-frozen, this script would train only the embeddings, heads and norms; add adapters, as "
@@ -72,7 +75,8 @@ def _refuse_a_full_fine_tune(model: nn.Module, count_when_loaded: int, optimizer
 
 def decode_before_merging(module: Any) -> None:
     """PEFT's `merge_and_unload` writes to the base, and the script has no handle to remove first."""
-    merge = module.BaseTuner.merge_and_unload
+    if (merge := getattr(module.BaseTuner, "merge_and_unload", None)) is None:  # up to PEFT 0.17; the write then raises
+        return
 
     @functools.wraps(merge)
     def decode_and_merge(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,8 +86,9 @@ def decode_before_merging(module: Any) -> None:
         if is_whole and any(isinstance(param, ByteBacked) for param in self.parameters()):
             for handle in handles:
                 handle.remove()
-            if any(map(is_loaded, self.parameters())):
-                self.model.dequantize()
+            for base in self.modules():
+                if "dequantize" in vars(base):  # as `from_pretrained` leaves it
+                    base.dequantize()
         return merge(self, *args, **kwargs)
 
     module.BaseTuner.merge_and_unload = decode_and_merge

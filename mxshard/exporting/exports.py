@@ -55,7 +55,7 @@ def export(
             four. The first is the default wherever transformers needs it, as under "compressed-tensors" and "nvfp4".
         tokenizer: It, or a processor, is saved into the folder.
         overwrite: Lets the folder replace an earlier export, with all that is in its folder. It is refused if a
-            checkpoint or other weights were saved there.
+            file with a checkpoint's suffix, such as `.pt`, was added there.
         file_size: Bytes in each safetensors file, roughly. The first rank holds one file in memory.
         bucket_size: Elements that are gathered at a time. A larger weight is not split, nor are those that share a
             global scale. A rank holds a few buckets, or copies of a larger weight.

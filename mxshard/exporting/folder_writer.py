@@ -47,6 +47,7 @@ _VERSION_WITH_TRANSPOSES = 2
 _VERSION_WITH_SPLIT_STACKS = 3
 FILE_SIZE = 1 << 31
 _SHARED, _FOR_ENGINES, _FOR_TRANSFORMERS = "model", "scales", "transformers-scales"  # how the files' names start
+_CHECKPOINTS = *WEIGHTS, "*.tar", "*.pkl"
 
 
 def _is_export(folder: Path) -> bool:
@@ -58,10 +59,11 @@ def _is_export(folder: Path) -> bool:
 
 def _checkpoint_inside(export: Path) -> Path | None:
     """A file of weights or of training state that someone has added to it."""
-    own = ["*-?????-of-?????.safetensors", WRAPPER_FILE, SPEAKERS, *further_modules_of(export)]
+    own = [f"{stem}-?????-of-?????.safetensors" for stem in (_SHARED, _FOR_ENGINES, _FOR_TRANSFORMERS)]
+    own += WRAPPER_FILE, SPEAKERS, *further_modules_of(export)
     for path in visible_files(export, "**/*"):
         outermost = Path(path.relative_to(export).parts[0])
-        if any(map(path.match, WEIGHTS)) and not any(map(outermost.match, own)):
+        if any(map(path.match, _CHECKPOINTS)) and not any(map(outermost.match, own)):
             return path
     return None
 

@@ -345,7 +345,10 @@ def test_only_an_earlier_export_is_replaced_and_only_on_request(tmp_path, monkey
     assert os.listdir(folder.parent) == ["out"]
 
 
-@pytest.mark.parametrize("name", ["optimizer.pt", "model.safetensors", "1_run/model-00001-of-00002.safetensors"])
+@pytest.mark.parametrize(
+    "name",
+    ["last.pth.tar", "state-00001-of-00002.safetensors", "model.safetensors", "1_run/model-00001-of-00002.safetensors"],
+)
 def test_an_export_is_not_replaced_while_it_holds_a_checkpoint(tmp_path, name):
     mx.export(Model(), folder := tmp_path / "out")
     (added := folder / name).parent.mkdir(exist_ok=True)

@@ -33,6 +33,14 @@ for frozen in ("nothing", "model.embed_tokens.", "model.layers.0.", "model."):
         print(f"{frozen} trains")
     except ValueError as error:
         print(error)
+
+model.save_pretrained("base")
+resumed = load("base")
+assert hasattr(resumed.model.layers[0].mlp.up_proj.weight, "codes")
+for name, param in resumed.named_parameters():
+    param.requires_grad = "lora_" in name
+transformers.Trainer(resumed, args, train_dataset=rows).train()
+transformers.Trainer(model.merge_and_unload().requires_grad_(), args, train_dataset=rows).train()
 """
 MERGING = """
 import peft, torch, transformers
