@@ -42,6 +42,12 @@ def register_stored_names() -> None:
             path, _, name = f"mxshard.{stored_name}".rpartition(".")
             setattr(_module(path), name, kind)
             torch.serialization.add_safe_globals([(kind, f"{path}.{name}")])
+    _decode_entries.__module__ = "mxshard.zero.plane_parameters"
+    vars(_module(_decode_entries.__module__))[_decode_entries.__name__] = _decode_entries
+
+
+def _decode_entries(*_: object) -> None:
+    """A state-dict hook that earlier releases left on models. A pickled model's weights are decoded already."""
 
 
 def _module(path: str) -> types.ModuleType:

@@ -47,6 +47,24 @@ def save_four_bits():
     mx.save_quantized(HERE / "four-bits.safetensors", tensors)
 
 
+def save_a_model_that_held_bytes():
+    model = torch.nn.Sequential(torch.nn.Linear(32, 33, bias=False).requires_grad_(False), torch.nn.Linear(33, 2))
+    model[0].weight.data = WEIGHT[:, :32].clone()
+    mx.ZeroOptimizer(model, torch.optim.SGD, frozen="mxfp8").remove()
+    torch.save(model, HERE / "model.pt")
+
+
+def save_frozen_experts():
+    """They are stored as [inputs, outputs], as gpt-oss's are."""
+    states = {}
+    for frozen in ("nvfp4", "mxfp4"):
+        model = torch.nn.ModuleDict({"experts": torch.nn.Module(), "head": torch.nn.Linear(2, 2)})
+        model.experts.is_transposed = True
+        model.experts.down_proj = torch.nn.Parameter(WEIGHT[None, :32, :32].sin(), requires_grad=False)
+        states[frozen] = mx.ZeroOptimizer(model, torch.optim.SGD, frozen=frozen).state_dict()
+    torch.save(states, HERE / "zero-experts.pt")
+
+
 def shrink_the_built_in_model():
     import llama
 
@@ -66,6 +84,8 @@ if __name__ == "__main__":
     save_other_objects()
     if hasattr(mx, "NVFP4"):
         save_four_bits()
+        save_a_model_that_held_bytes()
+        save_frozen_experts()
     if hasattr(mx, "export"):
         save_exports()
     (HERE / "text.txt").write_text("The ferry leaves at dawn, and comes back at dusk.\n")

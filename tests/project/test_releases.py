@@ -88,6 +88,31 @@ def test_an_export_can_be_replaced_by_one_with_the_same_weights(data, tmp_path):
         assert torch.equal(ours[name].view(torch.uint8), tensor.view(torch.uint8))
 
 
+def test_a_pickled_model_that_held_bytes_loads_and_can_be_pickled_again():
+    model = pickle.loads(pickle.dumps(torch.load(THIRD / "model.pt", weights_only=False)))
+    expected = oracle.round_trip(WEIGHT[:, :32], "square", mx.SQUARE, torch.float32)
+    oracle.assert_same_bits(model.state_dict()["0.weight"], expected)
+
+
+@pytest.mark.parametrize("frozen", ["nvfp4", "mxfp4"])
+def test_zero_keeps_the_blocks_of_frozen_experts_as_they_were_saved(frozen):
+    model, recipe = nn.ModuleDict({"experts": nn.Module(), "head": nn.Linear(2, 2)}), getattr(mx, frozen.upper())
+    model.experts.is_transposed = True
+    model.experts.down_proj = nn.Parameter(WEIGHT[None, :32, :32].cos(), requires_grad=False)
+    optimizer = mx.ZeroOptimizer(model, torch.optim.SGD, frozen=frozen)
+    own = optimizer.full_state_dict()
+
+    def cast(values):
+        return oracle.round_trip(values.contiguous(), "rowwise", recipe, torch.float32)
+
+    # A load casts the decoded values. That keeps the codes, but may move the last bit of NVFP4's global scale.
+    optimizer.load_state_dict(torch.load(THIRD / "zero-experts.pt")[frozen])
+    saved = cast(WEIGHT[None, :32, :32].sin())
+    oracle.assert_same_bits(optimizer.full_state_dict()["experts.down_proj"], cast(saved))
+    optimizer.load_full_state_dict(own)
+    oracle.assert_same_bits(optimizer.full_state_dict()["experts.down_proj"], cast(own["experts.down_proj"].mT).mT)
+
+
 def resume_zero(data):
     model = nn.Linear(40, 33, bias=False)
     optimizer = mx.ZeroOptimizer(model, torch.optim.SGD, lr=9.0, momentum=0.9)

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mxshard.core.held_bytes import cast_together
+from mxshard.core.held_bytes import become, cast_together
+from mxshard.core.plan import Plan
 from mxshard.policy.patterns import plain_name
+from mxshard.tensors.planes import Plane
 from mxshard.weights.byte_backed import ByteBacked
 from mxshard.zero.buckets import Bucket, Slot
 from mxshard.zero.handle import ZeroHandle
@@ -222,8 +224,25 @@ class ModelState:
                 if group[0] in plan.loaded:  # it accepts only the values that it has
                     params[group[0]].copy_(values[group[0]])
                 else:
-                    for name, plane in cast_together(values, plan.policy.frozen_recipe, plan.transposed).items():
-                        params[name].fill(plane)
+                    for name, plane in _cast_as_saved(values, plan).items():
+                        if name in plan.transposed:
+                            become(params[name], ByteBacked.of(plane, params[name].dtype, is_frozen=True))
+                        else:
+                            params[name].fill(plane)
+
+
+def _cast_as_saved(values: Mapping[str, Tensor], plan: Plan) -> dict[str, Plane]:
+    """Release 0.2 cast no transposes. A stack that it saved keeps its blocks, since others would round it again."""
+    recipe = plan.policy.frozen_recipe
+    planes = cast_together(values, recipe, plan.transposed)
+    if plan.transposed.isdisjoint(values):
+        return planes
+
+    def error_of(cast: Mapping[str, Plane]) -> float:
+        return sum(float(torch.dist(cast[name].dequantize(torch.float32), each)) for name, each in values.items())
+
+    earlier = cast_together(values, recipe)
+    return earlier if 10 * error_of(earlier) < error_of(planes) else planes
 
 
 def _decoded(param: Tensor) -> Tensor:
