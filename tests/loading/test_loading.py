@@ -93,6 +93,27 @@ def test_experts_whose_gate_and_up_have_their_own_global_scales_are_exported_dec
     assert_same_values(mx.from_pretrained(tmp_path / "export"), values)
 
 
+@pytest.mark.parametrize("format", [*FORMATS, *FOUR_BITS])
+@pytest.mark.filterwarnings("ignore:.*stored decoded")
+def test_an_export_without_bytes_is_not_rounded_again(format, tmp_path):
+    assert not mx.export(small_model("gpt2"), tmp_path, format=format).quantized
+    with pytest.warns(UserWarning, match="stores every weight decoded"):
+        model = mx.from_pretrained(tmp_path)
+    assert not held_as_bytes(model)
+    for name, stored in read_folder(tmp_path).items():
+        oracle.assert_same_bits(model.get_parameter(name).detach(), stored)
+    with pytest.raises(ValueError, match="a second time"):
+        mx.from_pretrained(tmp_path, "mxfp4" if format == "nvfp4" else "nvfp4")
+
+
+def test_a_checkpoint_that_quantizes_only_its_cache_is_cast(tmp_path):
+    (source := small_model("llama").bfloat16()).save_pretrained(tmp_path)
+    edit_config(
+        tmp_path, quantization_config={"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}
+    )
+    assert held_as_bytes(mx.from_pretrained(tmp_path)) == block_matrices(source)
+
+
 def test_ragged_blocks_are_128_wide(tmp_path):
     values = write_checkpoint(source_model("llama", intermediate_size=192), tmp_path, "block")
     assert_same_values(mx.from_pretrained(tmp_path), values)
