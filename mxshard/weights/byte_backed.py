@@ -24,9 +24,12 @@ aten = torch.ops.aten
 
 THAW = (
     "To change it, as merging an adapter does, first call remove() on mxshard's handle or on the ZeroOptimizer. "
-    "Load other weights before mxshard is turned on."
+    "Load other weights before mxshard is turned on. Under `mxshard run`, leave --frozen out."
 )
-DEQUANTIZE = "To change it, as merging an adapter does, first call the model's dequantize(), with mxshard off."
+DEQUANTIZE = (
+    "To change it, as merging an adapter does, first call the model's dequantize(), with mxshard off. "
+    "Under `mxshard run`, leave --load-frozen out."
+)
 UNFROZEN = (
     "cannot be unfrozen: only its quantized bytes were kept. Load the original weights into a new model; or, to "
     "train on from the decoded values, call remove() first."

@@ -51,6 +51,10 @@ rows = [{"input_ids": row, "labels": row} for row in torch.randint(50, (4, 4))]
 args = transformers.TrainingArguments("run", max_steps=1, learning_rate=0.01, use_cpu=True)
 transformers.Trainer(model, args, train_dataset=rows).train()
 model.save_pretrained("adapter")
+try:
+    model.merge_adapter()  # training may go on after it, so mxshard stays on
+except RuntimeError as error:
+    print(error)
 model.merge_and_unload().save_pretrained("merged")
 """
 
@@ -73,7 +77,8 @@ def test_run_lets_a_script_merge_into_a_base_of_bytes(tmp_path, flags):
 
     (base := llama()).save_pretrained(tmp_path / "base")
     (tmp_path / "job.py").write_text(MERGING)
-    command(sys.executable, "-m", "mxshard", "run", *flags, "job.py", cwd=tmp_path, PYTHONPATH=ROOT).ok()
+    output = command(sys.executable, "-m", "mxshard", "run", *flags, "job.py", cwd=tmp_path, PYTHONPATH=ROOT).ok()
+    assert f"leave {flags[0]} out" in output
     for name, param in base.named_parameters():
         if "_proj" in name:
             param.data = oracle.round_trip(param.data, "square", mx.SQUARE, torch.float32)
