@@ -77,17 +77,17 @@ class Quantizer(HfQuantizer):
         self._waiting: dict[str, dict[str, nn.Parameter]] = {}  # for the rest of those that share their global scale
 
     def _keep_the_format_of(self, entries: Sequence[QuantizedEntry]) -> None:
-        """An export may hold no bytes, as GPT-2's does. Its values have been rounded all the same."""
-        declared = self._layouts if self.quantization_config.declared else []
-        layouts = [entry.layout for entry in entries] or declared
-        if not layouts:
+        if not entries:
+            if self.quantization_config.declared and self._layouts:  # as in an export of GPT-2
+                raise ValueError(
+                    "this checkpoint declares a quantization but stores every weight decoded, and a cast would round "
+                    "them a second time; load it with transformers' own from_pretrained"
+                )
             return
-        recipes = [layout.default_recipe for layout in dict.fromkeys(layouts)]
+        recipes = [layout.default_recipe for layout in dict.fromkeys(entry.layout for entry in entries)]
         frozen = self.quantization_config.frozen
         if frozen is not None and any(recipe != self._recipe for recipe in recipes):
             raise ValueError(f'frozen="{frozen}" would round a quantized checkpoint a second time; leave it out')
-        if not entries:
-            warnings.warn("This checkpoint stores every weight decoded, so none is held as bytes.", stacklevel=1)
         self._is_quantized, self._recipe = True, recipes[0]
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:

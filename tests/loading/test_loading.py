@@ -97,13 +97,11 @@ def test_experts_whose_gate_and_up_have_their_own_global_scales_are_exported_dec
 @pytest.mark.filterwarnings("ignore:.*stored decoded")
 def test_an_export_without_bytes_is_not_rounded_again(format, tmp_path):
     assert not mx.export(small_model("gpt2"), tmp_path, format=format).quantized
-    with pytest.warns(UserWarning, match="stores every weight decoded"):
-        model = mx.from_pretrained(tmp_path)
-    assert not held_as_bytes(model)
+    with pytest.raises(ValueError, match=r"stores every weight decoded.*transformers' own from_pretrained"):
+        mx.from_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     for name, stored in read_folder(tmp_path).items():
         oracle.assert_same_bits(model.get_parameter(name).detach(), stored)
-    with pytest.raises(ValueError, match="a second time"):
-        mx.from_pretrained(tmp_path, "mxfp4" if format == "nvfp4" else "nvfp4")
 
 
 def test_a_checkpoint_that_quantizes_only_its_cache_is_cast(tmp_path):
