@@ -62,10 +62,10 @@ _WITH_PEERS = {
     "Qwen3-1.7B": Case("Qwen3", (2048, 6144, 28, 16, 151936), (4096, 16384), _TIED),
     "Qwen3-30B-A3B/4": Case("Qwen3Moe", (2048, 768, 12, 32, 37984), (4096, 16384), _QWEN3_EXPERTS),
     "Llama-3-8B/4": Case("Llama", (4096, 14336, 8, 32, 32064), (8192,)),
+    "Phi-4/4": Case("Phi3", (5120, 17920, 10, 40, 25088), (8192,), _PHI),
     # Tune nothing to these.
     "Gemma-2-9B/7": Case("Gemma2", (3584, 14336, 6, 16, 36608), (8192,)),
     "Gemma-3-12B/8": Case("Gemma3Text", (3840, 15360, 6, 16, 32776), (8192,), {"sliding_window": 1024}),
-    "Phi-4/4": Case("Phi3", (5120, 17920, 10, 40, 25088), (8192,), _PHI),
     "gpt-oss-20b/6": Case("GptOss", (2880, 2880, 4, 64, 33512), (8192,), _GPT_OSS),
 }
 _IN_FULL: dict[str, Any] = {"sharding": "one-of-8", "set_ups": ("BF16", "Liger", "best", "auto", "auto+AdamW")}
