@@ -78,6 +78,8 @@ class CastParameters(dict[str, Any]):
             # Bytes refuse writes themselves.
             kind = "trusted" if self.casts[name].as_bytes else kind_of_reader(code, may_be_compiled)
             return self._cast_for(call, kind, self.casts[name], master)
+        if (reader.f_back or reader).f_globals.get("__name__") == "torch.jit._recursive":
+            raise RuntimeError("torch.jit.script would use weights that are not cast; first call the handle's remove()")
         is_recomputed = torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1  # by a checkpoint
         return self.casts[name](master) if is_recomputed else master
 

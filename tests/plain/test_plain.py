@@ -346,6 +346,16 @@ def test_taking_a_cast_weight_away_is_refused(change):
     parametrizations.weight_norm(model.read)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has none")
+def test_scripting_is_refused_until_mxshard_is_off():
+    handle = mx.enable(model := nn.Sequential(nn.Linear(64, 64)))
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.script.*remove"):
+        torch.jit.script(model)
+    assert torch.equal(model(inputs()), twin_of(model)(inputs()))
+    handle.remove()
+    assert torch.equal(torch.jit.script(model)(inputs()), model(inputs()))
+
+
 def test_lora_on_a_stack_sees_the_cast_and_leaves_the_master():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=[], target_parameters=["0.stack"], init_lora_weights=False)
