@@ -81,7 +81,7 @@ class Quantizer(HfQuantizer):
             if self.quantization_config.declared and self._layouts:  # as in an export of GPT-2
                 raise ValueError(
                     "this checkpoint declares a quantization but stores every weight decoded, and a cast would round "
-                    "them a second time; load it with transformers' own from_pretrained"
+                    "them a second time; load it with transformers' own from_pretrained, or leave --load-frozen out"
                 )
             return
         recipes = [layout.default_recipe for layout in dict.fromkeys(entry.layout for entry in entries)]
