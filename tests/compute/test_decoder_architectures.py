@@ -17,7 +17,7 @@ FUSED["llama4_text"] = {"self_attn", "feed_forward"}
 SETTINGS = {
     # With Granite's default attention_multiplier of 1, the softmax magnifies any rounding.
     "granite": {"attention_multiplier": 0.2, "residual_multiplier": 0.3, "attention_bias": True, "mlp_bias": True},
-    "granite_swa": {"attention_multiplier": 0.125},
+    "granite_swa": {"attention_multiplier": 0.2},
     "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.75}},
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},
 }
